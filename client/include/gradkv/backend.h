@@ -1,0 +1,84 @@
+// Experimental: how to plug in a backend. It may change in any release.
+//
+// The store checks every argument before a backend sees it, and makes sure that all workers pass
+// the same ones to a collective call. Collective calls come one at a time; the others may come
+// from any thread.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "gradkv/store.h"
+
+namespace gradkv {
+
+// Keys are numbered from 0 in the order of Init, alike on all workers.
+using KeyId = std::size_t;
+
+struct NewKey {
+  std::string name;
+  TensorView value;  // Its contents count on rank 0 only.
+  Optimizer optimizer;
+};
+
+// One key's part in a request. A key appears at most once in a request.
+struct Transfer {
+  KeyId key = 0;
+  Tensors gradients;
+  Tensors outs;
+  Optimizer optimizer;  // The hyperparameters of this push.
+};
+
+struct Request {
+  enum class Kind {
+    kPush,           // Gradients only, which the backend may not use after Submit returns.
+    kPull,           // Outs only. The caller waits next.
+    kPushPull,       // Both, borrowed. The caller waits next.
+    kPushPullAsync,  // Both, borrowed. It must make progress while nobody waits.
+  };
+
+  Kind kind = Kind::kPushPull;
+  std::vector<Transfer> transfers;
+  CallOptions options;
+};
+
+// What a Handle points to. It may outlive its backend.
+class Pending {
+ public:
+  virtual ~Pending() = default;
+  virtual void Wait() = 0;
+  virtual bool Done() = 0;
+};
+
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // Collective. Returns every rank's `message`. `call` names the wait in errors.
+  virtual std::vector<std::string> AllGather(std::string_view call, std::string_view message) = 0;
+
+  // Collective. Each takes effect on all workers, or throws on all and changes nothing.
+  virtual void Init(std::span<const NewKey> keys) = 0;
+  virtual void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) = 0;
+  virtual void Broadcast(std::span<const Entry> entries) = 0;
+
+  // Requests take effect on each key in the order of their submission.
+  virtual std::shared_ptr<Pending> Submit(Request request) = 0;
+
+  virtual Tensor Empty(const Shape& shape, DType dtype) = 0;
+  virtual std::vector<MemoryUsage> Memory() = 0;
+  virtual void Close() = 0;
+};
+
+// The options arrive with rank, world_size and, for several workers, job and name filled in.
+using BackendFactory = std::function<std::shared_ptr<Backend>(const StoreOptions&)>;
+
+// Makes `name` a type for Store::Create. Throws kAlreadyExists if it is taken.
+void RegisterBackend(std::string_view name, BackendFactory factory);
+
+}  // namespace gradkv

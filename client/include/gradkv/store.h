@@ -1,0 +1,190 @@
+// The store. Include this header to use gradkv from C++.
+//
+// Each worker pushes a gradient for a key. Its n-th push belongs to round n, which closes once
+// every worker has pushed: the gradients are summed, and the key's optimizer updates its value.
+//
+// Every failure is a gradkv::Error. A call with a bad argument is refused and changes nothing;
+// so is a collective call on which ranks disagree. A lost peer, a timeout or an interrupt fails
+// the store on every rank: pending and later calls throw that first cause, and the contents of
+// their outputs are undefined. No call touches the caller's tensors after it has thrown.
+#pragma once
+
+#include <chrono>
+#include <concepts>
+#include <cstddef>
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "gradkv/error.h"
+#include "gradkv/memory_usage.h"
+#include "gradkv/optimizer.h"
+#include "gradkv/tensor.h"
+
+namespace gradkv {
+
+// A string or an integer: 3 and "3" are one key.
+class Key {
+ public:
+  Key(std::string name) : name_(std::move(name)) {}
+  Key(const char* name) : name_(name) {}
+  template <std::integral T>
+  Key(T number) : name_(std::to_string(number)) {}
+
+  const std::string& name() const { return name_; }
+
+ private:
+  std::string name_;
+};
+
+// One tensor, or one for each of the worker's devices.
+struct Tensors : std::vector<TensorView> {
+  Tensors() = default;
+  Tensors(TensorView view) { push_back(std::move(view)); }
+  Tensors(const Tensor& tensor) { push_back(tensor); }
+  Tensors(std::vector<TensorView> views) : vector(std::move(views)) {}
+  Tensors(std::initializer_list<TensorView> views) : vector(views) {}
+};
+
+// One key's part in a call that takes many. Each call says which fields it reads.
+struct Entry {
+  Key key;
+  Tensors value = {};
+  Tensors out = {};
+};
+
+struct StoreOptions {
+  // Both or neither. Without them they come from torchrun's, Open MPI's, Slurm's or DMLC's
+  // variables; with none of those the store has one worker.
+  std::optional<int> rank = {};
+  std::optional<int> world_size = {};
+
+  // Workers meet when both match. The job defaults to GRADKV_JOB, then to the launcher's run;
+  // the name, to the number of stores that this worker has joined in that job.
+  std::string job = {};
+  std::string name = {};
+
+  // The longest that one call waits for other workers before it fails the store.
+  std::chrono::duration<double> timeout = std::chrono::seconds(600);
+
+  // The most bytes that this worker's store may hold in any one place.
+  std::optional<std::size_t> memory_limit = {};
+
+  // A backend refuses those of these four that it has no use for.
+  std::vector<std::string> devices = {};
+  std::vector<std::string> servers = {};  // "host:port"; defaults to GRADKV_SERVERS.
+  std::string mode = "sync";
+  std::string compression = {};
+
+  // Asked every 100 ms by a thread that waits. True fails the store with kCancelled.
+  std::function<bool()> interrupted = {};
+};
+
+struct CallOptions {
+  // Larger goes first among calls that are ready together. It never changes a result.
+  int priority = 0;
+
+  // Experimental, for PushPull under a framework that owns the weights. Each entry's first `out`
+  // holds the current weights, and the update starts from those. An entry may have no `value`:
+  // it counts as zero, and a key to which no worker gave one is left as it is, state included.
+  bool training_step = false;
+};
+
+struct OptimizerOptions {
+  // By default: every float32, float16 and bfloat16 key, those made later included, apart from
+  // keys that were given Sum by name.
+  std::optional<std::vector<Key>> keys = {};
+
+  // Drops the keys' state and step counts. Needed to change the rule, or its master_weights.
+  bool reset = false;
+};
+
+class Pending;
+
+// A call in flight. Copies share it, and dropping them all does not cancel it.
+class Handle {
+ public:
+  // Returns once the outputs are complete, or throws the store's failure. May be repeated.
+  void Wait() const;
+
+  // True once the call has let go of its tensors, so that Wait would not block.
+  bool Done() const;
+
+ private:
+  friend class Store;
+  explicit Handle(std::shared_ptr<Pending> pending) : pending_(std::move(pending)) {}
+
+  std::shared_ptr<Pending> pending_;
+};
+
+// One worker's connection. Threads may share it; a forked child may not use it.
+// Calls marked collective must be made by every worker, in the same order.
+class Store {
+ public:
+  // Collective. `type` is "local", "auto", one of MXNet's spellings, or a registered backend.
+  static Store Create(std::string_view type, const StoreOptions& options = {});
+
+  Store(Store&& other) noexcept;
+  Store& operator=(Store&& other) noexcept;
+  ~Store();  // Closes, and logs what Close would have thrown.
+
+  int rank() const;
+  int num_workers() const;
+  std::string type() const;  // The backend's own name, whichever spelling chose it.
+
+  // Collective. Makes each key from a copy of rank 0's `value`, which fixes its shape and dtype.
+  void Init(std::vector<Entry> entries);
+  void Init(Key key, Tensors value);
+
+  // Collective when it chooses a rule or resets one. The same rule with other hyperparameters
+  // keeps the state, costs no round trip, and holds from this worker's next push; workers that
+  // push one round with different hyperparameters fail the store.
+  void SetOptimizer(const Optimizer& optimizer, const OptimizerOptions& options = {});
+
+  // Copies each `value` and returns. It waits only while earlier pushes of the same keys hold
+  // 64 MiB of copies, or number 4,096.
+  void Push(std::vector<Entry> entries, CallOptions options = {});
+  void Push(Key key, Tensors value, CallOptions options = {});
+
+  // Fills each `out` with the result of this worker's latest push, or with the initial value.
+  void Pull(std::vector<Entry> entries, CallOptions options = {});
+  void Pull(Key key, Tensors out, CallOptions options = {});
+  Tensor Pull(Key key);  // Into new host memory.
+
+  // Push and pull in one, without Push's copy. A key's `out` may be its `value`.
+  void PushPull(std::vector<Entry> entries, CallOptions options = {});
+  void PushPull(Key key, Tensors value, Tensors out, CallOptions options = {});
+
+  // Returns at once. The tensors must stay alive and untouched until the handle is done.
+  // Refused with kResourceExhausted while 4,096 calls wait behind earlier ones of their keys.
+  [[nodiscard]] Handle PushPullAsync(std::vector<Entry> entries, CallOptions options = {});
+
+  // Collective. Copies rank 0's `value` to every worker's `out`. The key only labels the call.
+  void Broadcast(std::vector<Entry> entries);
+  void Broadcast(Key key, Tensors value, Tensors out);
+
+  // Collective. Returns once every worker has called it.
+  void Barrier();
+
+  // Uninitialised memory that PushPull reads and writes in place, in whole or in part.
+  Tensor Empty(Shape shape, DType dtype = DType::kFloat32);
+
+  std::vector<MemoryUsage> Memory() const;
+
+  // Finishes this worker's pushes, then leaves. The others can still pull what was finished.
+  // Throws only if a push could not finish and no earlier call has said why. May be repeated.
+  void Close();
+
+ private:
+  class Impl;
+  explicit Store(std::unique_ptr<Impl> impl);
+
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace gradkv

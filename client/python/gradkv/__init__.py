@@ -1,0 +1,22 @@
+"""A key-value store that sums gradients and runs the optimizer where the data lives."""
+
+from gradkv._core import __version__
+from gradkv._errors import Error
+from gradkv._optimizers import SGD, AdaGrad, Adagrad, Adam, AdamW, RMSProp, RMSprop, Sum
+from gradkv._store import Handle, Store, create
+
+__all__ = [
+    "SGD",
+    "AdaGrad",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Error",
+    "Handle",
+    "RMSProp",
+    "RMSprop",
+    "Store",
+    "Sum",
+    "__version__",
+    "create",
+]

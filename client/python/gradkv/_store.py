@@ -1,0 +1,256 @@
+"""The store. Keys and tensors are unpacked and checked in C++, so these methods stay thin."""
+
+from __future__ import annotations
+
+import atexit
+import multiprocessing.util
+import weakref
+from collections.abc import Sequence
+from typing import Any, Literal, TypeAlias, TypedDict, overload
+
+from gradkv import _core
+from gradkv._optimizers import Optimizer
+
+Key: TypeAlias = str | int
+Keys: TypeAlias = Key | Sequence[Key]
+Tensors: TypeAlias = Any
+"""Anything dense that speaks DLPack or the buffer protocol.
+
+One key takes a tensor, or a list with one tensor per device. A list of keys takes a list of the
+same length of either.
+"""
+
+
+class MemoryUsage(TypedDict):
+    """The bytes that one worker's store holds in one place."""
+
+    place: str
+    weights: int
+    gradients: int
+    optimizer_state: int
+    staging: int
+    cached: int
+    total: int
+    peak: int
+
+
+class Handle:
+    """A `pushpull` in flight. Dropping it does not cancel the call."""
+
+    __module__ = "gradkv"
+
+    def __init__(self, native: _core.Handle, store: Store) -> None:
+        self._native = native
+        self._store = store  # Collecting the store would close it.
+
+    def wait(self) -> None:
+        """Returns once `out` is complete, or raises the store's failure."""
+        self._native.wait()
+
+    def done(self) -> bool:
+        """True once `wait` would not block."""
+        return self._native.done()
+
+
+class Store:
+    """One worker's connection, made by `gradkv.create`.
+
+    A worker's n-th push of a key belongs to round n, which closes once every worker has pushed.
+    Calls marked collective must be made by every worker, in the same order. Threads may share a
+    store; a forked child may not use it.
+    """
+
+    __module__ = "gradkv"
+
+    def __init__(self, native: _core.Store) -> None:
+        self._native = native
+        _open_stores.add(self)
+
+    @property
+    def rank(self) -> int:
+        """This worker's number, from 0."""
+        return self._native.rank
+
+    @property
+    def num_workers(self) -> int:
+        """How many workers share the store."""
+        return self._native.num_workers
+
+    @property
+    def type(self) -> str:
+        """The backend's own name, whichever spelling chose it."""
+        return self._native.type
+
+    def init(self, key: Keys, value: Tensors) -> None:
+        """Collective. Makes each key from a copy of rank 0's value."""
+        self._native.init(key, value)
+
+    def set_optimizer(
+        self, optimizer: Optimizer, keys: Keys | None = None, *, reset: bool = False
+    ) -> None:
+        """Chooses what a round does with the sum.
+
+        Without `keys` it covers every float32, float16 and bfloat16 key, later ones included,
+        apart from those that were given `Sum()` by name. Choosing a rule is collective. The same
+        rule with other hyperparameters keeps the state, costs no round trip, and holds from this
+        worker's next push. Another rule needs `reset=True`, which drops the state.
+        """
+        self._native.set_optimizer(optimizer, keys, reset)
+
+    def push(self, key: Keys, value: Tensors, priority: int = 0) -> None:
+        """Copies this worker's gradient for the key's next round, and returns."""
+        self._native.push(key, value, priority)
+
+    def pull(self, key: Keys, out: Tensors | None = None, priority: int = 0) -> Any:
+        """Gets the result of this worker's latest push, or the initial value.
+
+        Returns `out`, or without it a new array for each key, of the kind that `empty` gives.
+        """
+        return self._native.pull(key, out, priority)
+
+    @overload
+    def pushpull(
+        self,
+        key: Keys,
+        value: Tensors,
+        out: Tensors | None = ...,
+        priority: int = ...,
+        *,
+        wait: Literal[True] = ...,
+    ) -> None: ...
+
+    @overload
+    def pushpull(
+        self,
+        key: Keys,
+        value: Tensors,
+        out: Tensors | None = ...,
+        priority: int = ...,
+        *,
+        wait: Literal[False],
+    ) -> Handle: ...
+
+    def pushpull(
+        self,
+        key: Keys,
+        value: Tensors,
+        out: Tensors | None = None,
+        priority: int = 0,
+        *,
+        wait: bool = True,
+    ) -> Handle | None:
+        """Push and pull in one, without `push`'s copy. Without `out`, `value` gets the result.
+
+        With `wait=False` it returns a handle at once, and the tensors must be left alone until
+        that is done. A larger `priority` goes first, and never changes a result.
+        """
+        native = self._native.pushpull(key, value, out, priority, wait)
+        return None if native is None else Handle(native, self)
+
+    def _training_step(self, keys: Sequence[Key], gradients: Tensors, weights: Tensors) -> None:
+        """`pushpull` for a framework that owns the weights: the update starts from `weights`.
+
+        A gradient may be None. It counts as zero, and a key to which no worker gave one is left
+        as it is, state included.
+        """
+        self._native.training_step(keys, gradients, weights)
+
+    def broadcast(self, key: Keys, value: Tensors, out: Tensors | None = None) -> Any:
+        """Collective. Copies rank 0's value, of any dtype, to every worker's `out`.
+
+        The key only labels the call. Returns `out`, or without it a new array for each key.
+        """
+        return self._native.broadcast(key, value, out)
+
+    def barrier(self) -> None:
+        """Collective. Returns once every worker has called it."""
+        self._native.barrier()
+
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
+        """Uninitialised memory that `pushpull` uses with no copy. It outlives the store.
+
+        `dtype` is a name, or NumPy's or PyTorch's dtype. The result is a NumPy array, which
+        `torch.from_dlpack` turns into a tensor over the same memory. NumPy has no bfloat16, so
+        for that the result speaks DLPack only.
+        """
+        return self._native.empty(shape, dtype)
+
+    def memory(self) -> list[MemoryUsage]:
+        """The bytes that this worker's store holds, by place and purpose."""
+        return self._native.memory()
+
+    def close(self) -> None:
+        """Finishes this worker's pushes, then leaves. Exiting the program does the same."""
+        self._native.close()
+
+    def __enter__(self) -> Store:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<gradkv.Store {self.type!r}, rank {self.rank} of {self.num_workers}>"
+
+
+def create(
+    type: str = "auto",
+    *,
+    rank: int | None = None,
+    world_size: int | None = None,
+    job: str | None = None,
+    name: str | None = None,
+    timeout: float = 600.0,
+    devices: Sequence[str] | None = None,
+    memory_limit: int | str | None = None,
+    servers: str | Sequence[str] | None = None,
+    mode: str = "sync",
+    compression: str | None = None,
+) -> Store:
+    """Collective. Joins the other workers in a new store.
+
+    Args:
+        type: "local", "auto", or one of MXNet's spellings.
+        rank: With `world_size`. By default both come from torchrun's, Open MPI's, Slurm's or
+            DMLC's variables; with none of those the store has one worker.
+        world_size: The number of workers.
+        job: Workers meet when `job` and `name` match. By default GRADKV_JOB, else the
+            launcher's run.
+        name: By default the number of stores that this worker has joined in that job.
+        timeout: The most seconds that one call waits for other workers.
+        devices: The GPUs that this worker drives, as "cuda:0".
+        memory_limit: The most that this worker's store may hold in any one place, in bytes or
+            as "512MiB".
+        servers: "host:port" for each server. By default GRADKV_SERVERS.
+        mode: "sync" waits for every worker in each round.
+        compression: How gradients are encoded on their way to servers.
+    """
+    store = Store(
+        _core.Store(
+            type,
+            rank=rank,
+            world_size=world_size,
+            job=job,
+            name=name,
+            timeout=timeout,
+            devices=devices,
+            memory_limit=memory_limit,
+            servers=servers,
+            mode=mode,
+            compression=compression,
+        )
+    )
+    if multiprocessing.parent_process() is not None:
+        # A forked multiprocessing worker ends with os._exit, which skips atexit.
+        multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
+    return store
+
+
+_open_stores: weakref.WeakSet[Store] = weakref.WeakSet()
+
+
+@atexit.register
+def _close_at_exit() -> None:
+    """Says goodbye, so that the other workers do not take a normal exit for a death."""
+    for store in list(_open_stores):
+        store._native.close_and_log()

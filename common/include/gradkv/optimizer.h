@@ -1,0 +1,103 @@
+// The update rules. Arguments, defaults and results are those of torch.optim.
+//
+// Each takes three more:
+//   rescale_grad    multiplies the summed gradient; 1/N turns the sum into a mean.
+//   clip_gradient   then clamps each element to [-clip_gradient, clip_gradient].
+//   master_weights  keeps an fp32 copy of a 16-bit key, so that small updates are not rounded
+//                   away. It costs 4 bytes an element, and nothing on a float32 key.
+//
+// Sums and optimizer state are always fp32.
+#pragma once
+
+#include <limits>
+#include <variant>
+
+namespace gradkv {
+
+inline constexpr double kNoClip = std::numeric_limits<double>::infinity();
+
+// No optimizer: a round replaces the value by the sum of what was pushed.
+struct Sum {
+  bool operator==(const Sum&) const = default;
+};
+
+struct SGD {
+  double lr = 1e-3;
+  double momentum = 0;
+  double dampening = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+  bool maximize = false;
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const SGD&) const = default;
+};
+
+struct RMSProp {
+  double lr = 1e-2;
+  double alpha = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool centered = false;
+  bool maximize = false;
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const RMSProp&) const = default;
+};
+
+struct Adam {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool amsgrad = false;
+  bool maximize = false;
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const Adam&) const = default;
+};
+
+struct AdamW {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 1e-2;
+  bool amsgrad = false;
+  bool maximize = false;
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const AdamW&) const = default;
+};
+
+struct AdaGrad {
+  double lr = 1e-2;
+  double lr_decay = 0;
+  double weight_decay = 0;
+  double initial_accumulator_value = 0;
+  double eps = 1e-10;
+  bool maximize = false;
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const AdaGrad&) const = default;
+};
+
+using RMSprop = RMSProp;
+using Adagrad = AdaGrad;
+
+// Later releases may add alternatives.
+using Optimizer = std::variant<Sum, SGD, RMSProp, Adam, AdamW, AdaGrad>;
+
+}  // namespace gradkv
