@@ -1,0 +1,25 @@
+add_library(gradkv_common STATIC
+  core/bytes.cc
+  core/error.cc
+  core/hash.cc
+  core/log.cc
+  core/tensor.cc
+  core/text.cc
+  core/thread_pool.cc
+  engine/partition.cc
+  engine/round.cc
+  engine/shard.cc
+  kernels/cpu/batch.cc
+  kernels/cpu/fused_pass.cc
+  memory/free_list.cc
+  memory/host_memory.cc
+  memory/pool.cc
+  optim/optimizer.cc)
+target_include_directories(gradkv_common PUBLIC include ${PROJECT_SOURCE_DIR})
+target_link_libraries(gradkv_common
+  PUBLIC spdlog::spdlog Threads::Threads
+  PRIVATE gradkv_highway gradkv_warnings)
+
+# No fused multiply-add, so that every instruction set gives the same bits.
+set_source_files_properties(kernels/cpu/fused_pass.cc PROPERTIES
+  COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace gradkv {
+
+std::string_view Trim(std::string_view text);
+std::string Lower(std::string_view text);
+
+// The trimmed, non-empty parts of "a, b,c".
+std::vector<std::string> SplitList(std::string_view text);
+
+// A variable that is set but empty counts as unset.
+std::optional<std::string> GetEnv(const char* name);
+
+// Throws kInvalidArgument if the variable holds anything but a whole number.
+std::optional<int> GetEnvInt(const char* name);
+
+}  // namespace gradkv

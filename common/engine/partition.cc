@@ -1,0 +1,36 @@
+#include "common/engine/partition.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace gradkv {
+
+std::vector<Slice> Partition::Place(std::size_t elements, std::size_t element_bytes) {
+  if (elements * element_bytes < kWholeBelowBytes) {
+    const auto lightest = std::ranges::min_element(bytes_);
+    *lightest += elements * element_bytes;
+    return {{static_cast<int>(lightest - bytes_.begin()), 0, elements}};
+  }
+
+  const std::size_t owners = bytes_.size();
+  std::vector<std::size_t> lightest_first(owners);
+  std::iota(lightest_first.begin(), lightest_first.end(), 0);
+  std::ranges::stable_sort(lightest_first, {}, [this](std::size_t owner) { return bytes_[owner]; });
+
+  const std::size_t units = elements / kUnitElements;
+  std::vector<std::size_t> sizes(owners, units / owners * kUnitElements);
+  for (std::size_t i = 0; i < units % owners; ++i) sizes[lightest_first[i]] += kUnitElements;
+  sizes.back() += elements % kUnitElements;  // Only the last slice can end off a unit's edge.
+
+  std::vector<Slice> slices;
+  std::size_t begin = 0;
+  for (std::size_t owner = 0; owner < owners; ++owner) {
+    if (sizes[owner] == 0) continue;
+    slices.push_back({static_cast<int>(owner), begin, sizes[owner]});
+    bytes_[owner] += sizes[owner] * element_bytes;
+    begin += sizes[owner];
+  }
+  return slices;
+}
+
+}  // namespace gradkv

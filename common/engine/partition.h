@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <vector>
+
+namespace gradkv {
+
+// The elements [begin, begin + size) of a key, and who keeps them.
+struct Slice {
+  int owner = 0;
+  std::size_t begin = 0;
+  std::size_t size = 0;
+
+  std::size_t end() const { return begin + size; }
+  bool operator==(const Slice&) const = default;
+};
+
+// Decides who owns what. It depends only on the sizes and their order, so every worker works out
+// the same plan without a word to the others.
+//
+// A small key goes whole to the owner with the fewest bytes. A larger one is cut into units that
+// are dealt out evenly, the odd ones to the owners with the fewest bytes. So owners never differ
+// by more than one small key, whatever the sizes.
+class Partition {
+ public:
+  static constexpr std::size_t kWholeBelowBytes = std::size_t{64} << 10;
+  static constexpr std::size_t kUnitElements = 64;  // No two owners write to one cache line.
+
+  explicit Partition(int owners) : bytes_(static_cast<std::size_t>(owners)) {}
+
+  // Places the next key. Its slices tile it in the order of their owners, one to an owner at most.
+  std::vector<Slice> Place(std::size_t elements, std::size_t element_bytes);
+
+  std::span<const std::size_t> bytes_by_owner() const { return bytes_; }
+
+ private:
+  std::vector<std::size_t> bytes_;
+};
+
+}  // namespace gradkv

@@ -1,0 +1,77 @@
+#include "common/kernels/cpu/batch.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "common/kernels/cpu/fused_pass.h"
+
+namespace gradkv {
+namespace {
+
+constexpr std::size_t kCopy = std::numeric_limits<std::size_t>::max();
+constexpr std::size_t kTaskBytes = std::size_t{256} << 10;
+constexpr std::size_t kBatchBytesPerThread = std::size_t{4} << 20;
+
+}  // namespace
+
+void CpuBatch::AddPass(const Pass& pass, std::span<const void* const> gradients,
+                       std::span<void* const> outs) {
+  Job& job = jobs_.emplace_back(Job{pass, gradients_.size(), outs_.size()});
+  job.pass.num_gradients = gradients.size();
+  job.pass.num_outs = outs.size();
+  gradients_.insert(gradients_.end(), gradients.begin(), gradients.end());
+  outs_.insert(outs_.end(), outs.begin(), outs.end());
+  AddPieces({jobs_.size() - 1, 0, pass.size, nullptr, nullptr}, DTypeSize(pass.dtype));
+}
+
+void CpuBatch::AddCopy(void* to, const void* from, std::size_t bytes) {
+  AddPieces({kCopy, 0, bytes, to, from}, 1);
+}
+
+void CpuBatch::AddPieces(Piece whole, std::size_t element_bytes) {
+  for (Piece piece = whole; piece.begin < whole.end; piece.begin = piece.end) {
+    piece.end = std::min(piece.begin + kTaskBytes / element_bytes, whole.end);
+    if (task_starts_.empty() || task_bytes_ >= kTaskBytes) {
+      task_starts_.push_back(pieces_.size());
+      task_bytes_ = 0;
+    }
+    pieces_.push_back(piece);
+    task_bytes_ += (piece.end - piece.begin) * element_bytes;
+  }
+  bytes_ += whole.end * element_bytes;
+}
+
+bool CpuBatch::Full() const {
+  return bytes_ >= kBatchBytesPerThread * static_cast<std::size_t>(threads_.size());
+}
+
+void CpuBatch::Run() {
+  for (Job& job : jobs_) {
+    job.pass.gradients = gradients_.data() + job.first_gradient;
+    job.pass.outs = outs_.data() + job.first_out;
+  }
+  const std::size_t tasks = task_starts_.size();
+  task_starts_.push_back(pieces_.size());
+  threads_.ForEach(tasks, [this](std::size_t task) { RunTask(task); });
+  jobs_.clear();
+  gradients_.clear();
+  outs_.clear();
+  pieces_.clear();
+  task_starts_.clear();
+  bytes_ = 0;
+}
+
+void CpuBatch::RunTask(std::size_t task) const {
+  for (std::size_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) {
+    const Piece& piece = pieces_[i];
+    if (piece.job == kCopy) {
+      std::memcpy(static_cast<std::byte*>(piece.to) + piece.begin,
+                  static_cast<const std::byte*>(piece.from) + piece.begin, piece.end - piece.begin);
+    } else {
+      RunPassOnCpu(jobs_[piece.job].pass, piece.begin, piece.end);
+    }
+  }
+}
+
+}  // namespace gradkv

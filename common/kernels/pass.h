@@ -1,0 +1,38 @@
+// The work of one round on one shard, in a form that every processor's kernel takes.
+#pragma once
+
+#include <cstddef>
+
+#include "common/optim/step.h"
+#include "gradkv/tensor.h"
+
+namespace gradkv {
+
+// A pass reads each gradient once, sums them in order, applies the rule, and writes the result to
+// `value` and to every out. All pointers are to the shard's first element. An out may be one of
+// the gradients, or `weights`.
+//
+// Reduce and apply can be taken apart. A kSum pass whose dtype is float32 reduces 16-bit
+// gradients without rounding; a pass with that sum as its one gradient then gives the same bits
+// as the fused pass would have.
+struct Pass {
+  Step step;
+  std::size_t size = 0;
+  DType dtype = DType::kFloat32;           // Of weights, value and outs.
+  DType gradient_dtype = DType::kFloat32;  // May differ from it among float32, float16, bfloat16.
+
+  const void* const* gradients = nullptr;
+  std::size_t num_gradients = 0;  // At least one.
+  void* const* outs = nullptr;
+  std::size_t num_outs = 0;
+
+  const void* weights = nullptr;  // Where the update starts: `value`, or a framework's own copy.
+  void* value = nullptr;
+  float* master = nullptr;
+  float* state[kStateSlots] = {};
+
+  // Writes the outs past the cache, which saves reading them first. For steps that outgrow it.
+  bool stream_outs = false;
+};
+
+}  // namespace gradkv

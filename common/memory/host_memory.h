@@ -1,0 +1,13 @@
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+
+namespace gradkv {
+
+// What this process can still take before the kernel kills it: the least of the host's available
+// memory and the room under each of its cgroups. Best effort; SIZE_MAX if nothing can be read.
+// `root` is where /proc and /sys are found.
+std::size_t AvailableHostBytes(const std::filesystem::path& root = "/");
+
+}  // namespace gradkv

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include "common/memory/ledger.h"
+
+namespace gradkv {
+
+// Where a pool's memory comes from. Threads may share one.
+class MemorySource {
+ public:
+  virtual ~MemorySource() = default;
+
+  // Uninitialised, and aligned to a cache line at least. Null if the place is full.
+  virtual void* Allocate(std::size_t bytes) = 0;
+  virtual void Free(void* data, std::size_t bytes) noexcept = 0;
+
+  // What the place has left, for messages.
+  virtual std::size_t FreeBytes() = 0;
+};
+
+class Pool;
+
+// Owns memory from a pool, and keeps that pool alive.
+class Buffer {
+ public:
+  Buffer() = default;
+  Buffer(Buffer&& other) noexcept { *this = std::move(other); }
+  Buffer& operator=(Buffer&& other) noexcept;
+  ~Buffer();
+
+  std::byte* data() const { return data_; }
+  std::size_t size() const { return size_; }
+  explicit operator bool() const { return pool_ != nullptr; }
+
+  // Takes the memory off the ledger without freeing it, for other workers that still read it.
+  void Abandon() noexcept;
+
+ private:
+  friend class Pool;
+
+  std::shared_ptr<Pool> pool_;
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+  Purpose purpose_ = Purpose::kStaging;
+};
+
+// The only way to memory in one place, so that its ledger and its limit see every byte.
+class Pool : public std::enable_shared_from_this<Pool> {
+ public:
+  Pool(std::string place, std::shared_ptr<MemorySource> source, std::optional<std::size_t> limit);
+
+  // Throws kResourceExhausted with the bytes asked, held and free.
+  Buffer Allocate(std::size_t bytes, Purpose purpose);
+
+  MemoryUsage Usage() const;
+
+ private:
+  friend class Buffer;
+
+  void Release(const Buffer& buffer) noexcept;
+  void Forget(const Buffer& buffer) noexcept;
+
+  const std::shared_ptr<MemorySource> source_;
+  const std::optional<std::size_t> limit_;
+  mutable std::mutex mu_;
+  Ledger ledger_;
+};
+
+// For memory that the user holds. A forked child that drops it leaves the parent's pool alone.
+std::shared_ptr<void> ShareWithUser(Buffer buffer);
+
+}  // namespace gradkv

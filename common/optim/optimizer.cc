@@ -1,0 +1,164 @@
+#include "common/optim/optimizer.h"
+
+#include <spdlog/fmt/ranges.h>
+
+#include <array>
+#include <cmath>
+#include <limits>
+#include <vector>
+
+#include "common/core/error.h"
+
+namespace gradkv {
+namespace {
+
+// What the field must be, or nothing if it is in range. Comparisons are false for NaN.
+std::string_view Requirement(std::string_view field, double value) {
+  if (field == "clip_gradient") return value > 0 ? "" : "above 0";
+  if (field == "beta1" || field == "beta2") return value >= 0 && value < 1 ? "" : "in [0, 1)";
+  const bool finite = std::abs(value) <= std::numeric_limits<float>::max();
+  if (field == "rescale_grad" || field == "dampening") return finite ? "" : "finite";
+  return finite && value >= 0 ? "" : "finite and at least 0";
+}
+
+// Constants are worked out in double and rounded once, as PyTorch does.
+float Round(double value) { return static_cast<float>(value); }
+
+template <typename T>
+Step CommonStep(Rule rule, const T& o) {
+  Step step;
+  step.rule = rule;
+  step.rescale = Round(o.rescale_grad);
+  step.clips = o.clip_gradient <= std::numeric_limits<float>::max();
+  step.clip = step.clips ? Round(o.clip_gradient) : 0;
+  step.sign = o.maximize ? -1 : 1;
+  step.weight_decay = Round(o.weight_decay);
+  step.lr = Round(o.lr);
+  if constexpr (requires { o.eps; }) {
+    step.uses[slot::kSquares] = true;
+    step.eps = Round(o.eps);
+  }
+  if constexpr (requires { o.momentum; }) {
+    step.uses[slot::kMomentum] = o.momentum != 0;
+    step.momentum = Round(o.momentum);
+  }
+  return step;
+}
+
+template <typename T>
+Step AdamStep(const T& o, double t) {
+  Step step = CommonStep(Rule::kAdam, o);
+  step.uses[slot::kMomentum] = true;
+  step.uses[slot::kExtra] = o.amsgrad;
+  step.momentum_gain = Round(1 - o.beta1);
+  step.squares_keep = Round(o.beta2);
+  step.squares_gain = Round(1 - o.beta2);
+  step.squares_bias = Round(std::sqrt(1 - std::pow(o.beta2, t)));
+  step.lr = Round(o.lr / (1 - std::pow(o.beta1, t)));
+  return step;
+}
+
+struct StepMaker {
+  double t;
+
+  Step operator()(const Sum& /*unused*/) const { return {}; }
+
+  Step operator()(const SGD& o) const {
+    Step step = CommonStep(Rule::kSgd, o);
+    step.momentum_gain = Round(1 - o.dampening);
+    step.nesterov = o.nesterov;
+    return step;
+  }
+
+  Step operator()(const RMSProp& o) const {
+    Step step = CommonStep(Rule::kRmsProp, o);
+    step.uses[slot::kExtra] = o.centered;
+    step.squares_keep = Round(o.alpha);
+    step.squares_gain = Round(1 - o.alpha);
+    return step;
+  }
+
+  Step operator()(const Adam& o) const { return AdamStep(o, t); }
+
+  Step operator()(const AdamW& o) const {
+    Step step = AdamStep(o, t);
+    step.weight_decay = 0;
+    step.weight_factor = Round(1 - o.lr * o.weight_decay);
+    return step;
+  }
+
+  Step operator()(const AdaGrad& o) const {
+    Step step = CommonStep(Rule::kAdaGrad, o);
+    step.initial_squares = Round(o.initial_accumulator_value);
+    step.lr = Round(o.lr / (1 + (t - 1) * o.lr_decay));
+    return step;
+  }
+};
+
+template <typename T>
+std::vector<std::string> Fields(const T& o) {
+  std::vector<std::string> fields;
+  ForEachField(o, [&](std::string_view name, auto value) {
+    fields.push_back(fmt::format("{}={}", name, value));
+  });
+  return fields;
+}
+
+}  // namespace
+
+std::string_view RuleName(const Optimizer& optimizer) {
+  constexpr std::array<std::string_view, std::variant_size_v<Optimizer>> kNames = {
+      "Sum", "SGD", "RMSProp", "Adam", "AdamW", "AdaGrad"};
+  return kNames[optimizer.index()];
+}
+
+std::string Describe(const Optimizer& optimizer) {
+  std::vector<std::string> changed;
+  std::visit(
+      [&]<typename T>(const T& o) {
+        const std::vector<std::string> fields = Fields(o);
+        const std::vector<std::string> defaults = Fields(T{});
+        for (std::size_t i = 0; i < fields.size(); ++i) {
+          if (fields[i] != defaults[i] || fields[i].starts_with("lr="))
+            changed.push_back(fields[i]);
+        }
+      },
+      optimizer);
+  return fmt::format("{}({})", RuleName(optimizer), fmt::join(changed, ", "));
+}
+
+void Validate(const Optimizer& optimizer) {
+  const auto check = [&]<typename Field>(std::string_view name, Field value) {
+    if constexpr (std::is_same_v<Field, double>) {
+      if (const std::string_view needed = Requirement(name, value); !needed.empty()) {
+        throw MakeError(ErrorCode::kInvalidArgument, "{}: {} is {}, but must be {}.",
+                        RuleName(optimizer), name, value, needed);
+      }
+    }
+  };
+  std::visit([&](const auto& o) { ForEachField(o, check); }, optimizer);
+  const auto* sgd = std::get_if<SGD>(&optimizer);
+  if (sgd != nullptr && sgd->nesterov && (sgd->momentum == 0 || sgd->dampening != 0)) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "SGD: nesterov needs a momentum above 0 and a dampening of 0.");
+  }
+}
+
+bool HasMasterWeights(const Optimizer& optimizer) {
+  return std::visit(
+      [](const auto& o) {
+        if constexpr (requires { o.master_weights; }) return o.master_weights;
+        return false;
+      },
+      optimizer);
+}
+
+bool SameRule(const Optimizer& a, const Optimizer& b) {
+  return a.index() == b.index() && HasMasterWeights(a) == HasMasterWeights(b);
+}
+
+Step MakeStep(const Optimizer& optimizer, std::uint64_t t) {
+  return std::visit(StepMaker{static_cast<double>(t)}, optimizer);
+}
+
+}  // namespace gradkv
