@@ -6,7 +6,8 @@
 // Every failure is a gradkv::Error. A call with a bad argument is refused and changes nothing;
 // so is a collective call on which ranks disagree. A lost peer, a timeout or an interrupt fails
 // the store on every rank: pending and later calls throw that first cause, and the contents of
-// their outputs are undefined. No call touches the caller's tensors after it has thrown.
+// their outputs are undefined. No call touches the caller's tensors after it has thrown, but a
+// peer that was stopped may still write to an output that came from Empty.
 #pragma once
 
 #include <chrono>
@@ -172,7 +173,7 @@ class Store {
   void Barrier();
 
   // Uninitialised memory that PushPull reads and writes in place, in whole or in part.
-  Tensor Empty(Shape shape, DType dtype = DType::kFloat32);
+  Tensor Empty(const Shape& shape, DType dtype = DType::kFloat32);
 
   std::vector<MemoryUsage> Memory() const;
 
@@ -183,6 +184,7 @@ class Store {
  private:
   class Impl;
   explicit Store(std::unique_ptr<Impl> impl);
+  Impl& impl() const;
 
   std::unique_ptr<Impl> impl_;
 };

@@ -1,0 +1,40 @@
+add_library(gradkv STATIC
+  backends/host/call_queue.cc
+  backends/host/collectives.cc
+  backends/host/descriptor.cc
+  backends/host/group.cc
+  backends/host/rendezvous.cc
+  backends/host/session.cc
+  backends/host/shared_heap.cc
+  backends/host/socket.cc
+  backends/local/local_backend.cc
+  backends/local/local_exchange.cc
+  store/agreement.cc
+  store/checks.cc
+  store/identity.cc
+  store/key_table.cc
+  store/registry.cc
+  store/store.cc)
+add_library(gradkv::gradkv ALIAS gradkv)
+target_compile_features(gradkv PUBLIC cxx_std_20)
+target_include_directories(gradkv PUBLIC include ../common/include)
+target_link_libraries(gradkv PRIVATE gradkv_common gradkv_warnings)
+
+if(GRADKV_BUILD_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
+    python/bindings/arguments.cc
+    python/bindings/module.cc
+    python/bindings/py_store.cc
+    python/bindings/tensors.cc)
+  target_compile_definitions(_core PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
+  target_link_libraries(_core PRIVATE gradkv gradkv_common gradkv_warnings)
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+  install(TARGETS _core LIBRARY DESTINATION gradkv COMPONENT python)
+endif()
+
+if(GRADKV_BUILD_TESTS)
+  add_executable(linear_regression examples/linear_regression.cc)
+  target_link_libraries(linear_regression PRIVATE gradkv::gradkv gradkv_warnings)
+endif()

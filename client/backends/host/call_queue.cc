@@ -1,0 +1,134 @@
+#include "client/backends/host/call_queue.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/core/error.h"
+#include "common/core/limits.h"
+
+namespace gradkv {
+namespace {
+
+std::size_t CopiedBytes(Request::Kind kind, const Transfer& transfer) {
+  if (kind != Request::Kind::kPush) return 0;
+  return transfer.gradients.size() * transfer.gradients.front().bytes();
+}
+
+}  // namespace
+
+void CallQueue::AddLanes(std::size_t count) {
+  const std::scoped_lock lock(mu_);
+  lanes_.resize(lanes_.size() + count);
+}
+
+std::shared_ptr<Call> CallQueue::Add(Request request,
+                                     std::vector<std::shared_ptr<Buffer>> staging) {
+  staging.resize(request.transfers.size());
+  auto call = std::make_shared<Call>();
+  call->kind = request.kind;
+  call->options = request.options;
+  call->accepted = std::chrono::steady_clock::now();
+  call->unfinished = request.transfers.size();
+  call->keys.reserve(request.transfers.size());
+
+  const std::scoped_lock lock(mu_);
+  if (refusing_) throw StoreClosed();
+  call->sequence = next_sequence_++;
+  unfinished_ += request.transfers.size();
+  for (Transfer& transfer : request.transfers) {
+    Lane& lane = lanes_[transfer.key];
+    if (call->pushes()) ++lane.pushes;
+    call->bytes += (transfer.outs.empty() ? transfer.gradients : transfer.outs).front().bytes();
+    call->keys.push_back(transfer.key);
+    Operation& operation = lane.operations.emplace_back(Operation{
+        std::move(transfer), lane.pushes, call, std::move(staging[call->keys.size() - 1])});
+    if (lane.operations.size() == 1) {
+      opened_.push_back(&operation);
+    } else {
+      if (call->queued++ == 0) ++queued_calls_;
+      queued_bytes_ += CopiedBytes(call->kind, operation.transfer);
+    }
+  }
+  return call;
+}
+
+bool CallQueue::HasRoomFor(const Request& request) const {
+  const std::scoped_lock lock(mu_);
+  bool waits = false;
+  std::size_t bytes = 0;
+  for (const Transfer& transfer : request.transfers) {
+    if (lanes_[transfer.key].operations.empty()) continue;
+    waits = true;
+    bytes += CopiedBytes(request.kind, transfer);
+  }
+  return !waits || (queued_calls_ < kMaxQueuedCalls &&
+                    (bytes == 0 || queued_bytes_ + bytes <= kMaxQueuedBytes));
+}
+
+bool CallQueue::Idle(KeyId key) const {
+  const std::scoped_lock lock(mu_);
+  return lanes_[key].operations.empty();
+}
+
+std::vector<Operation*> CallQueue::TakeOpened() {
+  const std::scoped_lock lock(mu_);
+  return std::exchange(opened_, {});
+}
+
+void CallQueue::Finish(const Operation& operation) {
+  const std::shared_ptr<Call> call = operation.call;
+  const std::scoped_lock lock(mu_);
+  std::list<Operation>& lane = lanes_[operation.transfer.key].operations;
+  lane.pop_front();
+  if (!lane.empty()) {
+    Operation& next = lane.front();
+    if (--next.call->queued == 0) --queued_calls_;
+    queued_bytes_ -= CopiedBytes(next.call->kind, next.transfer);
+    opened_.push_back(&next);
+  }
+  --call->unfinished;
+  --unfinished_;
+}
+
+std::vector<CallQueue::OpenRound> CallQueue::OpenRounds(const std::vector<KeyId>& keys,
+                                                        std::uint64_t sequence) const {
+  const std::scoped_lock lock(mu_);
+  std::vector<OpenRound> rounds;
+  for (const KeyId key : keys) {
+    const std::list<Operation>& lane = lanes_[key].operations;
+    if (!lane.empty() && lane.front().call->pushes() && lane.front().call->sequence <= sequence) {
+      rounds.push_back({key, lane.front().round});
+    }
+  }
+  return rounds;
+}
+
+std::vector<KeyId> CallQueue::BusyKeys() const {
+  const std::scoped_lock lock(mu_);
+  std::vector<KeyId> keys;
+  for (KeyId key = 0; key < lanes_.size(); ++key) {
+    if (!lanes_[key].operations.empty()) keys.push_back(key);
+  }
+  return keys;
+}
+
+void CallQueue::Refuse() {
+  const std::scoped_lock lock(mu_);
+  refusing_ = true;
+}
+
+void CallQueue::Drop(const Error& cause) {
+  const std::scoped_lock lock(mu_);
+  for (Lane& lane : lanes_) {
+    for (const Operation& operation : lane.operations) operation.call->lost = cause;
+    lane.operations.clear();
+  }
+  opened_.clear();
+}
+
+bool GoesBefore(const Operation& a, const Operation& b) {
+  return std::pair(b.call->options.priority, a.call->sequence) <
+         std::pair(a.call->options.priority, b.call->sequence);
+}
+
+}  // namespace gradkv

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "common/memory/pool.h"
+#include "gradkv/backend.h"
+
+namespace gradkv {
+
+// A request that was accepted.
+struct Call {
+  Request::Kind kind = Request::Kind::kPushPull;
+  CallOptions options;
+  std::uint64_t sequence = 0;
+  std::vector<KeyId> keys;
+  std::size_t bytes = 0;  // Of one tensor for each key.
+  std::chrono::steady_clock::time_point accepted;
+
+  std::atomic<std::size_t> unfinished = 0;
+  std::size_t queued = 0;     // Operations that wait behind others. The queue's lock guards it.
+  std::optional<Error> lost;  // Set when a failed store closes.
+
+  bool pushes() const { return kind != Request::Kind::kPull; }
+};
+
+// One key's part in a call.
+struct Operation {
+  Transfer transfer;
+  std::uint64_t round = 0;  // The one that it pushes to, or that it pulls.
+  std::shared_ptr<Call> call;
+  std::shared_ptr<Buffer> staging;  // A push's copies, or room for a backend to make some.
+};
+
+// Orders a worker's calls. Each key has a *lane*, in which one operation is open and the others
+// wait their turn. Lanes never hold each other up, so workers may push keys in any order.
+// Thread-safe.
+class CallQueue {
+ public:
+  struct OpenRound {
+    KeyId key;
+    std::uint64_t round;
+  };
+
+  void AddLanes(std::size_t count);
+
+  // `staging` has one entry for each transfer, or none.
+  std::shared_ptr<Call> Add(Request request, std::vector<std::shared_ptr<Buffer>> staging);
+
+  // False if the request would have to wait behind others, and too much does already.
+  bool HasRoomFor(const Request& request) const;
+  bool Idle(KeyId key) const;
+  bool Empty() const { return unfinished_ == 0; }
+
+  // The operations that have opened since the last look. Each lives until it is finished.
+  std::vector<Operation*> TakeOpened();
+  void Finish(const Operation& operation);
+
+  // The rounds that the first operations of these lanes wait for, if pushed up to call `sequence`.
+  std::vector<OpenRound> OpenRounds(const std::vector<KeyId>& keys, std::uint64_t sequence) const;
+  std::vector<KeyId> BusyKeys() const;
+
+  // Add throws from now on.
+  void Refuse();
+
+  // Ends every unfinished call with `cause`.
+  void Drop(const Error& cause);
+
+ private:
+  struct Lane {
+    std::list<Operation> operations;
+    std::uint64_t pushes = 0;
+  };
+
+  mutable std::mutex mu_;
+  std::deque<Lane> lanes_;
+  std::vector<Operation*> opened_;
+  std::atomic<std::size_t> unfinished_ = 0;
+  std::uint64_t next_sequence_ = 0;
+  std::size_t queued_calls_ = 0;
+  std::size_t queued_bytes_ = 0;
+  bool refusing_ = false;
+};
+
+// Larger priorities first, then the order of the calls.
+bool GoesBefore(const Operation& a, const Operation& b);
+
+}  // namespace gradkv

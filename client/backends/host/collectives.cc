@@ -1,0 +1,116 @@
+#include "client/backends/host/collectives.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "common/core/error.h"
+#include "common/core/tensor.h"
+
+namespace gradkv {
+namespace {
+
+// Small enough to stay in cache between its writer and its readers.
+constexpr std::size_t kWindowBytes = std::size_t{256} << 10;
+
+// The bytes [offset, offset + size) of an entry's tensors.
+struct Part {
+  const Entry* entry;
+  std::size_t offset;
+  std::size_t size;
+};
+
+// Cuts the entries into windows, so that many small tensors cost one meeting.
+std::vector<std::vector<Part>> Windows(std::span<const Entry> entries) {
+  std::vector<std::vector<Part>> windows;
+  std::size_t room = 0;
+  for (const Entry& entry : entries) {
+    const std::size_t bytes = entry.value.front().bytes();
+    for (std::size_t offset = 0; offset < bytes;) {
+      if (room == 0) {
+        windows.emplace_back();
+        room = kWindowBytes;
+      }
+      const std::size_t size = std::min(room, bytes - offset);
+      windows.back().push_back({&entry, offset, size});
+      offset += size;
+      room -= size;
+    }
+  }
+  return windows;
+}
+
+}  // namespace
+
+std::uint64_t Collectives::Meet(std::string_view call, std::string_view message) {
+  Group& group = session_.group();
+  const std::uint64_t number = ++meetings_;
+  try {
+    group.Publish(number, message);
+  } catch (const Error& error) {
+    session_.Fail(error);
+  }
+  int arrived = 0;
+  const auto all_arrived = [&] {
+    while (arrived < group.size() && group.HasPublished(arrived, number)) ++arrived;
+    return arrived == group.size();
+  };
+  const auto stalls = [&] {
+    Stall stall{.what = std::string(call), .missing = {}};
+    for (int rank = 0; rank < group.size(); ++rank) {
+      if (!group.HasPublished(rank, number)) stall.missing.push_back(rank);
+    }
+    return std::vector{stall};
+  };
+  session_.Wait({all_arrived, stalls});
+  return number;
+}
+
+std::vector<std::string> Collectives::AllGather(std::string_view call, std::string_view message) {
+  const std::uint64_t number = Meet(call, message);
+  const Group& group = session_.group();
+  std::vector<std::string> messages;
+  messages.reserve(static_cast<std::size_t>(group.size()));
+  for (int rank = 0; rank < group.size(); ++rank) messages.emplace_back(group.Read(rank, number));
+  return messages;
+}
+
+std::vector<std::string> Collectives::Agree(std::string_view call,
+                                            const std::function<std::string()>& attempt) {
+  std::string verdict;  // An error's code or zero, then its message or the result.
+  try {
+    verdict = '\0' + attempt();
+  } catch (const Error& error) {
+    verdict = static_cast<char>(error.code()) + std::string(error.what());
+  }
+  std::vector<std::string> verdicts = AllGather(call, verdict);
+  for (std::size_t rank = 0; rank < verdicts.size(); ++rank) {
+    const char code = verdicts[rank].front();
+    verdicts[rank].erase(0, 1);
+    if (code != '\0') {
+      throw MakeError(static_cast<ErrorCode>(code), "{} on rank {}: {}", call, rank,
+                      verdicts[rank]);
+    }
+  }
+  return verdicts;
+}
+
+void Collectives::Broadcast(std::span<const Entry> entries) {
+  const Group& group = session_.group();
+  std::string window;
+  for (const std::vector<Part>& parts : Windows(entries)) {
+    window.clear();
+    for (const Part& part : parts) {
+      const auto* const value = static_cast<const char*>(part.entry->value.front().data);
+      if (group.rank() == 0) window.append(value + part.offset, part.size);
+    }
+    const char* next = group.Read(0, Meet("broadcast", window)).data();
+    for (const Part& part : parts) {
+      for (const TensorView& out : part.entry->out) {
+        std::memcpy(Advance(out.data, part.offset), next, part.size);
+      }
+      next += part.size;
+    }
+  }
+}
+
+}  // namespace gradkv

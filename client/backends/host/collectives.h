@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/backends/host/session.h"
+
+namespace gradkv {
+
+// Calls that every worker of a host makes together. One thread at a time; `call` names the wait.
+class Collectives {
+ public:
+  explicit Collectives(Session& session) : session_(session) {}
+
+  std::vector<std::string> AllGather(std::string_view call, std::string_view message);
+  void Barrier(std::string_view call) { AllGather(call, {}); }
+
+  // Runs `attempt` on every worker. If it throws on any, all throw the lowest rank's error.
+  // Otherwise all get what each returned.
+  std::vector<std::string> Agree(std::string_view call,
+                                 const std::function<std::string()>& attempt);
+
+  void Broadcast(std::span<const Entry> entries);
+
+ private:
+  // Afterwards the group has every worker's message under the number that this returns.
+  std::uint64_t Meet(std::string_view call, std::string_view message);
+
+  Session& session_;
+  std::uint64_t meetings_ = 0;
+};
+
+}  // namespace gradkv

@@ -1,0 +1,216 @@
+#include "client/backends/host/group.h"
+
+#include <linux/futex.h>
+#include <poll.h>
+#include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <bit>
+#include <climits>
+#include <cstring>
+#include <map>
+
+#include "common/core/bytes.h"
+#include "common/core/error.h"
+#include "common/core/fixed_text.h"
+#include "common/core/log.h"
+
+namespace gradkv {
+
+// All zeros is the first state of both.
+struct alignas(64) Group::Control {
+  std::atomic<int> failed_by;  // One more than the rank whose seat holds the cause.
+  std::atomic<int> departures;
+};
+
+// Only its worker writes to a seat, apart from ringing the bell.
+struct alignas(64) Group::Seat {
+  struct Mailbox {
+    Ref data;
+    std::size_t size;
+    std::size_t capacity;
+  };
+
+  std::atomic<std::uint32_t> bell;
+  std::atomic<std::uint32_t> sleepers;
+  std::atomic<bool> left;
+
+  alignas(64) std::atomic<std::uint64_t> published;
+  std::array<Mailbox, 2> mailboxes;  // Used in turn, so a slow reader still finds the last.
+
+  std::atomic<std::uint64_t> stuck_at;  // One more than the bell at which it was last stuck.
+  FixedText<512> waits_for;
+
+  ErrorCode failure_code;
+  FixedText<4096> failure;
+};
+
+Group::Group(const StoreOptions& options, std::string_view backend)
+    : rank_(options.rank.value_or(0)),
+      size_(options.world_size.value_or(1)),
+      meeting_(Rendezvous(options, backend, sizeof(Control) + (size_ * sizeof(Seat)))),
+      control_(reinterpret_cast<Control*>(
+          heap()->Resolve(meeting_.control, sizeof(Control) + (size_ * sizeof(Seat))))),
+      seats_(reinterpret_cast<Seat*>(control_ + 1)) {
+  if (size_ == 1) return;
+  stop_ = Descriptor::Open([] { return eventfd(0, EFD_CLOEXEC); });
+  if (!stop_) throw SystemError("open an eventfd");
+  watcher_ = std::thread([this] { Watch(); });
+}
+
+std::uint32_t Group::bell() const { return seats_[rank_].bell; }
+
+void Group::Sleep(std::uint32_t bell, std::chrono::nanoseconds at_most) const {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(at_most);
+  const timespec timeout = {.tv_sec = seconds.count(), .tv_nsec = (at_most - seconds).count()};
+  Seat& seat = seats_[rank_];
+  ++seat.sleepers;
+  syscall(SYS_futex, &seat.bell, FUTEX_WAIT, bell, &timeout, nullptr, 0);
+  --seat.sleepers;
+}
+
+void Group::Ring(int rank) const {
+  Seat& seat = seats_[rank];
+  ++seat.bell;
+  if (seat.sleepers > 0) syscall(SYS_futex, &seat.bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+void Group::RingAll() const {
+  for (int rank = 0; rank < size_; ++rank) Ring(rank);
+}
+
+void Group::Fail(const Error& cause) {
+  const std::scoped_lock lock(fail_mu_);
+  if (failed()) return;
+  seats_[rank_].failure_code = cause.code();
+  seats_[rank_].failure = {cause.what()};
+  int nobody = 0;
+  control_->failed_by.compare_exchange_strong(nobody, rank_ + 1);
+  RingAll();
+}
+
+bool Group::failed() const { return control_->failed_by != 0; }
+
+Error Group::failure() const {
+  const Seat& seat = seats_[control_->failed_by - 1];
+  return {seat.failure_code, std::string(seat.failure.view())};
+}
+
+void Group::Publish(std::uint64_t number, std::string_view message) {
+  Seat::Mailbox& box = seats_[rank_].mailboxes[number % 2];
+  if (box.capacity < message.size()) {
+    const std::size_t capacity = std::bit_ceil(message.size());
+    void* const data = heap()->Allocate(capacity);
+    if (data == nullptr) {
+      throw MakeError(ErrorCode::kResourceExhausted,
+                      "rank {} found no {} of host memory for a message. Free some memory.", rank_,
+                      FormatBytes(capacity));
+    }
+    if (box.capacity > 0) heap()->Free(heap()->Resolve(box.data, box.capacity), box.capacity);
+    box = {.data = heap()->Locate(data, capacity), .size = 0, .capacity = capacity};
+  }
+  box.size = message.size();
+  if (box.size > 0) std::memcpy(heap()->Resolve(box.data, box.size), message.data(), box.size);
+  seats_[rank_].published = number;
+  RingAll();
+}
+
+bool Group::HasPublished(int rank, std::uint64_t number) const {
+  return seats_[rank].published >= number;
+}
+
+std::string_view Group::Read(int rank, std::uint64_t number) const {
+  const Seat::Mailbox& box = seats_[rank].mailboxes[number % 2];
+  if (box.size == 0) return {};
+  return {reinterpret_cast<const char*>(heap()->Resolve(box.data, box.size)), box.size};
+}
+
+std::optional<std::string> Group::DeclareStuck(std::uint32_t bell, std::string_view waits_for) {
+  if (Seat& seat = seats_[rank_]; seat.stuck_at != std::uint64_t{bell} + 1) {
+    seat.waits_for = {waits_for};
+    seat.stuck_at = std::uint64_t{bell} + 1;
+  }
+
+  // One look could see each rank stuck at a different moment. Two that agree cannot.
+  const auto look = [this] {
+    std::vector<std::uint64_t> tickets;
+    for (int rank = 0; rank < size_; ++rank) {
+      const Seat& seat = seats_[rank];
+      const std::uint64_t ticket = seat.left ? 0 : seat.stuck_at.load();
+      if (!seat.left && ticket != std::uint64_t{seat.bell} + 1) return std::vector<std::uint64_t>();
+      tickets.push_back(ticket);
+    }
+    return tickets;
+  };
+  const std::vector<std::uint64_t> tickets = look();
+  if (tickets.empty() || tickets != look()) return std::nullopt;
+
+  std::map<std::string_view, std::vector<int>> ranks_by_wait;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (tickets[rank] != 0) ranks_by_wait[seats_[rank].waits_for.view()].push_back(rank);
+  }
+  std::string report;
+  for (const auto& [wait, ranks] : ranks_by_wait) {
+    report += fmt::format("{}{} {} for {}", report.empty() ? "" : "; ", NameRanks(ranks),
+                          ranks.size() == 1 ? "waits" : "wait", wait);
+  }
+  return report;
+}
+
+void Group::Leave() {
+  if (seats_[rank_].left.exchange(true)) return;
+  ++control_->departures;
+  RingAll();
+  if (!watcher_.joinable()) return;
+  eventfd_write(stop_.get(), 1);
+  watcher_.join();
+  stop_.Close();
+  meeting_.links.clear();
+  meeting_.listener = {};
+}
+
+std::vector<int> Group::Departed() const {
+  std::vector<int> ranks;
+  for (int rank = 0; control_->departures > 0 && rank < size_; ++rank) {
+    if (seats_[rank].left) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+// Rank 0 watches everyone, and everyone watches rank 0. Once it has left, every wait that another
+// death could prolong needs rank 0 too, and has failed for that.
+void Group::Watch() {
+  std::vector<pollfd> fds;
+  for (const Link& link : meeting_.links) fds.push_back({link.fd(), POLLIN, 0});
+  const std::size_t peers = fds.size();
+  fds.push_back({meeting_.listener.fd(), POLLIN, 0});
+  fds.push_back({stop_.get(), POLLIN, 0});
+  while (fds.back().revents == 0) {
+    if (poll(fds.data(), fds.size(), -1) < 0) continue;
+    for (std::size_t peer = 0; peer < peers; ++peer) {
+      if (fds[peer].revents == 0) continue;
+      fds[peer].fd = -1;
+      if (seats_[peer].left) continue;
+      Fail(MakeError(ErrorCode::kUnavailable,
+                     "rank {} died: its process ended without closing the store. See its log, or "
+                     "the kernel's for an out-of-memory kill, then restart the job.",
+                     peer));
+    }
+    try {
+      if (fds[peers].revents != 0) TurnAwayLatecomers();
+    } catch (const Error& error) {
+      Log().warn("{}", error.what());
+      fds[peers].fd = -1;
+    }
+  }
+}
+
+void Group::TurnAwayLatecomers() {
+  while (const Link link = meeting_.listener.Accept()) link.Send({.kind = Message::Kind::kBusy});
+}
+
+}  // namespace gradkv

@@ -1,0 +1,305 @@
+#include "client/backends/host/session.h"
+
+#include <algorithm>
+#include <exception>
+#include <limits>
+#include <utility>
+
+#include "common/core/error.h"
+#include "common/core/limits.h"
+
+namespace gradkv {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::uint64_t kAnyCall = std::numeric_limits<std::uint64_t>::max();
+
+// Peers in step arrive within microseconds of each other, which is less than a sleep costs.
+constexpr std::chrono::microseconds kSpin{50};
+
+// The thread that has the exchange may only be pausing it, and then rings no bell.
+constexpr std::chrono::milliseconds kRetry{1};
+
+std::string DescribeFirst(const std::vector<Stall>& stalls) {
+  const auto stall =
+      std::ranges::find_if(stalls, [](const Stall& s) { return !s.missing.empty(); });
+  return stall == stalls.end() ? "its own work" : stall->Describe();
+}
+
+}  // namespace
+
+std::string Stall::Describe() const { return fmt::format("{} in {}", NameRanks(missing), what); }
+
+class Session::PendingCall final : public Pending {
+ public:
+  PendingCall(std::weak_ptr<Session> session, std::shared_ptr<Call> call)
+      : session_(std::move(session)), call_(std::move(call)) {}
+
+  void Wait() override {
+    if (call_->unfinished == 0) return;
+    if (const auto session = session_.lock()) return session->Wait(session->CallGoal(*call_));
+    if (call_->lost) throw Error(*call_->lost);
+  }
+
+  bool Done() override {
+    if (call_->unfinished == 0) return true;
+    const auto session = session_.lock();
+    return !session || session->HasLetGo(*call_);
+  }
+
+ private:
+  std::weak_ptr<Session> session_;
+  std::shared_ptr<Call> call_;
+};
+
+Session::Session(const StoreOptions& options, std::string_view backend)
+    : options_(options), group_(options, backend) {}
+
+void Session::Enter() {
+  if (closing_) throw StoreClosed();
+  if (group_.failed()) ThrowFailure();
+  thread_local const std::shared_ptr<void> this_thread = std::make_shared<char>();
+  const std::scoped_lock lock(mu_);
+  if (std::ranges::none_of(callers_, [](const auto& c) { return c.lock() == this_thread; })) {
+    std::erase_if(callers_, [](const auto& caller) { return caller.expired(); });
+    callers_.push_back(this_thread);
+    group_.Ring(group_.rank());  // Whatever this worker was stuck on, it may now have a way out.
+  }
+}
+
+std::unique_lock<std::mutex> Session::Pause() {
+  std::unique_lock lock(drive_mu_);
+  if (closed_) throw StoreClosed();
+  return lock;
+}
+
+void Session::MakeRoomFor(const Request& request) {
+  const bool async = request.kind == Request::Kind::kPushPullAsync;
+  if ((!async && request.kind != Request::Kind::kPush) || queue_.HasRoomFor(request)) return;
+  if (async) {
+    throw MakeError(ErrorCode::kResourceExhausted,
+                    "{} calls already wait behind earlier calls of their keys, which is the "
+                    "limit. Wait for some handles before making more.",
+                    kMaxQueuedCalls);
+  }
+  std::vector<KeyId> keys;
+  keys.reserve(request.transfers.size());
+  for (const Transfer& transfer : request.transfers) keys.push_back(transfer.key);
+  Wait({[&] { return queue_.HasRoomFor(request); }, [&] { return Explain(keys, kAnyCall); }});
+}
+
+std::shared_ptr<Pending> Session::Submit(Request request,
+                                         std::vector<std::shared_ptr<Buffer>> staging) {
+  std::shared_ptr<Call> call = queue_.Add(std::move(request), std::move(staging));
+  if (call->kind == Request::Kind::kPush || call->kind == Request::Kind::kPushPullAsync) HandOver();
+  return std::make_shared<PendingCall>(weak_from_this(), std::move(call));
+}
+
+// Makes sure that somebody drives the open calls, now that this thread will not.
+void Session::HandOver() {
+  group_.Ring(group_.rank());
+  const std::scoped_lock lock(mu_);
+  if (waiters_ > 0 || queue_.Empty() || closing_) return;
+  if (!background_.joinable()) {
+    background_ = std::jthread([this](const std::stop_token& stop) { DriveInBackground(stop); });
+  }
+  unattended_.notify_one();
+}
+
+void Session::DriveInBackground(const std::stop_token& stop) {
+  const auto needed = [this] { return waiters_ == 0 && !queue_.Empty() && !group_.failed(); };
+  while (true) {
+    if (std::unique_lock lock(mu_); !unattended_.wait(lock, stop, needed)) return;
+    const std::uint32_t bell = group_.bell();
+    if (stop.stop_requested()) return;
+    const Drive drive = DriveOnce();
+    if (drive != Drive::kWorked) group_.Sleep(bell, drive == Drive::kIdle ? kWaitTick : kRetry);
+  }
+}
+
+Session::Drive Session::DriveOnce() {
+  const std::unique_lock lock(drive_mu_, std::try_to_lock);
+  if (!lock) return Drive::kTaken;
+  if (closed_ || group_.failed() || queue_.Empty()) return Drive::kIdle;
+  try {
+    if (!exchange_->Progress()) return Drive::kIdle;
+  } catch (const Error& error) {
+    group_.Fail(error);
+  } catch (const std::exception& error) {
+    group_.Fail(MakeError(ErrorCode::kInternal, "rank {}: {}.", group_.rank(), error.what()));
+  }
+  group_.Ring(group_.rank());  // Another thread may be waiting for what was done.
+  return Drive::kWorked;
+}
+
+Session::Goal Session::CallGoal(const Call& call) {
+  return {[&call] { return call.unfinished == 0; },
+          [this, &call] { return Explain(call.keys, call.sequence); }};
+}
+
+std::vector<Stall> Session::Explain(const std::vector<KeyId>& keys, std::uint64_t sequence) {
+  const std::scoped_lock lock(drive_mu_);
+  std::vector<Stall> stalls;
+  if (closed_) return stalls;
+  for (const auto [key, round] : queue_.OpenRounds(keys, sequence)) {
+    stalls.push_back(exchange_->Explain(key, round));
+  }
+  return stalls;
+}
+
+void Session::Drain(const std::vector<KeyId>& keys) {
+  std::size_t idle = 0;
+  const auto drained = [&] {
+    while (idle < keys.size() && queue_.Idle(keys[idle])) ++idle;
+    return idle == keys.size();
+  };
+  Wait({drained, [&] { return Explain(keys, kAnyCall); }});
+}
+
+void Session::Wait(const Goal& goal) {
+  const auto count = [this](int change) {
+    const std::scoped_lock lock(mu_);
+    waiters_ += change;
+  };
+  count(+1);
+  try {
+    WaitUntil(goal);
+  } catch (const Error&) {
+    count(-1);
+    throw;
+  } catch (const std::exception& error) {  // The call's tensors are still in the queue.
+    count(-1);
+    Fail(MakeError(ErrorCode::kInternal, "rank {}: {}.", group_.rank(), error.what()));
+  }
+  count(-1);
+  HandOver();
+}
+
+void Session::WaitUntil(const Goal& goal) {
+  Patience patience(options_.timeout);
+  for (Clock::time_point active = Clock::now();;) {
+    const std::uint32_t bell = group_.bell();
+    const bool failed = group_.failed();
+    if (goal.reached()) return;
+    if (failed) ThrowFailure();
+    if (closed_) throw StoreClosed();
+
+    const Drive drive = DriveOnce();
+    const bool tick = patience.Tick();
+    if (tick) CheckPatience(goal, patience);
+    if (drive == Drive::kWorked) continue;
+
+    CheckDepartures(goal);
+    if (tick && drive == Drive::kIdle && Clock::now() - active >= kDeadlockAfter) {
+      CheckDeadlock(goal, bell);
+    }
+    for (const auto until = Clock::now() + kSpin; group_.bell() == bell && Clock::now() < until;) {
+      std::this_thread::yield();
+    }
+    if (group_.bell() == bell) group_.Sleep(bell, drive == Drive::kIdle ? kWaitTick : kRetry);
+    if (group_.bell() != bell) active = Clock::now();
+  }
+}
+
+void Session::CheckDepartures(const Goal& goal) {
+  // Read first: a rank that was gone before we looked, and is missing, will never come.
+  const std::vector<int> departed = group_.Departed();
+  if (departed.empty()) return;
+  for (const Stall& stall : goal.stalls()) {
+    std::vector<int> needed;
+    std::ranges::set_intersection(stall.missing, departed, std::back_inserter(needed));
+    if (needed.empty()) continue;
+    return group_.Fail(MakeError(
+        ErrorCode::kAborted,
+        "{} closed the store or exited, but rank {} still needed it for {}. If it did not stop "
+        "for an error of its own, give every rank the same number of steps.",
+        NameRanks(std::span(needed).first(1)), group_.rank(), stall.what));
+  }
+}
+
+void Session::CheckPatience(const Goal& goal, Patience& patience) {
+  if (options_.interrupted && options_.interrupted()) {
+    Fail(MakeError(ErrorCode::kCancelled, "rank {} was interrupted while it waited for {}.",
+                   group_.rank(), DescribeFirst(goal.stalls())));
+  }
+  if (goal.reached()) return;
+  if (patience.expired()) Fail(TimedOut(goal));
+  patience.WarnNowAndThen([&] { return DescribeFirst(goal.stalls()); });
+}
+
+Error Session::TimedOut(const Goal& goal) const {
+  return MakeError(ErrorCode::kDeadlineExceeded,
+                   "rank {} waited for {} until its timeout of {:g} s. See what held that up, or "
+                   "raise timeout.",
+                   group_.rank(), DescribeFirst(goal.stalls()), options_.timeout.count());
+}
+
+void Session::CheckDeadlock(const Goal& goal, std::uint32_t bell) {
+  {
+    // Another thread that uses the store may yet make the push that everyone is waiting for.
+    const std::scoped_lock lock(mu_);
+    const auto alive = [](const auto& caller) { return !caller.expired(); };
+    if (waiters_ > 1 || std::ranges::count_if(callers_, alive) > 1) return;
+  }
+  if (goal.reached()) return;
+  if (const auto report = group_.DeclareStuck(bell, DescribeFirst(goal.stalls()))) {
+    group_.Fail(MakeError(ErrorCode::kAborted,
+                          "deadlock: {}. Push the same keys on every rank, and make collective "
+                          "calls in the same order.",
+                          *report));
+  }
+}
+
+// Polling is a wait too, so it has the same ends.
+bool Session::HasLetGo(const Call& call) {
+  const Goal goal = CallGoal(call);
+  if (!group_.failed()) CheckDepartures(goal);
+  if (!group_.failed() && Clock::now() - call.accepted > options_.timeout && !goal.reached()) {
+    group_.Fail(TimedOut(goal));
+  }
+  if (!group_.failed()) return goal.reached();
+  const std::scoped_lock lock(drive_mu_);
+  return true;
+}
+
+void Session::Fail(const Error& cause) {
+  group_.Fail(cause);
+  ThrowFailure();
+}
+
+void Session::ThrowFailure() {
+  reported_ = true;
+  const std::scoped_lock lock(drive_mu_);  // Whoever was driving has let go, and none will start.
+  throw group_.failure();
+}
+
+void Session::Close() {
+  if (closing_.exchange(true)) return;
+  queue_.Refuse();
+  const bool reported = reported_;
+  std::optional<Error> lost;
+  try {
+    Drain(queue_.BusyKeys());
+  } catch (const Error& error) {
+    lost = error;
+  }
+
+  std::jthread background;
+  {
+    const std::scoped_lock lock(mu_);
+    background = std::move(background_);
+  }
+  background.request_stop();
+  group_.Ring(group_.rank());
+  background = {};
+  {
+    const std::scoped_lock lock(drive_mu_);
+    closed_ = true;
+    if (lost) queue_.Drop(*lost);
+  }
+  group_.Leave();
+  if (lost && !reported) throw Error(*lost);
+}
+
+}  // namespace gradkv

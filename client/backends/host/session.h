@@ -1,0 +1,117 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <string_view>
+#include <thread>
+#include <vector>
+
+#include "client/backends/host/call_queue.h"
+#include "client/backends/host/group.h"
+#include "common/core/patience.h"
+#include "gradkv/backend.h"
+
+namespace gradkv {
+
+// Why something has not happened yet.
+struct Stall {
+  std::string what;  // `round 7 of "w"`, or "barrier".
+  std::vector<int> missing;
+
+  std::string Describe() const;  // `rank 2 in round 7 of "w"`.
+};
+
+// The part of a backend that moves open operations along. One thread at a time calls it.
+class Exchange {
+ public:
+  virtual ~Exchange() = default;
+
+  // Does a few milliseconds of whatever can be done, and never waits for another worker. Returns
+  // false if there was nothing. An exception fails the store.
+  virtual bool Progress() = 0;
+
+  virtual Stall Explain(KeyId key, std::uint64_t round) = 0;
+};
+
+// All the waiting of one worker: deadlines, Ctrl-C, departures and deadlock, in one place.
+//
+// A thread that waits also *drives* the exchange, so a blocking call needs no hand-over between
+// threads. A background thread drives only while calls are open and nobody waits.
+class Session : public std::enable_shared_from_this<Session> {
+ public:
+  // Something to wait for. `stalls` is asked only when it has to be explained.
+  struct Goal {
+    std::function<bool()> reached;
+    std::function<std::vector<Stall>()> stalls;
+  };
+
+  // Collective.
+  Session(const StoreOptions& options, std::string_view backend);
+
+  Group& group() { return group_; }
+  CallQueue& queue() { return queue_; }
+
+  // `exchange` must live until Close returns.
+  void Attach(Exchange& exchange) { exchange_ = &exchange; }
+
+  // Starts every call. Throws if the store has failed or is closed.
+  void Enter();
+
+  // Keeps the exchange still while its keys change. Throws if the store is closed.
+  [[nodiscard]] std::unique_lock<std::mutex> Pause();
+
+  // Waits, or refuses, while too much is queued behind the request's keys.
+  void MakeRoomFor(const Request& request);
+  std::shared_ptr<Pending> Submit(Request request, std::vector<std::shared_ptr<Buffer>> staging);
+
+  void Wait(const Goal& goal);
+  void Drain(const std::vector<KeyId>& keys);
+
+  // Fails the store for every rank, and throws the first cause.
+  [[noreturn]] void Fail(const Error& cause);
+
+  // Finishes the open calls and leaves. It has left even if it throws.
+  void Close();
+
+ private:
+  class PendingCall;
+  enum class Drive : std::uint8_t { kWorked, kIdle, kTaken };
+
+  Drive DriveOnce();
+  void DriveInBackground(const std::stop_token& stop);
+  void HandOver();
+
+  Goal CallGoal(const Call& call);
+  std::vector<Stall> Explain(const std::vector<KeyId>& keys, std::uint64_t sequence);
+  void WaitUntil(const Goal& goal);
+  void CheckDepartures(const Goal& goal);
+  void CheckPatience(const Goal& goal, Patience& patience);
+  void CheckDeadlock(const Goal& goal, std::uint32_t bell);
+  Error TimedOut(const Goal& goal) const;
+  bool HasLetGo(const Call& call);
+  [[noreturn]] void ThrowFailure();
+
+  const StoreOptions options_;
+  Group group_;
+  CallQueue queue_;
+  std::atomic<bool> closing_ = false;
+  std::atomic<bool> closed_ = false;
+  std::atomic<bool> reported_ = false;  // A call has thrown the store's failure.
+
+  std::mutex drive_mu_;  // Held while the exchange touches tensors; never while waiting.
+  Exchange* exchange_ = nullptr;
+
+  std::mutex mu_;
+  std::condition_variable_any unattended_;
+  int waiters_ = 0;
+  std::vector<std::weak_ptr<void>> callers_;  // One for each thread that has used the store.
+  std::jthread background_;
+};
+
+}  // namespace gradkv

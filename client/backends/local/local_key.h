@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/backends/local/post.h"
+#include "common/engine/partition.h"
+#include "common/engine/shard.h"
+
+namespace gradkv {
+
+// The posts of the keys that one Init made: an array from each worker.
+struct PostBoard {
+  Buffer own;
+  std::vector<Post*> by_rank;
+};
+
+// What one worker knows about a key.
+struct LocalKey {
+  // A slice in bytes, and where its owner keeps the value.
+  struct Part {
+    int owner = 0;
+    std::size_t offset = 0;
+    std::size_t bytes = 0;
+    std::byte* value = nullptr;
+  };
+
+  std::string name;
+  std::size_t bytes = 0;
+  std::vector<Part> parts;
+  Part own;  // Empty without a shard.
+  std::optional<Shard> shard;
+
+  std::shared_ptr<PostBoard> board;
+  std::size_t index = 0;
+
+  Post& post(int rank) const { return board->by_rank[rank][index]; }
+  Tally& tally() const { return post(0).tally; }
+};
+
+}  // namespace gradkv

@@ -1,0 +1,49 @@
+// What the workers of `local` tell each other about a key, in shared memory.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include "client/backends/host/shared_heap.h"
+#include "common/core/limits.h"
+#include "gradkv/optimizer.h"
+
+namespace gradkv {
+
+// How far a key has come. The counts never start again: among W workers and S owners, round n is
+// *ready* at n * W arrivals, and *closed* at n * S slices.
+//
+// A worker posts round n + 1 only after it has taken the result of round n, and no round is ready
+// until all have posted. So a value never changes under a reader, and needs no lock or second copy.
+struct Tally {
+  std::atomic<std::uint64_t> arrivals = 0;
+  std::atomic<std::uint64_t> slices = 0;
+  std::atomic<std::uint64_t> skipped_round = 0;  // The latest to which nobody gave a gradient.
+};
+
+// One worker's latest push of one key. Only that worker writes to it, apart from the tally.
+struct alignas(64) Post {
+  struct Gradient {
+    Ref data = 0;
+    std::size_t gap = 0;  // A staged copy leaves out these bytes: the poster's own slice.
+  };
+
+  Tally tally;    // Rank 0's is the key's.
+  Ref value = 0;  // Of this worker's shard.
+
+  alignas(64) std::atomic<std::uint64_t> posted_round = 0;
+  std::atomic<std::uint64_t> applied_round = 0;
+  Optimizer optimizer;
+  std::uint32_t num_gradients = 0;
+  std::uint32_t num_outs = 0;  // Those in shared memory, which the owners write.
+  std::array<Gradient, kMaxDevices> gradients = {};
+  std::array<Ref, kMaxDevices> outs = {};
+};
+
+static_assert(std::is_trivially_copyable_v<Optimizer>);
+static_assert(std::atomic<std::uint64_t>::is_always_lock_free);
+
+}  // namespace gradkv

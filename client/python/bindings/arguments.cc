@@ -1,0 +1,176 @@
+#include "client/python/bindings/arguments.h"
+
+#include <limits>
+#include <type_traits>
+#include <utility>
+
+#include "common/core/bytes.h"
+#include "common/core/error.h"
+#include "common/core/text.h"
+#include "common/optim/optimizer.h"
+
+namespace gradkv::python {
+namespace {
+
+Error WrongType(nb::handle object, std::string_view what, std::string_view wanted) {
+  PyErr_Clear();
+  return MakeError(ErrorCode::kInvalidArgument, "{} is {}. Pass {}.", what, TypeOf(object), wanted);
+}
+
+// Null for anything else, True and False included. NumPy's integers count.
+nb::object AsInteger(nb::handle object) {
+  if (PyBool_Check(object.ptr()) || PyIndex_Check(object.ptr()) == 0) return {};
+  nb::object integer = nb::steal(PyNumber_Index(object.ptr()));
+  if (!integer.is_valid()) PyErr_Clear();
+  return integer;
+}
+
+template <typename T>
+T ToInteger(nb::handle object, std::string_view what) {
+  const nb::object integer = AsInteger(object);
+  if (!integer.is_valid()) throw WrongType(object, what, "an int");
+  T value = 0;
+  if (nb::try_cast(integer, value)) return value;
+  throw MakeError(ErrorCode::kInvalidArgument, "{} is out of range. Pass an int from {} to {}.",
+                  what, std::numeric_limits<T>::min(), std::numeric_limits<T>::max());
+}
+
+// A tensor of one element counts, as a learning rate may be one.
+double ToDouble(nb::handle object, std::string_view what) {
+  const double value = PyFloat_AsDouble(object.ptr());
+  if (PyErr_Occurred() != nullptr) throw WrongType(object, what, "a number");
+  return value;
+}
+
+bool IsSequence(nb::handle object) {
+  return PySequence_Check(object.ptr()) != 0 && !nb::isinstance<nb::str>(object) &&
+         !nb::isinstance<nb::bytes>(object) && !AsInteger(object).is_valid();
+}
+
+Key ToKey(nb::handle object) {
+  if (nb::isinstance<nb::str>(object)) return ToText(object, "a key");
+  if (!AsInteger(object).is_valid()) throw WrongType(object, "a key", "a str or an int");
+  return ToInteger<std::int64_t>(object, "a key");
+}
+
+std::vector<std::string> ToTexts(nb::handle object, std::string_view what) {
+  if (nb::isinstance<nb::str>(object)) return SplitList(ToText(object, what));
+  if (!IsSequence(object)) throw WrongType(object, what, "a list of str");
+  std::vector<std::string> texts;
+  for (const nb::handle item : object)
+    texts.push_back(ToText(item, fmt::format("one of {}", what)));
+  return texts;
+}
+
+nb::object Field(nb::handle optimizer, std::string_view name) {
+  if (name != "beta1" && name != "beta2") return optimizer.attr(std::string(name).c_str());
+  const nb::object betas = optimizer.attr("betas");
+  if (!IsList(betas) || nb::len(betas) != 2) throw WrongType(betas, "betas", "a pair of numbers");
+  return betas[name == "beta1" ? 0 : 1];
+}
+
+template <typename Rule>
+Optimizer ReadFields(nb::handle object) {
+  Rule rule;
+  ForEachField(rule, [&]<typename T>(std::string_view name, T& field) {
+    const nb::object value = Field(object, name);
+    if constexpr (std::is_same_v<T, bool>) {
+      field = ToBool(value, name);
+    } else if (name != "clip_gradient" || !value.is_none()) {
+      field = ToDouble(value, name);
+    }
+  });
+  return rule;
+}
+
+}  // namespace
+
+std::string TypeOf(nb::handle object) {
+  if (object.is_none()) return "None";
+  const std::string_view name = Py_TYPE(object.ptr())->tp_name;
+  const bool vowel = std::string_view("aeiouAEIOU").find(name.front()) != std::string_view::npos;
+  return fmt::format("{} {}", vowel ? "an" : "a", name);
+}
+
+bool IsList(nb::handle object) {
+  return nb::isinstance<nb::list>(object) || nb::isinstance<nb::tuple>(object);
+}
+
+std::string ToText(nb::handle object, std::string_view what) {
+  if (!nb::isinstance<nb::str>(object)) throw WrongType(object, what, "a str");
+  Py_ssize_t size = 0;
+  const char* const text = PyUnicode_AsUTF8AndSize(object.ptr(), &size);
+  if (text == nullptr) throw WrongType(object, what, "one that can be written as UTF-8");
+  return {text, static_cast<std::size_t>(size)};
+}
+
+int ToInt(nb::handle object, std::string_view what) { return ToInteger<int>(object, what); }
+
+bool ToBool(nb::handle object, std::string_view what) {
+  const int truth = PyNumber_Check(object.ptr()) != 0 ? PyObject_IsTrue(object.ptr()) : -1;
+  if (truth < 0) throw WrongType(object, what, "True or False");
+  return truth != 0;
+}
+
+Keys ToKeys(nb::handle object) {
+  if (!IsSequence(object)) return {{ToKey(object)}, false};
+  Keys keys{{}, true};
+  for (const nb::handle item : object) keys.keys.push_back(ToKey(item));
+  return keys;
+}
+
+Shape ToShape(nb::handle object) {
+  if (!IsSequence(object)) return {ToInteger<std::int64_t>(object, "shape")};
+  Shape shape;
+  for (const nb::handle item : object) {
+    shape.push_back(ToInteger<std::int64_t>(item, "an extent of shape"));
+  }
+  return shape;
+}
+
+DType ToDType(nb::handle object) {
+  // np.float32 is a class; np.dtype("float32") and torch.float32 print their names.
+  const nb::object named = object.is_type() ? object.attr("__name__") : nb::str(object);
+  const std::string name = ToText(named, "dtype");
+  constexpr std::string_view kTorch = "torch.";
+  return ParseDType(name.starts_with(kTorch) ? name.substr(kTorch.size()) : name);
+}
+
+Optimizer ToOptimizer(nb::handle object) {
+  const nb::object rule = nb::getattr(object, "_rule", nb::none());
+  if (object.is_type() || rule.is_none()) {
+    throw WrongType(object, "the optimizer",
+                    "one of gradkv's, such as gradkv.SGD(lr=0.1). One of torch.optim's goes to "
+                    "gradkv.torch.DistributedOptimizer");
+  }
+  const std::string name = ToText(rule, "_rule");
+  if (name == "SGD") return ReadFields<SGD>(object);
+  if (name == "RMSProp") return ReadFields<RMSProp>(object);
+  if (name == "Adam") return ReadFields<Adam>(object);
+  if (name == "AdamW") return ReadFields<AdamW>(object);
+  if (name == "AdaGrad") return ReadFields<AdaGrad>(object);
+  if (name == "Sum") return Sum{};
+  throw WrongType(object, "the optimizer", "one of gradkv's own");
+}
+
+StoreOptions ToStoreOptions(const nb::kwargs& arguments) {
+  StoreOptions options;
+  for (const auto [key, value] : arguments) {
+    const std::string name = ToText(key, "an option");
+    if (name == "timeout") options.timeout = std::chrono::duration<double>(ToDouble(value, name));
+    if (name == "mode") options.mode = ToText(value, name);
+    if (value.is_none()) continue;
+    if (name == "rank") options.rank = ToInt(value, name);
+    if (name == "world_size") options.world_size = ToInt(value, name);
+    if (name == "job") options.job = ToText(value, name);
+    if (name == "name") options.name = ToText(value, name);
+    if (name == "devices") options.devices = ToTexts(value, name);
+    if (name == "servers") options.servers = ToTexts(value, name);
+    if (name == "compression") options.compression = ToText(value, name);
+    if (name == "memory_limit")
+      options.memory_limit = ParseBytes(ToText(nb::str(value), name), name);
+  }
+  return options;
+}
+
+}  // namespace gradkv::python

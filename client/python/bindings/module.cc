@@ -1,0 +1,65 @@
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+
+#include <string_view>
+
+#include "client/python/bindings/py_store.h"
+#include "common/optim/optimizer.h"
+
+namespace gradkv::python {
+namespace {
+
+// A message may have been cut in the middle of a character.
+nb::object Decode(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+}
+
+void TranslateError(const std::exception_ptr& thrown, void* error_type) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    if (PyErr_Occurred() != nullptr) return;  // A signal handler's, such as KeyboardInterrupt.
+    const nb::handle type(static_cast<PyObject*>(error_type));
+    PyErr_SetObject(type.ptr(),
+                    type(Decode(ErrorCodeName(error.code())), Decode(error.what())).ptr());
+  }
+}
+
+// Takes anything, None included, so that the method can say what is wrong with it.
+constexpr auto Any(const char* name) { return nb::arg(name).none(); }
+
+void Define(nb::module_& module) {
+  nb::set_leak_warnings(false);  // A daemon thread may hold a store to the end.
+  nb::object error_type = nb::module_::import_("gradkv._errors").attr("Error");
+  nb::register_exception_translator(TranslateError, error_type.release().ptr());
+
+  module.attr("__version__") = GRADKV_VERSION;
+  module.def("check_optimizer", [](nb::handle optimizer) { Validate(ToOptimizer(optimizer)); });
+
+  nb::class_<PyHandle>(module, "Handle").def("wait", &PyHandle::Wait).def("done", &PyHandle::Done);
+
+  nb::class_<PyStore>(module, "Store")
+      .def(nb::init<nb::handle, const nb::kwargs&>(), Any("type"), nb::arg("options"))
+      .def_prop_ro("rank", [](const PyStore& self) { return self.store().rank(); })
+      .def_prop_ro("num_workers", [](const PyStore& self) { return self.store().num_workers(); })
+      .def_prop_ro("type", [](const PyStore& self) { return self.store().type(); })
+      .def("init", &PyStore::Init, Any("key"), Any("value"))
+      .def("set_optimizer", &PyStore::SetOptimizer, Any("optimizer"), Any("keys"), Any("reset"))
+      .def("push", &PyStore::Push, Any("key"), Any("value"), Any("priority"))
+      .def("pull", &PyStore::Pull, Any("key"), Any("out"), Any("priority"))
+      .def("pushpull", &PyStore::PushPull, Any("key"), Any("value"), Any("out"), Any("priority"),
+           Any("wait"))
+      .def("training_step", &PyStore::TrainingStep, Any("key"), Any("gradients"), Any("weights"))
+      .def("broadcast", &PyStore::Broadcast, Any("key"), Any("value"), Any("out"))
+      .def("barrier", &PyStore::Barrier)
+      .def("empty", &PyStore::Empty, Any("shape"), Any("dtype"))
+      .def("memory", &PyStore::Memory)
+      .def("close", &PyStore::Close)
+      .def("close_and_log", &PyStore::CloseAndLog);
+}
+
+}  // namespace
+}  // namespace gradkv::python
+
+NB_MODULE(_core, module) { gradkv::python::Define(module); }  // NOLINT: nanobind's expansion.

@@ -1,0 +1,237 @@
+#include "client/python/bindings/py_store.h"
+
+#include <nanobind/stl/string.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "common/core/log.h"
+#include "common/core/tensor.h"
+
+namespace gradkv::python {
+namespace {
+
+// Takes the GIL back outside any destructor. At exit Python ends a daemon thread that asks for
+// it by unwinding that thread's stack, which from a destructor would abort the process.
+template <typename Work>
+void WithoutGil(const Work& work) {
+  std::exception_ptr error;
+  PyThreadState* const state = PyEval_SaveThread();
+  try {
+    work();
+  } catch (const std::exception&) {
+    error = std::current_exception();
+  }
+  try {
+    PyEval_RestoreThread(state);
+  } catch (...) {  // Python is gone, so this thread's objects must not be released.
+    while (true) pause();
+  }
+  if (error) std::rethrow_exception(error);
+}
+
+// Runs Python's signal handlers, which only the main thread has. If one raises, its exception
+// stays set, and the caller gets that in place of the store's error.
+std::function<bool()> SignalCheck() {
+  const auto main_thread = nb::cast<unsigned long>(  // NOLINT(google-runtime-int): Python's type.
+      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
+  return [main_thread] {
+    if (PyThread_get_thread_ident() != main_thread || Py_IsInitialized() == 0) return false;
+    const PyGILState_STATE state = PyGILState_Ensure();
+    const bool raised = PyErr_CheckSignals() != 0;
+    PyGILState_Release(state);
+    return raised;
+  };
+}
+
+Store Create(nb::handle type, const nb::kwargs& arguments) {
+  const std::string name = ToText(type, "type");
+  StoreOptions options = ToStoreOptions(arguments);
+  options.interrupted = SignalCheck();
+  std::optional<Store> store;
+  WithoutGil([&] { store = Store::Create(name, options); });
+  return std::move(store.value());  // NOLINT(*-unchecked-optional-access): set, or it has thrown.
+}
+
+std::vector<Entry> Entries(const Keys& keys, std::vector<Tensors> values,
+                           std::vector<Tensors> outs) {
+  values.resize(keys.keys.size());
+  outs.resize(keys.keys.size());
+  std::vector<Entry> entries;
+  entries.reserve(keys.keys.size());
+  for (std::size_t i = 0; i < keys.keys.size(); ++i) {
+    entries.push_back({keys.keys[i], std::move(values[i]), std::move(outs[i])});
+  }
+  return entries;
+}
+
+nb::object ToPython(const Keys& keys, const std::vector<Tensor>& tensors) {
+  if (!keys.is_list) return python::ToPython(tensors.front());
+  nb::list arrays;
+  for (const Tensor& tensor : tensors) arrays.append(python::ToPython(tensor));
+  return arrays;
+}
+
+CallOptions Priority(nb::handle priority) { return {.priority = ToInt(priority, "priority")}; }
+
+}  // namespace
+
+void PyHandle::Wait() {
+  WithoutGil([this] { handle_.Wait(); });
+  loan_.reset();
+}
+
+bool PyHandle::Done() {
+  if (!handle_.Done()) return false;
+  loan_.reset();
+  return true;
+}
+
+PyStore::PyStore(nb::handle type, const nb::kwargs& options) : store_(Create(type, options)) {}
+
+void PyStore::Init(nb::handle key, nb::handle value) {
+  const Keys keys = ToKeys(key);
+  Loan loan("init");
+  std::vector<Entry> entries = Entries(keys, loan.Borrow(keys, value, "the value"), {});
+  WithoutGil([&] { store_.Init(std::move(entries)); });
+}
+
+void PyStore::SetOptimizer(nb::handle optimizer, nb::handle keys, nb::handle reset) {
+  const Optimizer rule = ToOptimizer(optimizer);
+  OptimizerOptions options{.reset = ToBool(reset, "reset")};
+  if (!keys.is_none()) options.keys = ToKeys(keys).keys;
+  WithoutGil([&] { store_.SetOptimizer(rule, options); });
+}
+
+void PyStore::Push(nb::handle key, nb::handle value, nb::handle priority) {
+  const Keys keys = ToKeys(key);
+  const CallOptions options = Priority(priority);
+  Loan loan("push");
+  std::vector<Entry> entries = Entries(keys, loan.Borrow(keys, value, "the gradient"), {});
+  WithoutGil([&] { store_.Push(std::move(entries), options); });
+}
+
+nb::object PyStore::Pull(nb::handle key, nb::handle out, nb::handle priority) {
+  const Keys keys = ToKeys(key);
+  const CallOptions options = Priority(priority);
+  if (out.is_none()) {
+    std::vector<Tensor> tensors;
+    WithoutGil([&] {
+      for (const Key& each : keys.keys) tensors.push_back(store_.Pull(each));
+    });
+    ReturnFinishedLoans();
+    return ToPython(keys, tensors);
+  }
+  Loan loan("pull");
+  std::vector<Entry> entries = Entries(keys, {}, loan.Borrow(keys, out, "out"));
+  WithoutGil([&] { store_.Pull(std::move(entries), options); });
+  ReturnFinishedLoans();
+  return nb::borrow(out);
+}
+
+std::shared_ptr<PyHandle> PyStore::PushPull(nb::handle key, nb::handle value, nb::handle out,
+                                            nb::handle priority, nb::handle wait) {
+  const Keys keys = ToKeys(key);
+  const CallOptions options = Priority(priority);
+  const bool waits = ToBool(wait, "wait");
+  Loan loan("pushpull");
+  std::vector<Tensors> values = loan.Borrow(keys, value, "the gradient");
+  std::vector<Tensors> outs = out.is_none() ? values : loan.Borrow(keys, out, "out");
+  std::vector<Entry> entries = Entries(keys, std::move(values), std::move(outs));
+  std::shared_ptr<PyHandle> started;
+  std::optional<Handle> handle;
+  WithoutGil([&] {
+    if (waits) return store_.PushPull(std::move(entries), options);
+    handle = store_.PushPullAsync(std::move(entries), options);
+  });
+  if (handle) {
+    started = in_flight_.emplace_back(std::make_shared<PyHandle>(*handle, std::move(loan)));
+  }
+  if (waits || in_flight_.size() >= next_sweep_) ReturnFinishedLoans();
+  return started;
+}
+
+void PyStore::TrainingStep(nb::handle key, nb::handle gradients, nb::handle weights) {
+  const Keys keys = ToKeys(key);
+  Loan loan("step");
+  std::vector<Tensors> values = loan.Borrow(keys, gradients, "the gradient");
+  std::vector<Entry> entries =
+      Entries(keys, std::move(values), loan.Borrow(keys, weights, "the parameter"));
+  WithoutGil([&] { store_.PushPull(std::move(entries), {.training_step = true}); });
+}
+
+nb::object PyStore::Broadcast(nb::handle key, nb::handle value, nb::handle out) {
+  const Keys keys = ToKeys(key);
+  Loan loan("broadcast");
+  std::vector<Tensors> values = loan.Borrow(keys, value, "the value");
+  std::vector<Tensors> outs;
+  std::vector<Tensor> made;
+  if (out.is_none()) {
+    for (const Tensors& like : values) {
+      // With no value there is nothing to copy the shape from, and the store says so.
+      made.push_back(like.empty() ? Tensor() : NewHostTensor(like[0].shape, like[0].dtype));
+      outs.emplace_back(made.back());
+    }
+  } else {
+    outs = loan.Borrow(keys, out, "out");
+  }
+  std::vector<Entry> entries = Entries(keys, std::move(values), std::move(outs));
+  WithoutGil([&] { store_.Broadcast(std::move(entries)); });
+  return out.is_none() ? ToPython(keys, made) : nb::borrow(out);
+}
+
+void PyStore::Barrier() {
+  WithoutGil([this] { store_.Barrier(); });
+  ReturnFinishedLoans();
+}
+
+nb::object PyStore::Empty(nb::handle shape, nb::handle dtype) {
+  const Shape extents = ToShape(shape);
+  const DType element = ToDType(dtype);
+  Tensor tensor;
+  WithoutGil([&] { tensor = store_.Empty(extents, element); });
+  return python::ToPython(tensor);
+}
+
+nb::list PyStore::Memory() const {
+  nb::list places;
+  for (const MemoryUsage& usage : store_.Memory()) {
+    nb::dict place;
+    place["place"] = usage.place;
+    place["weights"] = usage.weights;
+    place["gradients"] = usage.gradients;
+    place["optimizer_state"] = usage.optimizer_state;
+    place["staging"] = usage.staging;
+    place["cached"] = usage.cached;
+    place["total"] = usage.total;
+    place["peak"] = usage.peak;
+    places.append(place);
+  }
+  return places;
+}
+
+void PyStore::Close() {
+  WithoutGil([this] { store_.Close(); });
+  if (getpid() == owner_) ReturnFinishedLoans();
+}
+
+void PyStore::CloseAndLog() noexcept {
+  const nb::error_scope raising;  // The collector may run while an exception is on its way.
+  try {
+    Close();
+  } catch (const std::exception& error) {
+    Log().error("a push was lost as the store closed: {}", error.what());
+    PyErr_Clear();
+  }
+}
+
+// Releasing a tensor can run Python code, and with it other threads that use the list.
+void PyStore::ReturnFinishedLoans() {
+  std::vector<std::shared_ptr<PyHandle>> handles = std::exchange(in_flight_, {});
+  std::erase_if(handles, [](const auto& handle) { return handle->Done(); });
+  in_flight_.insert(in_flight_.end(), handles.begin(), handles.end());
+  next_sweep_ = 2 * in_flight_.size();  // So that many calls in flight cost no more each.
+}
+
+}  // namespace gradkv::python

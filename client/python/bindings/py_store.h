@@ -1,0 +1,63 @@
+// The store as Python's `_core` sees it. gradkv/_store.py documents each call.
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <unistd.h>
+
+#include <cstddef>
+#include <memory>
+#include <vector>
+
+#include "client/python/bindings/tensors.h"
+#include "gradkv/store.h"
+
+namespace gradkv::python {
+
+// A call in flight, and the tensors that it has borrowed until it is done.
+class PyHandle {
+ public:
+  PyHandle(Handle handle, Loan loan)
+      : handle_(std::move(handle)), loan_(std::make_unique<Loan>(std::move(loan))) {}
+
+  void Wait();
+  bool Done();
+
+ private:
+  Handle handle_;
+  std::unique_ptr<Loan> loan_;
+};
+
+// Every method is called with the GIL, and lets go of it while it waits or works.
+class PyStore {
+ public:
+  PyStore(nb::handle type, const nb::kwargs& options);
+  PyStore(const PyStore&) = delete;
+  PyStore& operator=(const PyStore&) = delete;
+  ~PyStore() { CloseAndLog(); }
+
+  const Store& store() const { return store_; }
+
+  void Init(nb::handle key, nb::handle value);
+  void SetOptimizer(nb::handle optimizer, nb::handle keys, nb::handle reset);
+  void Push(nb::handle key, nb::handle value, nb::handle priority);
+  nb::object Pull(nb::handle key, nb::handle out, nb::handle priority);
+  std::shared_ptr<PyHandle> PushPull(nb::handle key, nb::handle value, nb::handle out,
+                                     nb::handle priority, nb::handle wait);
+  void TrainingStep(nb::handle key, nb::handle gradients, nb::handle weights);
+  nb::object Broadcast(nb::handle key, nb::handle value, nb::handle out);
+  void Barrier();
+  nb::object Empty(nb::handle shape, nb::handle dtype);
+  nb::list Memory() const;
+  void Close();
+  void CloseAndLog() noexcept;
+
+ private:
+  void ReturnFinishedLoans();
+
+  const pid_t owner_ = getpid();
+  std::vector<std::shared_ptr<PyHandle>> in_flight_;  // The user may have dropped their handles.
+  std::size_t next_sweep_ = 0;
+  Store store_;
+};
+
+}  // namespace gradkv::python

@@ -1,0 +1,49 @@
+#include "client/store/agreement.h"
+
+#include <algorithm>
+
+#include "common/core/error.h"
+
+namespace gradkv {
+namespace {
+
+std::string_view TakeLine(std::string_view& text) {
+  if (text.empty()) return "nothing more";
+  const std::string_view line = text.substr(0, text.find('\n'));
+  text.remove_prefix(std::min(line.size() + 1, text.size()));
+  return line;
+}
+
+Error Disagreement(std::string_view first, std::string_view other, std::size_t other_rank) {
+  const std::string_view call = TakeLine(first);
+  if (const std::string_view other_call = TakeLine(other); other_call != call) {
+    return MakeError(ErrorCode::kFailedPrecondition,
+                     "ranks disagree: rank 0 called {} while rank {} called {}. Make collective "
+                     "calls on every rank, in the same order.",
+                     call, other_rank, other_call);
+  }
+  std::string_view mine;
+  std::string_view theirs;
+  while (mine == theirs && (!first.empty() || !other.empty())) {
+    mine = TakeLine(first);
+    theirs = TakeLine(other);
+  }
+  return MakeError(ErrorCode::kFailedPrecondition,
+                   "ranks disagree in {}: rank 0 has {} and rank {} has {}. Make the same call on "
+                   "every rank.",
+                   call, mine, other_rank, theirs);
+}
+
+}  // namespace
+
+void RequireAgreement(Backend& backend, std::string_view call,
+                      const std::vector<std::string>& arguments) {
+  std::string message(call);
+  for (const std::string& line : arguments) message += '\n' + line;
+  const std::vector<std::string> messages = backend.AllGather(call, message);
+  for (std::size_t rank = 1; rank < messages.size(); ++rank) {
+    if (messages[rank] != messages[0]) throw Disagreement(messages[0], messages[rank], rank);
+  }
+}
+
+}  // namespace gradkv

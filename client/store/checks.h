@@ -1,0 +1,34 @@
+// Checks of a call's tensors that hold for every backend. Each throws, or returns nothing.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "gradkv/store.h"
+
+namespace gradkv {
+
+// Names an argument in errors: `push of "w": the gradient ...`.
+struct Argument {
+  enum class Role : std::uint8_t { kValue, kGradient, kOut };
+
+  std::string_view call;
+  std::string_view key;
+  Role role;
+};
+
+void CheckNameLength(std::string_view what, std::string_view name);
+void CheckShape(DType dtype, const Shape& shape);
+
+// One tensor for each device, all of this dtype and shape. `whose` names where those come from.
+void CheckTensors(const Argument& argument, const Tensors& tensors, DType dtype, const Shape& shape,
+                  std::string_view whose);
+
+// The same, with the first tensor setting the dtype and shape.
+void CheckAlike(const Argument& argument, const Tensors& tensors);
+
+// An out may be exactly one of its own key's tensors, and may overlap nothing else.
+void CheckOverlap(std::string_view call, std::span<const Entry> entries);
+
+}  // namespace gradkv

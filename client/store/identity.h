@@ -1,0 +1,27 @@
+// Who this worker is: from its arguments, or else from whatever launched it.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "gradkv/store.h"
+
+namespace gradkv {
+
+struct Identity {
+  int rank = 0;
+  int world_size = 1;
+  std::string job;  // Never empty for several workers.
+
+  // Set if the launcher spread the ranks over several hosts: the variables that say so.
+  std::optional<std::string> spans_hosts;
+};
+
+// Throws kInvalidArgument rather than guess, so several workers never end up working alone.
+Identity FindIdentity(const StoreOptions& options);
+
+// The default name of this worker's next store, and the call that moves it on after a join.
+std::string NextStoreName(const Identity& identity);
+void CountStore(const Identity& identity);
+
+}  // namespace gradkv

@@ -1,0 +1,206 @@
+#include "client/store/key_table.h"
+
+#include <algorithm>
+#include <unordered_set>
+#include <utility>
+
+#include "client/store/checks.h"
+#include "common/core/error.h"
+#include "common/core/limits.h"
+#include "common/core/tensor.h"
+#include "common/optim/optimizer.h"
+
+namespace gradkv {
+namespace {
+
+using Role = Argument::Role;
+
+bool IsSum(const Optimizer& optimizer) { return std::holds_alternative<Sum>(optimizer); }
+
+std::string_view CallName(Request::Kind kind) {
+  if (kind == Request::Kind::kPush) return "push";
+  return kind == Request::Kind::kPull ? "pull" : "pushpull";
+}
+
+Error Repeated(std::string_view call, std::string_view key) {
+  return MakeError(ErrorCode::kInvalidArgument,
+                   "{} names {} twice. Name each key once, with a list for several devices.", call,
+                   Quote(key));
+}
+
+}  // namespace
+
+std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries) const {
+  if (keys_.size() + entries.size() > kMaxKeys) {
+    throw MakeError(
+        ErrorCode::kResourceExhausted,
+        "init would make {} keys, and the limit is {}. Join small tensors into one key.",
+        keys_.size() + entries.size(), kMaxKeys);
+  }
+  std::vector<NewKey> made;
+  std::unordered_set<std::string_view> seen;
+  for (const Entry& entry : entries) {
+    const std::string& name = entry.key.name();
+    CheckNameLength("key", name);
+    if (ids_.contains(name)) {
+      throw MakeError(ErrorCode::kAlreadyExists,
+                      "init of {}: that key exists. Init each key once, or choose another name.",
+                      Quote(name));
+    }
+    if (!seen.insert(name).second) throw Repeated("init", name);
+    CheckAlike({"init", name, Role::kValue}, entry.value);
+    const TensorView& value = entry.value.front();
+    if (!IsSummable(value.dtype)) {
+      throw MakeError(ErrorCode::kInvalidArgument,
+                      "init of {}: {} cannot be summed. Use a real or integer dtype, or broadcast.",
+                      Quote(name), DTypeName(value.dtype));
+    }
+    made.push_back({name, value, IsTrainable(value.dtype) ? for_all_.value_or(Sum{}) : Sum{}});
+  }
+  return made;
+}
+
+void KeyTable::Commit(std::span<const NewKey> keys) {
+  for (const NewKey& key : keys) {
+    const bool inherits = IsTrainable(key.value.dtype);
+    ids_.emplace(key.name, keys_.size());
+    keys_.push_back(
+        {key.name, key.value.dtype, key.value.shape, inherits ? for_all_ : std::nullopt});
+    any_optimizer_ |= !IsSum(key.optimizer);
+  }
+}
+
+std::vector<KeyId> KeyTable::Cover(const Optimizer& optimizer,
+                                   const OptimizerOptions& options) const {
+  std::vector<KeyId> covered;
+  if (!options.keys) {
+    for (KeyId id = 0; id < keys_.size(); ++id) {
+      const Info& info = keys_[id];
+      const bool kept_as_sum = info.by_name && info.optimizer && IsSum(*info.optimizer);
+      if (IsTrainable(info.dtype) && !kept_as_sum) covered.push_back(id);
+    }
+    return covered;
+  }
+  for (const Key& key : *options.keys) {
+    covered.push_back(Find("set_optimizer", key));
+    if (const DType dtype = keys_[covered.back()].dtype; !IsTrainable(dtype) && !IsSum(optimizer)) {
+      throw MakeError(ErrorCode::kInvalidArgument,
+                      "set_optimizer of {}: the key holds {}, and {} takes float32, float16 or "
+                      "bfloat16. Give it Sum, or init it in one of those.",
+                      Quote(key.name()), DTypeName(dtype), RuleName(optimizer));
+    }
+  }
+  RefuseRepeats("set_optimizer", covered);
+  std::ranges::sort(covered);  // Ranks may name them in any order.
+  return covered;
+}
+
+KeyTable::RulePlan KeyTable::PlanRule(const Optimizer& optimizer,
+                                      const OptimizerOptions& options) const {
+  Validate(optimizer);
+  RulePlan plan{optimizer, options.keys.has_value(), Cover(optimizer, options), {}, {}};
+  for (const KeyId id : plan.covered) {
+    const Info& info = keys_[id];
+    if (!options.reset && info.optimizer) {
+      if (SameRule(*info.optimizer, optimizer)) continue;
+      const bool opts_out = plan.by_name && IsSum(optimizer) && !info.by_name && info.pushes == 0;
+      if (!IsSum(*info.optimizer) && !opts_out) {
+        throw MakeError(ErrorCode::kFailedPrecondition,
+                        "set_optimizer of {}: changing from {} to {} drops the optimizer's state. "
+                        "Pass reset to allow that.",
+                        Quote(info.name), Describe(*info.optimizer), Describe(optimizer));
+      }
+    }
+    plan.chosen.push_back(id);
+  }
+
+  const bool new_for_all =
+      !plan.by_name && (options.reset || !for_all_ || !SameRule(*for_all_, optimizer));
+  if (plan.chosen.empty() && !new_for_all) return plan;
+  plan.terms.push_back(Describe(optimizer) + (plan.by_name ? " for named keys" : " for all keys"));
+  for (const KeyId id : plan.chosen) {
+    plan.terms.push_back(fmt::format("{} at push {}", Quote(keys_[id].name), keys_[id].pushes));
+  }
+  return plan;
+}
+
+void KeyTable::Commit(const RulePlan& plan) {
+  for (const KeyId id : plan.covered) {
+    keys_[id].optimizer = plan.optimizer;
+    keys_[id].by_name = plan.by_name;
+  }
+  if (!plan.by_name) for_all_ = plan.optimizer;
+  if (plan.chosen.empty()) return;
+  any_optimizer_ =
+      (any_optimizer_ && IsSum(plan.optimizer))
+          ? std::ranges::any_of(
+                keys_, [](const Info& info) { return !IsSum(info.optimizer.value_or(Sum{})); })
+          : !IsSum(plan.optimizer);
+}
+
+Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
+                              CallOptions options) const {
+  const std::string_view call = CallName(kind);
+  const bool pushes = kind != Request::Kind::kPull;
+  const bool pulls = kind != Request::Kind::kPush;
+  if (options.training_step && (!pushes || !pulls)) {
+    throw MakeError(ErrorCode::kInvalidArgument, "{} takes no training_step. Use pushpull.", call);
+  }
+
+  std::vector<KeyId> ids;
+  ids.reserve(entries.size());
+  for (Entry& entry : entries) {
+    const Info& info = keys_[ids.emplace_back(Find(call, entry.key))];
+    const auto check = [&](Role role, const Tensors& tensors) {
+      CheckTensors({call, info.name, role}, tensors, info.dtype, info.shape, "the key holds");
+    };
+    if (!pushes) entry.value.clear();
+    if (!pulls) entry.out.clear();
+    if (pushes && (!options.training_step || !entry.value.empty())) {
+      check(Role::kGradient, entry.value);
+    }
+    if (pulls) check(Role::kOut, entry.out);
+  }
+  RefuseRepeats(call, ids);
+  if (pulls) CheckOverlap(call, entries);
+
+  Request request{kind, {}, options};
+  request.transfers.reserve(entries.size());
+  for (std::size_t i = 0; i < entries.size(); ++i) {
+    request.transfers.push_back({ids[i], std::move(entries[i].value), std::move(entries[i].out),
+                                 pushes ? RuleOfPush(call, keys_[ids[i]]) : Sum{}});
+  }
+  return request;
+}
+
+Optimizer KeyTable::RuleOfPush(std::string_view call, const Info& info) const {
+  if (info.optimizer || !any_optimizer_) return info.optimizer.value_or(Sum{});
+  throw MakeError(ErrorCode::kFailedPrecondition,
+                  "{} of {}: other keys have an optimizer and this one has none, so the sum would "
+                  "overwrite it. Call set_optimizer for it, with Sum if that is what you want.",
+                  call, Quote(info.name));
+}
+
+void KeyTable::CountPushes(std::span<const KeyId> keys) {
+  for (const KeyId id : keys) ++keys_[id].pushes;
+}
+
+TensorView KeyTable::Layout(const Key& key) const {
+  const Info& info = keys_[Find("pull", key)];
+  return {.dtype = info.dtype, .shape = info.shape};
+}
+
+KeyId KeyTable::Find(std::string_view call, const Key& key) const {
+  if (const auto found = ids_.find(key.name()); found != ids_.end()) return found->second;
+  throw MakeError(ErrorCode::kNotFound, "{} of {}: there is no such key. Call init for it first.",
+                  call, Quote(key.name().substr(0, kMaxNameBytes)));
+}
+
+void KeyTable::RefuseRepeats(std::string_view call, std::vector<KeyId> keys) const {
+  std::ranges::sort(keys);
+  if (const auto twice = std::ranges::adjacent_find(keys); twice != keys.end()) {
+    throw Repeated(call, keys_[*twice].name);
+  }
+}
+
+}  // namespace gradkv

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "gradkv/backend.h"
+
+namespace gradkv {
+
+// A worker's keys, and which rule each follows. Changes come in two steps: a Plan method checks
+// the call and changes nothing, and Commit, which cannot fail, follows once the backend has agreed.
+// Its owner does the locking.
+class KeyTable {
+ public:
+  struct RulePlan {
+    Optimizer optimizer;
+    bool by_name = false;
+    std::vector<KeyId> covered;  // These take the hyperparameters.
+    std::vector<KeyId> chosen;   // Those of them that start afresh.
+
+    // What the ranks must agree on. Empty if the call is not collective.
+    std::vector<std::string> terms;
+  };
+
+  std::vector<NewKey> PlanInit(std::span<const Entry> entries) const;
+  void Commit(std::span<const NewKey> keys);
+
+  RulePlan PlanRule(const Optimizer& optimizer, const OptimizerOptions& options) const;
+  void Commit(const RulePlan& plan);
+
+  Request PlanRequest(Request::Kind kind, std::vector<Entry> entries, CallOptions options) const;
+  void CountPushes(std::span<const KeyId> keys);
+
+  // The key's dtype and shape, with no memory.
+  TensorView Layout(const Key& key) const;
+
+ private:
+  struct Info {
+    std::string name;
+    DType dtype;
+    Shape shape;
+    std::optional<Optimizer> optimizer;
+    bool by_name = false;  // Its rule was not the one for all keys.
+    std::uint64_t pushes = 0;
+  };
+
+  KeyId Find(std::string_view call, const Key& key) const;
+  std::vector<KeyId> Cover(const Optimizer& optimizer, const OptimizerOptions& options) const;
+  Optimizer RuleOfPush(std::string_view call, const Info& info) const;
+  void RefuseRepeats(std::string_view call, std::vector<KeyId> keys) const;
+
+  std::vector<Info> keys_;
+  std::unordered_map<std::string, KeyId> ids_;
+  std::optional<Optimizer> for_all_;
+  bool any_optimizer_ = false;
+};
+
+}  // namespace gradkv

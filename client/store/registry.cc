@@ -1,0 +1,155 @@
+#include "client/store/registry.h"
+
+#include <spdlog/fmt/ranges.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <map>
+#include <mutex>
+#include <utility>
+#include <vector>
+
+#include "client/backends/local/local_backend.h"
+#include "client/store/checks.h"
+#include "client/store/identity.h"
+#include "common/core/error.h"
+#include "common/core/log.h"
+#include "common/core/text.h"
+#include "common/kernels/cpu/fused_pass.h"
+
+namespace gradkv {
+namespace {
+
+struct Spelling {
+  std::string_view name;
+  std::string_view backend;
+  bool async = false;
+};
+
+// Ours, then MXNet's. MXNet matched substrings, so a typo gave a lone worker that looked healthy.
+constexpr auto kSpellings = std::to_array<Spelling>({
+    {"auto", "auto"},
+    {"local", "local"},
+    {"device", "device"},
+    {"distributed", "distributed"},
+    {"local_update_cpu", "local"},
+    {"local_allreduce_cpu", "local"},
+    {"local_allreduce_device", "device"},
+    {"nccl", "device"},
+    {"dist", "distributed"},
+    {"dist_sync", "distributed"},
+    {"dist_device", "distributed"},
+    {"dist_device_sync", "distributed"},
+    {"dist_sync_device", "distributed"},
+    {"dist_async", "distributed", true},
+    {"dist_async_device", "distributed", true},
+    {"dist_device_async", "distributed", true},
+});
+
+const Spelling* FindSpelling(std::string_view name) {
+  const auto* const found = std::ranges::find(kSpellings, name, &Spelling::name);
+  return found == kSpellings.end() ? nullptr : found;
+}
+
+struct Registry {
+  std::mutex mu;
+  std::map<std::string, BackendFactory> factories = {{"local", MakeLocalBackend}};
+};
+
+Registry& TheRegistry() {
+  static Registry registry;
+  return registry;
+}
+
+BackendFactory FindFactory(const std::string& backend, std::string_view as_typed) {
+  Registry& registry = TheRegistry();
+  const std::scoped_lock lock(registry.mu);
+  if (const auto found = registry.factories.find(backend); found != registry.factories.end()) {
+    return found->second;
+  }
+  std::vector<std::string> choices = {Quote("auto")};
+  for (const auto& [name, factory] : registry.factories) choices.push_back(Quote(name));
+  if (FindSpelling(backend) != nullptr) {
+    throw MakeError(ErrorCode::kUnimplemented,
+                    "{} needs the {} backend, which this release does not have. Use one of {}.",
+                    Quote(as_typed), Quote(backend), fmt::join(choices, ", "));
+  }
+  throw MakeError(ErrorCode::kInvalidArgument, "{} is not a backend. Use one of {}.",
+                  Quote(as_typed), fmt::join(choices, ", "));
+}
+
+void CheckOptions(const StoreOptions& options) {
+  CheckNameLength("job name", options.job);
+  CheckNameLength("store name", options.name);
+  if (const double seconds = options.timeout.count(); !std::isfinite(seconds) || seconds <= 0) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "timeout is {}, but must be a finite number of seconds above 0.", seconds);
+  }
+  if (options.mode != "sync" && options.mode != "async") {
+    throw MakeError(ErrorCode::kInvalidArgument, R"(mode is {}. Use "sync" or "async".)",
+                    Quote(options.mode));
+  }
+}
+
+struct Choice {
+  std::string backend;
+  std::string reason;  // Empty unless `auto` chose.
+};
+
+Choice Choose(std::string_view type, StoreOptions& options) {
+  const std::string name = Lower(type);
+  const Spelling* const spelling = FindSpelling(name);
+  if (spelling == nullptr) return {name, ""};
+  if (spelling->async) options.mode = "async";
+  if (options.servers.empty() && (name == "auto" || spelling->backend == "distributed")) {
+    options.servers = SplitList(GetEnv("GRADKV_SERVERS").value_or(""));
+  }
+  if (name != "auto") return {std::string(spelling->backend), ""};
+  if (!options.servers.empty()) return {"distributed", "servers are named"};
+  return {"local", fmt::format("no servers are named, so the CPU sums ({})", CpuTargetName())};
+}
+
+}  // namespace
+
+void RegisterBackend(std::string_view name, BackendFactory factory) {
+  if (name.empty() || !factory) {
+    throw Error(ErrorCode::kInvalidArgument, "a backend needs a name and a factory.");
+  }
+  Registry& registry = TheRegistry();
+  const std::scoped_lock lock(registry.mu);
+  const std::string lower = Lower(name);
+  if (FindSpelling(lower) != nullptr ||
+      !registry.factories.emplace(lower, std::move(factory)).second) {
+    throw MakeError(ErrorCode::kAlreadyExists, "{} is already a backend. Choose another name.",
+                    Quote(name));
+  }
+}
+
+Joined JoinBackend(std::string_view type, StoreOptions options) {
+  CheckOptions(options);
+  const Choice choice = Choose(type, options);
+  const BackendFactory factory = FindFactory(choice.backend, type);
+  const Identity identity = FindIdentity(options);
+  if (identity.spans_hosts && (choice.backend == "local" || choice.backend == "device")) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "the {} backend serves one host, but this job spans several: {}. Start it on "
+                    "one host, or pass rank and world_size if the ranks do share one.",
+                    Quote(choice.backend), *identity.spans_hosts);
+  }
+
+  options.rank = identity.rank;
+  options.world_size = identity.world_size;
+  options.job = identity.job;
+  // A lone worker's store meets nobody, so only one rank may make it without shifting the names.
+  const bool meets_others = identity.world_size > 1;
+  if (meets_others && options.name.empty()) options.name = NextStoreName(identity);
+  Joined joined{choice.backend, identity.rank, identity.world_size, factory(options)};
+  if (meets_others) CountStore(identity);
+  if (!choice.reason.empty() && identity.rank == 0) {
+    Log().info("auto chose {}: {}", Quote(choice.backend), choice.reason);
+  }
+  return joined;
+}
+
+}  // namespace gradkv

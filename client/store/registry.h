@@ -1,0 +1,21 @@
+// From a type's name and the user's options to a backend that has joined its peers.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "gradkv/backend.h"
+
+namespace gradkv {
+
+struct Joined {
+  std::string type;
+  int rank = 0;
+  int world_size = 1;
+  std::shared_ptr<Backend> backend;
+};
+
+Joined JoinBackend(std::string_view type, StoreOptions options);
+
+}  // namespace gradkv

@@ -1,0 +1,294 @@
+// The front: checks each call once, for all backends, and hands it on.
+#include "gradkv/store.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <mutex>
+#include <tuple>
+
+#include "client/store/agreement.h"
+#include "client/store/checks.h"
+#include "client/store/key_table.h"
+#include "client/store/registry.h"
+#include "common/core/error.h"
+#include "common/core/log.h"
+#include "common/core/tensor.h"
+
+namespace gradkv {
+namespace {
+
+using Kind = Request::Kind;
+
+// A child has its parent's locks, in whatever state they were, and none of its threads.
+void RefuseForkedChild(pid_t owner) {
+  if (getpid() == owner) return;
+  throw Error(ErrorCode::kFailedPrecondition,
+              "the store belongs to the process that forked this one. Use it there, or create a "
+              "store in the child.");
+}
+
+class OwnedPending final : public Pending {
+ public:
+  explicit OwnedPending(std::shared_ptr<Pending> inner) : inner_(std::move(inner)) {}
+
+  void Wait() override {
+    RefuseForkedChild(owner_);
+    inner_->Wait();
+  }
+
+  bool Done() override {
+    RefuseForkedChild(owner_);
+    return inner_->Done();
+  }
+
+ private:
+  const pid_t owner_ = getpid();
+  const std::shared_ptr<Pending> inner_;
+};
+
+std::vector<Entry> One(Key key, Tensors value, Tensors out) {
+  std::vector<Entry> entries;
+  entries.push_back({std::move(key), std::move(value), std::move(out)});
+  return entries;
+}
+
+std::string Term(const std::string& key, const TensorView& tensor) {
+  return fmt::format("{} as {}", Quote(key), Describe(tensor.dtype, tensor.shape));
+}
+
+}  // namespace
+
+class Store::Impl {
+ public:
+  explicit Impl(Joined joined) : joined_(std::move(joined)) {}
+
+  const Joined& joined() const { return joined_; }
+  bool inherited() const { return getpid() != owner_; }
+
+  void Init(const std::vector<Entry>& entries) {
+    const Turn turn(*this);
+    const std::vector<NewKey> keys = Table()->PlanInit(entries);
+    std::vector<std::string> terms;
+    terms.reserve(keys.size());
+    for (const NewKey& key : keys) terms.push_back(Term(key.name, key.value));
+    RequireAgreement(backend(), "init", terms);
+    backend().Init(keys);
+    Table()->Commit(keys);
+  }
+
+  void SetOptimizer(const Optimizer& optimizer, const OptimizerOptions& options) {
+    const Turn turn(*this);
+    const KeyTable::RulePlan plan = Table()->PlanRule(optimizer, options);
+    if (!plan.terms.empty()) {
+      RequireAgreement(backend(), "set_optimizer", plan.terms);
+      backend().ChooseRule(plan.chosen, optimizer);
+    }
+    Table()->Commit(plan);
+  }
+
+  std::shared_ptr<Pending> Submit(Kind kind, std::vector<Entry> entries, CallOptions options) {
+    Request request = Table()->PlanRequest(kind, std::move(entries), options);
+    std::vector<KeyId> pushed;
+    if (kind != Kind::kPull) {
+      for (const Transfer& transfer : request.transfers) pushed.push_back(transfer.key);
+    }
+    std::shared_ptr<Pending> pending = backend().Submit(std::move(request));
+    const std::scoped_lock lock(table_mu_);
+    table_.CountPushes(pushed);
+    return pending;
+  }
+
+  TensorView Layout(const Key& key) { return Table()->Layout(key); }
+
+  void Broadcast(const std::vector<Entry>& entries) {
+    const Turn turn(*this);
+    std::vector<std::string> terms;
+    for (const Entry& entry : entries) {
+      const std::string& name = entry.key.name();
+      CheckNameLength("key", name);
+      CheckAlike({"broadcast", name, Argument::Role::kValue}, entry.value);
+      const TensorView& value = entry.value.front();
+      CheckTensors({"broadcast", name, Argument::Role::kOut}, entry.out, value.dtype, value.shape,
+                   "the value is");
+      terms.push_back(Term(name, value));
+    }
+    CheckOverlap("broadcast", entries);
+    RequireAgreement(backend(), "broadcast", terms);
+    backend().Broadcast(entries);
+  }
+
+  void Barrier() {
+    const Turn turn(*this);
+    RequireAgreement(backend(), "barrier", {});
+  }
+
+  std::vector<MemoryUsage> Memory() const {
+    RefuseForkedChild(owner_);
+    return joined_.backend->Memory();
+  }
+
+  // It takes no turn, so that it can end another thread's wait, or run in a signal handler.
+  void Close() {
+    if (!inherited() && !closed_.exchange(true)) joined_.backend->Close();
+  }
+
+  Backend& backend() const {
+    CheckUsable();
+    return *joined_.backend;
+  }
+
+ private:
+  // Lets one collective call run at a time.
+  class Turn {
+   public:
+    explicit Turn(Impl& store) : store_(store) {
+      store.CheckUsable();
+      lock_ = std::unique_lock(store.turn_mu_);
+      if (std::exchange(store.in_turn_, true)) {
+        throw Error(ErrorCode::kFailedPrecondition,
+                    "a collective call began inside another, as from a signal handler. Set a flag "
+                    "there, and make the call from the training loop.");
+      }
+    }
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+    ~Turn() { store_.in_turn_ = false; }
+
+   private:
+    Impl& store_;
+    std::unique_lock<std::recursive_mutex> lock_;
+  };
+
+  // The table, locked until the end of the expression.
+  struct LockedTable {
+    std::unique_lock<std::mutex> lock;
+    KeyTable* table;
+
+    KeyTable* operator->() const { return table; }
+  };
+
+  LockedTable Table() {
+    CheckUsable();
+    return {std::unique_lock(table_mu_), &table_};
+  }
+
+  void CheckUsable() const {
+    RefuseForkedChild(owner_);
+    if (closed_) throw StoreClosed();
+  }
+
+  const pid_t owner_ = getpid();
+  const Joined joined_;
+  std::atomic<bool> closed_ = false;
+  std::recursive_mutex turn_mu_;
+  bool in_turn_ = false;
+  std::mutex table_mu_;
+  KeyTable table_;
+};
+
+void Handle::Wait() const { pending_->Wait(); }
+
+bool Handle::Done() const { return pending_->Done(); }
+
+Store Store::Create(std::string_view type, const StoreOptions& options) {
+  return Store(std::make_unique<Impl>(JoinBackend(type, options)));
+}
+
+Store::Store(std::unique_ptr<Impl> impl) : impl_(std::move(impl)) {}
+
+Store::Store(Store&& other) noexcept = default;
+
+Store& Store::operator=(Store&& other) noexcept {
+  Store old(std::move(other));
+  impl_.swap(old.impl_);
+  return *this;
+}
+
+Store::~Store() {
+  try {
+    Close();
+  } catch (const std::exception& error) {
+    Log().error("a push was lost as the store closed: {}", error.what());
+  }
+  // Its threads are not in this process, and its memory is still the parent's.
+  if (impl_ && impl_->inherited()) std::ignore = impl_.release();
+}
+
+Store::Impl& Store::impl() const {
+  if (!impl_) throw StoreClosed();
+  return *impl_;
+}
+
+int Store::rank() const { return impl().joined().rank; }
+
+int Store::num_workers() const { return impl().joined().world_size; }
+
+std::string Store::type() const { return impl().joined().type; }
+
+// NOLINTBEGIN(*-unnecessary-value-param): every call takes its entries alike, free to keep them.
+void Store::Init(std::vector<Entry> entries) { impl().Init(entries); }
+
+void Store::Broadcast(std::vector<Entry> entries) { impl().Broadcast(entries); }
+// NOLINTEND(*-unnecessary-value-param)
+
+void Store::Init(Key key, Tensors value) { Init(One(std::move(key), std::move(value), {})); }
+
+void Store::Broadcast(Key key, Tensors value, Tensors out) {
+  Broadcast(One(std::move(key), std::move(value), std::move(out)));
+}
+
+void Store::SetOptimizer(const Optimizer& optimizer, const OptimizerOptions& options) {
+  impl().SetOptimizer(optimizer, options);
+}
+
+void Store::Push(std::vector<Entry> entries, CallOptions options) {
+  impl().Submit(Kind::kPush, std::move(entries), options);
+}
+
+void Store::Push(Key key, Tensors value, CallOptions options) {
+  Push(One(std::move(key), std::move(value), {}), options);
+}
+
+void Store::Pull(std::vector<Entry> entries, CallOptions options) {
+  impl().Submit(Kind::kPull, std::move(entries), options)->Wait();
+}
+
+void Store::Pull(Key key, Tensors out, CallOptions options) {
+  Pull(One(std::move(key), {}, std::move(out)), options);
+}
+
+Tensor Store::Pull(Key key) {
+  const TensorView layout = impl().Layout(key);
+  Tensor tensor = NewHostTensor(layout.shape, layout.dtype);
+  Pull(std::move(key), tensor);
+  return tensor;
+}
+
+void Store::PushPull(std::vector<Entry> entries, CallOptions options) {
+  impl().Submit(Kind::kPushPull, std::move(entries), options)->Wait();
+}
+
+void Store::PushPull(Key key, Tensors value, Tensors out, CallOptions options) {
+  PushPull(One(std::move(key), std::move(value), std::move(out)), options);
+}
+
+Handle Store::PushPullAsync(std::vector<Entry> entries, CallOptions options) {
+  return Handle(std::make_shared<OwnedPending>(
+      impl().Submit(Kind::kPushPullAsync, std::move(entries), options)));
+}
+
+void Store::Barrier() { impl().Barrier(); }
+
+Tensor Store::Empty(const Shape& shape, DType dtype) {
+  CheckShape(dtype, shape);
+  return impl().backend().Empty(shape, dtype);
+}
+
+std::vector<MemoryUsage> Store::Memory() const { return impl().Memory(); }
+
+void Store::Close() {
+  if (impl_) impl_->Close();
+}
+
+}  // namespace gradkv
