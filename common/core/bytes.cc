@@ -38,7 +38,7 @@ std::size_t ParseBytes(std::string_view text, std::string_view what) {
   const double unit = UnitBytes(Trim({rest, end}));
   const double bytes = number * unit;
   if (error == std::errc() && unit > 0 && bytes >= 0 && bytes < 0x1p63) {
-    return static_cast<std::size_t>(bytes);
+    return static_cast<std::size_t>(std::llround(bytes));
   }
   throw MakeError(ErrorCode::kInvalidArgument,
                   "{} is {}, which is not a size. Write bytes, or a number and a unit: 512MiB.",

@@ -20,7 +20,22 @@ std::vector<Slice> Partition::Place(std::size_t elements, std::size_t element_by
   const std::size_t units = elements / kUnitElements;
   std::vector<std::size_t> sizes(owners, units / owners * kUnitElements);
   for (std::size_t i = 0; i < units % owners; ++i) sizes[lightest_first[i]] += kUnitElements;
-  sizes.back() += elements % kUnitElements;  // Only the last slice can end off a unit's edge.
+
+  // Only the last slice can end off a unit's edge. Its owner hands on a unit when those odd
+  // elements, key after key, have added up to one.
+  std::size_t last = owners - 1;
+  while (sizes[last] == 0) --last;
+  sizes[last] += elements % kUnitElements;
+  const auto load = [&](std::size_t owner) {
+    return bytes_[owner] + (sizes[owner] * element_bytes);
+  };
+  const std::size_t lightest =
+      std::ranges::min(std::span(lightest_first), {},
+                       [&](std::size_t owner) { return owner <= last ? load(owner) : load(last); });
+  if (lightest < last && load(last) > load(lightest) + (kUnitElements * element_bytes)) {
+    sizes[last] -= kUnitElements;
+    sizes[lightest] += kUnitElements;
+  }
 
   std::vector<Slice> slices;
   std::size_t begin = 0;
