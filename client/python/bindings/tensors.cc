@@ -189,17 +189,26 @@ const dlpack::ExchangeApi* Loan::FindExchangeApi(nb::handle type) {
 TensorView Loan::FromExchangeApi(nb::handle object, const dlpack::ExchangeApi& api) {
   dlpack::Managed* managed = nullptr;
   if (api.from_python(object.ptr(), &managed) != 0) throw nb::python_error();
-  return FromDLPack(*managed_.emplace_back(managed));
+  TensorView view = FromDLPack(*managed_.emplace_back(managed));
+
+  // PyTorch's table hands over a lazy view's raw memory. Only these two kinds can be contiguous.
+  const auto is = [&](const char* test) {
+    return nb::hasattr(object, test) && object.attr(test)().is(Py_True);
+  };
+  const bool complex = view.dtype == DType::kComplex64 || view.dtype == DType::kComplex128;
+  if ((complex && is("is_conj")) || (view.size() == 1 && is("is_neg"))) {
+    throw Unusable("is a lazily conjugated or negated view. Use .resolve_conj().resolve_neg().");
+  }
+  return view;
 }
 
 TensorView Loan::FromBuffer(nb::handle object) {
   auto filled = std::make_unique<Py_buffer>();
   if (PyObject_GetBuffer(object.ptr(), filled.get(), PyBUF_RECORDS_RO) != 0) {
-    if (!nb::hasattr(object.type(), "__dlpack__") || PyErr_ExceptionMatches(PyExc_Exception) == 0) {
-      throw nb::python_error();
-    }
-    PyErr_Clear();  // A GPU's tensors, and bfloat16 ones, go by DLPack alone.
-    return FromCapsule(object);
+    nb::python_error error;
+    if (!error.matches(PyExc_Exception) || !nb::hasattr(object, "__dlpack__"))
+      throw std::move(error);
+    return FromCapsule(object);  // A GPU's tensors, and bfloat16 ones, go by DLPack alone.
   }
   const Py_buffer& buffer = *buffers_.emplace_back(filled.release());
   if (PyBuffer_IsContiguous(&buffer, 'C') == 0) throw NotContiguous();
