@@ -1,0 +1,46 @@
+// What the conformance suite needs to know about a backend. The list is in factories.cc.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+#include <functional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "gradkv/store.h"
+
+namespace gradkv::conformance {
+
+Tensor HostTensor(const Shape& shape, DType dtype);
+
+// One backend at one size. The defaults describe host memory.
+struct Factory {
+  std::string name;  // Ends each test's name.
+  int workers = 1;
+  int devices = 1;         // Tensors that each worker gives for a key.
+  bool processes = false;  // Ranks are forked processes instead of threads.
+  bool rank_order = true;  // Sums go by rank, then by device, bit for bit.
+
+  // Makes one rank's store. The options arrive with rank, world_size and job filled in.
+  std::function<Store(const StoreOptions&)> create;
+
+  // Where a rank keeps its shards, as Store::Memory spells it.
+  std::function<std::vector<std::string>(int rank)> places = [](int) {
+    return std::vector<std::string>{"host"};
+  };
+
+  // Makes one of the caller's tensors.
+  std::function<Tensor(int rank, int device, const Shape&, DType)> allocate =
+      [](int, int, const Shape& shape, DType dtype) { return HostTensor(shape, dtype); };
+
+  // Copies between host memory and any tensor, in either direction, and waits for the copy.
+  std::function<void(void* to, const void* from, std::size_t bytes)> copy =
+      [](void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); };
+};
+
+inline void PrintTo(const Factory& factory, std::ostream* out) { *out << factory.name; }
+
+std::vector<Factory> Factories();
+
+}  // namespace gradkv::conformance

@@ -1,0 +1,231 @@
+// How much the store holds, and where.
+#include <algorithm>
+#include <numeric>
+
+#include "harness.h"
+
+namespace gradkv::conformance {
+namespace {
+
+using enum DType;
+using enum ErrorCode;
+
+using Field = std::size_t MemoryUsage::*;
+
+constexpr std::int64_t kMillion = 1'000'000;
+
+// `field` in each of the places where this worker keeps shards.
+Values Own(const Worker& w, Field field) {
+  const std::vector<MemoryUsage> memory = w.kv.Memory();
+  Values bytes;
+  for (const std::string& place : w.factory().places(w.rank())) {
+    const auto usage = std::ranges::find(memory, place, &MemoryUsage::place);
+    EXPECT_TRUE(usage != memory.end()) << "nothing is reported for " << place;
+    if (usage != memory.end()) bytes.push_back(static_cast<double>((*usage).*field));
+  }
+  return bytes;
+}
+
+Values Everyones(Worker& w, Field field) {
+  Values bytes;
+  for (const Values& theirs : w.Gather(Own(w, field))) {
+    bytes.insert(bytes.end(), theirs.begin(), theirs.end());
+  }
+  return bytes;
+}
+
+double Total(const Values& bytes) { return std::accumulate(bytes.begin(), bytes.end(), 0.0); }
+
+// Padding may add 2%.
+void ExpectHeldInAll(Worker& w, Field field, double expected) {
+  const double held = Total(Everyones(w, field));
+  EXPECT_GE(held, expected);
+  EXPECT_LE(held, expected * 1.02);
+}
+
+void ExpectEven(Worker& w, Field field) {
+  const auto [least, most] = std::ranges::minmax(Everyones(w, field));
+  EXPECT_GT(least, 0);
+  EXPECT_LE(most, least * 1.02);
+}
+
+// A limit of 1 MiB on the last rank alone, which must be enough to stop all of them.
+void LimitTheLastRank(StoreOptions& options) {
+  if (options.rank == options.world_size.value_or(1) - 1) options.memory_limit = 1 << 20;
+}
+
+// The length of a float32 key that puts `bytes` in each place.
+std::int64_t LengthToFill(const Worker& w, std::int64_t bytes) {
+  return bytes / 4 * w.factory().workers * std::ssize(w.factory().places(w.rank()));
+}
+
+TEST_P(Conformance, WorkersHoldOneCopyOfTheStateThatARuleNeeds) {
+  OnEachWorker([](Worker& w) {
+    constexpr std::int64_t kLength = 200'000;
+    const std::vector<std::pair<Optimizer, double>> tensors_of_state = {
+        {Adam{.amsgrad = true}, 3},
+        {SGD{}, 0},
+        {SGD{.momentum = 0.9}, 1},
+        {RMSProp{}, 1},
+        {RMSProp{.momentum = 0.9, .centered = true}, 3},
+        {AdamW{.master_weights = true}, 2},
+        {AdaGrad{}, 1}};
+    w.Init("w", kLength);
+    for (const auto& [rule, count] : tensors_of_state) {
+      w.kv.SetOptimizer(rule, {.reset = true});
+      w.Round("w", 1, kLength);
+      ExpectHeldInAll(w, &MemoryUsage::optimizer_state, 4 * count * kLength);
+      ExpectHeldInAll(w, &MemoryUsage::weights, 4 * kLength);
+    }
+  });
+}
+
+TEST_P(Conformance, MasterWeightsCostFourBytesAnElement) {
+  OnEachWorker([](Worker& w) {
+    constexpr std::int64_t kLength = 200'000;
+    w.Init("w", kLength, kBFloat16);
+    for (const bool master : {false, true, false}) {
+      w.kv.SetOptimizer(RMSProp{.master_weights = master}, {.reset = true});
+      w.Round("w", 1, kLength, kBFloat16);
+      ExpectHeldInAll(w, &MemoryUsage::weights, (master ? 6.0 : 2.0) * kLength);
+      ExpectHeldInAll(w, &MemoryUsage::optimizer_state, 4 * kLength);
+    }
+  });
+}
+
+TEST_P(SeveralWorkers, OneHugeKeyAmongSmallOnesIsSpreadEvenly) {
+  OnEachWorker([](Worker& w) {
+    w.kv.SetOptimizer(RMSProp{});
+    for (int key = 0; key < 20; ++key) {
+      const std::int64_t length = key == 7 ? kMillion : 100 * (key + 1);
+      w.Init(key, length);
+      w.Round(key, 1, length);
+    }
+    ExpectEven(w, &MemoryUsage::weights);
+    ExpectEven(w, &MemoryUsage::optimizer_state);
+  });
+}
+
+TEST_P(SeveralWorkers, SmallKeysAreSpreadByBytes) {
+  OnEachWorker([](Worker& w) {
+    // Taking turns would give all the bigger ones to rank 0.
+    for (int key = 0; key < 200 * w.factory().workers; ++key) {
+      w.Init(key, key % w.factory().workers == 0 ? 2048 : 64);
+    }
+    ExpectEven(w, &MemoryUsage::weights);
+  });
+}
+
+TEST_P(Conformance, TheReportAddsUp) {
+  OnEachWorker([](Worker& w) {
+    w.Init("w", kLarge);
+    w.kv.SetOptimizer(Adam{});
+    const Buffer buffer = w.Empty({kLarge});
+    w.Round("w", 1, kLarge);
+    const std::vector<std::string> places = w.factory().places(w.rank());
+    for (const MemoryUsage& usage : w.kv.Memory()) {
+      EXPECT_EQ(usage.total, usage.weights + usage.gradients + usage.optimizer_state +
+                                 usage.staging + usage.cached);
+      EXPECT_GE(usage.peak, usage.total);
+      EXPECT_EQ(usage.weights > 0, std::ranges::count(places, usage.place) > 0) << usage.place;
+    }
+  });
+}
+
+TEST_P(Conformance, EmptyTensorsCountUntilTheyAreDropped) {
+  OnEachWorker([](Worker& w) {
+    const double bytes = 4.0 * kMillion * w.factory().devices;
+    {
+      const Buffer buffer = w.Empty({kMillion});
+      EXPECT_NEAR(Total(Own(w, &MemoryUsage::gradients)), bytes, 0.01 * bytes);
+    }
+    EXPECT_EQ(Total(Own(w, &MemoryUsage::gradients)), 0);
+    const Values peak = Own(w, &MemoryUsage::peak);
+    EXPECT_GE(Total(peak), bytes);
+    const Buffer again = w.Empty({kMillion});
+    EXPECT_TRUE(Same(Own(w, &MemoryUsage::peak), peak));
+  });
+}
+
+TEST_P(Conformance, SteadyStepsAllocateNothing) {
+  enum class Way : std::uint8_t { kEmptyMemory, kOrdinaryMemory, kPushThenPull };
+  for (const Way way : {Way::kEmptyMemory, Way::kOrdinaryMemory, Way::kPushThenPull}) {
+    OnEachWorker([way](Worker& w) {
+      std::vector<Buffer> buffers;
+      std::vector<Entry> entries;
+      for (const std::int64_t length : {kSmall, kLarge, 10 * kLarge, std::int64_t{1000}}) {
+        w.Init(length, length);
+        const Buffer& buffer =
+            buffers.emplace_back(way == Way::kEmptyMemory ? w.Empty({length}) : w.New({length}));
+        w.WriteGradient(buffer, 1);
+        entries.push_back({length, buffer, buffer});
+      }
+      const auto steps = [&](int count) {
+        for (int step = 0; step < count; ++step) {
+          w.kv.SetOptimizer(Adam{.lr = 0.1 / (step + 1)});
+          if (way == Way::kPushThenPull) {
+            w.kv.Push(entries);
+            w.kv.Pull(entries);
+          } else {
+            w.kv.PushPull(entries);
+          }
+        }
+      };
+      steps(3);
+      const Values total = Own(w, &MemoryUsage::total);
+      const Values peak = Own(w, &MemoryUsage::peak);
+      steps(30);
+      EXPECT_TRUE(Same(Own(w, &MemoryUsage::total), total)) << "way " << static_cast<int>(way);
+      EXPECT_TRUE(Same(Own(w, &MemoryUsage::peak), peak)) << "way " << static_cast<int>(way);
+    });
+  }
+}
+
+TEST_P(Conformance, InitPastTheMemoryLimitIsRefusedOnEveryRank) {
+  OnEachWorker(LimitTheLastRank, [](Worker& w) {
+    w.Init("w", kLarge);
+    const Values before = Own(w, &MemoryUsage::weights);
+    ExpectError(kResourceExhausted, {"memory_limit"}, [&] {
+      w.kv.Init({{"fits", w.New({kLarge})}, {"huge", w.New({LengthToFill(w, 2 << 20)})}});
+    });
+    EXPECT_TRUE(Same(Own(w, &MemoryUsage::weights), before));
+    ExpectError(kNotFound, {}, [&] { w.kv.Pull("fits"); });
+    w.Init("huge", kSmall);
+    EXPECT_TRUE(Same(w.Round("huge", 1, kSmall), w.Total(1, kSmall)));
+    EXPECT_TRUE(Same(w.Round("w", 2, kLarge), w.Total(2, kLarge)));
+  });
+}
+
+TEST_P(Conformance, ARulePastTheMemoryLimitIsRefusedAndTheOldStateKept) {
+  OnEachWorker(LimitTheLastRank, [](Worker& w) {
+    const SGD rule{.lr = 1, .momentum = 0.5};
+    Model model(w.Init("w", kSmall));
+    w.Init("big", LengthToFill(w, 300 << 10));
+    w.kv.SetOptimizer(rule);
+    w.Round("w", 1, kSmall);
+    model.Step(rule, w.Total(1, kSmall));
+    const Values before = Own(w, &MemoryUsage::optimizer_state);
+    ExpectError(kResourceExhausted, {"memory_limit"},
+                [&] { w.kv.SetOptimizer(Adam{.amsgrad = true}, {.reset = true}); });
+    EXPECT_TRUE(Same(Own(w, &MemoryUsage::optimizer_state), before));
+    model.Step(rule, w.Total(2, kSmall));
+    EXPECT_TRUE(Same(w.Round("w", 2, kSmall), model.weights));
+  });
+}
+
+TEST_P(Conformance, EmptyPastTheMemoryLimitIsRefused) {
+  OnEachWorker(LimitTheLastRank, [](Worker& w) {
+    w.Init("w", kLarge);
+    if (w.is_last()) {
+      const Values before = Own(w, &MemoryUsage::peak);
+      ExpectError(kResourceExhausted, {"memory_limit"}, [&] { w.kv.Empty({kMillion}); });
+      EXPECT_TRUE(Same(Own(w, &MemoryUsage::peak), before));
+      // Each fits only if the memory of those before it is given back.
+      for (const std::int64_t length : {150'000, 170'000, 190'000}) w.kv.Empty({length});
+    }
+    EXPECT_TRUE(Same(w.Round("w", 1, kLarge), w.Total(1, kLarge)));
+  });
+}
+
+}  // namespace
+}  // namespace gradkv::conformance
