@@ -1,0 +1,113 @@
+"""One worker, which makes the calls that a test sends it as lines of JSON.
+
+It ends with its input, with the test's process, or after two minutes, whichever comes first.
+"""
+
+import ctypes
+import itertools
+import json
+import os
+import select
+import signal
+import sys
+import time
+
+import numpy as np
+
+import gradkv
+
+LIFETIME_S = 120
+PR_SET_PDEATHSIG = 1
+
+
+def reply(**fields):
+    print(json.dumps({"time": time.monotonic(), **fields}), flush=True)
+
+
+class Commands:
+    def create(self, **options):
+        self.kv = gradkv.create("local", **options)
+
+    def init(self, length=100_000, shared=True):
+        """Makes "w" from zeros. Each round then adds the number of workers to every element."""
+        make = self.kv.empty if shared else np.empty
+        self.gradient, self.weights = make(length, "float32"), make(length, "float32")
+        self.gradient.fill(-1)
+        self.weights.fill(0)
+        self.kv.init("w", self.weights)
+        self.kv.set_optimizer(gradkv.SGD(lr=1))
+
+    def step(self, wait=True):
+        if handle := self.kv.pushpull("w", self.gradient, out=self.weights, wait=wait):
+            handle.wait()
+        return self.read()
+
+    def train(self):
+        """Steps until the store fails. Its first reply says that it is under way."""
+        for step in itertools.count(1):
+            assert self.step() == [step * self.kv.num_workers], "a wrong result was returned"
+            if step == 3:
+                reply(value="training")
+
+    def push(self):
+        self.kv.push("w", self.gradient)
+
+    def pull(self):
+        self.kv.pull("w", out=self.weights)
+        return self.read()
+
+    def read(self):
+        """The least and the greatest weight, or the one value of them all."""
+        return sorted({float(self.weights.min()), float(self.weights.max())})
+
+    def fill(self, value):
+        self.weights.fill(value)
+
+    def barrier(self):
+        self.kv.barrier()
+
+    def close(self):
+        self.kv.close()
+
+    def drop_store(self):
+        del self.kv
+
+    def fork_sleeper(self):
+        """Forks a child, as a DataLoader does, that lives until the test closes the input."""
+        if pid := os.fork():
+            return pid
+        hangup = select.poll()
+        hangup.register(sys.stdin, select.POLLHUP)
+        hangup.poll(LIFETIME_S * 1000)
+        os._exit(0)
+
+    def step_in_child(self):
+        """A forked child replies to a step, then drops its tensors and exits in the usual way."""
+        if pid := os.fork():
+            return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+        signal.alarm(LIFETIME_S)
+        self.run("step", {})
+        del self.gradient, self.weights, self.kv
+        sys.exit()
+
+    def shm_bytes(self):
+        stats = os.statvfs("/dev/shm")
+        return stats.f_blocks * stats.f_frsize
+
+    def run(self, name, arguments):
+        try:
+            reply(value=getattr(self, name)(**arguments))
+        except gradkv.Error as error:
+            reply(code=error.code, message=error.message)
+        except KeyboardInterrupt:
+            reply(code="KeyboardInterrupt", message="")
+
+
+if __name__ == "__main__":
+    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # An alarm cannot end a stopped one.
+    signal.alarm(LIFETIME_S)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    commands = Commands()
+    reply(value="ready")
+    for line in sys.stdin:
+        commands.run(*json.loads(line))

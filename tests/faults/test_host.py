@@ -1,0 +1,97 @@
+"""What the store needs from its host, in containers too, and that it leaves nothing there."""
+
+import os
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from crew import PUPPET, call_all
+
+
+def unix_sockets():
+    """The name of each named Unix socket, by inode. Abstract ones start with @."""
+    rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()[1:]]
+    return {f"socket:[{row[6]}]": row[7] for row in rows if len(row) > 7}
+
+
+def socket_names(worker):
+    sockets = unix_sockets()
+    # The standard streams are the test runner's.
+    files = [fd for fd in Path(f"/proc/{worker.process.pid}/fd").iterdir() if int(fd.name) > 2]
+    return {sockets[target] for target in map(os.readlink, files) if target in sockets}
+
+
+def shared_mappings(worker):
+    rows = [row.split() for row in Path(f"/proc/{worker.process.pid}/maps").read_text().split("\n")]
+    return {row[5] for row in rows if row[1:2] == ["rw-s"]}
+
+
+@pytest.fixture
+def socket_dir():
+    """Pytest's own folders can be too long for a socket's path."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield folder
+
+
+def test_all_that_a_job_holds_vanishes_with_its_processes(crew):
+    workers = crew.start(2)
+    names = set().union(*map(socket_names, workers))
+    mappings = set().union(*map(shared_mappings, workers))
+    assert {name[0] for name in names} == {"@"}
+    assert {mapping.partition(":")[0] for mapping in mappings} == {"/memfd"}
+    for worker in workers:
+        worker.kill()
+    assert not names & set(unix_sockets().values())
+    crew.start(2, timeout=5)
+
+
+def test_a_kill_leaves_no_file_in_tmp_or_dev_shm(crew, unshare, tmp_path):
+    if any(Path(path).resolve().is_relative_to("/tmp") for path in (sys.prefix, PUPPET)):
+        pytest.skip("a private /tmp would hide the code under test")
+    # Only these workers see the folder in those places, so other programs' files cannot confuse.
+    folder = shlex.quote(str(tmp_path))
+    setup = f"mount --bind {folder} /dev/shm && mount --bind {folder} /tmp && cd /tmp"
+    for worker in crew.start(2, unshare("--mount", setup), {"TMPDIR": "/tmp", "HOME": "/tmp"}):
+        worker.kill()
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_store_gives_back_its_sockets_and_shared_memory(crew):
+    workers = crew.join(crew.spawn(2))
+    call_all(workers, "init", shared=False)
+    assert all(map(shared_mappings, workers))
+    call_all(workers, "close")
+    assert not any(map(socket_names, workers))
+    call_all(workers, "drop_store")
+    assert not any(map(shared_mappings, workers))
+
+
+def test_a_small_dev_shm_is_enough(crew, unshare):
+    workers = crew.join(crew.spawn(2, unshare("--mount", "mount -t tmpfs -o size=1m shm /dev/shm")))
+    assert call_all(workers, "shm_bytes") == [2**20] * 2
+    call_all(workers, "init", length=4_000_000)
+    assert call_all(workers, "step") == [[2], [2]]
+
+
+def test_ranks_in_separate_network_namespaces_are_told_the_fix(crew, unshare):
+    workers = crew.spawn(2, unshare("--net"))
+    for rank, worker in enumerate(workers):
+        crew.send_create(worker, rank, 2, timeout=0.5)
+    for rank, worker in enumerate(workers):
+        worker.expect_error("deadline_exceeded", f"rank {1 - rank}", "GRADKV_SOCKET_DIR")
+
+
+def test_a_socket_folder_joins_separate_network_namespaces(crew, unshare, socket_dir):
+    workers = crew.start(2, unshare("--net"), {"GRADKV_SOCKET_DIR": socket_dir})
+    workers[0].send("step")
+    workers[0].expect_error("unavailable", "rank 1", by=workers[1].kill())
+
+
+def test_a_killed_jobs_socket_file_does_not_block_the_next(crew, socket_dir):
+    variables = {"GRADKV_SOCKET_DIR": socket_dir}
+    for worker in crew.start(2, variables=variables):
+        worker.kill()
+    call_all(crew.start(2, variables=variables, timeout=5), "close")
+    assert not [path for path in Path(socket_dir).iterdir() if path.is_socket()]

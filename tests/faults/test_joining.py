@@ -1,0 +1,77 @@
+"""Who meets whom: two jobs on a host, and ranks that are missing, doubled or mismatched."""
+
+import pytest
+from crew import call_all
+
+
+@pytest.mark.parametrize("differs", ["job", "name"])
+def test_stores_with_different_names_never_meet(crew, differs):
+    workers = crew.spawn(4)
+    ours, theirs = workers[:2], workers[2:]
+    other = {differs: f"{crew.job}-other"}
+    # Each rank 0 could complete its job with the other's rank 1, which comes first.
+    crew.send_create(ours[0], 0, 2)
+    crew.send_create(theirs[1], 1, 2, **other)
+    ours[0].expect_blocked()
+    crew.send_create(ours[1], 1, 2)
+    crew.send_create(theirs[0], 0, 2, **other)
+    assert [worker.result() for worker in workers] == [None] * 4
+    call_all(workers, "init")
+    assert call_all(ours, "step") == [[2], [2]]
+    ours[0].kill()
+    assert call_all(theirs, "step") == [[2], [2]]
+
+
+def test_a_live_name_is_refused_and_its_job_goes_on(crew):
+    running = crew.start(2)
+    newcomers = crew.spawn(2)
+    for rank, worker in enumerate(newcomers):
+        crew.send_create(worker, rank, 2, timeout=1)
+    for worker in newcomers:
+        worker.expect_error("already_exists", crew.job)
+    assert call_all(running, "step") == [[4], [4]]
+
+
+def test_a_new_attempt_waits_for_the_old_one_to_free_the_name(crew):
+    old, new = crew.start(2), crew.spawn(2)
+    for rank, worker in enumerate(new):
+        crew.send_create(worker, rank, 2)
+    new[0].expect_blocked()
+    call_all(old, "close")
+    assert [worker.result() for worker in new] == [None, None]
+    call_all(new, "init")
+    assert call_all(new, "step") == [[2], [2]]
+
+
+def test_a_duplicate_rank_fails_the_join(crew):
+    workers = crew.spawn(3)
+    for rank, worker in zip([0, 1, 1], workers, strict=True):
+        crew.send_create(worker, rank, 3)
+    for worker in workers:
+        worker.expect_error("already_exists", "rank 1")
+
+
+def test_different_world_sizes_fail_the_join(crew):
+    workers = crew.spawn(2)
+    crew.send_create(workers[0], 0, 2)
+    crew.send_create(workers[1], 1, 3)
+    for worker in workers:
+        worker.expect_error("failed_precondition", "rank 0", "rank 1", "2", "3")
+
+
+def test_a_join_that_times_out_names_the_missing_ranks(crew):
+    workers = crew.spawn(2)
+    crew.send_create(workers[0], 0, 4, timeout=1)
+    crew.send_create(workers[1], 2, 4)
+    for worker in workers:
+        worker.expect_error("deadline_exceeded", "ranks 1 and 3")
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_death_while_joining_is_named(crew, victim):
+    workers = crew.spawn(2)
+    for rank, worker in enumerate(workers):
+        crew.send_create(worker, rank, 3)
+    assert not workers[0].has_replied(0.5)
+    deadline = workers.pop(victim).kill()
+    workers[0].expect_error("unavailable", f"rank {victim}", by=deadline)
