@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -575,5 +576,15 @@ def test_a_lone_worker_may_clip_and_use_a_grad_scaler():
             nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
             scaler.step(job.optimizer)
             scaler.update()
+
+    assert_trains_as_ddp(loop)
+
+
+@on_workers(2)
+def test_ddp_added_after_wrapping_changes_no_result():
+    def loop(job):
+        if job.forward is job.model:
+            job.forward = DistributedDataParallel(job.model)
+        four_steps(job)
 
     assert_trains_as_ddp(loop)

@@ -262,6 +262,16 @@ def test_a_replaced_gradient_is_refused_by_the_next_backward():
         optimizer.step()
 
 
+@on_workers(2)
+def test_ddp_added_after_wrapping_is_refused_if_it_takes_over_the_gradients():
+    model = net()
+    optimizer = wrap(model)
+    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    loss_of(ddp).backward()
+    with refused("unimplemented", "DistributedDataParallel was put around the model since"):
+        optimizer.step()
+
+
 def replace_gradient(model, inner):
     model[0].bias.grad = model[0].bias.grad.sign()
 

@@ -127,7 +127,11 @@ def check_gradient(name: str, gradient: Tensor | None) -> None:
     if gradient is None or isinstance(gradient, GradientView) or gradient.layout != torch.strided:
         return
     if gradient.any():
-        raise Error("unimplemented", f'.grad of "{name}" was replaced, but {_WHY}. {_FIX}')
+        raise Error(
+            "unimplemented",
+            f'.grad of "{name}" was replaced, but {_WHY}. If a wrapper such as '
+            f"DistributedDataParallel was put around the model since, remove it. {_FIX}",
+        )
 
 
 class Guard:
