@@ -1,0 +1,87 @@
+// The floor for exchange.py: two workers' gradients summed, a rule applied and both workers'
+// weights written, with no keys, rounds or options. It shares no code with the store.
+//
+// The vectors are explicit, so that the floor does not depend on what a compiler vectorizes.
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // A false alarm in GCC 12's AVX-512 header.
+#endif
+
+#include <cmath>
+#include <cstddef>
+#include <experimental/simd>
+
+// One worker's part of one tensor. The state is private; the rest is shared memory.
+struct Slice {
+  const float* gradients[2];
+  float* weights[2];
+  float* state[2];
+  std::size_t size;
+};
+
+namespace {
+
+namespace stdx = std::experimental;
+
+template <class V>
+V Load(const float* from) {
+  return V(from, stdx::element_aligned);
+}
+
+template <class V>
+void Store(V v, float* to) {
+  v.copy_to(to, stdx::element_aligned);
+}
+
+template <class V, class Rule>
+std::size_t SweepFrom(std::size_t i, Slice s, Rule rule) {
+  for (; i + V::size() <= s.size; i += V::size()) {
+    const V gradient = (Load<V>(s.gradients[0] + i) + Load<V>(s.gradients[1] + i)) * 0.5F;
+    const V weight = rule(gradient, Load<V>(s.weights[0] + i), s.state[0] + i, s.state[1] + i);
+    Store(weight, s.weights[0] + i);
+    Store(weight, s.weights[1] + i);
+  }
+  return i;
+}
+
+template <class Rule>
+void Sweep(const Slice* slices, std::size_t count, Rule rule) {
+  for (std::size_t k = 0; k < count; ++k) {
+    const std::size_t tail = SweepFrom<stdx::native_simd<float>>(0, slices[k], rule);
+    SweepFrom<stdx::simd<float, stdx::simd_abi::scalar>>(tail, slices[k], rule);
+  }
+}
+
+}  // namespace
+
+// Each has torch.optim's defaults, apart from `lr` and SGD's momentum. Steps count from 1.
+extern "C" {
+
+void bare_rmsprop(const Slice* slices, std::size_t count, float lr, int /*step*/) {
+  Sweep(slices, count, [=]<class V>(V gradient, V weight, float* squares, float* /*unused*/) {
+    const V v = 0.99F * Load<V>(squares) + 0.01F * gradient * gradient;
+    Store(v, squares);
+    return weight - lr * gradient / (stdx::sqrt(v) + 1e-8F);
+  });
+}
+
+void bare_sgd(const Slice* slices, std::size_t count, float lr, int /*step*/) {
+  Sweep(slices, count, [=]<class V>(V gradient, V weight, float* momentum, float* /*unused*/) {
+    const V m = 0.9F * Load<V>(momentum) + gradient;
+    Store(m, momentum);
+    return weight - lr * m;
+  });
+}
+
+void bare_adamw(const Slice* slices, std::size_t count, float lr, int step) {
+  const auto rate = static_cast<float>(lr / (1 - std::pow(0.9, step)));
+  const auto unbias = static_cast<float>(1 / std::sqrt(1 - std::pow(0.999, step)));
+  Sweep(slices, count, [=]<class V>(V gradient, V weight, float* momentum, float* squares) {
+    const V m = 0.9F * Load<V>(momentum) + 0.1F * gradient;
+    const V v = 0.999F * Load<V>(squares) + 0.001F * gradient * gradient;
+    Store(m, momentum);
+    Store(v, squares);
+    return weight * (1 - lr * 0.01F) - rate * m / (stdx::sqrt(v) * unbias + 1e-8F);
+  });
+}
+
+}  // extern "C"
