@@ -31,7 +31,7 @@ struct Pass {
   float* master = nullptr;
   float* state[kStateSlots] = {};
 
-  // Writes the outs past the cache, which saves reading them first. For steps that outgrow it.
+  // Writes results past the cache, which saves reading their memory first. For steps that outgrow it.
   bool stream_outs = false;
 };
 

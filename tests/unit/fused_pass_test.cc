@@ -29,9 +29,10 @@ constexpr double kInf = std::numeric_limits<double>::infinity();
 constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 constexpr std::array kTrainable = {kFloat32, kFloat16, kBFloat16};
 
-// Around one and two vectors of 4, 8, 16, 32 and 64 lanes.
-constexpr auto kLengths = std::to_array<std::size_t>(
-    {0, 1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129});
+// Around one and two steps of the pass, which takes 4 to 256 elements at a time.
+constexpr auto kLengths =
+    std::to_array<std::size_t>({0,  1,  2,  3,  4,  5,   7,   8,   9,   15,  16,  17, 31,
+                                32, 33, 63, 64, 65, 127, 128, 129, 255, 256, 257, 513});
 constexpr std::size_t kRagged = 67;  // The last three are in the tail of any vector width.
 
 std::shared_ptr<Pool> NewPool() {

@@ -6,7 +6,6 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
-#include <utility>
 #include <vector>
 
 namespace gradkv {
@@ -75,11 +74,11 @@ struct TensorView {
 
 // Views host memory. A pointer to const gives a view that is refused as an output.
 template <typename T>
-TensorView View(T* data, Shape shape) {
+TensorView View(T* data, const Shape& shape) {
   using Element = std::remove_const_t<T>;
   return {.data = const_cast<Element*>(data),
           .dtype = DTypeOf<Element>(),
-          .shape = std::move(shape),
+          .shape = shape,
           .read_only = std::is_const_v<T>};
 }
 
