@@ -6,6 +6,12 @@ add_library(gradkv_common STATIC
   core/tensor.cc
   core/text.cc
   core/thread_pool.cc
+  device/emulated/platform.cc
+  device/emulated/ring.cc
+  device/emulated/stream.cc
+  device/emulated/timeline.cc
+  device/launcher.cc
+  device/stream_pool.cc
   engine/partition.cc
   engine/round.cc
   engine/shard.cc
@@ -14,6 +20,7 @@ add_library(gradkv_common STATIC
   memory/free_list.cc
   memory/host_memory.cc
   memory/pool.cc
+  memory/report.cc
   optim/optimizer.cc)
 target_include_directories(gradkv_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_link_libraries(gradkv_common
@@ -21,5 +28,7 @@ target_link_libraries(gradkv_common
   PRIVATE gradkv_highway gradkv_warnings)
 
 # No fused multiply-add, so that every instruction set gives the same bits.
-set_source_files_properties(kernels/cpu/fused_pass.cc PROPERTIES
+set_source_files_properties(kernels/cpu/fused_pass.cc device/emulated/stream.cc PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
+
+include(device/cuda/cuda.cmake)

@@ -1,5 +1,6 @@
 #include "common/engine/shard.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "common/optim/optimizer.h"
@@ -12,6 +13,13 @@ Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimiz
       size_(size),
       value_(pool.Allocate(size * DTypeSize(dtype), Purpose::kWeights)) {
   state_ = Reserve(optimizer);
+}
+
+std::size_t Shard::BytesPerElement(DType dtype, const Optimizer& optimizer) {
+  const Step step = MakeStep(optimizer, 1);
+  const bool master = HasMasterWeights(optimizer) && dtype != DType::kFloat32;
+  return DTypeSize(dtype) +
+         (sizeof(float) * (std::ranges::count(step.uses, true) + (master ? 1 : 0)));
 }
 
 bool Shard::NeedsMaster(const Optimizer& optimizer) const {

@@ -22,7 +22,9 @@ class Shard {
   // The value is uninitialised. `pool` must outlive the shard.
   Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer);
 
-  std::size_t size() const { return size_; }
+  // What an element costs its owner: the value, and the state that the rule keeps.
+  static std::size_t BytesPerElement(DType dtype, const Optimizer& optimizer);
+
   std::byte* value() const { return value_.data(); }
 
   // Changing the rule takes two calls, so that owners can agree between them. Reserve allocates

@@ -28,6 +28,8 @@ class Ledger {
     usage_.total -= bytes;
   }
 
+  void ResetPeak() { usage_.peak = usage_.total; }
+
   const MemoryUsage& usage() const { return usage_; }
 
  private:

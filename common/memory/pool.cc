@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "common/core/bytes.h"
@@ -23,55 +24,95 @@ Buffer::~Buffer() {
   if (pool_) pool_->Release(*this);
 }
 
+template <typename Change>
+void Pool::Record(const Change& change) {
+  const std::scoped_lock lock(mu_);
+  change(ledger_);
+  if (observe_) observe_(ledger_.usage());
+}
+
+void Buffer::Repurpose(Purpose purpose) {
+  pool_->Record([&](Ledger& ledger) {
+    ledger.Remove(purpose_, size_);
+    ledger.Add(purpose, size_);
+  });
+  purpose_ = purpose;
+}
+
 void Buffer::Abandon() noexcept {
-  if (pool_) std::exchange(pool_, nullptr)->Forget(*this);
+  if (!pool_) return;
+  std::exchange(pool_, nullptr)->Record([this](Ledger& ledger) { ledger.Remove(purpose_, size_); });
 }
 
 Pool::Pool(std::string place, std::shared_ptr<MemorySource> source,
            std::optional<std::size_t> limit)
     : source_(std::move(source)), limit_(limit), ledger_(std::move(place)) {}
 
-Buffer Pool::Allocate(std::size_t bytes, Purpose purpose) {
-  const std::scoped_lock lock(mu_);
-  const MemoryUsage& usage = ledger_.usage();
-  if (limit_ && usage.total + bytes > *limit_) {
-    throw MakeError(ErrorCode::kResourceExhausted,
-                    "out of memory on {}: asked for {}, the store holds {}, and {} is free under "
-                    "its memory_limit of {}. Raise memory_limit, or share the keys among more "
-                    "workers.",
-                    usage.place, FormatBytes(bytes), FormatBytes(usage.total),
-                    FormatBytes(*limit_ - usage.total), FormatBytes(*limit_));
-  }
+Buffer Pool::TryAllocate(std::size_t bytes, Purpose purpose) {
   Buffer buffer;
-  buffer.data_ = static_cast<std::byte*>(source_->Allocate(bytes));
-  if (buffer.data_ == nullptr) {
-    throw MakeError(ErrorCode::kResourceExhausted,
-                    "out of memory on {}: asked for {}, the store holds {}, and {} is free. Free "
-                    "some memory there, or use smaller keys or a rule with less state.",
-                    usage.place, FormatBytes(bytes), FormatBytes(usage.total),
-                    FormatBytes(source_->FreeBytes()));
-  }
-  buffer.pool_ = shared_from_this();
-  buffer.size_ = bytes;
-  buffer.purpose_ = purpose;
-  ledger_.Add(purpose, bytes);
+  Record([&](Ledger& ledger) {
+    if (limit_ && ledger.usage().total + bytes > *limit_) return;
+    buffer.data_ = static_cast<std::byte*>(source_->Allocate(bytes));
+    if (buffer.data_ == nullptr) return;
+    buffer.pool_ = shared_from_this();
+    buffer.size_ = bytes;
+    buffer.purpose_ = purpose;
+    ledger.Add(purpose, bytes);
+  });
   return buffer;
 }
 
-void Pool::Release(const Buffer& buffer) noexcept {
-  const std::scoped_lock lock(mu_);
-  source_->Free(buffer.data_, buffer.size_);
-  ledger_.Remove(buffer.purpose_, buffer.size_);
+Buffer Pool::Allocate(std::size_t bytes, Purpose purpose) {
+  if (Buffer buffer = TryAllocate(bytes, purpose)) return buffer;
+  std::function<void()> make_room;
+  {
+    const std::scoped_lock lock(mu_);
+    make_room = make_room_;
+  }
+  if (make_room) {
+    make_room();
+    if (Buffer buffer = TryAllocate(bytes, purpose)) return buffer;
+  }
+
+  const MemoryUsage usage = Usage();
+  const bool limited = limit_ && usage.total + bytes > *limit_;
+  throw MakeError(
+      ErrorCode::kResourceExhausted,
+      "out of memory on {}: asked for {}, the store holds {}, and {} is free{}", usage.place,
+      FormatBytes(bytes), FormatBytes(usage.total), FormatBytes(FreeBytes()),
+      limited ? fmt::format(" under its memory_limit of {}. Raise memory_limit, or share the keys "
+                            "among more workers.",
+                            FormatBytes(*limit_))
+              : ". Free some memory there, or use smaller keys or a rule with less state.");
 }
 
-void Pool::Forget(const Buffer& buffer) noexcept {
-  const std::scoped_lock lock(mu_);
-  ledger_.Remove(buffer.purpose_, buffer.size_);
+std::size_t Pool::FreeBytes() const {
+  const std::size_t free = source_->FreeBytes();
+  return limit_ ? std::min(free, *limit_ - Usage().total) : free;
+}
+
+// Freeing may wait for a GPU, so it holds no lock.
+void Pool::Release(const Buffer& buffer) noexcept {
+  source_->Free(buffer.data_, buffer.size_);
+  Record([&](Ledger& ledger) { ledger.Remove(buffer.purpose_, buffer.size_); });
 }
 
 MemoryUsage Pool::Usage() const {
   const std::scoped_lock lock(mu_);
   return ledger_.usage();
+}
+
+void Pool::ResetPeak() {
+  Record([](Ledger& ledger) { ledger.ResetPeak(); });
+}
+
+void Pool::OnShortage(std::function<void()> make_room) {
+  const std::scoped_lock lock(mu_);
+  make_room_ = std::move(make_room);
+}
+
+void Pool::OnChange(std::function<void(const MemoryUsage&)> observe) {
+  Record([&](Ledger& /*unchanged*/) { observe_ = std::move(observe); });
 }
 
 std::shared_ptr<void> ShareWithUser(Buffer buffer) {

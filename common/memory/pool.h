@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -37,6 +38,8 @@ class Buffer {
   std::size_t size() const { return size_; }
   explicit operator bool() const { return pool_ != nullptr; }
 
+  void Repurpose(Purpose purpose);
+
   // Takes the memory off the ledger without freeing it, for other workers that still read it.
   void Abandon() noexcept;
 
@@ -57,18 +60,35 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // Throws kResourceExhausted with the bytes asked, held and free.
   Buffer Allocate(std::size_t bytes, Purpose purpose);
 
+  // Empty if there is no room as things are.
+  Buffer TryAllocate(std::size_t bytes, Purpose purpose);
+
+  // What could still be allocated.
+  std::size_t FreeBytes() const;
+
   MemoryUsage Usage() const;
+  void ResetPeak();
+
+  // Allocate calls `make_room` before it gives up.
+  void OnShortage(std::function<void()> make_room);
+
+  // `observe` sees the usage now and after every change. It may not call the pool.
+  void OnChange(std::function<void(const MemoryUsage&)> observe);
 
  private:
   friend class Buffer;
 
   void Release(const Buffer& buffer) noexcept;
-  void Forget(const Buffer& buffer) noexcept;
+
+  template <typename Change>
+  void Record(const Change& change);
 
   const std::shared_ptr<MemorySource> source_;
   const std::optional<std::size_t> limit_;
   mutable std::mutex mu_;
   Ledger ledger_;
+  std::function<void()> make_room_;
+  std::function<void(const MemoryUsage&)> observe_;
 };
 
 // For memory that the user holds. A forked child that drops it leaves the parent's pool alone.

@@ -7,7 +7,7 @@ namespace gradkv {
 
 // The bytes that one worker's store holds in one place.
 struct MemoryUsage {
-  std::string place;                // "host" or "cuda:0".
+  std::string place;                // "host", "cuda:0" or "emu:0".
   std::size_t weights = 0;          // Its shards' values, and their fp32 master copies.
   std::size_t gradients = 0;        // Tensors from Store::Empty, whatever they are used for.
   std::size_t optimizer_state = 0;  // Its shards' momenta and running averages.

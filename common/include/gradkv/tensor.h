@@ -67,6 +67,9 @@ struct TensorView {
   Device device = {};
   bool read_only = false;
 
+  // On a GPU: the cudaStream_t that last used it. A call is ordered after what is queued there.
+  void* stream = nullptr;
+
   // Both throw kInvalidArgument for a negative extent or a size that overflows.
   std::size_t size() const;
   std::size_t bytes() const;

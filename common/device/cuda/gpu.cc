@@ -1,0 +1,194 @@
+#include "common/device/cuda/gpu.h"
+
+#include <spdlog/fmt/ranges.h>
+
+#include <array>
+#include <bit>
+#include <utility>
+
+// The kernels, for every architecture that was built.
+asm(".pushsection .rodata\n"
+    ".balign 16\n"
+    "gradkv_kernels:\n"
+    ".incbin \"" GRADKV_FATBIN
+    "\"\n"
+    ".popsection");
+extern "C" __attribute__((visibility("hidden"))) const char gradkv_kernels[];
+
+namespace gradkv::cuda {
+namespace {
+
+using Scope = Context::Scope;
+
+CUdeviceptr Address(const void* data) { return reinterpret_cast<CUdeviceptr>(data); }
+
+class CudaEvent final : public Event {
+ public:
+  explicit CudaEvent(std::shared_ptr<CudaGpu> gpu) : gpu_(std::move(gpu)) {
+    const Scope scope(gpu_->context());
+    gpu_->context().Check(TheDriver().cuEventCreate(&handle_, CU_EVENT_DISABLE_TIMING),
+                          "make an event");
+  }
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+
+  ~CudaEvent() override {
+    const Scope scope(gpu_->context());
+    TheDriver().cuEventDestroy(handle_);
+  }
+
+  bool Done() override {
+    const Scope scope(gpu_->context());
+    const CUresult result = TheDriver().cuEventQuery(handle_);
+    if (result != CUDA_ERROR_NOT_READY) gpu_->context().Check(result, "finish queued work");
+    return result == CUDA_SUCCESS;
+  }
+
+  void Synchronize() override {
+    const Scope scope(gpu_->context());
+    gpu_->context().Check(TheDriver().cuEventSynchronize(handle_), "finish queued work");
+  }
+
+  CUevent handle() const { return handle_; }
+
+ private:
+  const std::shared_ptr<CudaGpu> gpu_;
+  CUevent handle_ = nullptr;
+};
+
+struct MemoryInfo {
+  std::size_t free = 0;
+  std::size_t total = 0;
+};
+
+MemoryInfo ReadMemory(const Context& context) {
+  const Scope scope(context);
+  MemoryInfo info;
+  context.Check(TheDriver().cuMemGetInfo(&info.free, &info.total), "read the free memory");
+  return info;
+}
+
+std::string VersionName(int version) {
+  return fmt::format("{}.{}", version / 1000, version % 1000 / 10);
+}
+
+}  // namespace
+
+CudaGpu::~CudaGpu() {
+  const Scope scope(context_);
+  if (module_ != nullptr) TheDriver().cuModuleUnload(module_);
+}
+
+std::string CudaGpu::uuid() const {
+  CUuuid uuid = {};
+  context_.Check(TheDriver().cuDeviceGetUuid(&uuid, context_.device()), "read the UUID");
+  return fmt::format("{:02x}", fmt::join(std::bit_cast<std::array<std::uint8_t, 16>>(uuid), ""));
+}
+
+std::size_t CudaGpu::TotalBytes() { return ReadMemory(context_).total; }
+
+std::size_t CudaGpu::FreeBytes() { return ReadMemory(context_).free; }
+
+void* CudaGpu::Allocate(std::size_t bytes) {
+  const Scope scope(context_);
+  CUdeviceptr address = 0;
+  const CUresult result = TheDriver().cuMemAlloc(&address, bytes == 0 ? 1 : bytes);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+  context_.Check(result, "allocate memory");
+  return std::bit_cast<void*>(address);
+}
+
+void CudaGpu::Free(void* data, std::size_t /*bytes*/) noexcept {
+  const Scope scope(context_);
+  TheDriver().cuMemFree(Address(data));
+}
+
+void CudaGpu::LoadKernels() {
+  const std::scoped_lock lock(load_mu_);
+  if (module_ != nullptr) return;
+  const Driver& driver = TheDriver();
+  const Scope scope(context_);
+  const CUresult result = driver.cuModuleLoadData(&module_, gradkv_kernels);
+  if (result != CUDA_SUCCESS && result != CUDA_ERROR_OUT_OF_MEMORY) {
+    int version = 0;
+    driver.cuDriverGetVersion(&version);
+    throw MakeError(ErrorCode::kUnavailable,
+                    "{} cannot run gradkv's kernels ({}). They were built by CUDA {} for compute "
+                    "capabilities {}, and the driver is for CUDA {}. Upgrade the driver, or build "
+                    "gradkv with an older toolkit or other GRADKV_CUDA_ARCHITECTURES.",
+                    name(), driver.Describe(result), VersionName(CUDA_VERSION),
+                    GRADKV_CUDA_ARCHITECTURES, VersionName(version));
+  }
+  context_.Check(result, "load the kernels");
+  context_.Check(driver.cuModuleGetFunction(&update_, module_, "gradkv_update"), "load a kernel");
+  context_.Check(driver.cuModuleGetFunction(&move_, module_, "gradkv_move"), "load a kernel");
+}
+
+// Non-blocking, or every use of the default stream would wait for a collective.
+std::unique_ptr<Stream> CudaGpu::NewStream() {
+  const Scope scope(context_);
+  CUstream handle = nullptr;
+  context_.Check(TheDriver().cuStreamCreate(&handle, CU_STREAM_NON_BLOCKING), "make a stream");
+  return std::make_unique<CudaStream>(shared_from_this(), handle, /*owned=*/true);
+}
+
+std::unique_ptr<Stream> CudaGpu::CallerStream(void* handle) {
+  return std::make_unique<CudaStream>(shared_from_this(), static_cast<CUstream>(handle),
+                                      /*owned=*/false);
+}
+
+std::shared_ptr<void> CudaGpu::Pin(void* data, std::size_t bytes) {
+  const Scope scope(context_);
+  context_.Check(TheDriver().cuMemHostRegister(data, bytes, CU_MEMHOSTREGISTER_PORTABLE),
+                 "pin host memory");
+  return {data, [gpu = shared_from_this()](void* pinned) {
+            const Scope unpinning(gpu->context());
+            TheDriver().cuMemHostUnregister(pinned);
+          }};
+}
+
+CudaStream::CudaStream(std::shared_ptr<CudaGpu> gpu, CUstream handle, bool owned)
+    : gpu_(std::move(gpu)), context_(gpu_->context()), handle_(handle), owned_(owned) {}
+
+CudaStream::~CudaStream() {
+  if (!owned_) return;
+  const Scope scope(context_);
+  TheDriver().cuStreamDestroy(handle_);
+}
+
+void CudaStream::Copy(void* to, const void* from, std::size_t bytes) {
+  if (bytes == 0) return;
+  const Scope scope(context_);
+  context_.Check(TheDriver().cuMemcpyAsync(Address(to), Address(from), bytes, handle_),
+                 "queue a copy");
+}
+
+void CudaStream::Launch(const UpdateLaunch& launch) {
+  Launch(gpu_->update_, launch.blocks, &launch);
+}
+
+void CudaStream::Launch(const MoveLaunch& launch) { Launch(gpu_->move_, launch.blocks, &launch); }
+
+void CudaStream::Launch(CUfunction kernel, unsigned blocks, const void* table) {
+  const Scope scope(context_);
+  void* parameter = const_cast<void*>(table);
+  context_.Check(TheDriver().cuLaunchKernel(kernel, blocks, 1, 1, kBlockThreads, 1, 1,
+                                            /*sharedMemBytes=*/0, handle_, &parameter, nullptr),
+                 "launch a kernel");
+}
+
+std::shared_ptr<Event> CudaStream::Record() {
+  auto event = std::make_shared<CudaEvent>(gpu_);
+  const Scope scope(context_);
+  context_.Check(TheDriver().cuEventRecord(event->handle(), handle_), "record an event");
+  return event;
+}
+
+void CudaStream::Wait(const Event& event) {
+  const Scope scope(context_);
+  context_.Check(TheDriver().cuStreamWaitEvent(
+                     handle_, static_cast<const CudaEvent&>(event).handle(), CU_EVENT_WAIT_DEFAULT),
+                 "queue a wait");
+}
+
+}  // namespace gradkv::cuda

@@ -1,0 +1,26 @@
+// Stands in for nccl.cc in a build that found no nccl.h.
+#include "common/core/error.h"
+#include "common/device/cuda/collectives.h"
+
+namespace gradkv::cuda {
+namespace {
+
+Error NotBuilt() {
+  return {ErrorCode::kUnavailable,
+          "several GPUs need NCCL, and this gradkv was built without it. Install NCCL's header, or "
+          "name its folder in GRADKV_NCCL_INCLUDE_DIR, and build again."};
+}
+
+}  // namespace
+
+void LoadNccl() { throw NotBuilt(); }
+
+std::string NewNcclId() { throw NotBuilt(); }
+
+std::unique_ptr<Communicator> ConnectNccl(std::string_view /*id*/,
+                                          std::span<const std::shared_ptr<Gpu>> /*gpus*/,
+                                          int /*first*/, int /*size*/) {
+  throw NotBuilt();
+}
+
+}  // namespace gradkv::cuda

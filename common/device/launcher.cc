@@ -1,0 +1,109 @@
+#include "common/device/launcher.h"
+
+#include <cstdint>
+#include <limits>
+
+#include "common/core/tensor.h"
+
+namespace gradkv {
+namespace {
+
+bool AllowsVectors(const void* data, std::size_t element_bytes) {
+  return reinterpret_cast<std::uintptr_t>(data) % (4 * element_bytes) == 0;
+}
+
+std::size_t LaneSize(Lane lane) {
+  if (lane == Lane::kBits32) return 4;
+  return lane == Lane::kBits8 || lane == Lane::kZero ? 1 : 2;
+}
+
+// The widest lane that divides all of these.
+Lane WidestLane(const void* to, const void* from, std::size_t bytes) {
+  const std::uintptr_t bits =
+      reinterpret_cast<std::uintptr_t>(to) | reinterpret_cast<std::uintptr_t>(from) | bytes;
+  if (bits % 4 == 0) return Lane::kBits32;
+  return bits % 2 == 0 ? Lane::kBits16 : Lane::kBits8;
+}
+
+}  // namespace
+
+Wire WireOf(DType dtype) {
+  if (IsTrainable(dtype)) return Wire::kFloat32;
+  if (dtype == DType::kFloat64) return Wire::kFloat64;
+  if (DTypeSize(dtype) == 1) return Wire::kUInt8;
+  return DTypeSize(dtype) == 8 ? Wire::kUInt64 : Wire::kUInt32;
+}
+
+template <typename Table, typename Task>
+void Launcher::Add(Table& table, const Task& task) {
+  if (task.size == 0) return;
+  constexpr std::size_t kMostBlocks = std::numeric_limits<std::int32_t>::max();
+  const std::size_t blocks = CeilDiv(task.size, kTileElements);
+  if (table.count == Table::kCapacity || table.blocks + blocks > kMostBlocks) Flush();
+  table.first_block[table.count] = table.blocks;
+  table.tasks[table.count++] = task;
+  table.blocks += static_cast<std::uint32_t>(blocks);
+}
+
+void Launcher::AddUpdate(const Pass& pass, std::size_t begin, std::size_t size,
+                         const void* gradient, void* out) {
+  const std::size_t width = DTypeSize(pass.dtype);
+  const auto from_begin = [begin](float* array) {
+    return array == nullptr ? array : array + begin;
+  };
+  UpdateTask task = {
+      .gradient = gradient,
+      .weights = static_cast<const std::byte*>(pass.weights) + (begin * width),
+      .value = Advance(pass.value, begin * width),
+      .out = out,
+      .master = from_begin(pass.master),
+      .state = {from_begin(pass.state[0]), from_begin(pass.state[1]), from_begin(pass.state[2])},
+      .size = size,
+      .step = pass.step,
+      .dtype = pass.dtype,
+      .gradient_dtype = pass.gradient_dtype,
+      .aligned = false};
+  // The shard's own arrays start alike, so the value speaks for the state.
+  task.aligned = AllowsVectors(gradient, DTypeSize(pass.gradient_dtype)) &&
+                 AllowsVectors(task.weights, width) && AllowsVectors(task.value, width) &&
+                 AllowsVectors(out, width);
+  Add(*updates_, task);
+}
+
+void Launcher::AddMove(MoveTask task) {
+  task.aligned = AllowsVectors(task.from, LaneSize(task.from_lane)) &&
+                 AllowsVectors(task.to, LaneSize(task.to_lane));
+  Add(*moves_, task);
+}
+
+void Launcher::AddCopy(void* to, const void* from, std::size_t bytes) {
+  if (to == from) return;
+  const Lane lane = WidestLane(to, from, bytes);
+  AddMove({from, to, bytes / LaneSize(lane), from == nullptr ? Lane::kZero : lane, lane, false});
+}
+
+void Launcher::AddToWire(void* to, const void* from, std::size_t size, DType dtype) {
+  if (from == nullptr || DTypeSize(dtype) != 2) {
+    return AddCopy(to, from, size * WireSize(WireOf(dtype)));
+  }
+  const Lane lane = dtype == DType::kFloat16    ? Lane::kFloat16
+                    : dtype == DType::kBFloat16 ? Lane::kBFloat16
+                                                : Lane::kBits16;
+  AddMove({from, to, size, lane, Lane::kBits32, false});
+}
+
+void Launcher::AddFromWire(void* to, const void* from, std::size_t size, DType dtype) {
+  if (DTypeSize(dtype) != 2) return AddCopy(to, from, size * DTypeSize(dtype));
+  AddMove({from, to, size, Lane::kBits32, Lane::kBits16, false});
+}
+
+void Launcher::Flush() {
+  const auto flush = [this](auto& table) {
+    if (table.count > 0) stream_->Launch(table);
+    table.count = table.blocks = 0;
+  };
+  flush(*updates_);
+  flush(*moves_);
+}
+
+}  // namespace gradkv

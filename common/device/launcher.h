@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include "common/device/device.h"
+#include "common/kernels/pass.h"
+
+namespace gradkv {
+
+// Gathers tasks into as few launches as their tables allow. The updates run in any order, and
+// then the moves do.
+class Launcher {
+ public:
+  // Flush before turning to another stream.
+  void Target(Stream& stream) { stream_ = &stream; }
+
+  // Elements [begin, begin + size) of the pass's shard. `gradient` and `out`, which may be null,
+  // point to the first of those and stand in for the pass's own.
+  void AddUpdate(const Pass& pass, std::size_t begin, std::size_t size, const void* gradient,
+                 void* out);
+
+  void AddCopy(void* to, const void* from, std::size_t bytes);
+
+  // From `dtype` to WireOf(dtype). With no `from` it writes zeros.
+  void AddToWire(void* to, const void* from, std::size_t size, DType dtype);
+
+  // The reverse, for the dtypes that no optimizer takes.
+  void AddFromWire(void* to, const void* from, std::size_t size, DType dtype);
+
+  void Flush();
+
+ private:
+  void AddMove(MoveTask task);
+
+  template <typename Table, typename Task>
+  void Add(Table& table, const Task& task);
+
+  Stream* stream_ = nullptr;
+  std::unique_ptr<UpdateLaunch> updates_ = std::make_unique<UpdateLaunch>();
+  std::unique_ptr<MoveLaunch> moves_ = std::make_unique<MoveLaunch>();
+};
+
+// NCCL rounds a 16-bit float after every addition, and has no 16-bit integers, so both widen.
+Wire WireOf(DType dtype);
+
+}  // namespace gradkv

@@ -1,0 +1,234 @@
+// What one thread of each GPU kernel does. nvcc compiles it for the GPU, and the host's compiler
+// for the emulated devices. Threads share nothing, so they may run in any order.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "common/kernels/cuda/launch.h"
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#define GRADKV_RULE_FN __device__ __forceinline__
+#define GRADKV_UNROLL _Pragma("unroll")
+#else
+#include <bit>
+
+#include "common/kernels/half.h"
+#define GRADKV_RULE_FN inline
+#define GRADKV_UNROLL
+#endif
+
+namespace gradkv::gpu {
+
+#include "common/optim/rules-inl.h"
+
+struct Math {
+  static GRADKV_RULE_FN float Splat(float value) { return value; }
+  static GRADKV_RULE_FN float Sqrt(float v) { return sqrtf(v); }
+  static GRADKV_RULE_FN float IfLess(float a, float b, float yes, float no) {
+    return a < b ? yes : no;
+  }
+  static GRADKV_RULE_FN float IfEqual(float a, float b, float yes, float no) {
+    return a == b ? yes : no;
+  }
+};
+
+#ifdef __CUDACC__
+GRADKV_RULE_FN std::uint32_t BitsOf(float value) { return __float_as_uint(value); }
+
+GRADKV_RULE_FN float Widen(std::uint16_t bits, bool half) {
+  return half ? __half2float(__ushort_as_half(bits)) : __uint_as_float(std::uint32_t{bits} << 16U);
+}
+
+GRADKV_RULE_FN std::uint16_t Narrow(float value, bool half) {
+  return half ? __half_as_ushort(__float2half_rn(value))
+              : __bfloat16_as_ushort(__float2bfloat16_rn(value));
+}
+#else
+inline std::uint32_t BitsOf(float value) { return std::bit_cast<std::uint32_t>(value); }
+
+inline float Widen(std::uint16_t bits, bool half) {
+  return half ? HalfToFloat(bits) : std::bit_cast<float>(std::uint32_t{bits} << 16U);
+}
+
+inline std::uint16_t Narrow(float value, bool half) {
+  if (half) return FloatToHalf(value);
+  const std::uint32_t bits = BitsOf(value);
+  if (std::isnan(value)) return 0x7fc0;
+  return static_cast<std::uint16_t>((bits + 0x7fffU + ((bits >> 16U) & 1U)) >> 16U);
+}
+#endif
+
+template <typename T>
+struct alignas(4 * sizeof(T)) Four {
+  T lane[4];
+};
+
+template <typename To, typename From, typename Convert>
+GRADKV_RULE_FN Four<To> Map(const Four<From>& from, Convert convert) {
+  return {{static_cast<To>(convert(from.lane[0])), static_cast<To>(convert(from.lane[1])),
+           static_cast<To>(convert(from.lane[2])), static_cast<To>(convert(from.lane[3]))}};
+}
+
+// A thread's four elements in each array of a task. kVector moves them with one instruction;
+// otherwise they go one by one, and stop after `count`.
+template <bool kVector>
+struct Cursor {
+  std::uint64_t index;
+  std::uint64_t count;
+
+  template <typename T>
+  GRADKV_RULE_FN Four<T> Load(const void* array) const {
+    const T* const first = static_cast<const T*>(array) + index;
+    if constexpr (kVector) {
+      return *reinterpret_cast<const Four<T>*>(first);
+    } else {
+      Four<T> four = {};
+      GRADKV_UNROLL
+      for (unsigned i = 0; i < 4; ++i) {
+        if (i < count) four.lane[i] = first[i];
+      }
+      return four;
+    }
+  }
+
+  template <typename T>
+  GRADKV_RULE_FN void Store(const Four<T>& four, void* array) const {
+    T* const first = static_cast<T*>(array) + index;
+    if constexpr (kVector) {
+      *reinterpret_cast<Four<T>*>(first) = four;
+    } else {
+      GRADKV_UNROLL
+      for (unsigned i = 0; i < 4; ++i) {
+        if (i < count) first[i] = four.lane[i];
+      }
+    }
+  }
+
+  GRADKV_RULE_FN Four<float> LoadFloats(const void* array, DType dtype) const {
+    if (dtype == DType::kFloat32) return Load<float>(array);
+    return Map<float>(Load<std::uint16_t>(array),
+                      [=](std::uint16_t bits) { return Widen(bits, dtype == DType::kFloat16); });
+  }
+
+  GRADKV_RULE_FN void StoreFloats(const Four<float>& four, void* array, DType dtype) const {
+    if (dtype == DType::kFloat32) return Store(four, array);
+    Store(Map<std::uint16_t>(four, [=](float v) { return Narrow(v, dtype == DType::kFloat16); }),
+          array);
+  }
+};
+
+// Every load comes before the first store, so all are in flight together, and an out may be the
+// gradient or the weights.
+template <Rule kRule, bool kVector>
+GRADKV_RULE_FN Four<float> Apply(const UpdateTask& task, Cursor<kVector> at, Four<float> sum) {
+  const Step& step = task.step;
+  Four<float> weight = at.LoadFloats(task.weights, task.dtype);
+  Four<float> state[kStateSlots];
+  GRADKV_UNROLL
+  for (int s = 0; s < kStateSlots; ++s) {
+    const float initial = s == slot::kSquares ? step.initial_squares : 0;
+    state[s] = step.uses[s] && !step.fresh[s] ? at.template Load<float>(task.state[s])
+                                              : Four<float>{{initial, initial, initial, initial}};
+  }
+  if (task.master != nullptr && !step.fresh_master) {
+    const Four<float> master = at.template Load<float>(task.master);
+    const bool half = task.dtype == DType::kFloat16;
+    GRADKV_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      const float rounded = Widen(Narrow(master.lane[i], half), half);
+      weight.lane[i] = ChooseMaster<Math>(master.lane[i], rounded, weight.lane[i]);
+    }
+  }
+  GRADKV_UNROLL
+  for (int i = 0; i < 4; ++i) {
+    weight.lane[i] =
+        ApplyRule<kRule, Math>(step, sum.lane[i], weight.lane[i], state[slot::kSquares].lane[i],
+                               state[slot::kMomentum].lane[i], state[slot::kExtra].lane[i]);
+  }
+  GRADKV_UNROLL
+  for (int s = 0; s < kStateSlots; ++s) {
+    if (step.uses[s]) at.Store(state[s], task.state[s]);
+  }
+  if (task.master != nullptr) at.Store(weight, task.master);
+  return weight;
+}
+
+template <bool kVector>
+GRADKV_RULE_FN void RunFour(const UpdateTask& task, Cursor<kVector> at) {
+  Four<float> result = at.LoadFloats(task.gradient, task.gradient_dtype);
+  switch (task.step.rule) {
+    case Rule::kSgd:
+      result = Apply<Rule::kSgd>(task, at, result);
+      break;
+    case Rule::kRmsProp:
+      result = Apply<Rule::kRmsProp>(task, at, result);
+      break;
+    case Rule::kAdam:
+      result = Apply<Rule::kAdam>(task, at, result);
+      break;
+    case Rule::kAdaGrad:
+      result = Apply<Rule::kAdaGrad>(task, at, result);
+      break;
+    case Rule::kSum:
+      break;
+  }
+  at.StoreFloats(result, task.value, task.dtype);
+  if (task.out != nullptr) at.StoreFloats(result, task.out, task.dtype);
+}
+
+template <bool kVector>
+GRADKV_RULE_FN void RunFour(const MoveTask& task, Cursor<kVector> at) {
+  const auto same = [](std::uint32_t bits) { return bits; };
+  Four<std::uint32_t> bits = {};
+  if (task.from_lane == Lane::kBits32) {
+    bits = at.template Load<std::uint32_t>(task.from);
+  } else if (task.from_lane == Lane::kBits16) {
+    bits = Map<std::uint32_t>(at.template Load<std::uint16_t>(task.from), same);
+  } else if (task.from_lane == Lane::kBits8) {
+    bits = Map<std::uint32_t>(at.template Load<std::uint8_t>(task.from), same);
+  } else if (task.from_lane != Lane::kZero) {
+    const DType dtype = task.from_lane == Lane::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+    bits = Map<std::uint32_t>(at.LoadFloats(task.from, dtype), [](float v) { return BitsOf(v); });
+  }
+  if (task.to_lane == Lane::kBits32) {
+    at.Store(bits, task.to);
+  } else if (task.to_lane == Lane::kBits16) {
+    at.Store(Map<std::uint16_t>(bits, same), task.to);
+  } else {
+    at.Store(Map<std::uint8_t>(bits, same), task.to);
+  }
+}
+
+// The last task that starts at or before `block`.
+template <typename Task, unsigned kTasks>
+GRADKV_RULE_FN unsigned FindTask(const Launch<Task, kTasks>& launch, unsigned block) {
+  unsigned low = 0;
+  for (unsigned high = launch.count; high - low > 1;) {
+    const unsigned middle = (low + high) / 2;
+    if (launch.first_block[middle] <= block) {
+      low = middle;
+    } else {
+      high = middle;
+    }
+  }
+  return low;
+}
+
+// Neighbouring threads take neighbouring elements, so a warp's loads are contiguous.
+template <typename Task>
+GRADKV_RULE_FN void RunTile(const Task& task, unsigned tile, unsigned thread) {
+  const std::uint64_t begin = std::uint64_t{tile} * kTileElements;
+  const std::uint64_t end = begin + kTileElements < task.size ? begin + kTileElements : task.size;
+  for (std::uint64_t i = begin + (4 * thread); i < end; i += 4 * kBlockThreads) {
+    if (task.aligned && i + 4 <= end) {
+      RunFour(task, Cursor<true>{i, 4});
+    } else {
+      RunFour(task, Cursor<false>{i, end - i});
+    }
+  }
+}
+
+}  // namespace gradkv::gpu

@@ -1,0 +1,60 @@
+// The arguments of the two GPU kernels. Each launch serves many tensors. Its table travels as the
+// kernel's parameter, so it needs no GPU memory and no copy of its own.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/kernels/pass.h"
+
+namespace gradkv {
+
+// A block works on one *tile* of one task. Each thread takes four elements at a time.
+inline constexpr unsigned kBlockThreads = 256;
+inline constexpr unsigned kTileElements = kBlockThreads * 4 * 4;
+
+// A pass with one gradient and at most one out, of float32, float16 or bfloat16.
+struct UpdateTask {
+  const void* gradient;
+  const void* weights;
+  void* value;
+  void* out;
+  float* master;
+  float* state[kStateSlots];
+  std::uint64_t size;
+  Step step;
+  DType dtype;
+  DType gradient_dtype;
+  bool aligned;  // Every array allows loads of four elements.
+};
+
+// How a move reads or writes an element. A narrower one keeps the low bits.
+enum class Lane : std::uint8_t { kZero, kBits8, kBits16, kBits32, kFloat16, kBFloat16 };
+
+// Packs or unpacks a bucket. The 16-bit floats are only read, and widen to float32.
+struct MoveTask {
+  const void* from;
+  void* to;
+  std::uint64_t size;
+  Lane from_lane;
+  Lane to_lane;
+  bool aligned;
+};
+
+template <typename Task, unsigned kTasks>
+struct Launch {
+  static constexpr unsigned kCapacity = kTasks;
+
+  std::uint32_t count = 0;
+  std::uint32_t blocks = 0;
+  std::uint32_t first_block[kTasks];
+  Task tasks[kTasks];
+};
+
+using UpdateLaunch = Launch<UpdateTask, 192>;
+using MoveLaunch = Launch<MoveTask, 448>;
+
+// The most that a kernel's parameters may take, since CUDA 12.1.
+static_assert(sizeof(UpdateLaunch) <= 32764 && sizeof(MoveLaunch) <= 32764);
+
+}  // namespace gradkv
