@@ -1,14 +1,24 @@
 add_library(gradkv STATIC
+  backends/auto/auto_backend.cc
+  backends/device/buckets.cc
+  backends/device/device_backend.cc
+  backends/device/device_exchange.cc
+  backends/device/dispatcher.cc
+  backends/device/pipeline.cc
+  backends/device/placement.cc
   backends/host/call_queue.cc
   backends/host/collectives.cc
   backends/host/descriptor.cc
+  backends/host/gpu_set.cc
   backends/host/group.cc
+  backends/host/host_backend.cc
   backends/host/rendezvous.cc
   backends/host/session.cc
   backends/host/shared_heap.cc
   backends/host/socket.cc
   backends/local/local_backend.cc
   backends/local/local_exchange.cc
+  backends/local/stager.cc
   store/agreement.cc
   store/checks.cc
   store/identity.cc

@@ -55,7 +55,8 @@ std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries) const {
                       "init of {}: {} cannot be summed. Use a real or integer dtype, or broadcast.",
                       Quote(name), DTypeName(value.dtype));
     }
-    made.push_back({name, value, IsTrainable(value.dtype) ? for_all_.value_or(Sum{}) : Sum{}});
+    made.push_back({name, value, IsTrainable(value.dtype) ? for_all_.value_or(Sum{}) : Sum{}, {}});
+    for (const TensorView& each : entry.value) made.back().devices.push_back(each.device);
   }
   return made;
 }

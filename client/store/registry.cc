@@ -10,13 +10,14 @@
 #include <utility>
 #include <vector>
 
+#include "client/backends/auto/auto_backend.h"
+#include "client/backends/device/device_backend.h"
 #include "client/backends/local/local_backend.h"
 #include "client/store/checks.h"
 #include "client/store/identity.h"
 #include "common/core/error.h"
 #include "common/core/log.h"
 #include "common/core/text.h"
-#include "common/kernels/cpu/fused_pass.h"
 
 namespace gradkv {
 namespace {
@@ -54,7 +55,8 @@ const Spelling* FindSpelling(std::string_view name) {
 
 struct Registry {
   std::mutex mu;
-  std::map<std::string, BackendFactory> factories = {{"local", MakeLocalBackend}};
+  std::map<std::string, BackendFactory> factories = {
+      {"auto", MakeAutoBackend}, {"device", MakeDeviceBackend}, {"local", MakeLocalBackend}};
 };
 
 Registry& TheRegistry() {
@@ -68,7 +70,7 @@ BackendFactory FindFactory(const std::string& backend, std::string_view as_typed
   if (const auto found = registry.factories.find(backend); found != registry.factories.end()) {
     return found->second;
   }
-  std::vector<std::string> choices = {Quote("auto")};
+  std::vector<std::string> choices;
   for (const auto& [name, factory] : registry.factories) choices.push_back(Quote(name));
   if (FindSpelling(backend) != nullptr) {
     throw MakeError(ErrorCode::kUnimplemented,
@@ -92,22 +94,18 @@ void CheckOptions(const StoreOptions& options) {
   }
 }
 
-struct Choice {
-  std::string backend;
-  std::string reason;  // Empty unless `auto` chose.
-};
-
-Choice Choose(std::string_view type, StoreOptions& options) {
-  const std::string name = Lower(type);
+// The backend that a spelling stands for, with the options that it implies.
+std::string Choose(std::string_view type, StoreOptions& options) {
+  std::string name = Lower(type);
   const Spelling* const spelling = FindSpelling(name);
-  if (spelling == nullptr) return {name, ""};
+  if (spelling == nullptr) return name;
   if (spelling->async) options.mode = "async";
   if (options.servers.empty() && (name == "auto" || spelling->backend == "distributed")) {
     options.servers = SplitList(GetEnv("GRADKV_SERVERS").value_or(""));
   }
-  if (name != "auto") return {std::string(spelling->backend), ""};
-  if (!options.servers.empty()) return {"distributed", "servers are named"};
-  return {"local", fmt::format("no servers are named, so the CPU sums ({})", CpuTargetName())};
+  if (name != "auto" || options.servers.empty()) return std::string(spelling->backend);
+  Log().info(R"(auto chose "distributed": servers are named)");
+  return "distributed";
 }
 
 }  // namespace
@@ -128,14 +126,14 @@ void RegisterBackend(std::string_view name, BackendFactory factory) {
 
 Joined JoinBackend(std::string_view type, StoreOptions options) {
   CheckOptions(options);
-  const Choice choice = Choose(type, options);
-  const BackendFactory factory = FindFactory(choice.backend, type);
+  const std::string backend = Choose(type, options);
+  const BackendFactory factory = FindFactory(backend, type);
   const Identity identity = FindIdentity(options);
-  if (identity.spans_hosts && (choice.backend == "local" || choice.backend == "device")) {
+  if (identity.spans_hosts && FindSpelling(backend) != nullptr && backend != "distributed") {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "the {} backend serves one host, but this job spans several: {}. Start it on "
                     "one host, or pass rank and world_size if the ranks do share one.",
-                    Quote(choice.backend), *identity.spans_hosts);
+                    Quote(backend), *identity.spans_hosts);
   }
 
   options.rank = identity.rank;
@@ -144,11 +142,8 @@ Joined JoinBackend(std::string_view type, StoreOptions options) {
   // A lone worker's store meets nobody, so only one rank may make it without shifting the names.
   const bool meets_others = identity.world_size > 1;
   if (meets_others && options.name.empty()) options.name = NextStoreName(identity);
-  Joined joined{choice.backend, identity.rank, identity.world_size, factory(options)};
+  Joined joined{backend, identity.rank, identity.world_size, factory(options)};
   if (meets_others) CountStore(identity);
-  if (!choice.reason.empty() && identity.rank == 0) {
-    Log().info("auto chose {}: {}", Quote(choice.backend), choice.reason);
-  }
   return joined;
 }
 

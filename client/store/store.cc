@@ -14,6 +14,7 @@
 #include "common/core/error.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
+#include "common/memory/report.h"
 
 namespace gradkv {
 namespace {
@@ -123,9 +124,10 @@ class Store::Impl {
     RequireAgreement(backend(), "barrier", {});
   }
 
-  std::vector<MemoryUsage> Memory() const {
+  // For calls that only look, which a closed store still answers.
+  Backend& open_or_closed() const {
     RefuseForkedChild(owner_);
-    return joined_.backend->Memory();
+    return *joined_.backend;
   }
 
   // It takes no turn, so that it can end another thread's wait, or run in a signal handler.
@@ -224,7 +226,10 @@ int Store::rank() const { return impl().joined().rank; }
 
 int Store::num_workers() const { return impl().joined().world_size; }
 
-std::string Store::type() const { return impl().joined().type; }
+std::string Store::type() const {
+  const std::string delegate = impl().joined().backend->Delegate();
+  return delegate.empty() ? impl().joined().type : delegate;
+}
 
 // NOLINTBEGIN(*-unnecessary-value-param): every call takes its entries alike, free to keep them.
 void Store::Init(std::vector<Entry> entries) { impl().Init(entries); }
@@ -280,12 +285,25 @@ Handle Store::PushPullAsync(std::vector<Entry> entries, CallOptions options) {
 
 void Store::Barrier() { impl().Barrier(); }
 
-Tensor Store::Empty(const Shape& shape, DType dtype) {
+Tensor Store::Empty(const Shape& shape, DType dtype, std::string_view place) {
   CheckShape(dtype, shape);
-  return impl().backend().Empty(shape, dtype);
+  return impl().backend().Empty(shape, dtype, place);
 }
 
-std::vector<MemoryUsage> Store::Memory() const { return impl().Memory(); }
+std::vector<MemoryUsage> Store::Memory() const { return impl().open_or_closed().Memory(); }
+
+std::string Store::MemoryReport() const {
+  std::vector<std::vector<MemoryUsage>> by_rank = impl().open_or_closed().MemoryByRank();
+  if (by_rank.empty()) {
+    by_rank.resize(static_cast<std::size_t>(num_workers()));
+    by_rank[rank()] = Memory();
+  }
+  return FormatMemoryReport(by_rank);
+}
+
+std::size_t Store::Trim() { return impl().backend().Trim(); }
+
+void Store::ResetPeak() { impl().backend().ResetPeak(); }
 
 void Store::Close() {
   if (impl_) impl_->Close();

@@ -34,8 +34,11 @@ class Recorder final : public Backend {
     }
     return std::make_shared<Finished>();
   }
-  Tensor Empty(const Shape& shape, DType dtype) override { return HostTensor(shape, dtype); }
+  Tensor Empty(const Shape& shape, DType dtype, std::string_view /*place*/) override {
+    return HostTensor(shape, dtype);
+  }
   std::vector<MemoryUsage> Memory() override { return {}; }
+  void ResetPeak() override {}
   void Close() override { Calls().emplace_back("close"); }
 
  private:

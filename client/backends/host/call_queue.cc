@@ -21,9 +21,7 @@ void CallQueue::AddLanes(std::size_t count) {
   lanes_.resize(lanes_.size() + count);
 }
 
-std::shared_ptr<Call> CallQueue::Add(Request request,
-                                     std::vector<std::shared_ptr<Buffer>> staging) {
-  staging.resize(request.transfers.size());
+std::shared_ptr<Call> CallQueue::Add(Request request, Attachments attachments) {
   auto call = std::make_shared<Call>();
   call->kind = request.kind;
   call->options = request.options;
@@ -41,7 +39,7 @@ std::shared_ptr<Call> CallQueue::Add(Request request,
     call->bytes += (transfer.outs.empty() ? transfer.gradients : transfer.outs).front().bytes();
     call->keys.push_back(transfer.key);
     Operation& operation = lane.operations.emplace_back(Operation{
-        std::move(transfer), lane.pushes, call, std::move(staging[call->keys.size() - 1])});
+        std::move(transfer), lane.pushes, call, std::move(attachments[call->keys.size() - 1])});
     if (lane.operations.size() == 1) {
       opened_.push_back(&operation);
     } else {
@@ -96,7 +94,7 @@ std::vector<CallQueue::OpenRound> CallQueue::OpenRounds(const std::vector<KeyId>
   std::vector<OpenRound> rounds;
   for (const KeyId key : keys) {
     const std::list<Operation>& lane = lanes_[key].operations;
-    if (!lane.empty() && lane.front().call->pushes() && lane.front().call->sequence <= sequence) {
+    if (!lane.empty() && lane.front().call->sequence <= sequence) {
       rounds.push_back({key, lane.front().round});
     }
   }

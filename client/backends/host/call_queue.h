@@ -11,7 +11,6 @@
 #include <optional>
 #include <vector>
 
-#include "common/memory/pool.h"
 #include "gradkv/backend.h"
 
 namespace gradkv {
@@ -32,12 +31,20 @@ struct Call {
   bool pushes() const { return kind != Request::Kind::kPull; }
 };
 
+// What a backend keeps with an operation, such as copies of its tensors.
+class Attachment {
+ public:
+  virtual ~Attachment() = default;
+};
+
+using Attachments = std::vector<std::unique_ptr<Attachment>>;
+
 // One key's part in a call.
 struct Operation {
   Transfer transfer;
   std::uint64_t round = 0;  // The one that it pushes to, or that it pulls.
   std::shared_ptr<Call> call;
-  std::shared_ptr<Buffer> staging;  // A push's copies, or room for a backend to make some.
+  std::unique_ptr<Attachment> attachment;
 };
 
 // Orders a worker's calls. Each key has a *lane*, in which one operation is open and the others
@@ -52,8 +59,8 @@ class CallQueue {
 
   void AddLanes(std::size_t count);
 
-  // `staging` has one entry for each transfer, or none.
-  std::shared_ptr<Call> Add(Request request, std::vector<std::shared_ptr<Buffer>> staging);
+  // `attachments` has one entry for each transfer.
+  std::shared_ptr<Call> Add(Request request, Attachments attachments);
 
   // False if the request would have to wait behind others, and too much does already.
   bool HasRoomFor(const Request& request) const;
@@ -64,7 +71,7 @@ class CallQueue {
   std::vector<Operation*> TakeOpened();
   void Finish(const Operation& operation);
 
-  // The rounds that the first operations of these lanes wait for, if pushed up to call `sequence`.
+  // The rounds that the first operations of these lanes wait for, up to call `sequence`.
   std::vector<OpenRound> OpenRounds(const std::vector<KeyId>& keys, std::uint64_t sequence) const;
   std::vector<KeyId> BusyKeys() const;
 

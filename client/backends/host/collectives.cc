@@ -1,10 +1,8 @@
 #include "client/backends/host/collectives.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "common/core/error.h"
-#include "common/core/tensor.h"
 
 namespace gradkv {
 namespace {
@@ -12,26 +10,21 @@ namespace {
 // Small enough to stay in cache between its writer and its readers.
 constexpr std::size_t kWindowBytes = std::size_t{256} << 10;
 
-// The bytes [offset, offset + size) of an entry's tensors.
-struct Part {
-  const Entry* entry;
-  std::size_t offset;
-  std::size_t size;
-};
+using Part = Collectives::Part;
 
-// Cuts the entries into windows, so that many small tensors cost one meeting.
-std::vector<std::vector<Part>> Windows(std::span<const Entry> entries) {
+// Cuts the blocks into windows, so that many small tensors cost one meeting.
+std::vector<std::vector<Part>> Windows(std::span<const std::size_t> sizes) {
   std::vector<std::vector<Part>> windows;
   std::size_t room = 0;
-  for (const Entry& entry : entries) {
-    const std::size_t bytes = entry.value.front().bytes();
+  for (std::size_t block = 0; block < sizes.size(); ++block) {
+    const std::size_t bytes = sizes[block];
     for (std::size_t offset = 0; offset < bytes;) {
       if (room == 0) {
         windows.emplace_back();
         room = kWindowBytes;
       }
       const std::size_t size = std::min(room, bytes - offset);
-      windows.back().push_back({&entry, offset, size});
+      windows.back().push_back({block, offset, size});
       offset += size;
       room -= size;
     }
@@ -76,6 +69,7 @@ std::vector<std::string> Collectives::AllGather(std::string_view call, std::stri
 
 std::vector<std::string> Collectives::Agree(std::string_view call,
                                             const std::function<std::string()>& attempt) {
+  if (session_.group().size() == 1) return {attempt()};
   std::string verdict;  // An error's code or zero, then its message or the result.
   try {
     verdict = '\0' + attempt();
@@ -94,23 +88,25 @@ std::vector<std::string> Collectives::Agree(std::string_view call,
   return verdicts;
 }
 
-void Collectives::Broadcast(std::span<const Entry> entries) {
+void Collectives::Broadcast(std::string_view call, std::span<const std::size_t> sizes,
+                            const std::function<void(const Part&, void*)>& read,
+                            const std::function<void(const Part&, const void*)>& write) try {
   const Group& group = session_.group();
   std::string window;
-  for (const std::vector<Part>& parts : Windows(entries)) {
+  for (const std::vector<Part>& parts : Windows(sizes)) {
     window.clear();
-    for (const Part& part : parts) {
-      const auto* const value = static_cast<const char*>(part.entry->value.front().data);
-      if (group.rank() == 0) window.append(value + part.offset, part.size);
+    for (std::size_t i = 0; group.rank() == 0 && i < parts.size(); ++i) {
+      window.resize(window.size() + parts[i].size);
+      read(parts[i], window.data() + window.size() - parts[i].size);
     }
-    const char* next = group.Read(0, Meet("broadcast", window)).data();
+    const char* next = group.Read(0, Meet(call, window)).data();
     for (const Part& part : parts) {
-      for (const TensorView& out : part.entry->out) {
-        std::memcpy(Advance(out.data, part.offset), next, part.size);
-      }
+      write(part, next);
       next += part.size;
     }
   }
+} catch (const Error& error) {
+  session_.Fail(error);  // The others are in the middle of it.
 }
 
 }  // namespace gradkv

@@ -24,7 +24,16 @@ class Collectives {
   std::vector<std::string> Agree(std::string_view call,
                                  const std::function<std::string()>& attempt);
 
-  void Broadcast(std::span<const Entry> entries);
+  // Sends blocks of these sizes from rank 0 to all, part by part. Rank 0 calls `read` to fill the
+  // window with a part, and every worker then calls `write` to take it.
+  struct Part {
+    std::size_t block;
+    std::size_t offset;
+    std::size_t size;
+  };
+  void Broadcast(std::string_view call, std::span<const std::size_t> sizes,
+                 const std::function<void(const Part&, void* window)>& read,
+                 const std::function<void(const Part&, const void* window)>& write);
 
  private:
   // Afterwards the group has every worker's message under the number that this returns.

@@ -17,9 +17,18 @@
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/fixed_text.h"
+#include "common/core/limits.h"
 #include "common/core/log.h"
 
 namespace gradkv {
+namespace {
+
+constexpr std::array kUsageFields = {
+    &MemoryUsage::weights, &MemoryUsage::gradients, &MemoryUsage::optimizer_state,
+    &MemoryUsage::staging, &MemoryUsage::cached,    &MemoryUsage::total,
+    &MemoryUsage::peak};
+
+}  // namespace
 
 // All zeros is the first state of both.
 struct alignas(64) Group::Control {
@@ -35,6 +44,11 @@ struct alignas(64) Group::Seat {
     std::size_t capacity;
   };
 
+  struct Place {
+    FixedText<16> name;
+    std::array<std::atomic<std::size_t>, kUsageFields.size()> bytes;
+  };
+
   std::atomic<std::uint32_t> bell;
   std::atomic<std::uint32_t> sleepers;
   std::atomic<bool> left;
@@ -44,6 +58,9 @@ struct alignas(64) Group::Seat {
 
   std::atomic<std::uint64_t> stuck_at;  // One more than the bell at which it was last stuck.
   FixedText<512> waits_for;
+
+  std::atomic<std::size_t> num_places;
+  std::array<Place, kMaxDevices> places;
 
   ErrorCode failure_code;
   FixedText<4096> failure;
@@ -159,6 +176,29 @@ std::optional<std::string> Group::DeclareStuck(std::uint32_t bell, std::string_v
                           ranks.size() == 1 ? "waits" : "wait", wait);
   }
   return report;
+}
+
+void Group::ShareUsage(Pool& pool) {
+  Seat& seat = seats_[rank_];
+  Seat::Place& place = seat.places.at(seat.num_places);
+  place.name = {pool.Usage().place};
+  // The pool may outlive the group, so it holds on to the memory that it writes to.
+  pool.OnChange([&place, memory = heap()](const MemoryUsage& usage) {
+    for (std::size_t i = 0; i < kUsageFields.size(); ++i) {
+      place.bytes[i].store(usage.*kUsageFields[i], std::memory_order_relaxed);
+    }
+  });
+  ++seat.num_places;
+}
+
+std::vector<MemoryUsage> Group::UsageOf(int rank) const {
+  const Seat& seat = seats_[rank];
+  std::vector<MemoryUsage> places;
+  for (const Seat::Place& place : std::span(seat.places).first(seat.num_places)) {
+    MemoryUsage& usage = places.emplace_back(MemoryUsage{.place = std::string(place.name.view())});
+    for (std::size_t i = 0; i < kUsageFields.size(); ++i) usage.*kUsageFields[i] = place.bytes[i];
+  }
+  return places;
 }
 
 void Group::Leave() {

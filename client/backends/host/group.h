@@ -48,6 +48,10 @@ class Group {
   // then stuck, returns who waits for what.
   std::optional<std::string> DeclareStuck(std::uint32_t bell, std::string_view waits_for);
 
+  // Keeps the pool's usage where the others can read it, as this worker's next place.
+  void ShareUsage(Pool& pool);
+  std::vector<MemoryUsage> UsageOf(int rank) const;
+
   // Says goodbye, so that the others do not take this worker's exit for a death.
   void Leave();
   std::vector<int> Departed() const;  // In order.

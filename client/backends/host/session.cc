@@ -18,18 +18,25 @@ constexpr std::uint64_t kAnyCall = std::numeric_limits<std::uint64_t>::max();
 // Peers in step arrive within microseconds of each other, which is less than a sleep costs.
 constexpr std::chrono::microseconds kSpin{50};
 
-// The thread that has the exchange may only be pausing it, and then rings no bell.
-constexpr std::chrono::milliseconds kRetry{1};
+// Most GPU work ends within this, and a sleep would add a tenth of a millisecond to it.
+constexpr std::chrono::milliseconds kBusySpin{2};
+
+// How often to look at what rings no bell: a GPU, or a thread that is pausing the exchange.
+constexpr std::chrono::microseconds kPoll{50};
+
+std::chrono::nanoseconds NapAfter(Exchange::Outcome outcome) {
+  if (outcome == Exchange::Outcome::kIdle) return kWaitTick;
+  return kPoll;
+}
 
 std::string DescribeFirst(const std::vector<Stall>& stalls) {
   const auto stall =
       std::ranges::find_if(stalls, [](const Stall& s) { return !s.missing.empty(); });
-  return stall == stalls.end() ? "its own work" : stall->Describe();
+  return stall == stalls.end() ? "its own work"
+                               : fmt::format("{} in {}", NameRanks(stall->missing), stall->what);
 }
 
 }  // namespace
-
-std::string Stall::Describe() const { return fmt::format("{} in {}", NameRanks(missing), what); }
 
 class Session::PendingCall final : public Pending {
  public:
@@ -55,6 +62,12 @@ class Session::PendingCall final : public Pending {
 
 Session::Session(const StoreOptions& options, std::string_view backend)
     : options_(options), group_(options, backend) {}
+
+void Session::Attach(Exchange& exchange) {
+  exchange_ = &exchange;
+  serves_peers_ = exchange.ServesPeers();
+  HandOver();
+}
 
 void Session::Enter() {
   if (closing_) throw StoreClosed();
@@ -89,9 +102,8 @@ void Session::MakeRoomFor(const Request& request) {
   Wait({[&] { return queue_.HasRoomFor(request); }, [&] { return Explain(keys, kAnyCall); }});
 }
 
-std::shared_ptr<Pending> Session::Submit(Request request,
-                                         std::vector<std::shared_ptr<Buffer>> staging) {
-  std::shared_ptr<Call> call = queue_.Add(std::move(request), std::move(staging));
+std::shared_ptr<Pending> Session::Submit(Request request, Attachments attachments) {
+  std::shared_ptr<Call> call = queue_.Add(std::move(request), std::move(attachments));
   if (call->kind == Request::Kind::kPush || call->kind == Request::Kind::kPushPullAsync) HandOver();
   return std::make_shared<PendingCall>(weak_from_this(), std::move(call));
 }
@@ -100,7 +112,7 @@ std::shared_ptr<Pending> Session::Submit(Request request,
 void Session::HandOver() {
   group_.Ring(group_.rank());
   const std::scoped_lock lock(mu_);
-  if (waiters_ > 0 || queue_.Empty() || closing_) return;
+  if (waiters_ > 0 || !HasWork() || closing_) return;
   if (!background_.joinable()) {
     background_ = std::jthread([this](const std::stop_token& stop) { DriveInBackground(stop); });
   }
@@ -108,29 +120,29 @@ void Session::HandOver() {
 }
 
 void Session::DriveInBackground(const std::stop_token& stop) {
-  const auto needed = [this] { return waiters_ == 0 && !queue_.Empty() && !group_.failed(); };
+  const auto needed = [this] { return waiters_ == 0 && HasWork() && !group_.failed(); };
   while (true) {
     if (std::unique_lock lock(mu_); !unattended_.wait(lock, stop, needed)) return;
     const std::uint32_t bell = group_.bell();
     if (stop.stop_requested()) return;
-    const Drive drive = DriveOnce();
-    if (drive != Drive::kWorked) group_.Sleep(bell, drive == Drive::kIdle ? kWaitTick : kRetry);
+    const Outcome outcome = DriveOnce();
+    if (outcome != Outcome::kWorked) group_.Sleep(bell, NapAfter(outcome));
   }
 }
 
-Session::Drive Session::DriveOnce() {
+Exchange::Outcome Session::DriveOnce() {
   const std::unique_lock lock(drive_mu_, std::try_to_lock);
-  if (!lock) return Drive::kTaken;
-  if (closed_ || group_.failed() || queue_.Empty()) return Drive::kIdle;
+  if (!lock) return Outcome::kBusy;
+  if (closed_ || group_.failed() || !HasWork()) return Outcome::kIdle;
   try {
-    if (!exchange_->Progress()) return Drive::kIdle;
+    if (const Outcome outcome = exchange_->Progress(); outcome != Outcome::kWorked) return outcome;
   } catch (const Error& error) {
     group_.Fail(error);
   } catch (const std::exception& error) {
     group_.Fail(MakeError(ErrorCode::kInternal, "rank {}: {}.", group_.rank(), error.what()));
   }
   group_.Ring(group_.rank());  // Another thread may be waiting for what was done.
-  return Drive::kWorked;
+  return Outcome::kWorked;
 }
 
 Session::Goal Session::CallGoal(const Call& call) {
@@ -185,19 +197,24 @@ void Session::WaitUntil(const Goal& goal) {
     if (failed) ThrowFailure();
     if (closed_) throw StoreClosed();
 
-    const Drive drive = DriveOnce();
+    Outcome outcome = DriveOnce();
+    if (goal.polled && outcome == Outcome::kIdle) outcome = Outcome::kBusy;
     const bool tick = patience.Tick();
     if (tick) CheckPatience(goal, patience);
-    if (drive == Drive::kWorked) continue;
+    if (outcome == Outcome::kWorked) continue;
 
     CheckDepartures(goal);
-    if (tick && drive == Drive::kIdle && Clock::now() - active >= kDeadlockAfter) {
+    if (tick && outcome == Outcome::kIdle && Clock::now() - active >= kDeadlockAfter) {
       CheckDeadlock(goal, bell);
+    }
+    if (outcome == Outcome::kBusy && Clock::now() - active < kBusySpin) {
+      std::this_thread::yield();
+      continue;
     }
     for (const auto until = Clock::now() + kSpin; group_.bell() == bell && Clock::now() < until;) {
       std::this_thread::yield();
     }
-    if (group_.bell() == bell) group_.Sleep(bell, drive == Drive::kIdle ? kWaitTick : kRetry);
+    if (group_.bell() == bell) group_.Sleep(bell, NapAfter(outcome));
     if (group_.bell() != bell) active = Clock::now();
   }
 }
@@ -259,7 +276,7 @@ bool Session::HasLetGo(const Call& call) {
     group_.Fail(TimedOut(goal));
   }
   if (!group_.failed()) return goal.reached();
-  const std::scoped_lock lock(drive_mu_);
+  Halt();
   return true;
 }
 
@@ -268,10 +285,28 @@ void Session::Fail(const Error& cause) {
   ThrowFailure();
 }
 
+// Afterwards whoever was driving has let go of the tensors, and nobody will start again.
+void Session::Halt() {
+  const std::scoped_lock lock(drive_mu_);
+  if (exchange_ != nullptr && !closed_) exchange_->Halt();
+}
+
 void Session::ThrowFailure() {
   reported_ = true;
-  const std::scoped_lock lock(drive_mu_);  // Whoever was driving has let go, and none will start.
+  Halt();
   throw group_.failure();
+}
+
+// No push is at stake any more, so a failure here is the other workers' to report.
+void Session::SayGoodbye() {
+  if (!serves_peers_ || group_.failed()) return;
+  exchange_->BeginLeaving();
+  try {
+    Wait({[this] { return exchange_->MayLeave(); },
+          [this] { return std::vector{exchange_->ExplainLeaving()}; }});
+  } catch (const Error& error) {
+    Log().debug("while closing: {}", error.what());
+  }
 }
 
 void Session::Close() {
@@ -284,6 +319,7 @@ void Session::Close() {
   } catch (const Error& error) {
     lost = error;
   }
+  SayGoodbye();
 
   std::jthread background;
   {
@@ -293,6 +329,7 @@ void Session::Close() {
   background.request_stop();
   group_.Ring(group_.rank());
   background = {};
+  if (group_.failed()) Halt();
   {
     const std::scoped_lock lock(drive_mu_);
     closed_ = true;

@@ -13,42 +13,24 @@
 #include <vector>
 
 #include "client/backends/host/call_queue.h"
+#include "client/backends/host/exchange.h"
 #include "client/backends/host/group.h"
 #include "common/core/patience.h"
 #include "gradkv/backend.h"
 
 namespace gradkv {
 
-// Why something has not happened yet.
-struct Stall {
-  std::string what;  // `round 7 of "w"`, or "barrier".
-  std::vector<int> missing;
-
-  std::string Describe() const;  // `rank 2 in round 7 of "w"`.
-};
-
-// The part of a backend that moves open operations along. One thread at a time calls it.
-class Exchange {
- public:
-  virtual ~Exchange() = default;
-
-  // Does a few milliseconds of whatever can be done, and never waits for another worker. Returns
-  // false if there was nothing. An exception fails the store.
-  virtual bool Progress() = 0;
-
-  virtual Stall Explain(KeyId key, std::uint64_t round) = 0;
-};
-
 // All the waiting of one worker: deadlines, Ctrl-C, departures and deadlock, in one place.
 //
 // A thread that waits also *drives* the exchange, so a blocking call needs no hand-over between
-// threads. A background thread drives only while calls are open and nobody waits.
+// threads. A background thread drives only while there is work and nobody waits.
 class Session : public std::enable_shared_from_this<Session> {
  public:
   // Something to wait for. `stalls` is asked only when it has to be explained.
   struct Goal {
     std::function<bool()> reached;
     std::function<std::vector<Stall>()> stalls;
+    bool polled = false;  // No bell rings when it is reached.
   };
 
   // Collective.
@@ -58,7 +40,7 @@ class Session : public std::enable_shared_from_this<Session> {
   CallQueue& queue() { return queue_; }
 
   // `exchange` must live until Close returns.
-  void Attach(Exchange& exchange) { exchange_ = &exchange; }
+  void Attach(Exchange& exchange);
 
   // Starts every call. Throws if the store has failed or is closed.
   void Enter();
@@ -68,7 +50,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   // Waits, or refuses, while too much is queued behind the request's keys.
   void MakeRoomFor(const Request& request);
-  std::shared_ptr<Pending> Submit(Request request, std::vector<std::shared_ptr<Buffer>> staging);
+  std::shared_ptr<Pending> Submit(Request request, Attachments attachments);
 
   void Wait(const Goal& goal);
   void Drain(const std::vector<KeyId>& keys);
@@ -81,9 +63,10 @@ class Session : public std::enable_shared_from_this<Session> {
 
  private:
   class PendingCall;
-  enum class Drive : std::uint8_t { kWorked, kIdle, kTaken };
+  using Outcome = Exchange::Outcome;
 
-  Drive DriveOnce();
+  Outcome DriveOnce();
+  bool HasWork() const { return serves_peers_ || !queue_.Empty(); }
   void DriveInBackground(const std::stop_token& stop);
   void HandOver();
 
@@ -95,13 +78,16 @@ class Session : public std::enable_shared_from_this<Session> {
   void CheckDeadlock(const Goal& goal, std::uint32_t bell);
   Error TimedOut(const Goal& goal) const;
   bool HasLetGo(const Call& call);
+  void Halt();
   [[noreturn]] void ThrowFailure();
+  void SayGoodbye();
 
   const StoreOptions options_;
   Group group_;
   CallQueue queue_;
   std::atomic<bool> closing_ = false;
   std::atomic<bool> closed_ = false;
+  std::atomic<bool> serves_peers_ = false;
   std::atomic<bool> reported_ = false;  // A call has thrown the store's failure.
 
   std::mutex drive_mu_;  // Held while the exchange touches tensors; never while waiting.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <string_view>
 
 #include "gradkv/backend.h"
 
@@ -8,5 +9,8 @@ namespace gradkv {
 
 // `local`: the workers of one host own the shards, and sum on the CPU over shared memory.
 std::shared_ptr<Backend> MakeLocalBackend(const StoreOptions& options);
+
+// The same, but it meets only workers that give the same `type`.
+std::shared_ptr<Backend> MakeLocalBackendAs(std::string_view type, const StoreOptions& options);
 
 }  // namespace gradkv

@@ -1,6 +1,7 @@
 #include "client/backends/local/local_exchange.h"
 
 #include <algorithm>
+#include <span>
 
 #include "common/core/tensor.h"
 #include "common/engine/round.h"
@@ -11,6 +12,14 @@ namespace {
 // A call this large has pushed its first outs out of the cache before it returns.
 constexpr std::size_t kStreamFromBytes = std::size_t{16} << 20;
 
+Staging& StagingOf(const Operation& operation) {
+  return static_cast<Staging&>(*operation.attachment);
+}
+
+bool Skipped(const Operation& operation, const LocalKey& key) {
+  return operation.call->pushes() && key.tally().skipped_round == operation.round;
+}
+
 }  // namespace
 
 LocalExchange::LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey>& keys)
@@ -20,22 +29,23 @@ LocalExchange::LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey
       keys_(keys),
       batch_(ThreadsPerWorker(group.size())) {}
 
-bool LocalExchange::Progress() {
+Exchange::Outcome LocalExchange::Progress() {
   Admit();
+  copying_ = false;
   prepared_.clear();
   for (Open& open : open_) {
     if (batch_.Full()) break;
     if (Prepare(open)) prepared_.push_back(&open);
   }
-  if (prepared_.empty()) return false;
+  if (prepared_.empty()) return copying_ ? Outcome::kBusy : Outcome::kIdle;
   batch_.Run();
-  if (group_.failed()) return true;  // Its tensors may have changed under the batch.
+  if (group_.failed()) return Outcome::kWorked;  // Its tensors may have changed under the batch.
 
   bool awaited = false;
   for (Open* const open : prepared_) awaited |= Announce(*open);
   if (awaited) group_.RingAll();
   std::erase_if(open_, [](const Open& open) { return open.next == Step::kDone; });
-  return true;
+  return Outcome::kWorked;
 }
 
 void LocalExchange::Admit() {
@@ -47,18 +57,50 @@ void LocalExchange::Admit() {
     return GoesBefore(*a.operation, *b.operation);
   };
   std::stable_sort(open_.begin() + before, open_.end(), order);
+  for (const Open& open : std::span(open_).subspan(before)) {
+    Staging& staging = StagingOf(*open.operation);
+    StartCopies(staging, staging.downloads, &Streams::down);
+  }
   std::inplace_merge(open_.begin(), open_.begin() + before, open_.end(), order);
+}
+
+void LocalExchange::StartCopies(Staging& staging, const std::vector<Staging::Copy>& copies,
+                                std::unique_ptr<Stream> Streams::* direction) {
+  for (const auto& [gpu, to, from, bytes] : copies) {
+    std::unique_ptr<Stream>& stream = streams_[gpu].*direction;
+    if (!stream) stream = gpu->NewStream();
+    staging.fence->Order(gpu, *stream);
+    stream->Copy(to, from, bytes);
+    staging.copying.push_back(stream->Record());
+  }
+}
+
+bool LocalExchange::StillCopying(const Operation& operation) {
+  std::vector<std::shared_ptr<Event>>& events = StagingOf(operation).copying;
+  while (!events.empty() && events.back()->Done()) events.pop_back();
+  copying_ |= !events.empty();
+  return !events.empty();
+}
+
+void LocalExchange::Halt() noexcept {
+  std::vector<Stream*> streams;
+  for (const auto& [gpu, pair] : streams_) {
+    if (pair.down) streams.push_back(pair.down.get());
+    if (pair.up) streams.push_back(pair.up.get());
+  }
+  Quiesce(streams);
 }
 
 bool LocalExchange::Prepare(const Open& open) {
   const Operation& operation = *open.operation;
+  if (StillCopying(operation)) return false;
   LocalKey& key = keys_[operation.transfer.key];
   if (open.next == Step::kPost) {
     PreparePost(operation, key);
   } else if (open.next == Step::kApply) {
     if (key.tally().arrivals < operation.round * group_.size()) return false;
     PrepareApply(operation, key);
-  } else {
+  } else if (open.next == Step::kCollect) {
     if (key.tally().slices < operation.round * key.parts.size()) return false;
     PrepareCollect(operation, key);
   }
@@ -79,6 +121,12 @@ bool LocalExchange::Announce(Open& open) {
     post.applied_round = operation.round;
     return ++key.tally().slices == operation.round * key.parts.size();
   }
+  Staging& staging = StagingOf(operation);
+  if (open.next == Step::kCollect && !staging.uploads.empty() && !Skipped(operation, key)) {
+    open.next = Step::kFinish;
+    StartCopies(staging, staging.uploads, &Streams::up);
+    return false;
+  }
   open.next = Step::kDone;
   queue_.Finish(operation);
   return false;
@@ -98,7 +146,7 @@ void LocalExchange::PreparePost(const Operation& operation, const LocalKey& key)
     void* const gradient = operation.transfer.gradients[i].data;
     post.gradients[i] = {.data = heap_.Locate(gradient, key.bytes), .gap = 0};
     if (post.gradients[i].data != 0) continue;
-    std::byte* const staged = operation.staging->data() + staging_used;
+    std::byte* const staged = StagingOf(operation).host->data() + staging_used;
     staging_used += staged_bytes;
     batch_.AddCopy(staged, gradient, key.own.offset);
     batch_.AddCopy(staged + key.own.offset, Advance(gradient, after_own), key.bytes - after_own);
@@ -153,7 +201,7 @@ void LocalExchange::AddPeerTensors(int rank, const LocalKey& key) {
 
 void LocalExchange::PrepareCollect(const Operation& operation, const LocalKey& key) {
   const bool pushed = operation.call->pushes();
-  if (pushed && key.tally().skipped_round == operation.round) return;
+  if (Skipped(operation, key)) return;
   for (const TensorView& out : operation.transfer.outs) {
     if (pushed && heap_.Locate(out.data, key.bytes) != 0) continue;
     for (const LocalKey::Part& part : key.parts) {

@@ -2,10 +2,13 @@
 
 #include <cstdint>
 #include <deque>
+#include <map>
+#include <memory>
 #include <vector>
 
-#include "client/backends/host/session.h"
-#include "client/backends/local/local_key.h"
+#include "client/backends/host/exchange.h"
+#include "client/backends/host/group.h"
+#include "client/backends/local/stager.h"
 #include "common/kernels/cpu/batch.h"
 
 namespace gradkv {
@@ -19,22 +22,34 @@ namespace gradkv {
 //   collect  Once all owners have applied: copy their slices to this worker's private outs.
 //
 // With tensors from Store::Empty nothing is copied, and the pass is all the work there is.
+//
+// Tensors on GPUs add a download before and an upload after. Each direction has a stream of its
+// own, so while the CPU applies one key, later ones come down and earlier ones go up.
 class LocalExchange final : public Exchange {
  public:
   LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey>& keys);
 
-  bool Progress() override;
+  Outcome Progress() override;
   Stall Explain(KeyId key, std::uint64_t round) override;
+  void Halt() noexcept override;
 
  private:
-  enum class Step : std::uint8_t { kPost, kApply, kCollect, kDone };
+  enum class Step : std::uint8_t { kPost, kApply, kCollect, kFinish, kDone };
 
   struct Open {
     Operation* operation;
     Step next;
   };
 
+  struct Streams {
+    std::unique_ptr<Stream> down;
+    std::unique_ptr<Stream> up;
+  };
+
   void Admit();
+  void StartCopies(Staging& staging, const std::vector<Staging::Copy>& copies,
+                   std::unique_ptr<Stream> Streams::* direction);
+  bool StillCopying(const Operation& operation);
 
   // Adds the step's work to the batch if it can be done. Once the batch has run, Announce tells
   // the others, and returns true if they have been waiting for just that.
@@ -52,6 +67,9 @@ class LocalExchange final : public Exchange {
   std::deque<LocalKey>& keys_;
   CpuBatch batch_;
   std::vector<Open> open_;  // In the order of service.
+
+  std::map<Gpu*, Streams> streams_;
+  bool copying_ = false;  // The last look found a GPU at work.
 
   // Scratch, kept so that a step allocates nothing.
   std::vector<Open*> prepared_;

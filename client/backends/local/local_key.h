@@ -6,17 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "client/backends/host/board.h"
 #include "client/backends/local/post.h"
 #include "common/engine/partition.h"
 #include "common/engine/shard.h"
 
 namespace gradkv {
-
-// The posts of the keys that one Init made: an array from each worker.
-struct PostBoard {
-  Buffer own;
-  std::vector<Post*> by_rank;
-};
 
 // What one worker knows about a key.
 struct LocalKey {
@@ -34,10 +29,10 @@ struct LocalKey {
   Part own;  // Empty without a shard.
   std::optional<Shard> shard;
 
-  std::shared_ptr<PostBoard> board;
+  std::shared_ptr<Board<Post>> board;
   std::size_t index = 0;
 
-  Post& post(int rank) const { return board->by_rank[rank][index]; }
+  Post& post(int rank) const { return board->at(rank, index); }
   Tally& tally() const { return post(0).tally; }
 };
 

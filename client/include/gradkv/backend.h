@@ -24,6 +24,7 @@ struct NewKey {
   std::string name;
   TensorView value;  // Its contents count on rank 0 only.
   Optimizer optimizer;
+  std::vector<Device> devices;  // Of all the values that this worker gave.
 };
 
 // One key's part in a request. A key appears at most once in a request.
@@ -70,9 +71,19 @@ class Backend {
   // Requests take effect on each key in the order of their submission.
   virtual std::shared_ptr<Pending> Submit(Request request) = 0;
 
-  virtual Tensor Empty(const Shape& shape, DType dtype) = 0;
+  virtual Tensor Empty(const Shape& shape, DType dtype, std::string_view place) = 0;
   virtual std::vector<MemoryUsage> Memory() = 0;
+  virtual void ResetPeak() = 0;
   virtual void Close() = 0;
+
+  // Frees what is cached, and returns its bytes.
+  virtual std::size_t Trim() { return 0; }
+
+  // Every worker's Memory, without waiting for any. Empty if it cannot know the others'.
+  virtual std::vector<std::vector<MemoryUsage>> MemoryByRank() { return {}; }
+
+  // For a backend that stands in for others: the name of the one in use.
+  virtual std::string Delegate() { return {}; }
 };
 
 // The options arrive with rank, world_size and, for several workers, job and name filled in.

@@ -76,8 +76,12 @@ struct StoreOptions {
   // The most bytes that this worker's store may hold in any one place.
   std::optional<std::size_t> memory_limit = {};
 
-  // A backend refuses those of these four that it has no use for.
+  // The GPUs that this worker drives, as "cuda:0". No other gets a context. For "device" the
+  // default is all of them for a lone worker, and otherwise the one that has the worker's rank.
+  // Experimental: "emu:0" is an emulated device, whose tensors are host tensors.
   std::vector<std::string> devices = {};
+
+  // A backend refuses those of these three that it has no use for.
   std::vector<std::string> servers = {};  // "host:port"; defaults to GRADKV_SERVERS.
   std::string mode = "sync";
   std::string compression = {};
@@ -127,7 +131,8 @@ class Handle {
 // Calls marked collective must be made by every worker, in the same order.
 class Store {
  public:
-  // Collective. `type` is "local", "auto", one of MXNet's spellings, or a registered backend.
+  // Collective. `type` is "local", "device", "auto", one of MXNet's spellings, or a registered
+  // backend.
   static Store Create(std::string_view type, const StoreOptions& options = {});
 
   Store(Store&& other) noexcept;
@@ -136,7 +141,9 @@ class Store {
 
   int rank() const;
   int num_workers() const;
-  std::string type() const;  // The backend's own name, whichever spelling chose it.
+
+  // The backend's own name, whichever spelling chose it. "auto" may change it at the first Init.
+  std::string type() const;
 
   // Collective. Makes each key from a copy of rank 0's `value`, which fixes its shape and dtype.
   void Init(std::vector<Entry> entries);
@@ -172,10 +179,21 @@ class Store {
   // Collective. Returns once every worker has called it.
   void Barrier();
 
-  // Uninitialised memory that PushPull reads and writes in place, in whole or in part.
-  Tensor Empty(const Shape& shape, DType dtype = DType::kFloat32);
+  // Uninitialised memory that PushPull reads and writes in place, in whole or in part. `place` is
+  // one that Memory lists; by default the first.
+  Tensor Empty(const Shape& shape, DType dtype = DType::kFloat32, std::string_view place = {});
 
+  // This worker's bytes in each place where it keeps shards.
   std::vector<MemoryUsage> Memory() const;
+
+  // A table of every worker's places, and how uneven they are. For people; not collective.
+  std::string MemoryReport() const;
+
+  // Gives the idle cached memory back to the GPU, and returns its bytes.
+  std::size_t Trim();
+
+  // Starts each place's `peak` again from its `total`.
+  void ResetPeak();
 
   // Finishes this worker's pushes, then leaves. The others can still pull what was finished.
   // Throws only if a push could not finish and no earlier call has said why. May be repeated.

@@ -62,6 +62,17 @@ std::vector<std::string> ToTexts(nb::handle object, std::string_view what) {
   return texts;
 }
 
+std::vector<std::string> ToDeviceNames(nb::handle object) {
+  if (nb::isinstance<nb::str>(object)) return SplitList(ToText(object, "devices"));
+  if (!IsSequence(object)) throw WrongType(object, "devices", R"(a list, such as ["cuda:0"])");
+  std::vector<std::string> names;
+  for (const nb::handle item : object) names.push_back(ToDeviceName(item));
+  if (names.empty()) {
+    throw Error(ErrorCode::kInvalidArgument, "devices is empty. Name a GPU, or leave it out.");
+  }
+  return names;
+}
+
 nb::object Field(nb::handle optimizer, std::string_view name) {
   if (name != "beta1" && name != "beta2") return optimizer.attr(std::string(name).c_str());
   const nb::object betas = optimizer.attr("betas");
@@ -136,6 +147,12 @@ DType ToDType(nb::handle object) {
   return ParseDType(name.starts_with(kTorch) ? name.substr(kTorch.size()) : name);
 }
 
+std::string ToDeviceName(nb::handle object) {
+  if (AsInteger(object).is_valid()) return fmt::format("cuda:{}", ToInt(object, "a device"));
+  const std::string name = ToText(nb::str(object), "a device");
+  return name == "cpu" ? "host" : name;
+}
+
 Optimizer ToOptimizer(nb::handle object) {
   const nb::object rule = nb::getattr(object, "_rule", nb::none());
   if (object.is_type() || rule.is_none()) {
@@ -164,7 +181,7 @@ StoreOptions ToStoreOptions(const nb::kwargs& arguments) {
     if (name == "world_size") options.world_size = ToInt(value, name);
     if (name == "job") options.job = ToText(value, name);
     if (name == "name") options.name = ToText(value, name);
-    if (name == "devices") options.devices = ToTexts(value, name);
+    if (name == "devices") options.devices = ToDeviceNames(value);
     if (name == "servers") options.servers = ToTexts(value, name);
     if (name == "compression") options.compression = ToText(value, name);
     if (name == "memory_limit")

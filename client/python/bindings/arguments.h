@@ -33,6 +33,7 @@ struct Keys {
 Keys ToKeys(nb::handle object);
 Shape ToShape(nb::handle object);
 DType ToDType(nb::handle object);
+std::string ToDeviceName(nb::handle object);  // From a name, a GPU's index or a torch.device.
 Optimizer ToOptimizer(nb::handle object);
 
 // From the keyword arguments of gradkv.create.

@@ -53,8 +53,11 @@ void Define(nb::module_& module) {
       .def("training_step", &PyStore::TrainingStep, Any("key"), Any("gradients"), Any("weights"))
       .def("broadcast", &PyStore::Broadcast, Any("key"), Any("value"), Any("out"))
       .def("barrier", &PyStore::Barrier)
-      .def("empty", &PyStore::Empty, Any("shape"), Any("dtype"))
+      .def("empty", &PyStore::Empty, Any("shape"), Any("dtype"), Any("device"))
       .def("memory", &PyStore::Memory)
+      .def("memory_report", [](const PyStore& self) { return self.store().MemoryReport(); })
+      .def("trim", &PyStore::Trim)
+      .def("reset_peak", &PyStore::ResetPeak)
       .def("close", &PyStore::Close)
       .def("close_and_log", &PyStore::CloseAndLog);
 }

@@ -186,11 +186,12 @@ void PyStore::Barrier() {
   ReturnFinishedLoans();
 }
 
-nb::object PyStore::Empty(nb::handle shape, nb::handle dtype) {
+nb::object PyStore::Empty(nb::handle shape, nb::handle dtype, nb::handle device) {
+  const std::string place = device.is_none() ? "" : ToDeviceName(device);
   const Shape extents = ToShape(shape);
   const DType element = ToDType(dtype);
   Tensor tensor;
-  WithoutGil([&] { tensor = store_.Empty(extents, element); });
+  WithoutGil([&] { tensor = store_.Empty(extents, element, place); });
   return python::ToPython(tensor);
 }
 
@@ -209,6 +210,12 @@ nb::list PyStore::Memory() const {
     places.append(place);
   }
   return places;
+}
+
+std::size_t PyStore::Trim() {
+  std::size_t bytes = 0;
+  WithoutGil([&] { bytes = store_.Trim(); });
+  return bytes;
 }
 
 void PyStore::Close() {

@@ -46,8 +46,10 @@ class PyStore {
   void TrainingStep(nb::handle key, nb::handle gradients, nb::handle weights);
   nb::object Broadcast(nb::handle key, nb::handle value, nb::handle out);
   void Barrier();
-  nb::object Empty(nb::handle shape, nb::handle dtype);
+  nb::object Empty(nb::handle shape, nb::handle dtype, nb::handle device);
   nb::list Memory() const;
+  std::size_t Trim();
+  void ResetPeak() { store_.ResetPeak(); }
   void Close();
   void CloseAndLog() noexcept;
 

@@ -190,6 +190,10 @@ TensorView Loan::FromExchangeApi(nb::handle object, const dlpack::ExchangeApi& a
   dlpack::Managed* managed = nullptr;
   if (api.from_python(object.ptr(), &managed) != 0) throw nb::python_error();
   TensorView view = FromDLPack(*managed_.emplace_back(managed));
+  if (view.device.kind == Device::Kind::kCuda &&
+      api.current_stream(dlpack::kCuda, view.device.index, &view.stream) != 0) {
+    throw nb::python_error();
+  }
 
   // PyTorch's table hands over a lazy view's raw memory. Only these two kinds can be contiguous.
   const auto is = [&](const char* test) {
@@ -219,7 +223,8 @@ TensorView Loan::FromBuffer(nb::handle object) {
           .read_only = buffer.readonly != 0};
 }
 
-// The capsule is kept unconsumed, so that its own destructor lets go of the tensor.
+// The capsule is kept unconsumed, so that its own destructor lets go of the tensor. An exporter
+// that is given no stream orders the default one after its own, and that is the view's.
 TensorView Loan::FromCapsule(nb::handle object) {
   // Before its exchange table, PyTorch refused to export a parameter.
   const bool tracked = nb::getattr(object, "requires_grad", nb::none()).is(Py_True);

@@ -78,7 +78,10 @@ class Store:
 
     @property
     def type(self) -> str:
-        """The backend's own name, whichever spelling chose it."""
+        """The backend's own name, whichever spelling chose it.
+
+        Under "auto" it may change at the first `init`, which shows where the tensors are.
+        """
         return self._native.type
 
     def init(self, key: Keys, value: Tensors) -> None:
@@ -166,18 +169,30 @@ class Store:
         """Collective. Returns once every worker has called it."""
         self._native.barrier()
 
-    def empty(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
+    def empty(self, shape: int | Sequence[int], dtype: Any = "float32", device: Any = None) -> Any:
         """Uninitialised memory that `pushpull` uses with no copy. It outlives the store.
 
-        `dtype` is a name, or NumPy's or PyTorch's dtype. The result is a NumPy array, which
-        `torch.from_dlpack` turns into a tensor over the same memory. NumPy has no bfloat16, so
-        for that the result speaks DLPack only.
+        `dtype` is a name, or NumPy's or PyTorch's dtype. `device` is a place that `memory` lists;
+        by default the first. The result is a NumPy array, which `torch.from_dlpack` turns into a
+        tensor over the same memory. On a GPU, and for bfloat16, it speaks DLPack only.
         """
-        return self._native.empty(shape, dtype)
+        return self._native.empty(shape, dtype, device)
 
     def memory(self) -> list[MemoryUsage]:
         """The bytes that this worker's store holds, by place and purpose."""
         return self._native.memory()
+
+    def memory_report(self) -> str:
+        """A table of every worker's places by purpose, with the imbalance ratio. Not collective."""
+        return self._native.memory_report()
+
+    def trim(self) -> int:
+        """Gives the idle cached memory back to the GPUs, and returns its bytes."""
+        return self._native.trim()
+
+    def reset_peak(self) -> None:
+        """Starts each place's `peak` again from its `total`."""
+        self._native.reset_peak()
 
     def close(self) -> None:
         """Finishes this worker's pushes, then leaves. Exiting the program does the same."""
@@ -201,7 +216,7 @@ def create(
     job: str | None = None,
     name: str | None = None,
     timeout: float = 600.0,
-    devices: Sequence[str] | None = None,
+    devices: Sequence[Any] | None = None,
     memory_limit: int | str | None = None,
     servers: str | Sequence[str] | None = None,
     mode: str = "sync",
@@ -210,7 +225,7 @@ def create(
     """Collective. Joins the other workers in a new store.
 
     Args:
-        type: "local", "auto", or one of MXNet's spellings.
+        type: "local", "device", "auto", or one of MXNet's spellings.
         rank: With `world_size`. By default both come from torchrun's, Open MPI's, Slurm's or
             DMLC's variables; with none of those the store has one worker.
         world_size: The number of workers.
@@ -218,7 +233,9 @@ def create(
             launcher's run.
         name: By default the number of stores that this worker has joined in that job.
         timeout: The most seconds that one call waits for other workers.
-        devices: The GPUs that this worker drives, as "cuda:0".
+        devices: The GPUs that this worker drives, as "cuda:0", 0 or a torch.device. No other gets
+            a context. For "device" the default is all of them for a lone worker, and otherwise
+            the one that has the worker's rank. Experimental: "emu:0" is an emulated device.
         memory_limit: The most that this worker's store may hold in any one place, in bytes or
             as "512MiB".
         servers: "host:port" for each server. By default GRADKV_SERVERS.

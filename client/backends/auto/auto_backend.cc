@@ -1,0 +1,188 @@
+#include "client/backends/auto/auto_backend.h"
+
+#include <algorithm>
+#include <atomic>
+#include <limits>
+#include <set>
+#include <sstream>
+#include <utility>
+
+#include "client/backends/device/device_backend.h"
+#include "client/backends/host/gpu_set.h"
+#include "client/backends/local/local_backend.h"
+#include "common/core/bytes.h"
+#include "common/core/error.h"
+#include "common/core/log.h"
+#include "common/core/tensor.h"
+#include "common/engine/shard.h"
+#include "common/kernels/cpu/fused_pass.h"
+
+namespace gradkv {
+namespace {
+
+struct Choice {
+  bool device;
+  std::string reason;
+};
+
+// The GPUs that the user named, or else those that the first keys are on.
+std::vector<std::string> GpusOf(const StoreOptions& options, std::span<const NewKey> keys) {
+  if (!options.devices.empty()) return options.devices;
+  std::set<std::string> names;
+  for (const NewKey& key : keys) {
+    for (const Device device : key.devices) {
+      if (device.kind != Device::Kind::kHost) names.insert(DeviceName(device));
+    }
+  }
+  return {names.begin(), names.end()};
+}
+
+// A line of the room on a worker's fullest GPU, and one of each GPU's UUID. Or "!" and why not.
+std::string Offer(const StoreOptions& options, std::span<const NewKey> keys) try {
+  const std::vector<std::string> names = GpusOf(options, keys);
+  if (names.empty()) return "!the tensors are on the host";
+  const auto everywhere = [&](const NewKey& key) {
+    return std::ranges::all_of(key.devices,
+                               [](Device d) { return d.kind != Device::Kind::kHost; }) &&
+           key.devices.size() == names.size();
+  };
+  if (options.devices.empty() && !std::ranges::all_of(keys, everywhere)) {
+    return "!the keys are not all on the same GPUs";
+  }
+  GpuSet gpus;
+  gpus.Open(names);
+  if (options.world_size > 1 || names.size() > 1) gpus.platform().LoadCollectives();
+  std::size_t room = options.memory_limit.value_or(std::numeric_limits<std::size_t>::max());
+  std::string uuids;
+  for (const std::shared_ptr<Gpu>& gpu : gpus.named()) {
+    gpu->LoadKernels();
+    room = std::min(room, gpu->FreeBytes());
+    uuids += '\n' + gpu->uuid();
+  }
+  return std::to_string(room) + uuids;
+} catch (const Error& error) {
+  return '!' + std::string(error.what());
+}
+
+// A rule that is not chosen yet is taken to be Adam, so that the usual ones fit later.
+std::size_t BytesToStore(std::span<const NewKey> keys) {
+  std::size_t bytes = 0;
+  for (const NewKey& key : keys) {
+    const bool unknown = IsTrainable(key.value.dtype) && std::holds_alternative<Sum>(key.optimizer);
+    bytes += key.value.size() *
+             Shard::BytesPerElement(key.value.dtype, unknown ? Adam{} : key.optimizer);
+  }
+  return bytes;
+}
+
+// Every rank works this out from the same offers.
+Choice Choose(const std::vector<std::string>& offers, std::size_t bytes) {
+  std::size_t room = std::numeric_limits<std::size_t>::max();
+  std::set<std::string> uuids;
+  for (std::size_t rank = 0; rank < offers.size(); ++rank) {
+    if (offers[rank].starts_with('!')) {
+      return {false,
+              (offers.size() > 1 ? fmt::format("on rank {} ", rank) : "") + offers[rank].substr(1)};
+    }
+    std::istringstream lines(offers[rank]);
+    std::string line;
+    std::getline(lines, line);
+    room = std::min<std::size_t>(room, std::stoull(line));
+    while (std::getline(lines, line)) {
+      if (!uuids.insert(line).second) return {false, "two ranks share a GPU, which NCCL refuses"};
+    }
+  }
+  const std::size_t each =
+      CeilDiv(bytes, uuids.size()) + (uuids.size() > 1 ? 2 * MostBlockBytes(room) : 0);
+  return {each <= room,
+          fmt::format("the tensors are on {} GPU{}, and the shards need {} of the {} free on each",
+                      uuids.size(), uuids.size() == 1 ? "" : "s", FormatBytes(each),
+                      FormatBytes(room))};
+}
+
+void LogChoice(const StoreOptions& options, const Choice& choice) {
+  if (options.rank != 0) return;
+  const bool emulated = !options.devices.empty() && !options.devices[0].starts_with("cuda");
+  Log().info(R"(auto chose "{}": {}{})", choice.device ? "device" : "local", choice.reason,
+             emulated ? " (emulated)" : "");
+}
+
+// Nothing says where the tensors are until the first Init. So it starts as `local`, which has
+// nothing to hand over but the rule, and that comes with the keys.
+class AutoBackend final : public Backend {
+ public:
+  explicit AutoBackend(const StoreOptions& options)
+      : options_(options), local_(MakeLocalBackendAs("auto", options)), current_(local_.get()) {
+    const bool may_use_gpus = !options.devices.empty() || CudaMayExist();
+    if (std::ranges::count(AllGather("create", may_use_gpus ? "yes" : "no"), "no") == 0) return;
+    decided_ = true;
+    LogChoice(options, {false, fmt::format("there is no GPU to use, so the CPU sums ({})",
+                                           CpuTargetName())});
+  }
+
+  void Init(std::span<const NewKey> keys) override {
+    if (!decided_ && !keys.empty()) Decide(keys);
+    current().Init(keys);
+  }
+
+  std::string Delegate() override {
+    const bool device = decided_ ? current_ != local_.get() : !options_.devices.empty();
+    return device ? "device" : "local";
+  }
+
+  std::vector<std::string> AllGather(std::string_view call, std::string_view message) override {
+    return current().AllGather(call, message);
+  }
+  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
+    current().ChooseRule(keys, optimizer);
+  }
+  void Broadcast(std::span<const Entry> entries) override { current().Broadcast(entries); }
+  std::shared_ptr<Pending> Submit(Request request) override {
+    return current().Submit(std::move(request));
+  }
+  Tensor Empty(const Shape& shape, DType dtype, std::string_view place) override {
+    return current().Empty(shape, dtype, place);
+  }
+  std::vector<MemoryUsage> Memory() override { return current().Memory(); }
+  std::vector<std::vector<MemoryUsage>> MemoryByRank() override { return current().MemoryByRank(); }
+  void ResetPeak() override { current().ResetPeak(); }
+  std::size_t Trim() override { return current().Trim(); }
+
+  void Close() override {
+    closed_ = true;
+    current().Close();
+  }
+
+ private:
+  Backend& current() const { return *current_; }
+
+  void Decide(std::span<const NewKey> keys) {
+    const Choice choice = Choose(AllGather("init", Offer(options_, keys)), BytesToStore(keys));
+    if (choice.device) {
+      StoreOptions options = options_;
+      options.devices = GpusOf(options_, keys);
+      options.name += "/device";
+      device_ = MakeDeviceBackend(options);
+      current_ = device_.get();
+      local_->Close();
+      if (closed_) device_->Close();  // Another thread closed the store meanwhile.
+    }
+    decided_ = true;
+    LogChoice(options_, choice);
+  }
+
+  const StoreOptions options_;
+  const std::shared_ptr<Backend> local_;
+  std::shared_ptr<Backend> device_;
+  std::atomic<Backend*> current_;
+  std::atomic<bool> decided_ = false;
+  std::atomic<bool> closed_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> MakeAutoBackend(const StoreOptions& options) {
+  return std::make_shared<AutoBackend>(options);
+}
+
+}  // namespace gradkv

@@ -1,0 +1,257 @@
+#include "client/backends/device/device_exchange.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <cstring>
+#include <mutex>
+#include <utility>
+
+#include "common/core/error.h"
+#include "common/core/limits.h"
+#include "common/core/tensor.h"
+#include "common/engine/round.h"
+
+namespace gradkv {
+
+DeviceExchange::DeviceExchange(Group& group, CallQueue& queue, std::deque<DeviceKey>& keys,
+                               Ring& ring, const Desks& desks)
+    : group_(group),
+      queue_(queue),
+      keys_(keys),
+      ring_(ring),
+      desks_(desks),
+      desk_(desks.own(0)),
+      pipeline_(ring) {
+  if (group.rank() == 0) dispatcher_.emplace(group, desks, keys);
+  if (group.size() > 1) {
+    watchdog_ = std::jthread([this](const std::stop_token& stop) { WatchForFailure(stop); });
+  }
+}
+
+// A collective whose peer is lost spins for ever, and any thread may be stuck behind it in CUDA,
+// the driver included. So one thread that never waits for a GPU does nothing but abort it.
+void DeviceExchange::WatchForFailure(const std::stop_token& stop) {
+  std::mutex mu;
+  std::condition_variable_any stopped;
+  std::unique_lock lock(mu);
+  while (!group_.failed()) {
+    if (stopped.wait_for(lock, stop, kWaitTick, [&] { return stop.stop_requested(); })) return;
+  }
+  ring_.communicator->Abort();
+}
+
+Exchange::Outcome DeviceExchange::Progress() {
+  bool worked = Announce();
+  worked |= AskForPulls();
+  const Outcome dispatched = dispatcher_ ? dispatcher_->Run(block_bytes_) : Outcome::kIdle;
+  worked |= TakeBatch();
+  worked |= pipeline_.Issue();
+  desk_.buckets_issued = pipeline_.issued();
+  std::vector<Operation*> finished;
+  worked |= pipeline_.Reap(finished);
+  Finish(finished);
+  worked |= End();
+  worked |= PullFromHost();
+  if (worked) return Outcome::kWorked;
+  return !pipeline_.idle() || phase_ == Phase::kFinishing ? Outcome::kBusy : dispatched;
+}
+
+bool DeviceExchange::Announce() {
+  const std::vector<Operation*> opened = queue_.TakeOpened();
+  bool completes = false;
+  for (Operation* const operation : opened) {
+    const Transfer& transfer = operation->transfer;
+    unscheduled_[transfer.key] = operation;
+    if (!operation->call->pushes()) {
+      unasked_.push_back(transfer.key);
+      continue;
+    }
+    const DeviceKey& key = keys_[transfer.key];
+    Announcement& own = key.announcement(group_.rank());
+    own.optimizer = transfer.optimizer;
+    own.has_gradient = !transfer.gradients.empty();
+    own.wants_result = !transfer.outs.empty();
+    own.round = operation->round;
+    completes |= ++key.announcement(0).arrivals == operation->round * group_.size();
+    if (dispatcher_) dispatcher_->Watch(*operation);
+  }
+  if (completes) group_.Ring(0);
+  return !opened.empty();
+}
+
+bool DeviceExchange::AskForPulls() {
+  if (phase_ != Phase::kRunning) unasked_.clear();
+  const std::size_t room = desk_.pulls.size() - (desk_.pulls_asked - desk_.pulls_heard);
+  const std::size_t count = std::min(room, unasked_.size());
+  for (std::size_t i = 0; i < count; ++i, unasked_.pop_front()) {
+    desk_.pulls[(desk_.pulls_asked + i) % desk_.pulls.size()] =
+        static_cast<std::uint32_t>(unasked_.front());
+  }
+  if (count == 0) return false;
+  desk_.pulls_asked += count;
+  group_.Ring(0);
+  return true;
+}
+
+// Any gather of a key serves a pull that is open here, whoever asked for it: this worker's last
+// push came earlier in the schedule, and no later round can close without its next.
+bool DeviceExchange::TakeBatch() {
+  const Desk& leader = desks_.at(0, 0);
+  if (!pipeline_.all_issued() || desk_.batches_taken == leader.batches) return false;
+  std::vector<Job> jobs;
+  std::vector<Operation*> skipped;
+  for (const Task& task : std::span(leader.tasks).first(leader.num_tasks)) {
+    if (task.kind == Task::Kind::kEnd || task.kind == Task::Kind::kSpillAndEnd) {
+      phase_ = Phase::kDraining;
+      spills_ = task.kind == Task::Kind::kSpillAndEnd;
+      continue;
+    }
+    Operation* operation = nullptr;
+    if (const auto open = unscheduled_.find(task.key);
+        open != unscheduled_.end() &&
+        open->second->call->pushes() == (task.kind != Task::Kind::kPull)) {
+      operation = unscheduled_.extract(open).mapped();
+    }
+    if (task.kind == Task::Kind::kSkip) {
+      skipped.push_back(operation);
+    } else {
+      jobs.push_back({task, &keys_[task.key], operation});
+    }
+  }
+  pipeline_.Add(std::move(jobs), leader.block_bytes);
+  ++desk_.batches_taken;
+  group_.Ring(0);
+  Finish(skipped);
+  return true;
+}
+
+bool DeviceExchange::Finish(const std::vector<Operation*>& operations) {
+  if (group_.failed()) return false;  // The watchdog may have cut their collectives short.
+  for (Operation* const operation : operations) {
+    static_cast<Placement&>(*operation->attachment).finished = true;
+    queue_.Finish(*operation);
+  }
+  return !operations.empty();
+}
+
+void DeviceExchange::BeginLeaving() {
+  desk_.leaving = true;
+  group_.Ring(0);
+}
+
+bool DeviceExchange::End() {
+  if (phase_ == Phase::kDraining && pipeline_.idle() && ring_.communicator->Ready()) {
+    ring_.communicator->Finish();
+    phase_ = Phase::kFinishing;
+    return true;
+  }
+  if (phase_ != Phase::kFinishing || !ring_.communicator->Ready()) return false;
+  for (DeviceKey& key : keys_) {
+    if (spills_ && !key.own.empty()) Spill(key);
+  }
+  phase_ = Phase::kEnded;
+  desk_.ended = true;
+  group_.RingAll();
+  return true;
+}
+
+// Where the host has no room, only a later pull of this key fails.
+void DeviceExchange::Spill(DeviceKey& key) {
+  const std::size_t width = DTypeSize(key.dtype);
+  const std::size_t begin = key.own.front().slice.begin;
+  const std::size_t bytes = (key.own.back().slice.end() - begin) * width;
+  void* const copy = group_.heap()->Allocate(bytes);
+  if (copy == nullptr) return;
+  for (const DeviceKey::Own& own : key.own) {
+    Stream& side = *ring_.members[own.gpu].side;
+    side.Copy(Advance(copy, (own.slice.begin - begin) * width), own.shard.value(),
+              own.slice.size * width);
+    side.Synchronize();
+  }
+  key.announcement(group_.rank()).spilled = group_.heap()->Locate(copy, bytes);
+}
+
+bool DeviceExchange::PullFromHost() {
+  if (phase_ != Phase::kEnded) return false;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (!desks_.at(rank, 0).ended) return false;
+  }
+  std::vector<Operation*> pulls;
+  for (const auto& [key, operation] : unscheduled_) {
+    if (!operation->call->pushes()) pulls.push_back(operation);
+  }
+  for (const Operation* const pull : pulls) {
+    PullFromHost(*pull);
+    unscheduled_.erase(pull->transfer.key);
+  }
+  return Finish(pulls);
+}
+
+void DeviceExchange::PullFromHost(const Operation& pull) {
+  const DeviceKey& key = keys_[pull.transfer.key];
+  const auto& placement = static_cast<const Placement&>(*pull.attachment);
+  const std::size_t width = DTypeSize(key.dtype);
+  int rank = -1;
+  Ref next = 0;
+  for (const Slice& slice : key.slices) {
+    if (slice.size == 0) continue;
+    while (slice.owner >= ring_.starts[rank + 1]) next = key.announcement(++rank).spilled;
+    if (next == 0) {
+      throw MakeError(ErrorCode::kResourceExhausted,
+                      "pull of {}: a worker has closed the store, and the host had no room to keep "
+                      "rank {}'s part. Pull before any worker closes, with a barrier between.",
+                      Quote(key.name), rank);
+    }
+    const std::size_t bytes = slice.size * width;
+    const void* const value = group_.heap()->Resolve(std::exchange(next, next + bytes), bytes);
+    for (void* const out : placement.host_outs)
+      std::memcpy(Advance(out, slice.begin * width), value, bytes);
+    for (const Placement::Out& out : placement.outs) {
+      const Member& member = ring_.members[out.gpu];
+      placement.fence->Order(member.gpu.get(), *member.side);
+      member.side->Copy(Advance(out.data, slice.begin * width), value, bytes);
+      member.side->Synchronize();
+    }
+  }
+}
+
+Stall DeviceExchange::Explain(KeyId key_id, std::uint64_t round) {
+  const DeviceKey& key = keys_[key_id];
+  Stall stall{.what = DescribeRound(key.name, round), .missing = {}};
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    if (rank != group_.rank() && key.announcement(rank).round < round)
+      stall.missing.push_back(rank);
+  }
+  if (stall.missing.empty()) stall.missing = Laggards();
+  return stall;
+}
+
+// Those that are behind in the schedule. If none is, it is rank 0's turn.
+std::vector<int> DeviceExchange::Laggards() const {
+  std::vector<int> ranks;
+  const auto add = [&](int rank) {
+    if (rank != group_.rank() && !desks_.at(rank, 0).ended) ranks.push_back(rank);
+  };
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    const Desk& desk = desks_.at(rank, 0);
+    if (desk.batches_taken < desks_.at(0, 0).batches ||
+        desk.buckets_issued < desk_.buckets_issued || desk_.ended) {
+      add(rank);
+    }
+  }
+  if (ranks.empty()) add(0);
+  return ranks;
+}
+
+void DeviceExchange::Halt() noexcept {
+  if (std::exchange(halted_, true)) return;
+  if (ring_.communicator) ring_.communicator->Abort();
+  std::vector<Stream*> streams;
+  for (const Member& member : ring_.members) {
+    for (const auto& stream : member.streams) streams.push_back(stream.get());
+  }
+  Quiesce(streams);
+  pipeline_.Clear();
+}
+
+}  // namespace gradkv

@@ -1,0 +1,269 @@
+#include "client/backends/device/pipeline.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "common/core/tensor.h"
+
+namespace gradkv {
+namespace {
+
+// Enough to keep the GPUs fed, and too few to fill the driver's queue, which would block.
+constexpr std::size_t kMostRunning = 8;
+
+const Placement& PlacementOf(const Job& job) {
+  static const Placement nothing;
+  return job.operation == nullptr ? nothing
+                                  : static_cast<const Placement&>(*job.operation->attachment);
+}
+
+const void* At(const void* data, std::size_t bytes) {
+  return data == nullptr ? nullptr : static_cast<const std::byte*>(data) + bytes;
+}
+
+}  // namespace
+
+void Pipeline::Add(std::vector<Job> jobs, std::size_t block_bytes) {
+  for (auto first = jobs.begin(); first != jobs.end();) {
+    const auto alike = [kind = first->task.kind, dtype = first->key->dtype](const Job& job) {
+      return job.task.kind == kind && job.key->dtype == dtype;
+    };
+    const auto last = std::stable_partition(first, jobs.end(), alike);
+    AddRun({first, last}, block_bytes);
+    first = last;
+  }
+}
+
+void Pipeline::AddRun(std::vector<Job> jobs, std::size_t block_bytes) {
+  auto run = std::make_shared<Run>(Run{jobs[0].task, jobs[0].key->dtype, block_bytes, {}, {}});
+  run->jobs = std::move(jobs);
+  std::vector<std::span<const Slice>> slices;
+  for (const Job& job : run->jobs) {
+    slices.emplace_back(job.key->slices);
+    run->passes.push_back(StartRound(job));
+  }
+  const std::size_t most_column =
+      ring_.communicator ? block_bytes / ring_.size() / BucketBytesPerElement(run->dtype)
+                         : std::numeric_limits<std::size_t>::max();
+  for (Bucket& bucket : PlanBuckets(slices, ring_.size(), most_column, UpdateLaunch::kCapacity)) {
+    waiting_.push_back({run, std::move(bucket)});
+  }
+}
+
+// A pull gets passes too, which say only where the value is.
+std::vector<Pass> Pipeline::StartRound(const Job& job) const {
+  std::vector<Pass> passes(ring_.members.size());
+  for (DeviceKey::Own& own : job.key->own) {
+    Pass& pass = passes[own.gpu];
+    pass.value = own.shard.value();
+    if (!job.task.reduces()) continue;
+    pass = own.shard.NextPass(job.operation->transfer.optimizer);
+    if (ring_.communicator) pass.gradient_dtype = DType::kFloat32;
+    if (job.operation->call->options.training_step) {
+      const auto weights = std::ranges::find(PlacementOf(job).outs, own.gpu, &Placement::Out::gpu);
+      pass.weights = At(weights->data, own.slice.begin * DTypeSize(pass.dtype));
+    }
+  }
+  return passes;
+}
+
+bool Pipeline::Issue() {
+  bool worked = false;
+  for (; !waiting_.empty(); worked = true) {
+    Trip& trip = waiting_.front();
+    if (trip.next == Stage::kPack && !MayStart(trip)) break;
+    if (ring_.communicator && !ring_.communicator->Ready()) break;
+    if (!ring_.communicator) {
+      Start(trip);
+      UpdateInPlace(trip);
+      End(trip);
+    } else if (trip.next == Stage::kPack) {
+      Start(trip);
+      Pack(trip);
+      trip.next = Stage::kUpdate;
+    } else if (trip.next == Stage::kUpdate) {
+      Update(trip);
+      trip.next = Stage::kUnpack;
+    } else {
+      Unpack(trip);
+      End(trip);
+    }
+  }
+  return worked;
+}
+
+bool Pipeline::MayStart(const Trip& trip) const {
+  // A peer may pull a round whose update is still queued here, on the other stream.
+  const auto updates = [](const Trip& earlier) { return earlier.run->task.reduces(); };
+  if (!trip.run->task.reduces() && std::ranges::any_of(running_, updates)) return false;
+
+  // A bucket that keeps its block must give it back before another is taken.
+  const auto holds = [](const Trip& earlier) { return !earlier.held.empty(); };
+  return running_.size() < kMostRunning && std::ranges::none_of(running_, holds);
+}
+
+void Pipeline::Start(Trip& trip) {
+  for (Member& member : ring_.members) {
+    Stream* const stream = member.streams[issued_ % member.streams.size()].get();
+    const Fence* last = nullptr;
+    for (const std::size_t key : trip.bucket.keys) {
+      const Fence* const fence = PlacementOf(trip.run->jobs[key]).fence.get();
+      if (fence != nullptr && fence != std::exchange(last, fence))
+        fence->Order(member.gpu.get(), *stream);
+    }
+    if (ring_.communicator)
+      trip.held.push_back(member.memory->Borrow(trip.run->block_bytes, stream));
+    trip.blocks.push_back({stream, trip.held.empty() ? nullptr : trip.held.back().data()});
+  }
+}
+
+template <typename Visitor>
+void Pipeline::ForEachPiece(const Trip& trip, const Visitor& visit) {
+  for (std::size_t gpu = 0; gpu < trip.blocks.size(); ++gpu) {
+    launcher_.Target(*trip.blocks[gpu].stream);
+    for (const Bucket::Piece& piece : trip.bucket.pieces) visit(gpu, piece);
+    launcher_.Flush();
+  }
+}
+
+void Pipeline::Pack(const Trip& trip) {
+  const Run& run = *trip.run;
+  const std::size_t width = DTypeSize(run.dtype);
+  ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
+    if (run.task.reduces()) {
+      const void* const gradient = PlacementOf(run.jobs[piece.key]).gradients[gpu];
+      launcher_.AddToWire(SumOf(trip, gpu, piece), At(gradient, piece.in_key * width), piece.size,
+                          run.dtype);
+    } else if (Owns(gpu, piece)) {
+      launcher_.AddCopy(ResultOf(trip, gpu, piece),
+                        At(run.passes[piece.key][gpu].value, piece.in_slice * width),
+                        piece.size * width);
+    }
+  });
+  if (run.task.reduces() && trip.bucket.column > 0) {
+    ring_.communicator->ReduceScatter(trip.blocks, trip.bucket.column, WireOf(run.dtype));
+  }
+}
+
+void Pipeline::Update(const Trip& trip) {
+  const Run& run = *trip.run;
+  const std::size_t width = DTypeSize(run.dtype);
+  ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
+    if (!run.task.reduces() || !Owns(gpu, piece)) return;
+    const Pass& pass = run.passes[piece.key][gpu];
+    const void* const sum = SumOf(trip, gpu, piece);
+    void* const result = run.task.gathers() ? ResultOf(trip, gpu, piece) : nullptr;
+    if (IsTrainable(run.dtype))
+      return launcher_.AddUpdate(pass, piece.in_slice, piece.size, sum, result);
+    launcher_.AddFromWire(Advance(pass.value, piece.in_slice * width), sum, piece.size, run.dtype);
+    if (result != nullptr) launcher_.AddFromWire(result, sum, piece.size, run.dtype);
+  });
+  if (!run.task.gathers() || trip.bucket.column == 0) return;
+  std::vector<Communicator::Member> results = trip.blocks;
+  for (std::size_t gpu = 0; gpu < results.size(); ++gpu) results[gpu].buffer = Results(trip, gpu);
+  ring_.communicator->AllGather(results, trip.bucket.column * width);
+}
+
+void Pipeline::Unpack(Trip& trip) {
+  const std::size_t width = DTypeSize(trip.run->dtype);
+  ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
+    const Placement& placement = PlacementOf(trip.run->jobs[piece.key]);
+    const void* const result = ResultOf(trip, gpu, piece);
+    const std::size_t offset = piece.in_key * width;
+    for (const Placement::Out& out : placement.outs) {
+      if (out.gpu == gpu) launcher_.AddCopy(Advance(out.data, offset), result, piece.size * width);
+    }
+    for (void* const out : placement.host_outs) {
+      if (gpu == 0) trip.host_copies.push_back({Advance(out, offset), result, piece.size * width});
+    }
+  });
+}
+
+// With one GPU each piece is a whole key.
+void Pipeline::UpdateInPlace(Trip& trip) {
+  const Run& run = *trip.run;
+  ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
+    const Placement& placement = PlacementOf(run.jobs[piece.key]);
+    const Pass& pass = run.passes[piece.key][gpu];
+    const std::size_t bytes = piece.size * DTypeSize(run.dtype);
+    std::span outs = placement.outs;
+    const void* result = pass.value;
+    if (run.task.reduces() && IsTrainable(run.dtype)) {
+      launcher_.AddUpdate(pass, 0, piece.size, placement.gradients[gpu],
+                          outs.empty() ? nullptr : outs[0].data);
+      outs = outs.subspan(outs.empty() ? 0 : 1);
+    } else if (run.task.reduces()) {
+      result = placement.gradients[gpu];  // The value is written by the same launch.
+      launcher_.AddCopy(pass.value, result, bytes);
+    }
+    for (const Placement::Out& out : outs) launcher_.AddCopy(out.data, result, bytes);
+    for (void* const out : placement.host_outs)
+      trip.host_copies.push_back({out, pass.value, bytes});
+  });
+}
+
+void Pipeline::End(Trip& trip) {
+  for (std::size_t gpu = 0; gpu < trip.blocks.size(); ++gpu) {
+    Stream* const stream = trip.blocks[gpu].stream;
+    if (!trip.held.empty() && trip.host_copies.empty()) {
+      ring_.members[gpu].memory->Return(std::move(trip.held[gpu]), stream);
+    }
+    trip.ends.push_back(stream->Record());
+  }
+  if (trip.host_copies.empty()) trip.held.clear();
+  running_.push_back(std::move(trip));
+  waiting_.pop_front();
+  ++issued_;
+}
+
+bool Pipeline::Reap(std::vector<Operation*>& finished) {
+  bool worked = false;
+  for (; !running_.empty(); running_.pop_front(), worked = true) {
+    Trip& trip = running_.front();
+    while (!trip.ends.empty() && trip.ends.back()->Done()) trip.ends.pop_back();
+    // A collective that has failed may end too, with nothing in its buffers. Ready throws then.
+    if (ring_.communicator) ring_.communicator->Ready();
+    if (!trip.ends.empty()) break;
+
+    Stream& side = *ring_.members[0].side;
+    for (const auto& [to, from, bytes] : trip.host_copies) side.Copy(to, from, bytes);
+    if (!trip.host_copies.empty()) side.Synchronize();
+    for (std::size_t gpu = 0; gpu < trip.held.size(); ++gpu) {
+      ring_.members[gpu].memory->Return(std::move(trip.held[gpu]), trip.blocks[gpu].stream);
+    }
+    const std::vector<std::size_t>& keys = trip.bucket.keys;
+    for (const std::size_t key :
+         std::span(keys).first(keys.size() - (trip.bucket.last_key_goes_on ? 1 : 0))) {
+      if (Operation* const operation = trip.run->jobs[key].operation) finished.push_back(operation);
+    }
+  }
+  return worked;
+}
+
+void Pipeline::Clear() {
+  waiting_.clear();
+  running_.clear();
+}
+
+bool Pipeline::Owns(std::size_t gpu, const Bucket::Piece& piece) const {
+  return piece.owner == ring_.first + static_cast<int>(gpu);
+}
+
+std::byte* Pipeline::SumOf(const Trip& trip, std::size_t gpu, const Bucket::Piece& piece) const {
+  const std::size_t element = (piece.owner * trip.bucket.column) + piece.in_column;
+  return Advance(trip.blocks[gpu].buffer, element * WireSize(WireOf(trip.run->dtype)));
+}
+
+// The results replace the sums. If they are narrower, they follow them in the block.
+std::byte* Pipeline::Results(const Trip& trip, std::size_t gpu) const {
+  const std::size_t before = BucketBytesPerElement(trip.run->dtype) - DTypeSize(trip.run->dtype);
+  return Advance(trip.blocks[gpu].buffer, ring_.size() * trip.bucket.column * before);
+}
+
+std::byte* Pipeline::ResultOf(const Trip& trip, std::size_t gpu, const Bucket::Piece& piece) const {
+  const std::size_t element = (piece.owner * trip.bucket.column) + piece.in_column;
+  return Results(trip, gpu) + (element * DTypeSize(trip.run->dtype));
+}
+
+}  // namespace gradkv

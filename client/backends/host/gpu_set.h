@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/device/device.h"
+#include "gradkv/backend.h"
+
+namespace gradkv {
+
+// The work that a caller had queued, on each GPU that holds one of a call's tensors.
+class Fence {
+ public:
+  void Add(const Gpu* gpu, std::shared_ptr<Event> event) {
+    points_.emplace_back(gpu, std::move(event));
+  }
+
+  // Orders `stream`, which is one of `gpu`'s, after that work.
+  void Order(const Gpu* gpu, Stream& stream) const;
+
+  void Synchronize() const noexcept;
+
+ private:
+  std::vector<std::pair<const Gpu*, std::shared_ptr<Event>>> points_;
+};
+
+// The GPUs that one worker may touch: those it names, or with no names, those its tensors are on.
+// Thread-safe once open.
+class GpuSet {
+ public:
+  // Throws kInvalidArgument for a bad list. It opens nothing.
+  static void CheckNames(const std::vector<std::string>& names);
+
+  // Throws kUnavailable, and says why, for a GPU that is absent.
+  void Open(const std::vector<std::string>& names);
+
+  const std::vector<std::shared_ptr<Gpu>>& named() const { return named_; }
+  Platform& platform() const { return *platform_; }
+  bool emulated() const { return emulated_; }
+
+  // Null for a host tensor. With emulated devices, a tensor's position in its list says which.
+  Gpu* Find(const TensorView& tensor, std::size_t position);
+
+  // Call it on the caller's thread.
+  std::shared_ptr<const Fence> RecordFence(const Request& request);
+
+  // Bytes of a tensor to and from the host, after its caller's queued work. Both wait for the copy.
+  void Read(const TensorView& tensor, std::size_t offset, void* to, std::size_t bytes);
+  void Write(const TensorView& tensor, std::size_t offset, const void* from, std::size_t bytes);
+
+ private:
+  void Copy(const TensorView& tensor, void* to, const void* from, std::size_t bytes);
+
+  std::vector<std::shared_ptr<Gpu>> named_;
+  bool emulated_ = false;
+  std::mutex mu_;
+  std::shared_ptr<Platform> platform_;
+  std::map<int, std::shared_ptr<Gpu>> cuda_;  // By index.
+};
+
+// Waits for what the streams hold, but not for ever: they may be behind the caller's own hung work.
+void Quiesce(std::span<Stream* const> streams) noexcept;
+
+}  // namespace gradkv

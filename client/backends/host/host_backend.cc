@@ -1,0 +1,124 @@
+#include "client/backends/host/host_backend.h"
+
+#include <spdlog/fmt/ranges.h>
+
+#include <exception>
+#include <utility>
+
+#include "common/core/error.h"
+
+namespace gradkv {
+
+void CheckHostOptions(std::string_view backend, const StoreOptions& options) {
+  const auto refuse = [backend](std::string_view option) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    R"({} is for the "distributed" backend, and this store is {}. Leave it out.)",
+                    option, Quote(backend));
+  };
+  if (!options.servers.empty()) refuse("servers");
+  if (options.mode != "sync") refuse(fmt::format("mode={}", Quote(options.mode)));
+  if (!options.compression.empty()) refuse("compression");
+  GpuSet::CheckNames(options.devices);
+}
+
+HostBackend::HostBackend(const StoreOptions& options, std::string_view name)
+    : session_(std::make_shared<Session>(options, name)), collectives_(*session_) {}
+
+void HostBackend::AddPlace(std::shared_ptr<Pool> pool, Device device) {
+  group().ShareUsage(*pool);
+  places_.push_back({std::move(pool), device});
+}
+
+std::vector<std::string> HostBackend::AllGather(std::string_view call, std::string_view message) {
+  session_->Enter();
+  return collectives_.AllGather(call, message);
+}
+
+void HostBackend::ResetShards(std::span<const KeyId> keys, const Optimizer& optimizer,
+                              const std::function<std::vector<Shard*>()>& shards,
+                              const std::function<Error(const Error&)>& explain) {
+  session_->Drain({keys.begin(), keys.end()});
+  std::vector<Shard::State> reserved;
+  collectives_.Agree("set_optimizer", [&] {
+    const auto pause = session_->Pause();
+    try {
+      for (const Shard* const shard : shards()) reserved.push_back(shard->Reserve(optimizer));
+    } catch (const Error& error) {
+      throw explain(error);
+    }
+    return "";
+  });
+  const auto pause = session_->Pause();
+  auto next = reserved.begin();
+  for (Shard* const shard : shards()) shard->Reset(optimizer, std::move(*next++));
+}
+
+void HostBackend::Broadcast(std::span<const Entry> entries) {
+  std::vector<std::size_t> sizes;
+  collectives_.Agree("broadcast", [&] {
+    for (const Entry& entry : entries) {
+      sizes.push_back(entry.value.front().bytes());
+      gpus_.Find(entry.value.front(), 0);
+      for (const TensorView& out : entry.out) gpus_.Find(out, 0);
+    }
+    return "";
+  });
+  const auto read = [&](const Collectives::Part& part, void* window) {
+    gpus_.Read(entries[part.block].value.front(), part.offset, window, part.size);
+  };
+  const auto write = [&](const Collectives::Part& part, const void* window) {
+    const Entry& entry = entries[part.block];
+    for (const TensorView& out : entry.out) {
+      if (group().rank() == 0 && out.data == entry.value.front().data) continue;
+      gpus_.Write(out, part.offset, window, part.size);
+    }
+  };
+  collectives_.Broadcast("broadcast", sizes, read, write);
+}
+
+Tensor HostBackend::Empty(const Shape& shape, DType dtype, std::string_view place) {
+  session_->Enter();
+  std::vector<std::string> names;
+  for (const auto& [pool, device] : places_) {
+    names.push_back(pool->Usage().place);
+    if (!place.empty() && place != names.back()) continue;
+    Tensor tensor{{.dtype = dtype, .shape = shape, .device = device}, nullptr};
+    Buffer buffer = pool->Allocate(tensor.bytes(), Purpose::kGradients);
+    tensor.data = buffer.data();
+    tensor.owner = ShareWithUser(std::move(buffer));
+    return tensor;
+  }
+  throw MakeError(ErrorCode::kInvalidArgument, "empty: this worker keeps no memory on {}. Use {}.",
+                  Quote(place), fmt::join(names, " or "));
+}
+
+std::vector<MemoryUsage> HostBackend::Memory() {
+  std::vector<MemoryUsage> usage;
+  usage.reserve(places_.size());
+  for (const Place& place : places_) usage.push_back(place.pool->Usage());
+  return usage;
+}
+
+std::vector<std::vector<MemoryUsage>> HostBackend::MemoryByRank() {
+  std::vector<std::vector<MemoryUsage>> by_rank(static_cast<std::size_t>(group().size()));
+  for (int rank = 0; rank < group().size(); ++rank) by_rank[rank] = group().UsageOf(rank);
+  return by_rank;
+}
+
+void HostBackend::ResetPeak() {
+  for (const Place& place : places_) place.pool->ResetPeak();
+}
+
+void HostBackend::Close() {
+  std::exception_ptr lost;
+  try {
+    session_->Close();
+  } catch (const Error&) {
+    lost = std::current_exception();
+  }
+  const std::scoped_lock lock(submit_mu_);
+  FreeKeys(/*last=*/std::ssize(group().Departed()) == group().size());
+  if (lost) std::rethrow_exception(lost);
+}
+
+}  // namespace gradkv

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/backends/host/collectives.h"
+#include "client/backends/host/gpu_set.h"
+#include "client/backends/host/session.h"
+#include "common/engine/shard.h"
+#include "gradkv/backend.h"
+
+namespace gradkv {
+
+// Throws kInvalidArgument for an option that a backend of one host would silently ignore.
+void CheckHostOptions(std::string_view backend, const StoreOptions& options);
+
+// What is the same for every backend whose owners are on the workers' own host.
+class HostBackend : public Backend {
+ public:
+  std::vector<std::string> AllGather(std::string_view call, std::string_view message) final;
+  void Broadcast(std::span<const Entry> entries) final;
+  Tensor Empty(const Shape& shape, DType dtype, std::string_view place) final;
+  std::vector<MemoryUsage> Memory() final;
+  std::vector<std::vector<MemoryUsage>> MemoryByRank() final;
+  void ResetPeak() final;
+  void Close() final;
+
+ protected:
+  // Collective.
+  HostBackend(const StoreOptions& options, std::string_view name);
+
+  // Lists a pool in Memory, and lets Empty use it for tensors on `device`.
+  void AddPlace(std::shared_ptr<Pool> pool, Device device);
+
+  // Collective. Gives the keys' shards a new rule on every worker, or on none. `shards` lists
+  // this worker's, and `explain` may add to an error.
+  void ResetShards(std::span<const KeyId> keys, const Optimizer& optimizer,
+                   const std::function<std::vector<Shard*>()>& shards,
+                   const std::function<Error(const Error&)>& explain = std::identity());
+
+  // The session has closed, and submit_mu_ is held. Unless this worker is the last to leave, what
+  // the others may read in shared memory must stay there.
+  virtual void FreeKeys(bool last) = 0;
+
+  Session& session() const { return *session_; }
+  Group& group() const { return session_->group(); }
+  SharedHeap& heap() const { return *group().heap(); }
+  Collectives& collectives() { return collectives_; }
+  GpuSet& gpus() { return gpus_; }
+
+  // Held to submit. Keys change only under it and a pause, so either lets them be read.
+  std::mutex& submit_mu() { return submit_mu_; }
+
+ private:
+  struct Place {
+    std::shared_ptr<Pool> pool;
+    Device device;
+  };
+
+  GpuSet gpus_;
+  const std::shared_ptr<Session> session_;
+  Collectives collectives_;
+  std::vector<Place> places_;
+  std::mutex submit_mu_;
+};
+
+}  // namespace gradkv
