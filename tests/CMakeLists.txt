@@ -2,10 +2,21 @@ find_package(GTest CONFIG REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
 
 add_subdirectory(conformance)
+add_subdirectory(gpu)
 add_subdirectory(unit)
 
 add_test(NAME example COMMAND linear_regression)
 set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "^y = 2x \\+ 1\n")
+
+# Who trains and who runs out of memory, that the loss falls, and that the placements agree.
+set(trains " [^\n]* 2\\.[0-9]+ -> 0\\.[0-9]+\n")
+set(fails " +out of memory\n")
+string(JOIN "" outcome "emulated.*"
+  "whole-key +2${trains}whole-key +4${trains}whole-key +5${fails}whole-key +8${fails}"
+  "device +4${trains}device +8${trains}device +16${trains}"
+  ".*differ by at most [0-9.]+e-0[5-9]")
+add_test(NAME heavy_gpu COMMAND heavy_gpu)
+set_tests_properties(heavy_gpu PROPERTIES PASS_REGULAR_EXPRESSION "${outcome}")
 
 # The benchmark's floor: what a plain loop does with this machine's best instructions.
 if(NOT CMAKE_CROSSCOMPILING)
