@@ -142,7 +142,7 @@ Joined JoinBackend(std::string_view type, StoreOptions options) {
   // A lone worker's store meets nobody, so only one rank may make it without shifting the names.
   const bool meets_others = identity.world_size > 1;
   if (meets_others && options.name.empty()) options.name = NextStoreName(identity);
-  Joined joined{backend, identity.rank, identity.world_size, factory(options)};
+  Joined joined{backend, identity.rank, identity.world_size, factory(options), options.interrupted};
   if (meets_others) CountStore(identity);
   return joined;
 }

@@ -14,6 +14,7 @@ struct Joined {
   int rank = 0;
   int world_size = 1;
   std::shared_ptr<Backend> backend;
+  std::function<bool()> interrupted;
 };
 
 Joined JoinBackend(std::string_view type, StoreOptions options);

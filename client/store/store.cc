@@ -12,6 +12,7 @@
 #include "client/store/key_table.h"
 #include "client/store/registry.h"
 #include "common/core/error.h"
+#include "common/core/limits.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
 #include "common/memory/report.h"
@@ -79,6 +80,11 @@ class Store::Impl {
   }
 
   void SetOptimizer(const Optimizer& optimizer, const OptimizerOptions& options) {
+    {
+      const LockedTable table = Table();
+      const KeyTable::RulePlan plan = table->PlanRule(optimizer, options);
+      if (plan.terms.empty()) return table->Commit(plan);  // Not collective, so it needs no turn.
+    }
     const Turn turn(*this);
     const KeyTable::RulePlan plan = Table()->PlanRule(optimizer, options);
     if (!plan.terms.empty()) {
@@ -131,8 +137,11 @@ class Store::Impl {
   }
 
   // It takes no turn, so that it can end another thread's wait, or run in a signal handler.
-  void Close() {
-    if (!inherited() && !closed_.exchange(true)) joined_.backend->Close();
+  void Close(bool haste) {
+    if (inherited()) return;
+    const auto lock = Await(close_mu_);  // A second closer must not exit before the first is done.
+    if (closed_.exchange(true)) return;
+    haste ? joined_.backend->CloseInHaste() : joined_.backend->Close();
   }
 
   Backend& backend() const {
@@ -141,12 +150,25 @@ class Store::Impl {
   }
 
  private:
+  using Lock = std::unique_lock<std::recursive_timed_mutex>;
+
+  // Its holder is in a wait that has a deadline, so this needs none.
+  Lock Await(std::recursive_timed_mutex& mu) const {
+    Lock lock(mu, std::try_to_lock);
+    while (!lock && !lock.try_lock_until(std::chrono::system_clock::now() + kWaitTick)) {
+      if (joined_.interrupted && joined_.interrupted()) {
+        throw Error(ErrorCode::kCancelled, "interrupted while waiting for another thread's call.");
+      }
+    }
+    return lock;
+  }
+
   // Lets one collective call run at a time.
   class Turn {
    public:
     explicit Turn(Impl& store) : store_(store) {
       store.CheckUsable();
-      lock_ = std::unique_lock(store.turn_mu_);
+      lock_ = store.Await(store.turn_mu_);
       if (std::exchange(store.in_turn_, true)) {
         throw Error(ErrorCode::kFailedPrecondition,
                     "a collective call began inside another, as from a signal handler. Set a flag "
@@ -159,7 +181,7 @@ class Store::Impl {
 
    private:
     Impl& store_;
-    std::unique_lock<std::recursive_mutex> lock_;
+    Lock lock_;
   };
 
   // The table, locked until the end of the expression.
@@ -183,7 +205,8 @@ class Store::Impl {
   const pid_t owner_ = getpid();
   const Joined joined_;
   std::atomic<bool> closed_ = false;
-  std::recursive_mutex turn_mu_;
+  std::recursive_timed_mutex close_mu_;
+  std::recursive_timed_mutex turn_mu_;
   bool in_turn_ = false;
   std::mutex table_mu_;
   KeyTable table_;
@@ -209,7 +232,7 @@ Store& Store::operator=(Store&& other) noexcept {
 
 Store::~Store() {
   try {
-    Close();
+    if (impl_) impl_->Close(/*haste=*/std::uncaught_exceptions() > 0);
   } catch (const std::exception& error) {
     Log().error("a push was lost as the store closed: {}", error.what());
   }
@@ -306,7 +329,11 @@ std::size_t Store::Trim() { return impl().backend().Trim(); }
 void Store::ResetPeak() { impl().backend().ResetPeak(); }
 
 void Store::Close() {
-  if (impl_) impl_->Close();
+  if (impl_) impl_->Close(/*haste=*/false);
+}
+
+void Store::CloseInHaste() {
+  if (impl_) impl_->Close(/*haste=*/true);
 }
 
 }  // namespace gradkv

@@ -20,6 +20,7 @@ inline constexpr std::chrono::milliseconds kWaitTick{100};  // Between looks at 
 inline constexpr std::chrono::seconds kStallWarningEvery{60};
 inline constexpr std::chrono::seconds kDeadlockAfter{1};
 inline constexpr std::chrono::seconds kBusyNameWait{45};
+inline constexpr std::chrono::seconds kHastyClose{2};
 inline constexpr std::chrono::seconds kHaltWait{5};  // For a failed store's GPU work to stop.
 
 }  // namespace gradkv

@@ -6,12 +6,13 @@
 
 #include "common/core/error.h"
 #include "common/core/text.h"
+#include "common/core/thread.h"
 
 namespace gradkv {
 
 ThreadPool::ThreadPool(int threads) {
   for (int i = 1; i < threads; ++i) {
-    helpers_.emplace_back([this](const std::stop_token& stop) { Help(stop); });
+    helpers_.push_back(StartThread([this](const std::stop_token& stop) { Help(stop); }));
   }
 }
 
@@ -48,6 +49,12 @@ void ThreadPool::Drain() {
   for (std::size_t i = next_++; i < count_; i = next_++) (*body_)(i);
 }
 
+int UsableCores() {
+  cpu_set_t set;
+  if (sched_getaffinity(0, sizeof(set), &set) == 0) return CPU_COUNT(&set);
+  return static_cast<int>(std::thread::hardware_concurrency());
+}
+
 int ThreadsPerWorker(int workers) {
   // The pass is bound by memory traffic, which few cores fill.
   constexpr int kMostByDefault = 16;
@@ -57,10 +64,7 @@ int ThreadsPerWorker(int workers) {
     throw MakeError(ErrorCode::kInvalidArgument, "GRADKV_THREADS is {}. Use 1 to {}, or unset it.",
                     *threads, kMost);
   }
-  const auto online = static_cast<int>(std::thread::hardware_concurrency());
-  cpu_set_t set;
-  const int allowed = sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : online;
-  return std::clamp(allowed / workers, 1, kMostByDefault);
+  return std::clamp(UsableCores() / workers, 1, kMostByDefault);
 }
 
 }  // namespace gradkv

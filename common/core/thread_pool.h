@@ -36,6 +36,9 @@ class ThreadPool {
   std::vector<std::jthread> helpers_;
 };
 
+// The cores that this thread may run on.
+int UsableCores();
+
 // Threads for one of `workers` processes on this host: GRADKV_THREADS, else its share of the cores.
 int ThreadsPerWorker(int workers);
 

@@ -7,9 +7,11 @@ import ctypes
 import itertools
 import json
 import os
+import resource
 import select
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -68,6 +70,26 @@ class Commands:
 
     def close(self):
         self.kv.close()
+
+    def in_thread(self, name, after_s=0):
+        """Runs another command, which replies for itself, in a daemon thread."""
+        timer = threading.Timer(after_s, self.run, (name, {}))
+        timer.daemon = True
+        timer.start()
+
+    def close_on_sigterm(self):
+        signal.signal(signal.SIGTERM, lambda *_: self.run("close", {}))
+
+    def set_lr(self, lr):
+        self.kv.set_optimizer(gradkv.SGD(lr=lr))
+
+    def leave_no_room_for_a_thread(self):
+        with open("/proc/self/statm") as statm:
+            mapped = int(statm.read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**20, resource.RLIM_INFINITY))
+
+    def crash(self):
+        raise ValueError("a bug in the training loop")
 
     def drop_store(self):
         del self.kv

@@ -153,6 +153,11 @@ class AutoBackend final : public Backend {
     current().Close();
   }
 
+  void CloseInHaste() override {
+    closed_ = true;
+    current().CloseInHaste();
+  }
+
  private:
   Backend& current() const { return *current_; }
 

@@ -9,6 +9,7 @@
 #include "common/core/error.h"
 #include "common/core/limits.h"
 #include "common/core/tensor.h"
+#include "common/core/thread.h"
 #include "common/engine/round.h"
 
 namespace gradkv {
@@ -24,7 +25,7 @@ DeviceExchange::DeviceExchange(Group& group, CallQueue& queue, std::deque<Device
       pipeline_(ring) {
   if (group.rank() == 0) dispatcher_.emplace(group, desks, keys);
   if (group.size() > 1) {
-    watchdog_ = std::jthread([this](const std::stop_token& stop) { WatchForFailure(stop); });
+    watchdog_ = StartThread([this](const std::stop_token& stop) { WatchForFailure(stop); });
   }
 }
 
@@ -72,7 +73,10 @@ bool DeviceExchange::Announce() {
     own.has_gradient = !transfer.gradients.empty();
     own.wants_result = !transfer.outs.empty();
     own.round = operation->round;
-    completes |= ++key.announcement(0).arrivals == operation->round * group_.size();
+    if (++key.announcement(0).arrivals == operation->round * group_.size()) {
+      group_.GiveNews(transfer.key);
+      completes = true;
+    }
     if (dispatcher_) dispatcher_->Watch(*operation);
   }
   if (completes) group_.Ring(0);

@@ -51,12 +51,16 @@ void Dispatcher::HearPulls() {
 }
 
 void Dispatcher::AddRounds(std::vector<Task>& tasks) {
-  const auto waiting = [this](const Operation* push) {
-    return keys_[push->transfer.key].announcement(0).arrivals < push->round * group_.size();
-  };
-  const auto ready = std::stable_partition(pushes_.begin(), pushes_.end(), waiting);
-  std::stable_sort(ready, pushes_.end(), [](auto* a, auto* b) { return GoesBefore(*a, *b); });
-  const auto taken = ready + std::min<std::ptrdiff_t>(pushes_.end() - ready, kMostTasks);
+  parking_.Release(pushes_);
+  std::erase_if(pushes_, [this](const Operation* push) {
+    const KeyId key = push->transfer.key;
+    const bool waits = keys_[key].announcement(0).arrivals < push->round * group_.size();
+    if (waits) parking_.Park(key, push);
+    return waits;
+  });
+  std::ranges::sort(pushes_, [](auto* a, auto* b) { return GoesBefore(*a, *b); });
+  const auto ready = pushes_.begin();
+  const auto taken = ready + std::min<std::ptrdiff_t>(std::ssize(pushes_), kMostTasks);
   for (const Operation* const push : std::span(ready, taken)) {
     const DeviceKey& key = keys_[push->transfer.key];
     Round round(key.name, push->round);

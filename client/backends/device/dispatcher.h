@@ -11,7 +11,7 @@
 #include "client/backends/device/schedule.h"
 #include "client/backends/host/call_queue.h"
 #include "client/backends/host/exchange.h"
-#include "client/backends/host/group.h"
+#include "client/backends/host/parking.h"
 
 namespace gradkv {
 
@@ -19,7 +19,7 @@ namespace gradkv {
 class Dispatcher {
  public:
   Dispatcher(Group& group, const Desks& desks, const std::deque<DeviceKey>& keys)
-      : group_(group), desks_(desks), keys_(keys) {}
+      : group_(group), desks_(desks), keys_(keys), parking_(group) {}
 
   // A round needs rank 0's push, so those are the only rounds to watch.
   void Watch(const Operation& push) { pushes_.push_back(&push); }
@@ -44,6 +44,7 @@ class Dispatcher {
   const Desks& desks_;
   const std::deque<DeviceKey>& keys_;
   std::vector<const Operation*> pushes_;
+  Parking<const Operation*> parking_;
   std::map<std::uint32_t, Wanted> pulls_;
   std::optional<Clock::time_point> first_leaver_;
   bool ended_ = false;

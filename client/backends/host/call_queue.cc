@@ -1,6 +1,7 @@
 #include "client/backends/host/call_queue.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "common/core/error.h"
@@ -37,9 +38,10 @@ std::shared_ptr<Call> CallQueue::Add(Request request, Attachments attachments) {
     Lane& lane = lanes_[transfer.key];
     if (call->pushes()) ++lane.pushes;
     call->bytes += (transfer.outs.empty() ? transfer.gradients : transfer.outs).front().bytes();
+    const std::size_t position = call->keys.size();
     call->keys.push_back(transfer.key);
     Operation& operation = lane.operations.emplace_back(Operation{
-        std::move(transfer), lane.pushes, call, std::move(attachments[call->keys.size() - 1])});
+        std::move(transfer), lane.pushes, call, position, std::move(attachments[position])});
     if (lane.operations.size() == 1) {
       opened_.push_back(&operation);
     } else {
@@ -125,8 +127,8 @@ void CallQueue::Drop(const Error& cause) {
 }
 
 bool GoesBefore(const Operation& a, const Operation& b) {
-  return std::pair(b.call->options.priority, a.call->sequence) <
-         std::pair(a.call->options.priority, b.call->sequence);
+  return std::tie(b.call->options.priority, a.call->sequence, a.position) <
+         std::tie(a.call->options.priority, b.call->sequence, b.position);
 }
 
 }  // namespace gradkv

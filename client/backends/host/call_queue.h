@@ -44,6 +44,7 @@ struct Operation {
   Transfer transfer;
   std::uint64_t round = 0;  // The one that it pushes to, or that it pulls.
   std::shared_ptr<Call> call;
+  std::size_t position = 0;  // In its call.
   std::unique_ptr<Attachment> attachment;
 };
 
@@ -97,7 +98,7 @@ class CallQueue {
   bool refusing_ = false;
 };
 
-// Larger priorities first, then the order of the calls.
+// Larger priorities first, then the order of the calls, and of the keys in each.
 bool GoesBefore(const Operation& a, const Operation& b);
 
 }  // namespace gradkv

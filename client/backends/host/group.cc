@@ -13,12 +13,14 @@
 #include <climits>
 #include <cstring>
 #include <map>
+#include <utility>
 
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/fixed_text.h"
 #include "common/core/limits.h"
 #include "common/core/log.h"
+#include "common/core/thread.h"
 
 namespace gradkv {
 namespace {
@@ -56,6 +58,9 @@ struct alignas(64) Group::Seat {
   alignas(64) std::atomic<std::uint64_t> published;
   std::array<Mailbox, 2> mailboxes;  // Used in turn, so a slow reader still finds the last.
 
+  alignas(64) std::atomic<std::uint64_t> news_given;
+  std::array<std::atomic<std::uint32_t>, 1024> news;  // A ring.
+
   std::atomic<std::uint64_t> stuck_at;  // One more than the bell at which it was last stuck.
   FixedText<512> waits_for;
 
@@ -72,11 +77,17 @@ Group::Group(const StoreOptions& options, std::string_view backend)
       meeting_(Rendezvous(options, backend, sizeof(Control) + (size_ * sizeof(Seat)))),
       control_(reinterpret_cast<Control*>(
           heap()->Resolve(meeting_.control, sizeof(Control) + (size_ * sizeof(Seat))))),
-      seats_(reinterpret_cast<Seat*>(control_ + 1)) {
+      seats_(reinterpret_cast<Seat*>(control_ + 1)),
+      news_read_(static_cast<std::size_t>(size_)) {
   if (size_ == 1) return;
-  stop_ = Descriptor::Open([] { return eventfd(0, EFD_CLOEXEC); });
-  if (!stop_) throw SystemError("open an eventfd");
-  watcher_ = std::thread([this] { Watch(); });
+  try {
+    stop_ = Descriptor::Open([] { return eventfd(0, EFD_CLOEXEC); });
+    if (!stop_) throw SystemError("open an eventfd");
+    watcher_ = StartThread([this] { Watch(); });
+  } catch (const Error& error) {
+    Fail(MakeError(error.code(), "rank {} {}", rank_, error.what()));  // Or it would seem to die.
+    throw;
+  }
 }
 
 std::uint32_t Group::bell() const { return seats_[rank_].bell; }
@@ -98,6 +109,28 @@ void Group::Ring(int rank) const {
 
 void Group::RingAll() const {
   for (int rank = 0; rank < size_; ++rank) Ring(rank);
+}
+
+void Group::GiveNews(KeyId key) {
+  Seat& seat = seats_[rank_];
+  const std::uint64_t given = seat.news_given.load(std::memory_order_relaxed);
+  seat.news[given % seat.news.size()].store(static_cast<std::uint32_t>(key),
+                                            std::memory_order_release);
+  seat.news_given.store(given + 1, std::memory_order_release);
+}
+
+std::optional<std::vector<KeyId>> Group::TakeNews() {
+  std::vector<KeyId> keys;
+  bool missed = false;
+  for (int rank = 0; rank < size_; ++rank) {
+    const Seat& seat = seats_[rank];
+    const std::uint64_t first = std::exchange(news_read_[rank], seat.news_given);
+    const std::uint64_t end = std::min(news_read_[rank], first + seat.news.size());
+    for (std::uint64_t i = first; i < end; ++i) keys.push_back(seat.news[i % seat.news.size()]);
+    missed |= seat.news_given - first >= seat.news.size();  // It may have gone round meanwhile.
+  }
+  if (missed) return std::nullopt;
+  return keys;
 }
 
 void Group::Fail(const Error& cause) {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "client/backends/host/rendezvous.h"
-#include "gradkv/store.h"
+#include "gradkv/backend.h"
 
 namespace gradkv {
 
@@ -33,6 +33,11 @@ class Group {
   void Sleep(std::uint32_t bell, std::chrono::nanoseconds at_most) const;
   void Ring(int rank) const;
   void RingAll() const;
+
+  // A worker gives news of a key when it lets a round move on, and then rings. TakeNews returns
+  // everyone's since the last call, or nothing if some were missed. One thread at a time.
+  void GiveNews(KeyId key);
+  std::optional<std::vector<KeyId>> TakeNews();
 
   // Fails the store on every rank. The first cause is kept.
   void Fail(const Error& cause);
@@ -70,7 +75,8 @@ class Group {
   Seat* const seats_;
   std::mutex fail_mu_;
   Descriptor stop_;
-  std::thread watcher_;
+  std::vector<std::uint64_t> news_read_;  // By rank.
+  std::jthread watcher_;
 };
 
 }  // namespace gradkv

@@ -93,6 +93,7 @@ Tensor HostBackend::Empty(const Shape& shape, DType dtype, std::string_view plac
 }
 
 std::vector<MemoryUsage> HostBackend::Memory() {
+  session_->NoteCaller();
   std::vector<MemoryUsage> usage;
   usage.reserve(places_.size());
   for (const Place& place : places_) usage.push_back(place.pool->Usage());
@@ -109,10 +110,10 @@ void HostBackend::ResetPeak() {
   for (const Place& place : places_) place.pool->ResetPeak();
 }
 
-void HostBackend::Close() {
+void HostBackend::Leave(bool haste) {
   std::exception_ptr lost;
   try {
-    session_->Close();
+    session_->Close(haste);
   } catch (const Error&) {
     lost = std::current_exception();
   }

@@ -28,7 +28,8 @@ class HostBackend : public Backend {
   std::vector<MemoryUsage> Memory() final;
   std::vector<std::vector<MemoryUsage>> MemoryByRank() final;
   void ResetPeak() final;
-  void Close() final;
+  void Close() final { Leave(/*haste=*/false); }
+  void CloseInHaste() final { Leave(/*haste=*/true); }
 
  protected:
   // Collective.
@@ -61,6 +62,8 @@ class HostBackend : public Backend {
     std::shared_ptr<Pool> pool;
     Device device;
   };
+
+  void Leave(bool haste);
 
   GpuSet gpus_;
   const std::shared_ptr<Session> session_;

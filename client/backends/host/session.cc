@@ -7,6 +7,8 @@
 
 #include "common/core/error.h"
 #include "common/core/limits.h"
+#include "common/core/thread.h"
+#include "common/core/thread_pool.h"
 
 namespace gradkv {
 namespace {
@@ -61,7 +63,7 @@ class Session::PendingCall final : public Pending {
 };
 
 Session::Session(const StoreOptions& options, std::string_view backend)
-    : options_(options), group_(options, backend) {}
+    : options_(options), group_(options, backend), spins_(group_.size() <= UsableCores()) {}
 
 void Session::Attach(Exchange& exchange) {
   exchange_ = &exchange;
@@ -72,6 +74,10 @@ void Session::Attach(Exchange& exchange) {
 void Session::Enter() {
   if (closing_) throw StoreClosed();
   if (group_.failed()) ThrowFailure();
+  NoteCaller();
+}
+
+void Session::NoteCaller() {
   thread_local const std::shared_ptr<void> this_thread = std::make_shared<char>();
   const std::scoped_lock lock(mu_);
   if (std::ranges::none_of(callers_, [](const auto& c) { return c.lock() == this_thread; })) {
@@ -109,14 +115,17 @@ std::shared_ptr<Pending> Session::Submit(Request request, Attachments attachment
 }
 
 // Makes sure that somebody drives the open calls, now that this thread will not.
-void Session::HandOver() {
+void Session::HandOver() try {
   group_.Ring(group_.rank());
   const std::scoped_lock lock(mu_);
   if (waiters_ > 0 || !HasWork() || closing_) return;
   if (!background_.joinable()) {
-    background_ = std::jthread([this](const std::stop_token& stop) { DriveInBackground(stop); });
+    background_ = StartThread([this](const std::stop_token& stop) { DriveInBackground(stop); });
   }
   unattended_.notify_one();
+} catch (const Error& error) {
+  Fail(
+      MakeError(error.code(), "rank {} {}", group_.rank(), error.what()));  // The calls are queued.
 }
 
 void Session::DriveInBackground(const std::stop_token& stop) {
@@ -160,16 +169,18 @@ std::vector<Stall> Session::Explain(const std::vector<KeyId>& keys, std::uint64_
   return stalls;
 }
 
-void Session::Drain(const std::vector<KeyId>& keys) {
-  std::size_t idle = 0;
-  const auto drained = [&] {
+Session::Goal Session::Draining(const std::vector<KeyId>& keys) {
+  const auto drained = [this, &keys, idle = std::size_t{0}]() mutable {
     while (idle < keys.size() && queue_.Idle(keys[idle])) ++idle;
     return idle == keys.size();
   };
-  Wait({drained, [&] { return Explain(keys, kAnyCall); }});
+  return {drained, [this, &keys] { return Explain(keys, kAnyCall); }};
 }
 
+void Session::Drain(const std::vector<KeyId>& keys) { Wait(Draining(keys)); }
+
 void Session::Wait(const Goal& goal) {
+  NoteCaller();
   const auto count = [this](int change) {
     const std::scoped_lock lock(mu_);
     waiters_ += change;
@@ -207,12 +218,10 @@ void Session::WaitUntil(const Goal& goal) {
     if (tick && outcome == Outcome::kIdle && Clock::now() - active >= kDeadlockAfter) {
       CheckDeadlock(goal, bell);
     }
-    if (outcome == Outcome::kBusy && Clock::now() - active < kBusySpin) {
-      std::this_thread::yield();
-      continue;
-    }
-    for (const auto until = Clock::now() + kSpin; group_.bell() == bell && Clock::now() < until;) {
-      std::this_thread::yield();
+    if (spins_ && outcome == Outcome::kBusy && Clock::now() - active < kBusySpin) continue;
+    for (const auto until = Clock::now() + kSpin;
+         spins_ && group_.bell() == bell && Clock::now() < until;) {
+      Relax();
     }
     if (group_.bell() == bell) group_.Sleep(bell, NapAfter(outcome));
     if (group_.bell() != bell) active = Clock::now();
@@ -261,15 +270,18 @@ void Session::CheckDeadlock(const Goal& goal, std::uint32_t bell) {
   }
   if (goal.reached()) return;
   if (const auto report = group_.DeclareStuck(bell, DescribeFirst(goal.stalls()))) {
-    group_.Fail(MakeError(ErrorCode::kAborted,
-                          "deadlock: {}. Push the same keys on every rank, and make collective "
-                          "calls in the same order.",
-                          *report));
+    group_.Fail(
+        MakeError(ErrorCode::kAborted,
+                  "deadlock: {}. Push the same keys on every rank, and make collective "
+                  "calls in the same order. If another thread was about to make the missing "
+                  "call, have it call memory() when it starts.",
+                  *report));
   }
 }
 
 // Polling is a wait too, so it has the same ends.
 bool Session::HasLetGo(const Call& call) {
+  NoteCaller();
   const Goal goal = CallGoal(call);
   if (!group_.failed()) CheckDepartures(goal);
   if (!group_.failed() && Clock::now() - call.accepted > options_.timeout && !goal.reached()) {
@@ -297,29 +309,49 @@ void Session::ThrowFailure() {
   throw group_.failure();
 }
 
+void Session::WaitToClose(Goal goal, bool haste) {
+  if (haste) {
+    goal.reached = [this, slow = goal, deadline = Clock::now() + kHastyClose] {
+      if (slow.reached()) return true;
+      if (Clock::now() < deadline) return false;
+      Fail(MakeError(ErrorCode::kCancelled,
+                     "rank {} closed the store, after an error or under a blocked call, while it "
+                     "still waited for {}. See its log.",
+                     group_.rank(), DescribeFirst(slow.stalls())));
+    };
+  }
+  Wait(goal);
+}
+
 // No push is at stake any more, so a failure here is the other workers' to report.
-void Session::SayGoodbye() {
+void Session::SayGoodbye(bool haste) {
   if (!serves_peers_ || group_.failed()) return;
   exchange_->BeginLeaving();
   try {
-    Wait({[this] { return exchange_->MayLeave(); },
-          [this] { return std::vector{exchange_->ExplainLeaving()}; }});
+    WaitToClose({[this] { return exchange_->MayLeave(); },
+                 [this] { return std::vector{exchange_->ExplainLeaving()}; }},
+                haste);
   } catch (const Error& error) {
     Log().debug("while closing: {}", error.what());
   }
 }
 
-void Session::Close() {
+void Session::Close(bool haste) {
   if (closing_.exchange(true)) return;
   queue_.Refuse();
+  {
+    const std::scoped_lock lock(mu_);
+    haste |= waiters_ > 0;
+  }
   const bool reported = reported_;
+  const std::vector<KeyId> busy = queue_.BusyKeys();
   std::optional<Error> lost;
   try {
-    Drain(queue_.BusyKeys());
+    WaitToClose(Draining(busy), haste);
   } catch (const Error& error) {
     lost = error;
   }
-  SayGoodbye();
+  SayGoodbye(haste);
 
   std::jthread background;
   {

@@ -45,6 +45,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // Starts every call. Throws if the store has failed or is closed.
   void Enter();
 
+  // Notes that this thread uses the store, so that its absence is not taken for a deadlock.
+  void NoteCaller();
+
   // Keeps the exchange still while its keys change. Throws if the store is closed.
   [[nodiscard]] std::unique_lock<std::mutex> Pause();
 
@@ -58,8 +61,9 @@ class Session : public std::enable_shared_from_this<Session> {
   // Fails the store for every rank, and throws the first cause.
   [[noreturn]] void Fail(const Error& cause);
 
-  // Finishes the open calls and leaves. It has left even if it throws.
-  void Close();
+  // Finishes the open calls and leaves. It has left even if it throws. In haste, or while another
+  // call waits, it gives them a moment only, and then fails the store.
+  void Close(bool haste);
 
  private:
   class PendingCall;
@@ -80,10 +84,13 @@ class Session : public std::enable_shared_from_this<Session> {
   bool HasLetGo(const Call& call);
   void Halt();
   [[noreturn]] void ThrowFailure();
-  void SayGoodbye();
+  Goal Draining(const std::vector<KeyId>& keys);
+  void WaitToClose(Goal goal, bool haste);
+  void SayGoodbye(bool haste);
 
   const StoreOptions options_;
   Group group_;
+  const bool spins_;  // Only with a core for each worker.
   CallQueue queue_;
   std::atomic<bool> closing_ = false;
   std::atomic<bool> closed_ = false;

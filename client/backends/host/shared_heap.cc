@@ -24,7 +24,7 @@ constexpr std::size_t kLeastSegment = std::size_t{64} << 20;
 constexpr unsigned kOffsetBits = 44;
 constexpr std::size_t kMostSegment = std::size_t{1} << (kOffsetBits - 1);
 
-// A worker's claims at least double, so it never needs more than this many.
+// A worker's claims double, so 32 each go beyond any machine's memory.
 constexpr std::size_t kMaxSegments = std::size_t{32} * kMaxWorkers;
 
 constexpr Ref MakeRef(std::size_t segment, std::size_t offset) {
@@ -100,7 +100,11 @@ void* SharedHeap::Allocate(std::size_t bytes) {
   if (bytes > kMostSegment || !HasRoomFor(bytes)) return nullptr;
   std::optional<Ref> ref = free_.Take(bytes);
   while (!ref) {
-    ClaimSegment(bytes);
+    try {
+      ClaimSegment(std::max({bytes, claimed_bytes_, kLeastSegment}));
+    } catch (const Error&) {
+      ClaimSegment(bytes);  // Under `ulimit -v` there may be room for this much only.
+    }
     ref = free_.Take(bytes);
   }
   const Segment segment = segments_[SegmentOf(*ref)];
@@ -128,8 +132,7 @@ bool SharedHeap::HasRoomFor(std::size_t bytes) {
 }
 
 void SharedHeap::ClaimSegment(std::size_t at_least) {
-  const std::size_t size = RoundUp(
-      std::clamp(std::max(at_least, claimed_bytes_), kLeastSegment, kMostSegment), kHugePage);
+  const std::size_t size = RoundUp(std::min(at_least, kMostSegment), kHugePage);
   const std::size_t index = directory_->count++;
   if (index >= kMaxSegments) {
     throw Error(ErrorCode::kResourceExhausted,

@@ -27,7 +27,8 @@ LocalExchange::LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey
       heap_(*group.heap()),
       queue_(queue),
       keys_(keys),
-      batch_(ThreadsPerWorker(group.size())) {}
+      batch_(ThreadsPerWorker(group.size())),
+      parking_(group) {}
 
 Exchange::Outcome LocalExchange::Progress() {
   Admit();
@@ -37,15 +38,19 @@ Exchange::Outcome LocalExchange::Progress() {
     if (batch_.Full()) break;
     if (Prepare(open)) prepared_.push_back(&open);
   }
-  if (prepared_.empty()) return copying_ ? Outcome::kBusy : Outcome::kIdle;
   batch_.Run();
   if (group_.failed()) return Outcome::kWorked;  // Its tensors may have changed under the batch.
 
   bool awaited = false;
-  for (Open* const open : prepared_) awaited |= Announce(*open);
+  for (Open* const open : prepared_) {
+    if (!Announce(*open)) continue;
+    group_.GiveNews(open->operation->transfer.key);
+    awaited = true;
+  }
   if (awaited) group_.RingAll();
-  std::erase_if(open_, [](const Open& open) { return open.next == Step::kDone; });
-  return Outcome::kWorked;
+  std::erase_if(open_, [](const Open& open) { return open.gone; });
+  if (!prepared_.empty()) return Outcome::kWorked;
+  return copying_ ? Outcome::kBusy : Outcome::kIdle;
 }
 
 void LocalExchange::Admit() {
@@ -56,11 +61,13 @@ void LocalExchange::Admit() {
   const auto order = [](const Open& a, const Open& b) {
     return GoesBefore(*a.operation, *b.operation);
   };
-  std::stable_sort(open_.begin() + before, open_.end(), order);
+  std::sort(open_.begin() + before, open_.end(), order);
   for (const Open& open : std::span(open_).subspan(before)) {
     Staging& staging = StagingOf(*open.operation);
     StartCopies(staging, staging.downloads, &Streams::down);
   }
+  parking_.Release(open_);
+  std::sort(open_.begin() + before, open_.end(), order);
   std::inplace_merge(open_.begin(), open_.begin() + before, open_.end(), order);
 }
 
@@ -91,17 +98,22 @@ void LocalExchange::Halt() noexcept {
   Quiesce(streams);
 }
 
-bool LocalExchange::Prepare(const Open& open) {
+bool LocalExchange::Prepare(Open& open) {
   const Operation& operation = *open.operation;
   if (StillCopying(operation)) return false;
   LocalKey& key = keys_[operation.transfer.key];
+  const auto park = [&] {
+    parking_.Park(operation.transfer.key, open);
+    open.gone = true;
+    return false;
+  };
   if (open.next == Step::kPost) {
     PreparePost(operation, key);
   } else if (open.next == Step::kApply) {
-    if (key.tally().arrivals < operation.round * group_.size()) return false;
+    if (key.tally().arrivals < operation.round * group_.size()) return park();
     PrepareApply(operation, key);
   } else if (open.next == Step::kCollect) {
-    if (key.tally().slices < operation.round * key.parts.size()) return false;
+    if (key.tally().slices < operation.round * key.parts.size()) return park();
     PrepareCollect(operation, key);
   }
   return true;
@@ -127,7 +139,7 @@ bool LocalExchange::Announce(Open& open) {
     StartCopies(staging, staging.uploads, &Streams::up);
     return false;
   }
-  open.next = Step::kDone;
+  open.gone = true;
   queue_.Finish(operation);
   return false;
 }

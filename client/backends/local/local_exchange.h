@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "client/backends/host/exchange.h"
-#include "client/backends/host/group.h"
+#include "client/backends/host/parking.h"
 #include "client/backends/local/stager.h"
 #include "common/kernels/cpu/batch.h"
 
@@ -34,11 +34,12 @@ class LocalExchange final : public Exchange {
   void Halt() noexcept override;
 
  private:
-  enum class Step : std::uint8_t { kPost, kApply, kCollect, kFinish, kDone };
+  enum class Step : std::uint8_t { kPost, kApply, kCollect, kFinish };
 
   struct Open {
     Operation* operation;
     Step next;
+    bool gone = false;  // Finished or parked.
   };
 
   struct Streams {
@@ -53,7 +54,7 @@ class LocalExchange final : public Exchange {
 
   // Adds the step's work to the batch if it can be done. Once the batch has run, Announce tells
   // the others, and returns true if they have been waiting for just that.
-  bool Prepare(const Open& open);
+  bool Prepare(Open& open);
   bool Announce(Open& open);
 
   void PreparePost(const Operation& operation, const LocalKey& key);
@@ -67,6 +68,7 @@ class LocalExchange final : public Exchange {
   std::deque<LocalKey>& keys_;
   CpuBatch batch_;
   std::vector<Open> open_;  // In the order of service.
+  Parking<Open> parking_;
 
   std::map<Gpu*, Streams> streams_;
   bool copying_ = false;  // The last look found a GPU at work.

@@ -75,6 +75,7 @@ class Backend {
   virtual std::vector<MemoryUsage> Memory() = 0;
   virtual void ResetPeak() = 0;
   virtual void Close() = 0;
+  virtual void CloseInHaste() { Close(); }
 
   // Frees what is cached, and returns its bytes.
   virtual std::size_t Trim() { return 0; }

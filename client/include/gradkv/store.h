@@ -199,6 +199,10 @@ class Store {
   // Throws only if a push could not finish and no earlier call has said why. May be repeated.
   void Close();
 
+  // For when the worker is giving up: pushes that take over 2 s fail the store. Close does the same
+  // while another call is blocked, and so does the destructor under an exception.
+  void CloseInHaste();
+
  private:
   class Impl;
   explicit Store(std::unique_ptr<Impl> impl);

@@ -43,8 +43,13 @@ double ToDouble(nb::handle object, std::string_view what) {
 }
 
 bool IsSequence(nb::handle object) {
-  return PySequence_Check(object.ptr()) != 0 && !nb::isinstance<nb::str>(object) &&
-         !nb::isinstance<nb::bytes>(object) && !AsInteger(object).is_valid();
+  if (nb::isinstance<nb::str>(object) || nb::isinstance<nb::bytes>(object) ||
+      nb::isinstance<nb::bytearray>(object) || PySequence_Check(object.ptr()) == 0) {
+    return false;
+  }
+  if (PySequence_Size(object.ptr()) >= 0) return true;
+  PyErr_Clear();  // An array of no dimensions has no length.
+  return false;
 }
 
 Key ToKey(nb::handle object) {

@@ -223,9 +223,10 @@ void PyStore::Close() {
   if (getpid() == owner_) ReturnFinishedLoans();
 }
 
-void PyStore::CloseAndLog() noexcept {
+void PyStore::CloseAndLog(bool haste) noexcept {
   const nb::error_scope raising;  // The collector may run while an exception is on its way.
   try {
+    if (haste) WithoutGil([this] { store_.CloseInHaste(); });
     Close();
   } catch (const std::exception& error) {
     Log().error("a push was lost as the store closed: {}", error.what());

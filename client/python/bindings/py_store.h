@@ -33,7 +33,7 @@ class PyStore {
   PyStore(nb::handle type, const nb::kwargs& options);
   PyStore(const PyStore&) = delete;
   PyStore& operator=(const PyStore&) = delete;
-  ~PyStore() { CloseAndLog(); }
+  ~PyStore() { CloseAndLog(/*haste=*/PyErr_Occurred() != nullptr); }
 
   const Store& store() const { return store_; }
 
@@ -51,7 +51,7 @@ class PyStore {
   std::size_t Trim();
   void ResetPeak() { store_.ResetPeak(); }
   void Close();
-  void CloseAndLog() noexcept;
+  void CloseAndLog(bool haste) noexcept;
 
  private:
   void ReturnFinishedLoans();

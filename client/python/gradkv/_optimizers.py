@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 
 from gradkv import _core
 
@@ -31,6 +31,9 @@ class _Update(Optimizer):
     """Then clamps each element to [-clip_gradient, clip_gradient]."""
     master_weights: bool = False
     """Keeps an fp32 copy of a 16-bit key, so that small updates are not rounded away."""
+    foreach: bool | None = field(default=None, repr=False, compare=False)
+    fused: bool | None = field(default=None, repr=False, compare=False)
+    """These two choose among torch.optim's implementations. The store has one, so neither counts."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import atexit
 import multiprocessing.util
+import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, overload
@@ -201,8 +203,11 @@ class Store:
     def __enter__(self) -> Store:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        if _is_failure(exception):
+            self._native.close_and_log(True)
+        else:
+            self.close()
 
     def __repr__(self) -> str:
         return f"<gradkv.Store {self.type!r}, rank {self.rank} of {self.num_workers}>"
@@ -258,16 +263,34 @@ def create(
         )
     )
     if multiprocessing.parent_process() is not None:
-        # A forked multiprocessing worker ends with os._exit, which skips atexit.
-        multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
+        multiprocessing.util.Finalize(None, _close_after_threads, exitpriority=0)
     return store
 
 
 _open_stores: weakref.WeakSet[Store] = weakref.WeakSet()
 
 
+def _is_failure(exception: BaseException | None) -> bool:
+    if isinstance(exception, SystemExit):
+        return exception.code not in (None, 0)
+    return exception is not None
+
+
 @atexit.register
 def _close_at_exit() -> None:
-    """Says goodbye, so that the other workers do not take a normal exit for a death."""
+    """Says goodbye, so that the other workers do not take a normal exit for a death.
+
+    After an uncaught exception it does so in haste, or the launcher would not see the failure.
+    """
+    haste = _is_failure(sys.exc_info()[1] or getattr(sys, "last_value", None))
     for store in list(_open_stores):
-        store._native.close_and_log()
+        store._native.close_and_log(haste)
+
+
+def _close_after_threads() -> None:
+    """A multiprocessing worker may end with os._exit, which skips atexit.
+
+    Its finalizers run before it waits for its threads, which may still be using a store.
+    """
+    threading._shutdown()  # type: ignore[attr-defined]
+    _close_at_exit()

@@ -15,6 +15,8 @@ constexpr std::size_t kBundle = 4;
 
 template <class Vector>
 struct Bundle {
+  HWY_INLINE Bundle() {}  // GCC compiles an implicit one for the wrong instruction set on Arm.
+
   Vector at[kBundle];
 };
 

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "common/core/error.h"
+
+namespace gradkv {
+
+template <typename Body>
+std::jthread StartThread(Body body) {
+  try {
+    return std::jthread(std::move(body));
+  } catch (const std::system_error& error) {
+    throw MakeError(ErrorCode::kResourceExhausted,
+                    "could not start a thread: {}. Raise `ulimit -u` and `ulimit -v`, or the "
+                    "container's limit on processes.",
+                    error.code().message());
+  }
+}
+
+// One turn of a spin. Yielding instead would give a whole time slice to any busy process.
+inline void Relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace gradkv

@@ -1,0 +1,63 @@
+"""Stores that threads share, in processes that multiprocessing started."""
+
+import multiprocessing
+import threading
+import time
+import uuid
+
+import numpy as np
+import pytest
+
+import gradkv
+
+
+def push_from_a_thread_that_outlives_the_target(rank, job, results):
+    kv = gradkv.create("local", rank=rank, world_size=2, job=job, timeout=20)
+    kv.init("w", np.zeros(2))
+
+    def exchange():
+        time.sleep(0.2)
+        kv.push("w", np.ones(2))
+        results.put(kv.pull("w").tolist())
+
+    threading.Thread(target=exchange).start()
+
+
+def wait_in_one_thread_and_push_late_in_another(rank, job, results):
+    kv = gradkv.create("local", rank=rank, world_size=2, job=job, timeout=20)
+    a, b = np.ones(1), np.ones(1)
+    kv.init(["a", "b"], [a, b])
+    if rank == 0:
+        waiter = threading.Thread(target=kv.pushpull("a", a, wait=False).wait)
+        waiter.start()
+        time.sleep(1.5)  # Longer than the store takes to call a deadlock.
+        kv.pushpull("b", b)
+        waiter.join()
+    else:
+        kv.pushpull("b", b)
+        kv.pushpull("a", a)
+    results.put([a[0], b[0]])
+
+
+@pytest.mark.parametrize(
+    "target",
+    [push_from_a_thread_that_outlives_the_target, wait_in_one_thread_and_push_late_in_another],
+)
+def test_a_valid_use_of_threads_gets_its_sums(target):
+    context = multiprocessing.get_context("spawn")
+    results, job = context.Manager().Queue(), uuid.uuid4().hex
+    workers = [context.Process(target=target, args=(rank, job, results)) for rank in range(2)]
+    for worker in workers:
+        worker.start()
+    try:
+        assert [results.get(timeout=30) for _ in workers] == [[2, 2], [2, 2]]
+    finally:
+        for worker in workers:
+            worker.join(30)
+    assert [worker.exitcode for worker in workers] == [0, 0]
+
+
+@pytest.mark.parametrize("key", [np.array("w"), bytearray(b"w")], ids=["array", "bytearray"])
+def test_something_that_only_looks_like_a_list_of_keys_is_refused(key):
+    with gradkv.create("local") as kv, pytest.raises(gradkv.Error, match="a str or an int"):
+        kv.pull(key)
