@@ -357,6 +357,31 @@ def test_ranks_with_different_hyperparameters_are_refused_and_can_go_on():
     assert_trains_as_ddp(loop)
 
 
+@pytest.mark.parametrize("decoupled", [False, True])
+@on_workers(1, 2)
+def test_changing_the_kind_of_decay_is_refused_and_both_fixes_work(decoupled):
+    def adam(parameters, decoupled=decoupled):
+        return torch.optim.Adam(
+            parameters, eps=1e-3, weight_decay=0.3, decoupled_weight_decay=decoupled
+        )
+
+    def loop(job):
+        job.step()
+        wrapped = job.optimizer is not job.inner
+        if wrapped:
+            with (
+                mock.patch.dict(job.inner.param_groups[0], decoupled_weight_decay=not decoupled),
+                refused("unimplemented", f"Set it back to {decoupled}, or wrap a new optimizer"),
+            ):
+                job.optimizer.step()
+        job.step()
+        new = adam(job.model.parameters(), not decoupled)
+        job.optimizer = wrap(job.model, new) if wrapped else new
+        job.step()
+
+    assert_trains_as_ddp(loop, make_optimizer=adam)
+
+
 @on_workers(2, 3)
 def test_weights_edited_on_one_rank_are_refused():
     model = net()

@@ -143,8 +143,8 @@ def loss_of(forward, shape=(5, 6)):
     return (forward(torch.randn(shape)) - 1).square().mean()
 
 
-def wrap(model, optimizer=None, **options):
-    return DistributedOptimizer(optimizer or sgd(model.parameters()), model, "local", **options)
+def wrap(model, optimizer=None, store="local", **options):
+    return DistributedOptimizer(optimizer or sgd(model.parameters()), model, store, **options)
 
 
 @dataclass
@@ -169,7 +169,13 @@ def four_steps(job):
 
 
 def assert_trains_as_ddp(
-    loop=four_steps, make_model=net, make_optimizer=sgd, *, unused=False, broadcast_buffers=True
+    loop=four_steps,
+    make_model=net,
+    make_optimizer=sgd,
+    *,
+    unused=False,
+    broadcast_buffers=True,
+    store="local",
 ):
     """Runs `loop` both ways from each rank's own seed, and returns gradkv's job.
 
@@ -191,7 +197,7 @@ def assert_trains_as_ddp(
     torch.manual_seed(rank())
     model = make_model()
     inner = make_optimizer(list(model.parameters()))
-    optimizer = wrap(model, inner, broadcast_buffers=broadcast_buffers)
+    optimizer = wrap(model, inner, store, broadcast_buffers=broadcast_buffers)
     job = Job(model, model, optimizer, inner, optimizer.no_sync)
     loop(job)
 

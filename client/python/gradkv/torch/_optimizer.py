@@ -12,11 +12,10 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor, nn
 
-import gradkv
 from gradkv._errors import Error
 from gradkv._optimizers import Optimizer as Rule
 from gradkv._store import Store
-from gradkv.torch import _checks, _guard, _layout, _retire, _rules
+from gradkv.torch import _checks, _guard, _layout, _placement, _retire, _rules
 from gradkv.torch._buffers import BufferSync
 from gradkv.torch._vote import Vote
 
@@ -31,6 +30,7 @@ class _Slot:
     guard: _guard.Guard | None
     order: _layout.Order = None
     stored_as: tuple[torch.dtype, torch.Size] | None = None
+    first_rule: Rule | None = None
 
 
 class _Group(NamedTuple):
@@ -58,6 +58,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             hyperparameters, so a scheduler may be built on either optimizer.
         model: Holds all of the optimizer's parameters. It starts from rank 0's values.
         store: A backend's name, or a store, which other optimizers and keys may share.
+            "device" uses the GPU that the parameters are on.
         broadcast_buffers: Keeps the model's buffers equal to rank 0's.
     """
 
@@ -84,13 +85,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._slots: dict[int, _Slot] = {}  # By the parameter's id.
         self._vote: Vote | None = None
         self._buffers: BufferSync | None = None
+        self._device: torch.device | None = None
 
         # Optimizer.__init__ would make groups and state of its own. This only sets up the hooks.
         super().__setstate__({})
         self._optimizer_step_pre_hooks = optimizer._optimizer_step_pre_hooks
         self._optimizer_step_post_hooks = optimizer._optimizer_step_post_hooks
 
-        self._store = gradkv.create(store) if isinstance(store, str) else store
+        self._store = _placement.create_store(store, optimizer) if isinstance(store, str) else store
         self._namespace = f"optimizer{next(_numbers.setdefault(self._store, itertools.count()))}"
         try:
             if isinstance(store, str):
@@ -107,11 +109,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _start(self, broadcast_buffers: bool) -> None:
         store = self._store
         _checks.check_model(self._model, store.num_workers)
+        self._device = _placement.required_device(store)
         parameters = dict(self._model.named_parameters())
         self._adopt(parameters)
         groups = self._plan(parameters)
         _layout.broadcast(store, parameters)
-        self._create_keys(groups)
+        self._create_keys(groups)  # Before the vote's key, which would tell "auto" to use the host.
         if store.num_workers > 1:
             self._vote = Vote(store, f"{self._namespace}/vote", self._model)
             if broadcast_buffers:
@@ -242,6 +245,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         unlisted = {id(parameter) for parameter in parameters.values()}
         groups = []
         for group in self.param_groups:
+            rule = _rules.rule_for(self._optimizer, group, self._store.num_workers)
             slots = []
             for parameter in group["params"]:
                 slot = self._slots.get(id(parameter))
@@ -249,15 +253,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     raise _misplaced(parameter, slot, parameters)
                 unlisted.remove(id(parameter))
                 if slot.stored_as or parameter.requires_grad or parameter.grad is not None:
-                    self._check_slot(slot)
+                    self._check_slot(slot, rule)
                     slots.append(slot)
-            rule = _rules.rule_for(self._optimizer, group, self._store.num_workers)
             if slots:
                 groups.append(_Group(rule, slots))
         return groups
 
-    def _check_slot(self, slot: _Slot) -> None:
+    def _check_slot(self, slot: _Slot, rule: Rule) -> None:
         parameter, gradient = slot.parameter, slot.parameter.grad
+        _placement.check_device(slot.name, parameter, self._device)
+        _rules.check_same_rule(slot.name, slot.first_rule, rule)
         if slot.stored_as is None:
             _checks.check_trainable(slot.name, parameter)
         elif slot.stored_as != (parameter.dtype, parameter.shape):
@@ -277,22 +282,23 @@ class DistributedOptimizer(torch.optim.Optimizer):
             _guard.check_gradient(slot.name, gradient)
 
     def _create_keys(self, groups: list[_Group]) -> None:
+        """One `init` for all groups, because "auto" chooses from what its first one holds."""
+        new = [slot for group in groups for slot in group.slots if slot.stored_as is None]
+        if not new:
+            return
+        orders = _layout.agree_on_orders(self._store, new[0].key, [s.parameter for s in new])
+        for slot, order in zip(new, orders, strict=True):
+            slot.order = order
+        values = [_layout.arrange(slot.parameter, slot.order).contiguous() for slot in new]
+        self._store.init([slot.key for slot in new], values)
+        self._device = _placement.required_device(self._store)
         for rule, slots in groups:
-            new = [slot for slot in slots if slot.stored_as is None]
-            if not new:
-                continue
-            keys = [slot.key for slot in new]
-            orders = _layout.agree_on_orders(self._store, keys[0], [s.parameter for s in new])
-            values = [
-                _layout.arrange(slot.parameter, order).contiguous()
-                for slot, order in zip(new, orders, strict=True)
-            ]
-            self._store.init(keys, values)
-            # A shared store may have given the new keys its default rule.
-            self._store.set_optimizer(rule, keys=keys, reset=True)
-            for slot, order in zip(new, orders, strict=True):
-                slot.order = order
+            if added := [slot for slot in slots if slot.stored_as is None]:
+                # A shared store may have given the new keys its default rule.
+                self._store.set_optimizer(rule, keys=[slot.key for slot in added], reset=True)
+            for slot in added:
                 slot.stored_as = (slot.parameter.dtype, slot.parameter.shape)
+                slot.first_rule = rule
 
     def _update(self, groups: list[_Group]) -> None:
         for rule, slots in groups:

@@ -105,3 +105,18 @@ def rule_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], num_worker
         values["initial_accumulator_value"] = float(optimizer.defaults["initial_accumulator_value"])
     values["rescale_grad"] = 1 / num_workers
     return rule(**values)
+
+
+def check_same_rule(name: str, first: Rule | None, rule: Rule) -> None:
+    """To the store Adam and AdamW are two rules, and one cannot take over the other's state."""
+    if (
+        isinstance(first, gradkv.Adam)
+        and isinstance(rule, gradkv.Adam)
+        and first.decoupled_weight_decay != rule.decoupled_weight_decay
+    ):
+        raise Error(
+            "unimplemented",
+            f'decoupled_weight_decay has changed for "{name}", and the store cannot carry the '
+            f"state across that. Set it back to {first.decoupled_weight_decay}, or wrap a new "
+            "optimizer, which starts without state.",
+        )
