@@ -17,6 +17,8 @@ inline constexpr int kCpu = 1;
 inline constexpr int kCuda = 2;
 inline constexpr int kCudaHost = 3;
 
+inline constexpr int kDefaultStream = 1;  // CUDA's legacy default stream, to `__dlpack__`.
+
 struct Version {
   std::uint32_t major;
   std::uint32_t minor;

@@ -12,7 +12,8 @@ namespace {
 
 // A message may have been cut in the middle of a character.
 nb::object Decode(std::string_view text) {
-  return nb::steal(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace"));
+  return nb::steal(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
 
 void TranslateError(const std::exception_ptr& thrown, void* error_type) {

@@ -223,19 +223,26 @@ TensorView Loan::FromBuffer(nb::handle object) {
           .read_only = buffer.readonly != 0};
 }
 
-// The capsule is kept unconsumed, so that its own destructor lets go of the tensor. An exporter
-// that is given no stream orders the default one after its own, and that is the view's.
+// The capsule is kept unconsumed, so that its own destructor lets go of the tensor.
 TensorView Loan::FromCapsule(nb::handle object) {
   // Before its exchange table, PyTorch refused to export a parameter.
   const bool tracked = nb::getattr(object, "requires_grad", nb::none()).is(Py_True);
-  const nb::object exporter =
-      (tracked ? object.attr("detach")() : nb::borrow(object)).attr("__dlpack__");
+  const nb::object plain = tracked ? object.attr("detach")() : nb::borrow(object);
+
+  // The exporter then orders the default stream, which is the view's, after its own. PyTorch does
+  // so only when asked.
+  nb::dict options;
+  if (nb::hasattr(plain, "__dlpack_device__") &&
+      nb::int_(nb::object(plain.attr("__dlpack_device__")()[0])).equal(nb::int_(dlpack::kCuda))) {
+    options["stream"] = dlpack::kDefaultStream;
+  }
+  const nb::object exporter = plain.attr("__dlpack__");
   try {
-    capsules_.push_back(
-        exporter(nb::arg("max_version") = nb::make_tuple(dlpack::kMajorVersion, 0)));
+    const nb::tuple version = nb::make_tuple(dlpack::kMajorVersion, 0);
+    capsules_.push_back(exporter(nb::arg("max_version") = version, **options));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    capsules_.push_back(exporter());
+    capsules_.push_back(exporter(**options));
   }
   PyObject* const capsule = capsules_.back().ptr();
   if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
