@@ -23,7 +23,8 @@ PR_SET_PDEATHSIG = 1
 
 
 def reply(**fields):
-    print(json.dumps({"time": time.monotonic(), **fields}), flush=True)
+    line = json.dumps({"time": time.monotonic(), **fields}) + "\n"
+    os.write(sys.stdout.fileno(), line.encode())  # In one piece, as two threads may reply at once.
 
 
 class Commands:

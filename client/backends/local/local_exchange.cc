@@ -192,6 +192,7 @@ void LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
     key.tally().skipped_round = operation.round;
     return;
   }
+  // NOLINTNEXTLINE(*-unchecked-optional-access): only an owner applies.
   Pass pass = key.shard->NextPass(round.optimizer());
   if (operation.call->options.training_step) {
     pass.weights = Advance(transfer.outs.front().data, key.own.offset);

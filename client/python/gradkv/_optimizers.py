@@ -33,7 +33,7 @@ class _Update(Optimizer):
     """Keeps an fp32 copy of a 16-bit key, so that small updates are not rounded away."""
     foreach: bool | None = field(default=None, repr=False, compare=False)
     fused: bool | None = field(default=None, repr=False, compare=False)
-    """These two choose among torch.optim's implementations. The store has one, so neither counts."""
+    """These two choose among torch.optim's implementations. The store has only one."""
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@
 // Declares a member that has the type and the name of a function in NVIDIA's headers, and finds
 // it in `library`. The name is expanded first: cuda.h turns cuMemAlloc into cuMemAlloc_v2.
 #define GRADKV_SYMBOL(function) GRADKV_EXPANDED_SYMBOL(function)
+// NOLINTBEGIN(*-macro-parentheses): it is a declaration.
 #define GRADKV_EXPANDED_SYMBOL(function) \
-  decltype(&::function) function =       \
-      library.Find<decltype(&::function)>(#function)  // NOLINT(*-macro-parentheses)
+  decltype(&::function) function = library.Find<decltype(&::function)>(#function)
+// NOLINTEND(*-macro-parentheses)
 
 namespace gradkv::cuda {
 
