@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs what building and testing gradkv needs on Debian 12 or Ubuntu 22.04, or newer.
+# Installs what building and testing gradkv needs on Debian 12 or Ubuntu 24.04, or newer.
 # With --dev, also the linters. Does nothing, and needs no root, when all is there.
 set -eu
 
