@@ -47,4 +47,10 @@ endif()
 if(GRADKV_BUILD_TESTS)
   add_executable(linear_regression examples/linear_regression.cc)
   target_link_libraries(linear_regression PRIVATE gradkv::gradkv gradkv_warnings)
+
+  add_executable(heavy_gpu
+    examples/heavy_gpu/main.cc
+    examples/heavy_gpu/network.cc
+    examples/heavy_gpu/whole_key_backend.cc)
+  target_link_libraries(heavy_gpu PRIVATE gradkv::gradkv gradkv_common gradkv_warnings)
 endif()
