@@ -4,7 +4,7 @@ BUILD := build/cmake
 JOBS ?= $(shell nproc)
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
-.PHONY: build demo test bench lint format clean
+.PHONY: build demo test bench gpu-check lint format clean
 
 build: .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
@@ -27,6 +27,12 @@ test: build
 
 bench: build
 	$(BIN)/python tests/bench/exchange.py
+
+# The folder runs by itself, so it can be copied to a machine that has the GPU.
+gpu-check: build
+	rm -rf build/gpu-check
+	cmake --install $(BUILD) --component gpu_check --prefix build/gpu-check >/dev/null
+	$(BIN)/python build/gpu-check/check.py
 
 lint: build
 	deploy/install-deps.sh --dev
