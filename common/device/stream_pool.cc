@@ -1,18 +1,31 @@
 #include "common/device/stream_pool.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
+#include "common/memory/slabs.h"
+
 namespace gradkv {
+namespace {
+
+std::shared_ptr<MemorySource> SourceOf(const std::shared_ptr<Gpu>& gpu) {
+  if (gpu->device().kind == Device::Kind::kCuda) return std::make_shared<Slabs>(gpu);
+  return gpu;
+}
+
+}  // namespace
 
 StreamPool::StreamPool(const std::shared_ptr<Gpu>& gpu, std::optional<std::size_t> limit)
-    : pool_(std::make_shared<Pool>(gpu->name(), gpu, limit)) {
-  pool_->OnShortage([this] { Trim(); });
+    : pool_(std::make_shared<Pool>(gpu->name(), SourceOf(gpu), limit)) {
+  pool_->OnShortage([this] { Evict(/*spare_reserve=*/true); });
 }
 
 template <typename Predicate>
-std::optional<StreamPool::Block> StreamPool::Take(std::size_t bytes, Predicate fits) {
+std::optional<StreamPool::Block> StreamPool::Take(std::size_t bytes, const Stream* stream,
+                                                  Predicate fits) {
   const std::scoped_lock lock(mu_);
+  if (stream == nullptr && IsTheReserve(bytes)) return std::nullopt;
   for (auto [it, end] = cached_.equal_range(bytes); it != end; ++it) {
     if (fits(it->second)) return std::move(cached_.extract(it).mapped());
   }
@@ -21,11 +34,13 @@ std::optional<StreamPool::Block> StreamPool::Take(std::size_t bytes, Predicate f
 
 // Another stream's block comes last, since waiting for it ends the overlap between the two.
 Buffer StreamPool::Borrow(std::size_t bytes, Stream* stream) {
-  std::optional<Block> block = Take(bytes, [stream](const Block& b) { return b.stream == stream; });
-  if (!block) block = Take(bytes, [](const Block& b) { return b.stream == nullptr; });
+  if (stream != nullptr) bytes = std::max(bytes, reserve_.load());
+  std::optional<Block> block =
+      Take(bytes, stream, [stream](const Block& b) { return b.stream == stream; });
+  if (!block) block = Take(bytes, stream, [](const Block& b) { return b.stream == nullptr; });
   if (!block) {
     if (Buffer fresh = pool_->TryAllocate(bytes, Purpose::kStaging)) return fresh;
-    block = Take(bytes, [stream](const Block& b) { return stream != nullptr || b.idle(); });
+    block = Take(bytes, stream, [stream](const Block& b) { return stream != nullptr || b.idle(); });
     if (!block) return pool_->Allocate(bytes, Purpose::kStaging);
     if (stream != nullptr && block->last_use) stream->Wait(*block->last_use);
   }
@@ -41,12 +56,20 @@ void StreamPool::Return(Buffer buffer, Stream* stream) {
   cached_.emplace(bytes, std::move(block));
 }
 
-std::size_t StreamPool::Trim() {
+void StreamPool::Reserve(std::size_t bytes) {
+  std::unique_lock lock(mu_);
+  const bool cached = cached_.contains(bytes);
+  lock.unlock();
+  if (!cached) Return(pool_->Allocate(bytes, Purpose::kStaging), nullptr);
+  reserve_ = bytes;
+}
+
+std::size_t StreamPool::Evict(bool spare_reserve) {
   std::vector<Buffer> freed;  // After the lock has gone.
   std::size_t bytes = 0;
   const std::scoped_lock lock(mu_);
   for (auto it = cached_.begin(); it != cached_.end();) {
-    if (!it->second.idle()) {
+    if ((spare_reserve && IsTheReserve(it->first)) || !it->second.idle()) {
       ++it;
       continue;
     }

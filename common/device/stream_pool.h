@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <map>
 #include <memory>
@@ -31,8 +32,12 @@ class StreamPool {
   Buffer Borrow(std::size_t bytes, Stream* stream);
   void Return(Buffer buffer, Stream* stream);
 
+  // Makes sure that such a block is cached, and keeps it for streams from then on: a shortage does
+  // not free it. It touches no stream, since NCCL may have them.
+  void Reserve(std::size_t bytes);
+
   // Frees the cached blocks that no stream is still using. Returns their bytes.
-  std::size_t Trim();
+  std::size_t Trim() { return Evict(/*spare_reserve=*/false); }
 
  private:
   struct Block {
@@ -44,10 +49,15 @@ class StreamPool {
   };
 
   template <typename Predicate>
-  std::optional<Block> Take(std::size_t bytes, Predicate fits);
+  std::optional<Block> Take(std::size_t bytes, const Stream* stream, Predicate fits);
+  std::size_t Evict(bool spare_reserve);
+  bool IsTheReserve(std::size_t bytes) const {
+    return bytes == reserve_ && cached_.count(bytes) == 1;
+  }
 
   const std::shared_ptr<Pool> pool_;
   std::mutex mu_;
+  std::atomic<std::size_t> reserve_ = 0;
   std::multimap<std::size_t, Block> cached_;  // By size. Steps repeat, so sizes match exactly.
 };
 

@@ -1,12 +1,12 @@
 #include "client/backends/device/device_backend.h"
 
 #include <algorithm>
-#include <bit>
 #include <limits>
 #include <sstream>
 #include <utility>
 
 #include "client/backends/device/device_exchange.h"
+#include "client/backends/device/footprint.h"
 #include "client/backends/host/host_backend.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
@@ -35,7 +35,7 @@ class DeviceBackend final : public HostBackend {
         records_(std::make_shared<Pool>("host", group().heap(), std::nullopt)),
         desks_(*records_, heap(), 1),
         partition_(FormRing(options)),
-        exchange_(group(), session().queue(), keys_, ring_, desks_) {
+        exchange_(group(), session().queue(), keys_, ring_, desks_, options.timeout) {
     session().Attach(exchange_);
   }
 
@@ -43,15 +43,20 @@ class DeviceBackend final : public HostBackend {
     Partition partition = partition_;
     std::vector<DeviceKey> keys;
     std::shared_ptr<Board<Announcement>> board;
-    std::size_t block_bytes = 0;
+    std::vector<KeyCost> costs;
+    std::ranges::transform(new_keys, std::back_inserter(costs), KeyCost::Of);
     const std::vector<std::string> addresses = collectives().Agree("init", [&] {
       board = std::make_shared<Board<Announcement>>(*records_, heap(), new_keys.size());
+      const std::scoped_lock lock(submit_mu());
       try {
-        for (const NewKey& key : new_keys)
+        for (const NewKey& key : new_keys) {
           keys.push_back(Place(key, partition, board, keys.size()));
-        block_bytes = ReserveBlock(partition, new_keys);
+          growth_ = std::max(growth_, BucketGrowth(key.value.dtype));
+        }
+        ReserveBlock(BlockBytes(partition, growth_, most_block_bytes_));
       } catch (const Error& error) {
-        throw Advise(error, stored_bytes_ + BytesToStore(new_keys));
+        costs.insert(costs.begin(), costs_.begin(), costs_.end());
+        throw Advise(error, costs);
       }
       return board->address();
     });
@@ -62,9 +67,8 @@ class DeviceBackend final : public HostBackend {
         const std::scoped_lock lock(submit_mu());
         const auto pause = session().Pause();
         partition_ = std::move(partition);
-        stored_bytes_ += BytesToStore(new_keys);
-        block_bytes_ = block_bytes;
-        exchange_.set_block_bytes(block_bytes);
+        costs_.insert(costs_.end(), costs.begin(), costs.end());
+        exchange_.set_block_bytes(BlockBytes(partition_, growth_, most_block_bytes_));
         session().queue().AddLanes(keys.size());
         std::ranges::move(keys, std::back_inserter(keys_));
       }
@@ -75,49 +79,52 @@ class DeviceBackend final : public HostBackend {
   }
 
   void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
-    std::size_t needed = stored_bytes_;
-    const auto shards = [&] {
-      needed = stored_bytes_;
-      std::vector<Shard*> own;
-      for (const KeyId id : keys) {
-        DeviceKey& key = keys_[id];
-        needed += key.size * (Shard::BytesPerElement(key.dtype, optimizer) - key.bytes_per_element);
-        for (DeviceKey::Own& part : key.own) own.push_back(&part.shard);
-      }
-      return own;
-    };
-    ResetShards(keys, optimizer, shards, [&](const Error& error) { return Advise(error, needed); });
-    const auto pause = session().Pause();
-    stored_bytes_ = needed;
-    for (const KeyId id : keys) {
-      keys_[id].bytes_per_element = Shard::BytesPerElement(keys_[id].dtype, optimizer);
-    }
-  }
-
-  std::shared_ptr<Pending> Submit(Request request) override {
-    session().Enter();
-    session().MakeRoomFor(request);
+    HostBackend::ChooseRule(keys, optimizer);
     const std::scoped_lock lock(submit_mu());
-    session().Enter();  // The keys may have gone since.
-    Attachments attachments;
-    try {
-      attachments = PlaceTensors(request, keys_, ring_, gpus());
-    } catch (const Error& error) {
-      if (error.code() != ErrorCode::kResourceExhausted || request.kind != Request::Kind::kPush)
-        throw;
-      throw MakeError(error.code(), "{} push copies its gradients, and pushpull does not.",
-                      error.what());
-    }
-    return session().Submit(std::move(request), std::move(attachments));
+    SetRule(costs_, keys, optimizer);
   }
 
+  // Freeing waits for the whole GPU, and so for any collective that is running.
   std::size_t Trim() override {
-    std::size_t bytes = 0;
-    for (const Member& member : ring_.members) bytes += member.memory->Trim();
-    return bytes;
+    const std::scoped_lock lock(submit_mu());
+    const auto pause = session().Pause();
+    return exchange_.idle() ? FreeCache() : 0;
   }
 
  private:
+  std::vector<Shard*> ShardsOf(std::span<const KeyId> keys) override {
+    std::vector<Shard*> shards;
+    for (const KeyId key : keys) {
+      for (DeviceKey::Own& own : keys_[key].own) shards.push_back(&own.shard);
+    }
+    return shards;
+  }
+
+  Attachments Attach(Request& request) override try {
+    return PlaceTensors(request, keys_, ring_, gpus());
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kResourceExhausted || request.kind != Request::Kind::kPush)
+      throw;
+    throw MakeError(error.code(), "{} push copies its gradients, and pushpull does not.",
+                    error.what());
+  }
+
+  void ReserveForRounds() override { ReserveBlock(block_bytes_); }
+
+  Error ExplainRule(const Error& error, std::span<const KeyId> keys,
+                    const Optimizer& optimizer) override {
+    std::vector<KeyCost> costs = costs_;
+    SetRule(costs, keys, optimizer);
+    return Advise(error, costs);
+  }
+
+  static void SetRule(std::vector<KeyCost>& costs, std::span<const KeyId> keys,
+                      const Optimizer& optimizer) {
+    for (const KeyId key : keys) {
+      costs[key].bytes_per_element = Shard::BytesPerElement(costs[key].dtype, optimizer);
+    }
+  }
+
   // Collective. Opens the GPUs, numbers them, and returns how many there are in all.
   int FormRing(const StoreOptions& options) {
     desks_.Abandon();  // The others read it to the end.
@@ -189,7 +196,6 @@ class DeviceBackend final : public HostBackend {
     key.name = new_key.name;
     key.dtype = new_key.value.dtype;
     key.size = new_key.value.size();
-    key.bytes_per_element = Shard::BytesPerElement(key.dtype, new_key.optimizer);
     key.slices = partition.Place(key.size, DTypeSize(key.dtype));
     key.board = board;
     key.index = index;
@@ -202,24 +208,20 @@ class DeviceBackend final : public HostBackend {
     return key;
   }
 
-  // A block is as large as all the keys need, within its bounds. Taking one now makes a shortage
-  // a refusal, where in a round it would fail the store.
-  std::size_t ReserveBlock(const Partition& partition, std::span<const NewKey> new_keys) {
-    if (!ring_.communicator) return 0;
-    for (const NewKey& key : new_keys) {
-      const DType dtype = key.value.dtype;
-      growth_ = std::max(growth_, BucketBytesPerElement(dtype) / DTypeSize(dtype));
-    }
-    const std::size_t owners = partition.bytes_by_owner().size();
-    const std::size_t wanted = owners * std::ranges::max(partition.bytes_by_owner()) * growth_;
-    const std::size_t least = owners * kPieceAlignment * sizeof(double);
-    const std::size_t bytes = std::max(least, std::min(std::bit_ceil(wanted), most_block_bytes_));
-    const auto pause = session().Pause();
-    for (const Member& member : ring_.members) {
-      if (bytes != block_bytes_) member.memory->Trim();
-      Stream* const stream = member.streams[0].get();
-      member.memory->Return(member.memory->Borrow(bytes, stream), stream);
-    }
+  // Having a block at hand makes a shortage a refusal, where in a round it would fail the store.
+  void ReserveBlock(std::size_t bytes) {
+    if (bytes == 0 || (bytes <= block_bytes_ && !trimmed_)) return;
+    if (bytes > block_bytes_) FreeCache();
+    for (const Member& member : ring_.members)
+      member.memory->Reserve(std::max(bytes, block_bytes_));
+    block_bytes_ = std::max(bytes, block_bytes_);
+    trimmed_ = false;
+  }
+
+  std::size_t FreeCache() {
+    trimmed_ = true;
+    std::size_t bytes = 0;
+    for (const Member& member : ring_.members) bytes += member.memory->Trim();
     return bytes;
   }
 
@@ -245,40 +247,38 @@ class DeviceBackend final : public HostBackend {
     collectives().Broadcast("init", sizes, read, write);
   }
 
-  static std::size_t BytesToStore(std::span<const NewKey> keys) {
-    std::size_t bytes = 0;
-    for (const NewKey& key : keys) {
-      bytes += key.value.size() * Shard::BytesPerElement(key.value.dtype, key.optimizer);
-    }
-    return bytes;
-  }
-
   // Adds to a shortage what would fit instead.
-  Error Advise(const Error& error, std::size_t needed) const {
+  Error Advise(const Error& error, std::vector<KeyCost> costs) const {
     if (error.code() != ErrorCode::kResourceExhausted) return error;
     std::size_t room = kNoLimit;
+    bool limited = false;
     for (const Member& member : ring_.members) {
       const Pool& pool = member.memory->pool();
       const MemoryUsage usage = pool.Usage();
       room = std::min(room, usage.total - usage.gradients + pool.FreeBytes());
+      limited |= pool.limited();
     }
-    room -= std::min(room, most_block_bytes_);
-    const std::string more =
-        room == 0 ? ""
-                  : fmt::format("on {} such GPUs, or ",
-                                std::max<std::size_t>(CeilDiv(needed, room), ring_.size() + 1));
-    return MakeError(
-        error.code(),
-        "{} The keys and their state need {} in all, and {} would fit on the store's {} "
-        "GPU{}. They would fit {}in host memory with the \"local\" backend.",
-        error.what(), FormatBytes(needed), FormatBytes(room * ring_.size()), ring_.size(),
-        ring_.size() == 1 ? "" : "s", more);
+    std::size_t needed = 0;
+    for (const KeyCost& key : costs) needed += key.size * key.bytes_per_element;
+    const std::optional<int> count = GpusToFit(costs, ring_.size(), room, most_block_bytes_);
+    for (KeyCost& key : costs) key = key.WithRoomForAdam();
+    const std::optional<int> for_adam = GpusToFit(costs, ring_.size(), room, most_block_bytes_);
+    std::string more;
+    if (count) {
+      more = fmt::format("on {} such GPUs{}, or ", *count,
+                         for_adam > count ? fmt::format(" ({} with Adam's state)", *for_adam) : "");
+    }
+    return MakeError(error.code(),
+                     "{} The keys and their state need {} in all. They would fit {}in host memory "
+                     "with the \"local\" backend{}.",
+                     error.what(), FormatBytes(needed), more,
+                     limited ? " and no memory_limit" : "");
   }
 
   void FreeKeys(bool /*last*/) override {
     for (const DeviceKey& key : keys_) key.board->Abandon();
     keys_.clear();
-    Trim();
+    FreeCache();
   }
 
   const std::shared_ptr<Pool> records_;  // The schedule's host memory.
@@ -286,17 +286,15 @@ class DeviceBackend final : public HostBackend {
   Ring ring_;
   std::size_t most_block_bytes_ = kNoLimit;
   std::size_t block_bytes_ = 0;
-  std::size_t growth_ = 1;        // The most that a key's bytes grow in a bucket.
-  std::size_t stored_bytes_ = 0;  // Values and state, on all GPUs.
+  bool trimmed_ = false;  // So the GPUs may have no block.
+  std::size_t growth_ = 1;
+  std::vector<KeyCost> costs_;  // By key.
   Partition partition_;
   std::deque<DeviceKey> keys_;
   DeviceExchange exchange_;
 };
 
 }  // namespace
-
-// Near the 25 MiB of DistributedDataParallel's buckets. It has not been tuned on GPUs.
-std::size_t MostBlockBytes(std::size_t room) { return std::min(room / 16, std::size_t{32} << 20); }
 
 std::shared_ptr<Backend> MakeDeviceBackend(const StoreOptions& options) {
   CheckHostOptions("device", options);

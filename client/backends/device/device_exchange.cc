@@ -15,7 +15,8 @@
 namespace gradkv {
 
 DeviceExchange::DeviceExchange(Group& group, CallQueue& queue, std::deque<DeviceKey>& keys,
-                               Ring& ring, const Desks& desks)
+                               Ring& ring, const Desks& desks,
+                               std::chrono::duration<double> timeout)
     : group_(group),
       queue_(queue),
       keys_(keys),
@@ -25,31 +26,52 @@ DeviceExchange::DeviceExchange(Group& group, CallQueue& queue, std::deque<Device
       pipeline_(ring) {
   if (group.rank() == 0) dispatcher_.emplace(group, desks, keys);
   if (group.size() > 1) {
-    watchdog_ = StartThread([this](const std::stop_token& stop) { WatchForFailure(stop); });
+    watchdog_ = StartThread(
+        [this, timeout](const std::stop_token& stop) { WatchForFailure(stop, timeout); });
   }
 }
 
 // A collective whose peer is lost spins for ever, and any thread may be stuck behind it in CUDA,
-// the driver included. So one thread that never waits for a GPU does nothing but abort it.
-void DeviceExchange::WatchForFailure(const std::stop_token& stop) {
+// the driver included. So one thread that never waits for a GPU does nothing but abort it. It
+// keeps the timeout too, since the caller may be stuck there and not in a call of the store.
+void DeviceExchange::WatchForFailure(const std::stop_token& stop,
+                                     std::chrono::duration<double> timeout) {
   std::mutex mu;
   std::condition_variable_any stopped;
   std::unique_lock lock(mu);
+  std::int64_t bucket = kNoBucket;
+  auto since = std::chrono::steady_clock::now();
   while (!group_.failed()) {
     if (stopped.wait_for(lock, stop, kWaitTick, [&] { return stop.stop_requested(); })) return;
+    const auto now = std::chrono::steady_clock::now();
+    const std::int64_t awaited = awaited_bucket_;
+    if (std::exchange(bucket, awaited) != awaited || awaited == kNoBucket) since = now;
+    if (now - since < timeout + kWaitTick) continue;  // A call that waits can name the key too.
+    const std::vector<int> laggards = Laggards();
+    group_.Fail(MakeError(
+        ErrorCode::kDeadlineExceeded,
+        "rank {}'s GPUs waited for {} in a collective until its timeout of {:g} s. "
+        "See what held that up, or raise timeout.",
+        group_.rank(), laggards.empty() ? "a peer" : NameRanks(laggards), timeout.count()));
   }
   ring_.communicator->Abort();
 }
 
 Exchange::Outcome DeviceExchange::Progress() {
+  const auto publish_bucket = [this] {
+    awaited_bucket_ = pipeline_.idle() ? kNoBucket : static_cast<std::int64_t>(pipeline_.ended());
+  };
+  desk_.last_seen = std::chrono::steady_clock::now();
   bool worked = Announce();
   worked |= AskForPulls();
   const Outcome dispatched = dispatcher_ ? dispatcher_->Run(block_bytes_) : Outcome::kIdle;
   worked |= TakeBatch();
+  publish_bucket();
   worked |= pipeline_.Issue();
   desk_.buckets_issued = pipeline_.issued();
   std::vector<Operation*> finished;
   worked |= pipeline_.Reap(finished);
+  publish_bucket();
   Finish(finished);
   worked |= End();
   worked |= PullFromHost();
@@ -230,7 +252,7 @@ Stall DeviceExchange::Explain(KeyId key_id, std::uint64_t round) {
   return stall;
 }
 
-// Those that are behind in the schedule. If none is, it is rank 0's turn.
+// Those that are frozen or behind in the schedule. If none is, it is rank 0's turn.
 std::vector<int> DeviceExchange::Laggards() const {
   std::vector<int> ranks;
   const auto add = [&](int rank) {
@@ -238,7 +260,8 @@ std::vector<int> DeviceExchange::Laggards() const {
   };
   for (int rank = 0; rank < group_.size(); ++rank) {
     const Desk& desk = desks_.at(rank, 0);
-    if (desk.batches_taken < desks_.at(0, 0).batches ||
+    const bool frozen = std::chrono::steady_clock::now() - desk.last_seen.load() > 5 * kWaitTick;
+    if (frozen || desk.batches_taken < desks_.at(0, 0).batches ||
         desk.buckets_issued < desk_.buckets_issued || desk_.ended) {
       add(rank);
     }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <deque>
 #include <optional>
@@ -17,10 +19,12 @@ namespace gradkv {
 class DeviceExchange final : public Exchange {
  public:
   DeviceExchange(Group& group, CallQueue& queue, std::deque<DeviceKey>& keys, Ring& ring,
-                 const Desks& desks);
+                 const Desks& desks, std::chrono::duration<double> timeout);
 
   // The size of the block that buckets go through. Rank 0's counts, from its next batch.
   void set_block_bytes(std::size_t bytes) { block_bytes_ = bytes; }
+
+  bool idle() const { return pipeline_.idle(); }
 
   Outcome Progress() override;
   Stall Explain(KeyId key, std::uint64_t round) override;
@@ -45,7 +49,7 @@ class DeviceExchange final : public Exchange {
   void PullFromHost(const Operation& pull);
 
   std::vector<int> Laggards() const;
-  void WatchForFailure(const std::stop_token& stop);
+  void WatchForFailure(const std::stop_token& stop, std::chrono::duration<double> timeout);
 
   Group& group_;
   CallQueue& queue_;
@@ -61,6 +65,10 @@ class DeviceExchange final : public Exchange {
   Phase phase_ = Phase::kRunning;
   bool spills_ = false;
   bool halted_ = false;
+
+  // For the watchdog: the count of buckets that have ended, while another is waiting or running.
+  static constexpr std::int64_t kNoBucket = -1;
+  std::atomic<std::int64_t> awaited_bucket_ = kNoBucket;
   std::jthread watchdog_;
 };
 

@@ -36,7 +36,6 @@ struct DeviceKey {
   std::string name;
   DType dtype = DType::kFloat32;
   std::size_t size = 0;
-  std::size_t bytes_per_element = 0;  // With the state of its rule.
   std::vector<Slice> slices;
   std::vector<Own> own;  // In the order of the slices.
 

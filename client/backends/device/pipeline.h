@@ -42,6 +42,7 @@ class Pipeline {
   bool all_issued() const { return waiting_.empty(); }
   bool idle() const { return waiting_.empty() && running_.empty(); }
   std::uint64_t issued() const { return issued_; }
+  std::uint64_t ended() const { return issued_ - running_.size(); }
 
   // Lets go of the blocks. The GPUs must have stopped.
   void Clear();

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 
@@ -36,6 +37,7 @@ struct Task {
 struct alignas(64) Desk {
   std::atomic<std::uint64_t> batches_taken = 0;
   std::atomic<std::uint64_t> buckets_issued = 0;
+  std::atomic<std::chrono::steady_clock::time_point> last_seen;  // Tells a frozen worker apart.
   std::atomic<bool> leaving = false;
   std::atomic<bool> ended = false;
 

@@ -60,8 +60,10 @@ Nccl Load() {
   const Nccl nccl{.library = {handle, "NCCL"}};
   int version = 0;
   nccl.ncclGetVersion(&version);
-  if (version < NCCL_VERSION(2, 18, 0)) {
-    throw MakeError(ErrorCode::kUnavailable, "NCCL is version {}.{}. Upgrade it to 2.18 or newer.",
+  // Older ones keep a non-blocking call's state in its thread, which here may exit or turn to
+  // another store before the next call. Before 2.24 they also open a context on GPU 0.
+  if (version < NCCL_VERSION(2, 27, 0)) {
+    throw MakeError(ErrorCode::kUnavailable, "NCCL is version {}.{}. Upgrade it to 2.27 or newer.",
                     version / 10000, version / 100 % 100);
   }
   return nccl;

@@ -1,0 +1,39 @@
+// What a set of keys takes on the fullest GPU of a store, before any is allocated.
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <span>
+
+#include "common/engine/partition.h"
+#include "gradkv/backend.h"
+
+namespace gradkv {
+
+struct KeyCost {
+  std::size_t size;
+  DType dtype;
+  std::size_t bytes_per_element;  // With the state of its rule.
+
+  static KeyCost Of(const NewKey& key);
+
+  // A key that has no rule yet may get one, and Adam's state is the most that is usual.
+  KeyCost WithRoomForAdam() const;
+};
+
+// The most that one of a GPU's two bucket blocks takes, where the store may hold `room` bytes.
+std::size_t MostBlockBytes(std::size_t room);
+
+// A block is as large as the keys need, within its bounds. `growth` is the most that a key's bytes
+// grow in a bucket.
+std::size_t BlockBytes(const Partition& partition, std::size_t growth, std::size_t most);
+std::size_t BucketGrowth(DType dtype);
+
+// Its shards, and the one block without which no round can run.
+std::size_t FullestGpuBytes(std::span<const KeyCost> keys, int gpus, std::size_t most_block);
+
+// A number of GPUs above `gpus`, and near the least, on which the keys fit.
+std::optional<int> GpusToFit(std::span<const KeyCost> keys, int gpus, std::size_t room,
+                             std::size_t most_block);
+
+}  // namespace gradkv
