@@ -1,7 +1,28 @@
 find_package(GTest CONFIG REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
 
+# Optimizing test bodies any further takes longer than it saves.
+add_library(test_bodies INTERFACE)
+target_compile_options(test_bodies INTERFACE $<$<CONFIG:Release>:-Og>)
+target_link_libraries(test_bodies INTERFACE gradkv_warnings)
+
+if(TARGET gradkv_cuda_headers)
+  add_subdirectory(fake_nvidia)
+endif()
+
+# Runs some of a program's tests against tests/fake_nvidia, with any further VARIABLE=value.
+function(add_stand_in_test name program filter)
+  if(NOT TARGET fake_nccl)
+    return()
+  endif()
+  add_dependencies(${program} fake_nvidia)
+  add_test(NAME ${name} COMMAND ${CMAKE_COMMAND} -E env --unset=CUDA_VISIBLE_DEVICES
+    --unset=GRADKV_NCCL LD_LIBRARY_PATH=$<TARGET_FILE_DIR:fake_nccl> GRADKV_REQUIRE_GPU=1 ${ARGN}
+    $<TARGET_FILE:${program}> --gtest_brief=1 --gtest_filter=${filter})
+endfunction()
+
 add_subdirectory(conformance)
+add_subdirectory(device)
 add_subdirectory(gpu)
 add_subdirectory(unit)
 

@@ -2,12 +2,41 @@
 add_library(conformance_model STATIC expect.cc model.cc)
 target_link_libraries(conformance_model PUBLIC gradkv_common GTest::gtest PRIVATE gradkv_warnings)
 
+add_library(conformance_harness STATIC gpu_factories.cc harness.cc)
+target_link_libraries(conformance_harness
+  PUBLIC conformance_model gradkv::gradkv ${CMAKE_DL_LIBS} PRIVATE gradkv_warnings)
+
 add_executable(conformance_test
-  # The harness.
-  factories.cc harness.cc
-  # The promises.
-  collectives_test.cc failures_test.cc memory_test.cc optimizers_test.cc refusals_test.cc
-  registry_test.cc rounds_test.cc sums_test.cc)
-target_link_libraries(conformance_test
-  PRIVATE conformance_model gradkv::gradkv gradkv_warnings GTest::gmock_main)
-add_test(NAME conformance COMMAND conformance_test)
+  factories.cc collectives_test.cc failures_test.cc gpus_test.cc memory_test.cc optimizers_test.cc
+  refusals_test.cc registry_test.cc rounds_test.cc sums_test.cc)
+target_link_libraries(conformance_test PRIVATE conformance_harness test_bodies GTest::gmock_main)
+
+# In parts, for ctest -j. The last takes whatever the others do not name.
+set(named *_cuda_*)
+foreach(part device_emu_1x* device_emu_8x* device_emu_2x* device_emu_3x*)
+  string(REPLACE "*" "" name ${part})
+  add_test(NAME conformance_${name} COMMAND conformance_test --gtest_brief=1 --gtest_filter=*/${part})
+  string(APPEND named :*/${part})
+endforeach()
+add_stand_in_test(conformance_device_cuda conformance_test */device_cuda_*)
+add_stand_in_test(conformance_local_cuda conformance_test */local_cuda_*)
+add_test(NAME conformance COMMAND conformance_test --gtest_brief=1 --gtest_filter=-${named})
+
+# The suite can fail: with this fault in the stand-in libraries, that test must, for that reason.
+function(add_proof name fault test reason)
+  add_stand_in_test(proof_${name} conformance_test Backends/${test} ${fault})
+  if(TEST proof_${name})
+    set_tests_properties(proof_${name} PROPERTIES
+      PASS_REGULAR_EXPRESSION "${reason}.*FAILED  . Backends/${test}")
+  endif()
+endfunction()
+add_proof(device_waits_for_gradients FAKE_NVIDIA_IGNORE_WAITS=1
+  CudaTensors.ARoundWaitsForGradientsThatAreStillBeingMade/device_cuda_1x2 "element 0 of")
+add_proof(device_waits_for_readers FAKE_NVIDIA_IGNORE_WAITS=1
+  CudaTensors.AnOutIsNotWrittenWhileItIsStillBeingRead/device_cuda_1x2 "element 0 of")
+add_proof(local_waits_for_gradients FAKE_NVIDIA_IGNORE_WAITS=1
+  CudaTensors.ARoundWaitsForGradientsThatAreStillBeingMade/local_cuda_1x2 "element 0 of")
+add_proof(collectives_keep_their_order FAKE_NVIDIA_SWAP_RANK=1
+  Conformance.PushPullWorksInPlace/device_cuda_2x1 "NCCL would hang")
+add_proof(a_required_gpu_is_not_skipped FAKE_NVIDIA_GPUS=0
+  Conformance.PushPullWorksInPlace/device_cuda_1x1 "sees no GPU")

@@ -1,32 +1,15 @@
 #include <vector>
 
-#include "factory.h"
+#include "gpu_factories.h"
+#include "harness.h"
 
 namespace gradkv::conformance {
 namespace {
 
+constexpr bool kProcesses = true;
+constexpr bool kShareOneGpu = true;
+
 Store Local(const StoreOptions& options) { return Store::Create("local", options); }
-
-Factory Emulated(const std::string& type, int workers, int devices, bool processes = false) {
-  const auto names = [devices](int rank) {
-    std::vector<std::string> own;
-    for (int i = 0; i < devices; ++i) own.push_back("emu:" + std::to_string((rank * devices) + i));
-    return own;
-  };
-  Factory factory{.name = type + "_emu_" + std::to_string(workers) + "x" + std::to_string(devices),
-                  .workers = workers,
-                  .devices = devices,
-                  .processes = processes,
-                  .rank_order = type == "local",
-                  .create = [=](StoreOptions options) {
-                    options.devices = names(*options.rank);
-                    return Store::Create(type, options);
-                  }};
-  if (type != "local") factory.places = names;
-  return factory;
-}
-
-}  // namespace
 
 // A backend joins the suite with a line here.
 std::vector<Factory> Factories() {
@@ -36,12 +19,43 @@ std::vector<Factory> Factories() {
       {.name = "local_2_processes", .workers = 2, .processes = true, .create = Local},
       {.name = "local_3", .workers = 3, .create = Local},
       {.name = "local_2x2", .workers = 2, .devices = 2, .create = Local},
-      Emulated("local", 2, 2),
-      Emulated("device", 1, 1),
-      Emulated("device", 1, 3),
-      Emulated("device", 2, 1, true),
-      Emulated("device", 3, 2),
+      OnEmulated("local", 2, 2),
+      OnEmulated("device", 1, 1),
+      OnEmulated("device", 1, 2),
+      OnEmulated("device", 1, 3),
+      OnEmulated("device", 1, 8),
+      OnEmulated("device", 1, 16),
+      OnEmulated("device", 3, 2),
+      OnEmulated("device", 2, 1, kProcesses),
+      OnEmulated("device", 3, 1, kProcesses),
+      OnEmulated("device", 8, 1, kProcesses),
+      OnEmulated("device", 2, 8, kProcesses),
+      OnCuda("local", 1, 2),
+      OnCuda("local", 2, 1, kShareOneGpu),
+      OnCuda("device", 1, 1),
+      OnCuda("device", 1, 2),
+      OnCuda("device", 2, 1),
+      OnCuda("device", 2, 1, kShareOneGpu),
   };
 }
+
+auto Those(bool (*wanted)(const Factory&)) {
+  std::vector<Factory> factories = Factories();
+  std::erase_if(factories, [wanted](const Factory& factory) { return !wanted(factory); });
+  return testing::ValuesIn(factories);
+}
+
+bool HasSeveralWorkers(const Factory& factory) { return factory.workers > 1; }
+bool HasBuckets(const Factory& factory) { return factory.buckets; }
+bool HasCudaTensors(const Factory& factory) { return factory.cuda_gpus > 0; }
+
+constexpr testing::PrintToStringParamName kByName;
+
+}  // namespace
+
+INSTANTIATE_TEST_SUITE_P(Backends, Conformance, testing::ValuesIn(Factories()), kByName);
+INSTANTIATE_TEST_SUITE_P(Backends, SeveralWorkers, Those(HasSeveralWorkers), kByName);
+INSTANTIATE_TEST_SUITE_P(Backends, Buckets, Those(HasBuckets), kByName);
+INSTANTIATE_TEST_SUITE_P(Backends, CudaTensors, Those(HasCudaTensors), kByName);
 
 }  // namespace gradkv::conformance

@@ -22,6 +22,9 @@ struct Factory {
   bool processes = false;  // Ranks are forked processes instead of threads.
   bool rank_order = true;  // Sums go by rank, then by device, bit for bit.
 
+  bool buckets = false;  // Rounds go through cached blocks of GPU memory.
+  int cuda_gpus = 0;     // How many it needs. With any, the caller's tensors are on them.
+
   // Makes one rank's store. The options arrive with rank, world_size and job filled in.
   std::function<Store(const StoreOptions&)> create;
 
@@ -37,10 +40,11 @@ struct Factory {
   // Copies between host memory and any tensor, in either direction, and waits for the copy.
   std::function<void(void* to, const void* from, std::size_t bytes)> copy =
       [](void* to, const void* from, std::size_t bytes) { std::memcpy(to, from, bytes); };
+
+  // Runs on each rank once its store and tensors have gone.
+  std::function<void()> finish = [] {};
 };
 
 inline void PrintTo(const Factory& factory, std::ostream* out) { *out << factory.name; }
-
-std::vector<Factory> Factories();
 
 }  // namespace gradkv::conformance

@@ -1,6 +1,7 @@
 #include "harness.h"
 
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -8,11 +9,14 @@
 #include <array>
 #include <atomic>
 #include <chrono>
+#include <csignal>
 #include <cstdio>
 #include <memory>
 #include <new>
 #include <stdexcept>
 #include <thread>
+
+#include "gpu_factories.h"
 
 namespace gradkv::conformance {
 
@@ -91,7 +95,8 @@ void RunProcesses(int workers, const std::function<void(int)>& run) {
     const pid_t child = fork();
     ASSERT_GE(child, 0);
     if (child == 0) {
-      alarm(300);  // A hung rank must not outlive the suite.
+      prctl(PR_SET_PDEATHSIG, SIGKILL);  // A hung rank must not outlive the suite.
+      alarm(300);
       run(rank);
       std::fflush(nullptr);
       _exit(testing::Test::HasFailure() ? 1 : 0);
@@ -108,12 +113,6 @@ void RunProcesses(int workers, const std::function<void(int)>& run) {
 Values GradientOf(int seed, int source, std::size_t length) {
   return Pattern((static_cast<std::uint64_t>(seed) << 16) + static_cast<std::uint64_t>(source),
                  length);
-}
-
-std::vector<Factory> FactoriesWithSeveralWorkers() {
-  std::vector<Factory> factories = Factories();
-  std::erase_if(factories, [](const Factory& factory) { return factory.workers == 1; });
-  return factories;
 }
 
 }  // namespace
@@ -200,8 +199,11 @@ Buffer Worker::Holding(const Values& values, DType dtype) const {
 }
 
 Buffer Worker::Empty(const Shape& shape, DType dtype) {
+  const std::vector<std::string> places = factory_->places(rank_);
   std::vector<Tensor> tensors(static_cast<std::size_t>(factory_->devices));
-  for (Tensor& tensor : tensors) tensor = kv.Empty(shape, dtype);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    tensors[i] = kv.Empty(shape, dtype, places[i % places.size()]);
+  }
   return {*factory_, std::move(tensors)};
 }
 
@@ -260,12 +262,29 @@ void Worker::ExpectRanksAgree(const Buffer& buffer) {
   EXPECT_TRUE(Gather(mine).front() == mine) << "its bits differ from rank 0's";
 }
 
-void Conformance::OnEachWorker(const Body& body) {
-  OnEachWorker([](StoreOptions&) {}, body);
+void InAChild(const std::function<void()>& body) {
+  RunProcesses(1, [&](int) {
+    try {
+      body();
+    } catch (const std::exception& error) {
+      ADD_FAILURE() << "threw: " << error.what();
+    }
+  });
 }
 
+void Conformance::SetUp() { NeedCudaGpus(GetParam().cuda_gpus); }
+
+void Conformance::OnEachWorker(const Body& body) { RunRanks(GetParam(), body); }
+
 void Conformance::OnEachWorker(const Configure& configure, const Body& body) {
-  const Factory& factory = GetParam();
+  RunRanks(GetParam(), configure, body);
+}
+
+void RunRanks(const Factory& factory, const Body& body) {
+  RunRanks(factory, [](StoreOptions&) {}, body);
+}
+
+void RunRanks(const Factory& factory, const Configure& configure, const Body& body) {
   const std::string job = NewJob();
   const std::shared_ptr<Meeting> meeting = NewMeeting(factory.workers);
   const auto run = [&](int rank) {
@@ -280,7 +299,8 @@ void Conformance::OnEachWorker(const Configure& configure, const Body& body) {
       ADD_FAILURE() << "threw: " << error.what();
       meeting->Abandon();
     }
-    if (HasFatalFailure()) meeting->Abandon();
+    if (testing::Test::HasFatalFailure()) meeting->Abandon();
+    factory.finish();
   };
   if (factory.processes) {
     RunProcesses(factory.workers, run);
@@ -294,10 +314,5 @@ std::string RankName(int rank) { return "rank " + std::to_string(rank); }
 OptimizerOptions Only(std::vector<Key> keys, bool reset) {
   return {.keys = std::move(keys), .reset = reset};
 }
-
-INSTANTIATE_TEST_SUITE_P(Backends, Conformance, testing::ValuesIn(Factories()),
-                         testing::PrintToStringParamName());
-INSTANTIATE_TEST_SUITE_P(Backends, SeveralWorkers, testing::ValuesIn(FactoriesWithSeveralWorkers()),
-                         testing::PrintToStringParamName());
 
 }  // namespace gradkv::conformance

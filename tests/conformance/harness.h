@@ -98,19 +98,33 @@ class Worker {
   int rank_;
 };
 
+using Body = std::function<void(Worker&)>;
+using Configure = std::function<void(StoreOptions&)>;
+
+// Runs `body` on all ranks at once, each with a store of a new job.
+void RunRanks(const Factory& factory, const Body& body);
+void RunRanks(const Factory& factory, const Configure& configure, const Body& body);
+
+// For what a process can do only once, such as starting the driver.
+void InAChild(const std::function<void()>& body);
+
 // Every factory.
 class Conformance : public testing::TestWithParam<Factory> {
  protected:
-  using Body = std::function<void(Worker&)>;
-  using Configure = std::function<void(StoreOptions&)>;
+  void SetUp() override;
 
-  // Runs `body` on all ranks at once, each with a store of a new job.
   static void OnEachWorker(const Body& body);
   static void OnEachWorker(const Configure& configure, const Body& body);
 };
 
 // The factories with more than one worker.
 class SeveralWorkers : public Conformance {};
+
+// Those whose rounds go in buckets.
+class Buckets : public Conformance {};
+
+// Those whose tensors are on CUDA GPUs.
+class CudaTensors : public Conformance {};
 
 std::string RankName(int rank);
 

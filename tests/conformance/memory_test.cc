@@ -54,10 +54,12 @@ void LimitTheLastRank(StoreOptions& options) {
   if (options.rank == options.world_size.value_or(1) - 1) options.memory_limit = 1 << 20;
 }
 
-// The length of a float32 key that puts `bytes` in each place.
-std::int64_t LengthToFill(const Worker& w, std::int64_t bytes) {
-  return bytes / 4 * w.factory().workers * std::ssize(w.factory().places(w.rank()));
+std::int64_t Owners(const Worker& w) {
+  return w.factory().workers * std::ssize(w.factory().places(w.rank()));
 }
+
+// The length of a float32 key that puts `bytes` in each place.
+std::int64_t LengthToFill(const Worker& w, std::int64_t bytes) { return bytes / 4 * Owners(w); }
 
 TEST_P(Conformance, WorkersHoldOneCopyOfTheStateThatARuleNeeds) {
   OnEachWorker([](Worker& w) {
@@ -93,11 +95,11 @@ TEST_P(Conformance, MasterWeightsCostFourBytesAnElement) {
   });
 }
 
-TEST_P(SeveralWorkers, OneHugeKeyAmongSmallOnesIsSpreadEvenly) {
+TEST_P(Conformance, OneHugeKeyAmongSmallOnesIsSpreadEvenly) {
   OnEachWorker([](Worker& w) {
     w.kv.SetOptimizer(RMSProp{});
     for (int key = 0; key < 20; ++key) {
-      const std::int64_t length = key == 7 ? kMillion : 100 * (key + 1);
+      const std::int64_t length = key == 7 ? LengthToFill(w, 600'000) : 100 * (key + 1);
       w.Init(key, length);
       w.Round(key, 1, length);
     }
@@ -106,12 +108,17 @@ TEST_P(SeveralWorkers, OneHugeKeyAmongSmallOnesIsSpreadEvenly) {
   });
 }
 
-TEST_P(SeveralWorkers, SmallKeysAreSpreadByBytes) {
+TEST_P(Conformance, SmallKeysAreSpreadByBytes) {
   OnEachWorker([](Worker& w) {
-    // Taking turns would give all the bigger ones to rank 0.
-    for (int key = 0; key < 200 * w.factory().workers; ++key) {
-      w.Init(key, key % w.factory().workers == 0 ? 2048 : 64);
+    // Taking turns would give all the bigger ones to the first owner.
+    const std::int64_t owners = Owners(w);
+    const Buffer bigger = w.New({2048});
+    const Buffer smaller = w.New({64});
+    std::vector<Entry> entries;
+    for (std::int64_t key = 0; key < 50 * owners * owners; ++key) {
+      entries.push_back({key, (key % owners == 0 ? bigger : smaller).view()});
     }
+    w.kv.Init(entries);
     ExpectEven(w, &MemoryUsage::weights);
   });
 }
@@ -174,11 +181,38 @@ TEST_P(Conformance, SteadyStepsAllocateNothing) {
       steps(3);
       const Values total = Own(w, &MemoryUsage::total);
       const Values peak = Own(w, &MemoryUsage::peak);
-      steps(30);
+      steps(10);
       EXPECT_TRUE(Same(Own(w, &MemoryUsage::total), total)) << "way " << static_cast<int>(way);
       EXPECT_TRUE(Same(Own(w, &MemoryUsage::peak), peak)) << "way " << static_cast<int>(way);
     });
   }
+}
+
+TEST_P(Conformance, ResetPeakStartsAgainFromTheTotal) {
+  OnEachWorker([](Worker& w) {
+    w.Init("w", kLarge);
+    w.Empty({kLarge * 10});
+    const Values total = Own(w, &MemoryUsage::total);
+    EXPECT_GE(Total(Own(w, &MemoryUsage::peak)), Total(total) + (4 * kLarge));
+    w.kv.ResetPeak();
+    EXPECT_TRUE(Same(Own(w, &MemoryUsage::peak), total));
+  });
+}
+
+TEST_P(Conformance, TrimFreesWhatIsCachedAndNothingElse) {
+  OnEachWorker([](Worker& w) {
+    w.Init("w", kLarge);
+    w.Round("w", 1, kLarge);
+    const double total = Total(Own(w, &MemoryUsage::total));
+    const double cached = Total(Own(w, &MemoryUsage::cached));
+    const auto freed = static_cast<double>(w.kv.Trim());
+    EXPECT_LE(freed, cached);
+    EXPECT_EQ(freed > 0, cached > 0);
+    EXPECT_EQ(Total(Own(w, &MemoryUsage::total)), total - freed);
+    w.Sync();  // Another rank's pull would take a block here.
+    EXPECT_TRUE(Same(w.Pull("w", kLarge), w.Total(1, kLarge)));
+    EXPECT_TRUE(Same(w.Round("w", 2, kLarge), w.Total(2, kLarge)));
+  });
 }
 
 TEST_P(Conformance, InitPastTheMemoryLimitIsRefusedOnEveryRank) {

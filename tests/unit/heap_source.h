@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cstddef>
 #include <limits>
 #include <new>
@@ -44,7 +45,7 @@ class HeapSource final : public MemorySource {
   static constexpr std::byte kGuard{0xa5};
 
   std::size_t capacity_;
-  std::size_t used_ = 0;
+  std::atomic<std::size_t> used_ = 0;
 };
 
 }  // namespace gradkv

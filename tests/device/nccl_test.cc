@@ -1,0 +1,109 @@
+// A store under NCCL, when a peer is lost or NCCL is set up otherwise.
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <chrono>
+#include <csignal>
+#include <thread>
+
+#include "stand_in.h"
+
+namespace gradkv::conformance {
+namespace {
+
+using enum ErrorCode;
+using namespace std::chrono_literals;
+
+enum class Fate : std::uint8_t { kKilled, kFrozen };
+enum class Caller : std::uint8_t { kWaits, kIsInTheDriver };
+
+Store Join(int rank, const std::string& job, std::chrono::seconds timeout) {
+  Store kv =
+      Store::Create("device", {.rank = rank, .world_size = 2, .job = job, .timeout = timeout});
+  kv.Init("w", kv.Empty({kLarge}));
+  return kv;
+}
+
+// Rank 1 stops just short of its first collective, so rank 0's is running and can never end.
+void LoseAPeer(Fate fate, Caller caller) {
+  alarm(60);
+  const std::string job = "lost-peer-" + std::to_string(getpid());
+  const pid_t peer = fork();
+  ASSERT_GE(peer, 0);
+  if (peer == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    setenv("FAKE_NVIDIA_SIGNAL", std::to_string(SIGSTOP).c_str(), 1);
+    Store kv = Join(1, job, 600s);
+    const Tensor tensor = kv.Empty({kLarge});
+    kv.PushPull("w", tensor, tensor);
+    _exit(1);
+  }
+  {
+    Store kv = Join(0, job, fate == Fate::kFrozen ? 3s : 600s);
+    const Tensor tensor = kv.Empty({kLarge});
+    Tensor spare = kv.Empty({1});
+    const Handle handle = kv.PushPullAsync({{"w", tensor, tensor}});
+    int status = 0;
+    waitpid(peer, &status, WUNTRACED);
+    ASSERT_TRUE(WIFSTOPPED(status));
+    while (Census().collectives == 0) std::this_thread::sleep_for(1ms);
+
+    std::atomic<bool> struck = false;
+    const std::jthread killer([&] {
+      std::this_thread::sleep_for(200ms);  // Time for the caller to block.
+      struck = true;
+      if (fate == Fate::kKilled) kill(peer, SIGKILL);
+    });
+    if (caller == Caller::kIsInTheDriver) {
+      spare = {};  // Freeing waits for the GPU.
+      EXPECT_TRUE(struck || fate == Fate::kFrozen) << "the collective did not hold it up";
+    }
+    ExpectError(fate == Fate::kKilled ? kUnavailable : kDeadlineExceeded, {"rank 1"},
+                [&] { handle.Wait(); });
+  }
+  EXPECT_EQ(Census().objects, 0U);
+  kill(peer, SIGKILL);
+  waitpid(peer, nullptr, 0);
+}
+
+TEST_F(StandIn, AKilledRankIsNamed) {
+  InAChild([] { LoseAPeer(Fate::kKilled, Caller::kWaits); });
+}
+
+TEST_F(StandIn, AFrozenRankIsNamed) {
+  InAChild([] { LoseAPeer(Fate::kFrozen, Caller::kWaits); });
+}
+
+TEST_F(StandIn, TheWatchdogFreesAThreadThatAKilledRankHoldsInTheDriver) {
+  InAChild([] { LoseAPeer(Fate::kKilled, Caller::kIsInTheDriver); });
+}
+
+TEST_F(StandIn, TheWatchdogFreesAThreadThatAFrozenRankHoldsInTheDriver) {
+  InAChild([] { LoseAPeer(Fate::kFrozen, Caller::kIsInTheDriver); });
+}
+
+TEST_F(StandIn, RanksThatShareAGpuGetNcclsReason) {
+  const auto create = [](StoreOptions options) {
+    options.devices = {"cuda:1"};
+    ExpectError(kInternal, {"Duplicate GPU", "a GPU of its own"},
+                [&] { Store::Create("device", options); });
+    EXPECT_EQ(Census().contexts, 0U);
+    return Store::Create("local");
+  };
+  RunRanks({.name = "", .workers = 2, .processes = true, .create = create},
+           [](Worker& w) { w.Sync(); });
+}
+
+TEST_F(StandIn, NcclMayBeForcedToBlock) {
+  InAChildWith({{"NCCL_COMM_BLOCKING", "1"}}, [] {
+    RunRanks(OnCuda("device", 2, 2), [](Worker& w) {
+      w.Init("w", kLarge);
+      EXPECT_TRUE(Same(w.Round("w", 1, kLarge), w.Total(1, kLarge)));
+    });
+  });
+}
+
+}  // namespace
+}  // namespace gradkv::conformance

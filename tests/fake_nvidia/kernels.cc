@@ -1,0 +1,146 @@
+// The driver's calls for modules and launches. A launch runs the kernel's body on the host, once
+// every address in its table has been checked.
+#include <cstring>
+#include <set>
+#include <string>
+#include <string_view>
+
+#include "machine.h"
+
+namespace gradkv::fake {
+namespace {
+
+struct FatBinaryHeader {
+  std::uint32_t magic;
+  std::uint16_t version;
+  std::uint16_t header_bytes;
+  std::uint64_t bytes;
+};
+
+struct Module {
+  Card* card;
+  std::string_view image;
+  char update = 0;  // The addresses of these two are the functions' handles.
+  char move = 0;
+};
+
+auto& modules = *new std::set<Module*>;
+
+Module& ModuleOf(CUmodule handle, Where where = Where::current()) {
+  auto* const loaded = reinterpret_cast<Module*>(handle);
+  Require(modules.contains(loaded) && loaded->card == &Current(where),
+          "the module must be loaded in this context", where);
+  return *loaded;
+}
+
+// A GPU faults on a misaligned load, where the host would not.
+template <typename Task, typename T>
+void Resolve(const Task& task, T*& array, std::size_t width) {
+  Require(reinterpret_cast<std::uintptr_t>(array) % (task.aligned ? 4 * width : width) == 0,
+          "a kernel's loads and stores must be aligned");
+  array = static_cast<T*>(Translate(array, task.size * width, &Current()));
+}
+
+void Resolve(UpdateTask& task) {
+  const std::size_t width = DTypeSize(task.dtype);
+  Resolve(task, task.gradient, DTypeSize(task.gradient_dtype));
+  Resolve(task, task.value, width);
+  if (task.step.rule != Rule::kSum) Resolve(task, task.weights, width);
+  if (task.out != nullptr) Resolve(task, task.out, width);
+  if (task.master != nullptr) Resolve(task, task.master, sizeof(float));
+  for (int s = 0; s < kStateSlots; ++s) {
+    if (task.step.uses[s]) Resolve(task, task.state[s], sizeof(float));
+  }
+}
+
+void Resolve(MoveTask& task) {
+  const auto width = [](Lane lane) {
+    if (lane == Lane::kBits32) return 4;
+    return lane == Lane::kBits8 || lane == Lane::kZero ? 1 : 2;
+  };
+  if (task.from_lane != Lane::kZero) Resolve(task, task.from, width(task.from_lane));
+  Resolve(task, task.to, width(task.to_lane));
+}
+
+template <typename Table>
+void Run(const void* parameter, unsigned blocks, Queue& queue) {
+  const auto table = std::make_unique<Table>(*static_cast<const Table*>(parameter));
+  Require(table->count > 0 && table->count <= Table::kCapacity, "the table must hold its tasks");
+  Require(blocks > 0 && blocks == table->blocks, "the grid must cover the table");
+  for (unsigned i = 0; i < table->count; ++i) Resolve(table->tasks[i]);
+  queue.stream.Launch(*table);
+}
+
+}  // namespace
+
+// NOLINTBEGIN(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+extern "C" {
+
+// Loading waits for the GPU, as it may in the real driver.
+GRADKV_FAKE_API CUresult cuModuleLoadData(CUmodule* handle, const void* image) {
+  std::unique_lock lock(TheMachine().mu);
+  Card& card = Current();
+  FatBinaryHeader header = {};
+  std::memcpy(&header, image, sizeof(header));
+  Require(reinterpret_cast<std::uintptr_t>(image) % 8 == 0 && header.magic == 0xba55ed50,
+          "the image must be a fat binary, aligned to 8 bytes");
+  if (const auto error = Knob("FAKE_NVIDIA_LOAD_ERROR", 0)) return static_cast<CUresult>(error);
+  Drain(card, lock);
+  auto* const loaded =
+      new Module{&card, {static_cast<const char*>(image), header.header_bytes + header.bytes}};
+  modules.insert(loaded);
+  ++card.objects;
+  *handle = reinterpret_cast<CUmodule>(loaded);
+  return CUDA_SUCCESS;
+}
+
+GRADKV_FAKE_API CUresult cuModuleUnload(CUmodule handle) {
+  const std::scoped_lock lock(TheMachine().mu);
+  Module* const loaded = &ModuleOf(handle);
+  modules.erase(loaded);
+  delete loaded;
+  --Current().objects;
+  return CUDA_SUCCESS;
+}
+
+GRADKV_FAKE_API CUresult cuModuleGetFunction(CUfunction* function, CUmodule handle,
+                                             const char* name) {
+  const std::scoped_lock lock(TheMachine().mu);
+  Module& loaded = ModuleOf(handle);
+  const std::string_view kernel = name;
+  Require(loaded.image.find('\0' + std::string(kernel) + '\0') != std::string_view::npos,
+          "the image must have a kernel of that name");
+  Require(kernel == "gradkv_update" || kernel == "gradkv_move", "the stand-in runs gradkv's only");
+  *function = reinterpret_cast<CUfunction>(kernel == "gradkv_move" ? &loaded.move : &loaded.update);
+  return CUDA_SUCCESS;
+}
+
+GRADKV_FAKE_API CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y,
+                                        unsigned grid_z, unsigned block_x, unsigned block_y,
+                                        unsigned block_z, unsigned shared_bytes, CUstream stream,
+                                        void** parameters, void** extra) {
+  const std::scoped_lock lock(TheMachine().mu);
+  Queue& queue = QueueOf(stream, Current());
+  Require(block_x == kBlockThreads && grid_y * grid_z * block_y * block_z == 1 &&
+              shared_bytes == 0 && parameters != nullptr && extra == nullptr,
+          "the launch must have the shape that the kernel was built for");
+  const auto* const kernel = reinterpret_cast<const char*>(function);
+  for (const Module* const loaded : modules) {
+    if (loaded->card != queue.card) continue;
+    if (kernel == &loaded->update) {
+      Run<UpdateLaunch>(parameters[0], grid_x, queue);
+      return CUDA_SUCCESS;
+    }
+    if (kernel == &loaded->move) {
+      Run<MoveLaunch>(parameters[0], grid_x, queue);
+      return CUDA_SUCCESS;
+    }
+  }
+  Require(false, "the function must be loaded in this context");
+  return CUDA_ERROR_INVALID_HANDLE;
+}
+
+}  // extern "C"
+// NOLINTEND(readability-identifier-naming, readability-inconsistent-declaration-parameter-name)
+
+}  // namespace gradkv::fake
