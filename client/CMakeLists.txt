@@ -4,6 +4,7 @@ add_library(gradkv STATIC
   backends/device/device_backend.cc
   backends/device/device_exchange.cc
   backends/device/dispatcher.cc
+  backends/device/footprint.cc
   backends/device/pipeline.cc
   backends/device/placement.cc
   backends/host/call_queue.cc

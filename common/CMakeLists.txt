@@ -21,6 +21,7 @@ add_library(gradkv_common STATIC
   memory/host_memory.cc
   memory/pool.cc
   memory/report.cc
+  memory/slabs.cc
   optim/optimizer.cc)
 target_include_directories(gradkv_common PUBLIC include ${PROJECT_SOURCE_DIR})
 target_link_libraries(gradkv_common

@@ -99,11 +99,14 @@ std::vector<KeyId> KeyTable::Cover(const Optimizer& optimizer,
 KeyTable::RulePlan KeyTable::PlanRule(const Optimizer& optimizer,
                                       const OptimizerOptions& options) const {
   Validate(optimizer);
-  RulePlan plan{optimizer, options.keys.has_value(), Cover(optimizer, options), {}, {}};
+  RulePlan plan{optimizer, options.keys.has_value(), Cover(optimizer, options), {}, {}, {}};
   for (const KeyId id : plan.covered) {
     const Info& info = keys_[id];
     if (!options.reset && info.optimizer) {
-      if (SameRule(*info.optimizer, optimizer)) continue;
+      if (SameRule(*info.optimizer, optimizer)) {
+        if (KeepsMoreState(optimizer, *info.optimizer)) plan.grown.push_back(id);
+        continue;
+      }
       const bool opts_out = plan.by_name && IsSum(optimizer) && !info.by_name && info.pushes == 0;
       if (!IsSum(*info.optimizer) && !opts_out) {
         throw MakeError(ErrorCode::kFailedPrecondition,

@@ -20,8 +20,9 @@ class KeyTable {
   struct RulePlan {
     Optimizer optimizer;
     bool by_name = false;
-    std::vector<KeyId> covered;  // These take the hyperparameters.
-    std::vector<KeyId> chosen;   // Those of them that start afresh.
+    std::vector<KeyId> covered;     // These take the hyperparameters.
+    std::vector<KeyId> chosen;      // Those of them that start afresh.
+    std::vector<KeyId> grown = {};  // Those that keep their state, and need more.
 
     // What the ranks must agree on. Empty if the call is not collective.
     std::vector<std::string> terms;

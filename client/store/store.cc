@@ -83,6 +83,7 @@ class Store::Impl {
     {
       const LockedTable table = Table();
       const KeyTable::RulePlan plan = table->PlanRule(optimizer, options);
+      if (!plan.grown.empty()) backend().ExtendState(plan.grown, optimizer);
       if (plan.terms.empty()) return table->Commit(plan);  // Not collective, so it needs no turn.
     }
     const Turn turn(*this);

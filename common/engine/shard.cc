@@ -50,6 +50,12 @@ void Shard::Reset(const Optimizer& optimizer, State reserved) {
   steps_ = 0;
 }
 
+void Shard::Extend(State reserved) {
+  for (std::size_t i = 0; i < kStateSlots; ++i) {
+    if (!state_.slots[i]) state_.slots[i] = std::move(reserved.slots[i]);
+  }
+}
+
 Pass Shard::NextPass(const Optimizer& optimizer) {
   Pass pass;
   pass.step = MakeStep(optimizer, ++steps_);
@@ -60,7 +66,7 @@ Pass Shard::NextPass(const Optimizer& optimizer) {
   pass.master = reinterpret_cast<float*>(state_.master.data());
   for (std::size_t i = 0; i < kStateSlots; ++i) {
     if (!pass.step.uses[i]) continue;
-    if (!state_.slots[i]) {  // A schedule has turned momentum on.
+    if (!state_.slots[i]) {  // Nobody extended the state beforehand.
       state_.slots[i] = pool_->Allocate(size_ * sizeof(float), Purpose::kOptimizerState);
     }
     pass.state[i] = reinterpret_cast<float*>(state_.slots[i].data());

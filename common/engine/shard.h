@@ -32,6 +32,9 @@ class Shard {
   State Reserve(const Optimizer& optimizer) const;
   void Reset(const Optimizer& optimizer, State reserved);
 
+  // Adds reserved state and keeps the rest, as when a schedule turns momentum on.
+  void Extend(State reserved);
+
   // Counts a step and describes it. The caller adds the gradients and outs, and must run it.
   Pass NextPass(const Optimizer& optimizer);
 

@@ -52,7 +52,9 @@ Buffer Pool::TryAllocate(std::size_t bytes, Purpose purpose) {
   Buffer buffer;
   Record([&](Ledger& ledger) {
     if (limit_ && ledger.usage().total + bytes > *limit_) return;
-    buffer.data_ = static_cast<std::byte*>(source_->Allocate(bytes));
+    const bool shard = purpose == Purpose::kWeights || purpose == Purpose::kOptimizerState;
+    buffer.data_ =
+        static_cast<std::byte*>(shard ? source_->AllocateShard(bytes) : source_->Allocate(bytes));
     if (buffer.data_ == nullptr) return;
     buffer.pool_ = shared_from_this();
     buffer.size_ = bytes;

@@ -20,6 +20,9 @@ class MemorySource {
   virtual void* Allocate(std::size_t bytes) = 0;
   virtual void Free(void* data, std::size_t bytes) noexcept = 0;
 
+  // For values and state, which last, and are freed only once nothing uses them.
+  virtual void* AllocateShard(std::size_t bytes) { return Allocate(bytes); }
+
   // What the place has left, for messages.
   virtual std::size_t FreeBytes() = 0;
 };
@@ -65,6 +68,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   // What could still be allocated.
   std::size_t FreeBytes() const;
+  bool limited() const { return limit_.has_value(); }
 
   MemoryUsage Usage() const;
   void ResetPeak();

@@ -2,6 +2,7 @@
 
 #include <spdlog/fmt/ranges.h>
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
@@ -155,6 +156,11 @@ bool HasMasterWeights(const Optimizer& optimizer) {
 
 bool SameRule(const Optimizer& a, const Optimizer& b) {
   return a.index() == b.index() && HasMasterWeights(a) == HasMasterWeights(b);
+}
+
+bool KeepsMoreState(const Optimizer& next, const Optimizer& last) {
+  if (next == last) return false;
+  return !std::ranges::equal(MakeStep(next, 1).uses, MakeStep(last, 1).uses, std::less_equal());
 }
 
 Step MakeStep(const Optimizer& optimizer, std::uint64_t t) {

@@ -49,6 +49,9 @@ bool HasMasterWeights(const Optimizer& optimizer);
 // True if one can replace the other and keep the state.
 bool SameRule(const Optimizer& a, const Optimizer& b);
 
+// True if `next` keeps state that `last` does not.
+bool KeepsMoreState(const Optimizer& next, const Optimizer& last);
+
 // The constants of a key's step number `t`, counted from 1.
 Step MakeStep(const Optimizer& optimizer, std::uint64_t t);
 

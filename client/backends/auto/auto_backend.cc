@@ -8,13 +8,12 @@
 #include <utility>
 
 #include "client/backends/device/device_backend.h"
+#include "client/backends/device/footprint.h"
 #include "client/backends/host/gpu_set.h"
 #include "client/backends/local/local_backend.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/log.h"
-#include "common/core/tensor.h"
-#include "common/engine/shard.h"
 #include "common/kernels/cpu/fused_pass.h"
 
 namespace gradkv {
@@ -23,7 +22,16 @@ namespace {
 struct Choice {
   bool device;
   std::string reason;
+  bool too_large = false;
 };
+
+// The training has yet to allocate its gradients and activations, and NCCL its buffers.
+std::size_t RoomOn(Gpu& gpu, bool with_nccl) {
+  constexpr std::size_t kForNccl = std::size_t{1} << 30;
+  const std::size_t free = gpu.FreeBytes();
+  if (gpu.device().kind == Device::Kind::kHost) return free;  // An emulated one holds neither.
+  return (free - std::min(free, with_nccl ? kForNccl : 0)) / 2;
+}
 
 // The GPUs that the user named, or else those that the first keys are on.
 std::vector<std::string> GpusOf(const StoreOptions& options, std::span<const NewKey> keys) {
@@ -51,12 +59,13 @@ std::string Offer(const StoreOptions& options, std::span<const NewKey> keys) try
   }
   GpuSet gpus;
   gpus.Open(names);
-  if (options.world_size > 1 || names.size() > 1) gpus.platform().LoadCollectives();
+  const bool with_nccl = options.world_size > 1 || names.size() > 1;
+  if (with_nccl) gpus.platform().LoadCollectives();
   std::size_t room = options.memory_limit.value_or(std::numeric_limits<std::size_t>::max());
   std::string uuids;
   for (const std::shared_ptr<Gpu>& gpu : gpus.named()) {
     gpu->LoadKernels();
-    room = std::min(room, gpu->FreeBytes());
+    room = std::min(room, RoomOn(*gpu, with_nccl));
     uuids += '\n' + gpu->uuid();
   }
   return std::to_string(room) + uuids;
@@ -64,19 +73,8 @@ std::string Offer(const StoreOptions& options, std::span<const NewKey> keys) try
   return '!' + std::string(error.what());
 }
 
-// A rule that is not chosen yet is taken to be Adam, so that the usual ones fit later.
-std::size_t BytesToStore(std::span<const NewKey> keys) {
-  std::size_t bytes = 0;
-  for (const NewKey& key : keys) {
-    const bool unknown = IsTrainable(key.value.dtype) && std::holds_alternative<Sum>(key.optimizer);
-    bytes += key.value.size() *
-             Shard::BytesPerElement(key.value.dtype, unknown ? Adam{} : key.optimizer);
-  }
-  return bytes;
-}
-
 // Every rank works this out from the same offers.
-Choice Choose(const std::vector<std::string>& offers, std::size_t bytes) {
+Choice Choose(const std::vector<std::string>& offers, std::span<const NewKey> keys) {
   std::size_t room = std::numeric_limits<std::size_t>::max();
   std::set<std::string> uuids;
   for (std::size_t rank = 0; rank < offers.size(); ++rank) {
@@ -92,12 +90,18 @@ Choice Choose(const std::vector<std::string>& offers, std::size_t bytes) {
       if (!uuids.insert(line).second) return {false, "two ranks share a GPU, which NCCL refuses"};
     }
   }
-  const std::size_t each =
-      CeilDiv(bytes, uuids.size()) + (uuids.size() > 1 ? 2 * MostBlockBytes(room) : 0);
+  std::vector<KeyCost> costs;
+  for (const NewKey& key : keys) {
+    const bool has_rule = !std::holds_alternative<Sum>(key.optimizer);
+    costs.push_back(has_rule ? KeyCost::Of(key) : KeyCost::Of(key).WithRoomForAdam());
+  }
+  const auto gpus = static_cast<int>(uuids.size());
+  const std::size_t each = FullestGpuBytes(costs, gpus, MostBlockBytes(room));
   return {each <= room,
-          fmt::format("the tensors are on {} GPU{}, and the shards need {} of the {} free on each",
-                      uuids.size(), uuids.size() == 1 ? "" : "s", FormatBytes(each),
-                      FormatBytes(room))};
+          fmt::format(
+              "the tensors are on {} GPU{}, and the shards need {} of the {} free for them on each",
+              gpus, gpus == 1 ? "" : "s", FormatBytes(each), FormatBytes(room)),
+          each > room};
 }
 
 void LogChoice(const StoreOptions& options, const Choice& choice) {
@@ -112,7 +116,7 @@ void LogChoice(const StoreOptions& options, const Choice& choice) {
 class AutoBackend final : public Backend {
  public:
   explicit AutoBackend(const StoreOptions& options)
-      : options_(options), local_(MakeLocalBackendAs("auto", options)), current_(local_.get()) {
+      : options_(options), first_(MakeLocalBackendAs("auto", options)), current_(first_.get()) {
     const bool may_use_gpus = !options.devices.empty() || CudaMayExist();
     if (std::ranges::count(AllGather("create", may_use_gpus ? "yes" : "no"), "no") == 0) return;
     decided_ = true;
@@ -126,7 +130,7 @@ class AutoBackend final : public Backend {
   }
 
   std::string Delegate() override {
-    const bool device = decided_ ? current_ != local_.get() : !options_.devices.empty();
+    const bool device = decided_ ? device_.load() : !options_.devices.empty();
     return device ? "device" : "local";
   }
 
@@ -135,6 +139,9 @@ class AutoBackend final : public Backend {
   }
   void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
     current().ChooseRule(keys, optimizer);
+  }
+  void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) override {
+    current().ExtendState(keys, optimizer);
   }
   void Broadcast(std::span<const Entry> entries) override { current().Broadcast(entries); }
   std::shared_ptr<Pending> Submit(Request request) override {
@@ -162,24 +169,27 @@ class AutoBackend final : public Backend {
   Backend& current() const { return *current_; }
 
   void Decide(std::span<const NewKey> keys) {
-    const Choice choice = Choose(AllGather("init", Offer(options_, keys)), BytesToStore(keys));
-    if (choice.device) {
+    const Choice choice = Choose(AllGather("init", Offer(options_, keys)), keys);
+    if (choice.device || choice.too_large) {
       StoreOptions options = options_;
       options.devices = GpusOf(options_, keys);
-      options.name += "/device";
-      device_ = MakeDeviceBackend(options);
-      current_ = device_.get();
-      local_->Close();
-      if (closed_) device_->Close();  // Another thread closed the store meanwhile.
+      options.name += "/chosen";
+      if (choice.too_large) options.memory_limit.reset();  // It was meant for the GPUs.
+      second_ = choice.device ? MakeDeviceBackend(options) : MakeLocalBackend(options);
+      current_ = second_.get();
+      first_->Close();
+      if (closed_) second_->Close();  // Another thread closed the store meanwhile.
     }
+    device_ = choice.device;
     decided_ = true;
     LogChoice(options_, choice);
   }
 
   const StoreOptions options_;
-  const std::shared_ptr<Backend> local_;
-  std::shared_ptr<Backend> device_;
+  const std::shared_ptr<Backend> first_;
+  std::shared_ptr<Backend> second_;
   std::atomic<Backend*> current_;
+  std::atomic<bool> device_ = false;
   std::atomic<bool> decided_ = false;
   std::atomic<bool> closed_ = false;
 };

@@ -116,8 +116,8 @@ Gpu* GpuSet::Find(const TensorView& tensor, std::size_t position) {
     std::vector<std::string> names;
     for (const auto& gpu : named_) names.push_back(gpu->name());
     throw MakeError(ErrorCode::kInvalidArgument,
-                    "a tensor is on {}, but this worker's devices are {}. Move it, or name its GPU "
-                    "in devices.",
+                    "a tensor is on {}, but this worker's devices are {}. Move it, or name all the "
+                    "GPUs in devices when creating the store.",
                     DeviceName(tensor.device), fmt::join(names, ", "));
   }
   if (!platform_) platform_ = OpenCuda();

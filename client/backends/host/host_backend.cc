@@ -34,23 +34,65 @@ std::vector<std::string> HostBackend::AllGather(std::string_view call, std::stri
   return collectives_.AllGather(call, message);
 }
 
-void HostBackend::ResetShards(std::span<const KeyId> keys, const Optimizer& optimizer,
-                              const std::function<std::vector<Shard*>()>& shards,
-                              const std::function<Error(const Error&)>& explain) {
+std::unique_lock<std::mutex> HostBackend::LockOpen() {
+  std::unique_lock lock(submit_mu_);
+  session_->Enter();
+  return lock;
+}
+
+std::vector<Shard::State> HostBackend::ReserveState(std::span<const KeyId> keys,
+                                                    const Optimizer& optimizer) try {
+  ReserveForRounds();
+  const auto pause = session_->Pause();
+  std::vector<Shard::State> reserved;
+  for (const Shard* const shard : ShardsOf(keys)) reserved.push_back(shard->Reserve(optimizer));
+  return reserved;
+} catch (const Error& error) {
+  throw ExplainRule(error, keys, optimizer);
+}
+
+void HostBackend::ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) {
   session_->Drain({keys.begin(), keys.end()});
   std::vector<Shard::State> reserved;
   collectives_.Agree("set_optimizer", [&] {
-    const auto pause = session_->Pause();
-    try {
-      for (const Shard* const shard : shards()) reserved.push_back(shard->Reserve(optimizer));
-    } catch (const Error& error) {
-      throw explain(error);
-    }
+    const auto lock = LockOpen();
+    reserved = ReserveState(keys, optimizer);
     return "";
   });
+  const std::scoped_lock lock(submit_mu_);
   const auto pause = session_->Pause();
   auto next = reserved.begin();
-  for (Shard* const shard : shards()) shard->Reset(optimizer, std::move(*next++));
+  for (Shard* const shard : ShardsOf(keys)) shard->Reset(optimizer, std::move(*next++));
+}
+
+void HostBackend::ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) {
+  const auto lock = LockOpen();
+  std::vector<Shard::State> reserved = ReserveState(keys, optimizer);
+  const auto pause = session_->Pause();
+  auto next = reserved.begin();
+  for (Shard* const shard : ShardsOf(keys)) shard->Extend(std::move(*next++));
+}
+
+std::shared_ptr<Pending> HostBackend::TrySubmit(Request& request) {
+  const auto lock = LockOpen();
+  ReserveForRounds();
+  Attachments attachments = Attach(request);
+  return session_->Submit(std::move(request), std::move(attachments));
+}
+
+std::shared_ptr<Pending> HostBackend::Submit(Request request) {
+  session_->Enter();
+  session_->MakeRoomFor(request);
+  if (request.kind != Request::Kind::kPush) return TrySubmit(request);
+  std::vector<KeyId> keys;
+  for (const Transfer& transfer : request.transfers) keys.push_back(transfer.key);
+  try {
+    return TrySubmit(request);
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kResourceExhausted || group().failed()) throw;
+  }
+  session_->Drain(keys);  // Their earlier pushes' copies may be all that is in the way.
+  return TrySubmit(request);
 }
 
 void HostBackend::Broadcast(std::span<const Entry> entries) {
@@ -77,7 +119,7 @@ void HostBackend::Broadcast(std::span<const Entry> entries) {
 }
 
 Tensor HostBackend::Empty(const Shape& shape, DType dtype, std::string_view place) {
-  session_->Enter();
+  if (const auto lock = LockOpen()) ReserveForRounds();
   std::vector<std::string> names;
   for (const auto& [pool, device] : places_) {
     names.push_back(pool->Usage().place);

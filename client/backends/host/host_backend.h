@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -23,6 +22,9 @@ void CheckHostOptions(std::string_view backend, const StoreOptions& options);
 class HostBackend : public Backend {
  public:
   std::vector<std::string> AllGather(std::string_view call, std::string_view message) final;
+  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override;
+  void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) final;
+  std::shared_ptr<Pending> Submit(Request request) override;
   void Broadcast(std::span<const Entry> entries) final;
   Tensor Empty(const Shape& shape, DType dtype, std::string_view place) final;
   std::vector<MemoryUsage> Memory() final;
@@ -38,11 +40,22 @@ class HostBackend : public Backend {
   // Lists a pool in Memory, and lets Empty use it for tensors on `device`.
   void AddPlace(std::shared_ptr<Pool> pool, Device device);
 
-  // Collective. Gives the keys' shards a new rule on every worker, or on none. `shards` lists
-  // this worker's, and `explain` may add to an error.
-  void ResetShards(std::span<const KeyId> keys, const Optimizer& optimizer,
-                   const std::function<std::vector<Shard*>()>& shards,
-                   const std::function<Error(const Error&)>& explain = std::identity());
+  // The next three are called with submit_mu held, on a store that is open.
+
+  // This worker's shards of the keys.
+  virtual std::vector<Shard*> ShardsOf(std::span<const KeyId> keys) = 0;
+
+  // Readies the request's tensors, or throws and changes nothing.
+  virtual Attachments Attach(Request& request) = 0;
+
+  // Takes what a round cannot do without, before anything else is allocated.
+  virtual void ReserveForRounds() {}
+
+  // May add to an error that `optimizer` met on these keys.
+  virtual Error ExplainRule(const Error& error, std::span<const KeyId> /*keys*/,
+                            const Optimizer& /*optimizer*/) {
+    return error;
+  }
 
   // The session has closed, and submit_mu_ is held. Unless this worker is the last to leave, what
   // the others may read in shared memory must stay there.
@@ -63,6 +76,10 @@ class HostBackend : public Backend {
     Device device;
   };
 
+  // Locks submit_mu, and throws if the store has failed or is closed.
+  std::unique_lock<std::mutex> LockOpen();
+  std::vector<Shard::State> ReserveState(std::span<const KeyId> keys, const Optimizer& optimizer);
+  std::shared_ptr<Pending> TrySubmit(Request& request);
   void Leave(bool haste);
 
   GpuSet gpus_;

@@ -48,33 +48,26 @@ class LocalBackend final : public HostBackend {
     std::ranges::move(keys, std::back_inserter(keys_));
   }
 
-  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
-    ResetShards(keys, optimizer, [&] {
-      std::vector<Shard*> shards;
-      for (const KeyId key : keys) {
-        if (auto& shard = keys_[key].shard) shards.push_back(&*shard);
-      }
-      return shards;
-    });
-  }
-
+  // With nobody to wait for, a push's round is cheaper than its copy.
   std::shared_ptr<Pending> Submit(Request request) override {
-    session().Enter();
-    // With nobody to wait for, a push's round is cheaper than its copy.
     const bool at_once = request.kind == Request::Kind::kPush && group().size() == 1;
     if (at_once) request.kind = Request::Kind::kPushPull;
-    session().MakeRoomFor(request);
-
-    std::unique_lock lock(submit_mu());
-    session().Enter();  // The keys may have gone since.
-    Attachments attachments = stager_.Stage(request);
-    std::shared_ptr<Pending> pending = session().Submit(std::move(request), std::move(attachments));
-    lock.unlock();
+    std::shared_ptr<Pending> pending = HostBackend::Submit(std::move(request));
     if (at_once) pending->Wait();
     return pending;
   }
 
  private:
+  std::vector<Shard*> ShardsOf(std::span<const KeyId> keys) override {
+    std::vector<Shard*> shards;
+    for (const KeyId key : keys) {
+      if (auto& shard = keys_[key].shard) shards.push_back(&*shard);
+    }
+    return shards;
+  }
+
+  Attachments Attach(Request& request) override { return stager_.Stage(request); }
+
   // Works out who owns what, and makes this worker's shard.
   LocalKey Place(const NewKey& new_key, Partition& partition,
                  const std::shared_ptr<Board<Post>>& board, std::size_t index) {

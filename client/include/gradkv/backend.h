@@ -77,6 +77,10 @@ class Backend {
   virtual void Close() = 0;
   virtual void CloseInHaste() { Close(); }
 
+  // Not collective. The keys' next pushes will keep more state, as when momentum is turned on.
+  // Throws, and changes nothing, if there is no room for it.
+  virtual void ExtendState(std::span<const KeyId> /*keys*/, const Optimizer& /*optimizer*/) {}
+
   // Frees what is cached, and returns its bytes.
   virtual std::size_t Trim() { return 0; }
 
