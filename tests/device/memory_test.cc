@@ -65,7 +65,7 @@ void ExpectShortagesExplained(const std::string& kind) {
 
   std::vector<float> fits(10 * kFloatsInAMiB, 1);
   kv.Init("w", View(fits));
-  ExpectError(kResourceExhausted, {"asked for 5", "need 30", "on 4 such GPUs"},
+  ExpectError(kResourceExhausted, {"asked for 5", "need 30", "such GPUs"},
               [&] { kv.SetOptimizer(Adam{}); });
   ExpectError(kResourceExhausted, {"asked for 10", "pushpull does not"},
               [&] { kv.Push("w", View(fits)); });

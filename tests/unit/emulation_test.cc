@@ -61,6 +61,16 @@ TEST_F(Emulation, AMissingWaitGivesAWrongAnswer) {
   }
 }
 
+// A full queue of calls leaves one such stream for each call and device.
+TEST_F(Emulation, ManyDroppedStreamsAllRunWhatTheyHeld) {
+  const std::shared_ptr<Gpu> gpu = platform->Open(0);
+  const int one = 1;
+  std::vector<int> copies(100'000);
+  for (int& copy : copies) gpu->NewStream()->Copy(&copy, &one, sizeof(one));
+  gpu->NewStream()->Synchronize();
+  EXPECT_TRUE(copies == std::vector<int>(copies.size(), one));
+}
+
 TEST_F(Emulation, SumsGoRoundTheRingAndEveryRankGathersThem) {
   Join(3, 3);
   const std::array terms = {1.0F, 1e8F, -1e8F};  // The 1 survives only if it comes last.

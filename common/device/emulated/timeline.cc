@@ -11,42 +11,36 @@ std::shared_ptr<Timeline::Work> Timeline::Add(std::span<const std::shared_ptr<Qu
   work->queues = queues.size();
   const std::scoped_lock lock(mu_);
   work->number = added_++;
+  pending_[work->number].assign(queues.begin(), queues.end());
   for (const std::shared_ptr<Queue>& queue : queues) {
-    if (queue->empty()) {
-      busy_.push_back(queue);
-      ++work->arrived;
-    }
+    if (queue->empty()) Arrive(*work);
     queue->push_back(work);
   }
   return work;
 }
 
-std::shared_ptr<Timeline::Work> Timeline::Newest(std::uint64_t below) const {
-  std::shared_ptr<Work> newest;
-  for (const std::shared_ptr<Queue>& queue : busy_) {
-    const std::shared_ptr<Work>& work = queue->front();
-    if (work->arrived < work->queues || work->number >= below) continue;
-    if (!newest || work->number > newest->number) newest = work;
-  }
-  return newest;
+void Timeline::Arrive(Work& work) {
+  if (++work.arrived == work.queues) runnable_.insert(work.number);
 }
 
 void Timeline::Run() {
   const std::scoped_lock lock(mu_);
-  for (std::uint64_t below = added_; const std::shared_ptr<Work> work = Newest(below);) {
+  for (auto next = runnable_.begin(); next != runnable_.end();) {
+    const auto queues = pending_.find(*next);
+    const std::shared_ptr<Work> work = queues->second.front()->front();
     if (!work->attempt()) {
-      below = work->number;
+      ++next;
       continue;
     }
     work->attempt = nullptr;
     work->done = true;
-    for (const std::shared_ptr<Queue>& queue : busy_) {
-      if (queue->front() != work) continue;
+    runnable_.erase(next);
+    for (const std::shared_ptr<Queue>& queue : queues->second) {
       queue->pop_front();
-      if (!queue->empty()) ++queue->front()->arrived;
+      if (!queue->empty()) Arrive(*queue->front());
     }
-    busy_.remove_if([](const std::shared_ptr<Queue>& queue) { return queue->empty(); });
-    below = added_;
+    pending_.erase(queues);
+    next = runnable_.begin();
   }
 }
 

@@ -4,10 +4,12 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
-#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <span>
+#include <vector>
 
 namespace gradkv::emulated {
 
@@ -35,10 +37,11 @@ class Timeline {
   void Run();
 
  private:
-  std::shared_ptr<Work> Newest(std::uint64_t below) const;
+  void Arrive(Work& work);
 
   std::mutex mu_;
-  std::list<std::shared_ptr<Queue>> busy_;
+  std::map<std::uint64_t, std::vector<std::shared_ptr<Queue>>> pending_;  // Each work's queues.
+  std::set<std::uint64_t, std::greater<>> runnable_;
   std::uint64_t added_ = 0;
 };
 
