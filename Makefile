@@ -2,6 +2,7 @@
 BIN := .venv/bin
 BUILD := build/cmake
 JOBS ?= $(shell nproc)
+CMAKE_SETTINGS ?=  # Such as GRADKV_CUDA_ARCHITECTURES=90.
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
 .PHONY: build demo test bench gpu-check lint format clean
@@ -9,7 +10,7 @@ CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 build: .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
 	  -Cbuild-dir=$(BUILD) -Ccmake.define.GRADKV_BUILD_TESTS=ON \
-	  -Ccmake.define.GRADKV_WERROR=$(if $(CI),ON,OFF) --editable .
+	  $(CMAKE_SETTINGS:%=-Ccmake.define.%) --editable .
 
 .venv/ready: deploy/install-deps.sh deploy/requirements-dev.txt
 	deploy/install-deps.sh
@@ -22,7 +23,7 @@ demo: build
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 client/examples/digits.py
 
 test: build
-	ctest --test-dir $(BUILD) --output-on-failure --timeout 600
+	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --timeout 600
 	$(BIN)/pytest -q
 
 bench: build

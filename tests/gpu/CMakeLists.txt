@@ -5,7 +5,8 @@ if(NOT TARGET _core)
 endif()
 set(component COMPONENT gpu_check EXCLUDE_FROM_ALL)
 
-install(TARGETS conformance_test RUNTIME_DEPENDENCY_SET libraries DESTINATION . ${component})
+install(TARGETS conformance_test device_test RUNTIME_DEPENDENCY_SET libraries
+  DESTINATION . ${component})
 install(TARGETS _core RUNTIME_DEPENDENCY_SET libraries DESTINATION gradkv ${component})
 install(DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/ ${PROJECT_SOURCE_DIR}/client/python/gradkv
   DESTINATION . ${component} FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)

@@ -165,6 +165,7 @@ def main():
         but = f"-{NEED_TWO_GPUS}" if gpus < 2 else ""
         steps = {
             "conformance": lambda: conformance(suite, CUDA_TESTS + but),
+            "kernels against the CPU's bits": lambda: conformance(HERE / "device_test", "*/cuda"),
             "compute-sanitizer": lambda: sanitize(suite, SANITIZED_TESTS + but),
         }
     pair = "two workers" if gpus > 1 else "two workers on one GPU"

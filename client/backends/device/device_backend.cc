@@ -262,11 +262,11 @@ class DeviceBackend final : public HostBackend {
     for (const KeyCost& key : costs) needed += key.size * key.bytes_per_element;
     const std::optional<int> count = GpusToFit(costs, ring_.size(), room, most_block_bytes_);
     for (KeyCost& key : costs) key = key.WithRoomForAdam();
-    const std::optional<int> for_adam = GpusToFit(costs, ring_.size(), room, most_block_bytes_);
+    const int for_adam = GpusToFit(costs, ring_.size(), room, most_block_bytes_).value_or(0);
     std::string more;
     if (count) {
       more = fmt::format("on {} such GPUs{}, or ", *count,
-                         for_adam > count ? fmt::format(" ({} with Adam's state)", *for_adam) : "");
+                         for_adam > *count ? fmt::format(" ({} with Adam's state)", for_adam) : "");
     }
     return MakeError(error.code(),
                      "{} The keys and their state need {} in all. They would fit {}in host memory "
