@@ -31,7 +31,7 @@ struct Pass {
   float* master = nullptr;
   float* state[kStateSlots] = {};
 
-  // Writes results past the cache, which saves reading their memory first. For steps that outgrow it.
+  // For steps that outgrow the cache: writes results past it, which saves reading their memory.
   bool stream_outs = false;
 };
 
