@@ -56,7 +56,7 @@ void Sweep(const Slice* slices, std::size_t count, Rule rule) {
 // Each has torch.optim's defaults, apart from `lr` and SGD's momentum. Steps count from 1.
 extern "C" {
 
-void bare_rmsprop(const Slice* slices, std::size_t count, float lr, int /*step*/) {
+void BareRMSprop(const Slice* slices, std::size_t count, float lr, int /*step*/) {
   Sweep(slices, count, [=]<class V>(V gradient, V weight, float* squares, float* /*unused*/) {
     const V v = 0.99F * Load<V>(squares) + 0.01F * gradient * gradient;
     Store(v, squares);
@@ -64,7 +64,7 @@ void bare_rmsprop(const Slice* slices, std::size_t count, float lr, int /*step*/
   });
 }
 
-void bare_sgd(const Slice* slices, std::size_t count, float lr, int /*step*/) {
+void BareSGD(const Slice* slices, std::size_t count, float lr, int /*step*/) {
   Sweep(slices, count, [=]<class V>(V gradient, V weight, float* momentum, float* /*unused*/) {
     const V m = 0.9F * Load<V>(momentum) + gradient;
     Store(m, momentum);
@@ -72,7 +72,7 @@ void bare_sgd(const Slice* slices, std::size_t count, float lr, int /*step*/) {
   });
 }
 
-void bare_adamw(const Slice* slices, std::size_t count, float lr, int step) {
+void BareAdamW(const Slice* slices, std::size_t count, float lr, int step) {
   const auto rate = static_cast<float>(lr / (1 - std::pow(0.9, step)));
   const auto unbias = static_cast<float>(1 / std::sqrt(1 - std::pow(0.999, step)));
   Sweep(slices, count, [=]<class V>(V gradient, V weight, float* momentum, float* squares) {

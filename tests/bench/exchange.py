@@ -167,7 +167,7 @@ def bare_loop(rule, weights, gradients):
     private = [[tensor.data_ptr() for tensor in row] for row in state]
     slices = np.vstack([shared + 4 * begins, private, lengths]).T.copy()
 
-    function = getattr(ctypes.CDLL(str(LIBRARY)), f"bare_{rule.name.lower()}")
+    function = getattr(ctypes.CDLL(str(LIBRARY)), f"Bare{rule.name}")
     function.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_float, ctypes.c_int]
     function.restype = None
     steps = 0
