@@ -104,6 +104,18 @@ TensorView FromDLPack(const dlpack::Managed& managed) {
                              managed.version.major, dlpack::kMajorVersion));
 }
 
+// PyTorch hands over a lazy view's raw memory. Only these two kinds can be contiguous.
+TensorView RefuseLazy(nb::handle object, TensorView view) {
+  const auto is = [&](const char* test) {
+    return nb::hasattr(object, test) && object.attr(test)().is(Py_True);
+  };
+  const bool complex = view.dtype == DType::kComplex64 || view.dtype == DType::kComplex128;
+  if ((complex && is("is_conj")) || (view.size() == 1 && is("is_neg"))) {
+    throw Unusable("is a lazily conjugated or negated view. Use .resolve_conj().resolve_neg().");
+  }
+  return view;
+}
+
 template <typename Framework>
 nb::object Export(const Tensor& tensor) {
   const auto* const element = std::ranges::find(kElements, tensor.dtype, &Element::dtype);
@@ -161,10 +173,11 @@ Tensors Loan::BorrowAll(nb::handle object) {
 
 TensorView Loan::BorrowOne(nb::handle object) {
   try {
-    if (const auto* const api = FindExchangeApi(object.type()))
-      return FromExchangeApi(object, *api);
+    if (const auto* const api = FindExchangeApi(object.type())) {
+      return RefuseLazy(object, FromExchangeApi(object, *api));
+    }
     if (PyObject_CheckBuffer(object.ptr()) != 0) return FromBuffer(object);
-    if (nb::hasattr(object, "__dlpack__")) return FromCapsule(object);
+    if (nb::hasattr(object, "__dlpack__")) return RefuseLazy(object, FromCapsule(object));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     throw NotExported(error);
@@ -193,15 +206,6 @@ TensorView Loan::FromExchangeApi(nb::handle object, const dlpack::ExchangeApi& a
   if (view.device.kind == Device::Kind::kCuda &&
       api.current_stream(dlpack::kCuda, view.device.index, &view.stream) != 0) {
     throw nb::python_error();
-  }
-
-  // PyTorch's table hands over a lazy view's raw memory. Only these two kinds can be contiguous.
-  const auto is = [&](const char* test) {
-    return nb::hasattr(object, test) && object.attr(test)().is(Py_True);
-  };
-  const bool complex = view.dtype == DType::kComplex64 || view.dtype == DType::kComplex128;
-  if ((complex && is("is_conj")) || (view.size() == 1 && is("is_neg"))) {
-    throw Unusable("is a lazily conjugated or negated view. Use .resolve_conj().resolve_neg().");
   }
   return view;
 }
