@@ -6,6 +6,13 @@
 #include "common/optim/optimizer.h"
 
 namespace gradkv {
+namespace {
+
+bool NeedsMaster(DType dtype, const Optimizer& optimizer) {
+  return HasMasterWeights(optimizer) && dtype != DType::kFloat32;
+}
+
+}  // namespace
 
 Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer)
     : pool_(&pool),
@@ -17,13 +24,9 @@ Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimiz
 
 std::size_t Shard::BytesPerElement(DType dtype, const Optimizer& optimizer) {
   const Step step = MakeStep(optimizer, 1);
-  const bool master = HasMasterWeights(optimizer) && dtype != DType::kFloat32;
+  const bool master = NeedsMaster(dtype, optimizer);
   return DTypeSize(dtype) +
          (sizeof(float) * (std::ranges::count(step.uses, true) + (master ? 1 : 0)));
-}
-
-bool Shard::NeedsMaster(const Optimizer& optimizer) const {
-  return HasMasterWeights(optimizer) && dtype_ != DType::kFloat32;
 }
 
 Shard::State Shard::Reserve(const Optimizer& optimizer) const {
@@ -34,7 +37,7 @@ Shard::State Shard::Reserve(const Optimizer& optimizer) const {
       reserved.slots[i] = pool_->Allocate(size_ * sizeof(float), Purpose::kOptimizerState);
     }
   }
-  if (NeedsMaster(optimizer) && !state_.master) {
+  if (NeedsMaster(dtype_, optimizer) && !state_.master) {
     reserved.master = pool_->Allocate(size_ * sizeof(float), Purpose::kWeights);
   }
   return reserved;
@@ -45,7 +48,7 @@ void Shard::Reset(const Optimizer& optimizer, State reserved) {
   for (std::size_t i = 0; i < kStateSlots; ++i) {
     if (!step.uses[i] || !state_.slots[i]) state_.slots[i] = std::move(reserved.slots[i]);
   }
-  if (!NeedsMaster(optimizer) || !state_.master) state_.master = std::move(reserved.master);
+  if (!NeedsMaster(dtype_, optimizer) || !state_.master) state_.master = std::move(reserved.master);
   written_ = {};
   steps_ = 0;
 }

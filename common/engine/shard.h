@@ -42,8 +42,6 @@ class Shard {
   void AbandonValue() { value_.Abandon(); }
 
  private:
-  bool NeedsMaster(const Optimizer& optimizer) const;
-
   Pool* pool_;
   DType dtype_;
   std::size_t size_;
