@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 CMAKE_SETTINGS ?=  # Such as GRADKV_CUDA_ARCHITECTURES=90.
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
-.PHONY: build demo test bench gpu-check lint format clean
+.PHONY: build demo test bench bench-network deploy-check gpu-check lint format clean
 
 build: .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
@@ -28,6 +28,9 @@ test: build
 
 bench: build
 	$(BIN)/python tests/bench/exchange.py
+
+bench-network: build
+	$(BIN)/python tests/bench/network.py
 
 # The folder runs by itself, so it can be copied to a machine that has the GPU.
 gpu-check: build

@@ -1,0 +1,185 @@
+"""Times a round through gradkv-server: on shaped links, and on loopback.
+
+The ways take turns within one run, so that the machine's noise falls on all alike. Each ends with
+the right values, or the run fails. A missed target is reported, and does not fail it.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from network_peers import transformer_sizes
+
+sys.path.append(str(Path(__file__).resolve().parents[1] / "servers"))
+
+from fleet import DIE_WITH_PARENT, SERVER, Server
+from namespaces import INTERFACE, Network, why_unavailable
+
+WARM_UP = 2
+MEGABITS = 400
+SHAPED_WORKERS = 4  # And as many servers.
+LINK_TARGET = 0.85
+GLOO_TARGET = 1.3
+TCP_TARGET = 1.75
+PEERS = str(Path(__file__).with_name("network_peers.py"))
+TITLES = {
+    "round": "gradkv pushpull with SGD",
+    "all-reduce": "gloo all-reduce, no update",
+    "tcp in turn": "plain TCP, send then receive",
+    "tcp overlapped": "plain TCP, overlapped echo",
+    "update": "the update, on a local store",
+}
+VERDICT = {True: "met", False: "MISSED"}
+
+
+class Loopback:
+    ip = "127.0.0.1"
+    prefix = ()
+
+
+class Peer:
+    """A process of network_peers.py."""
+
+    def __init__(self, host, role, **arguments):
+        self._process = subprocess.Popen(
+            [*host.prefix, *DIE_WITH_PARENT, sys.executable, PEERS, role, json.dumps(arguments)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+        )
+
+    def tell(self, action):
+        self._process.stdin.write(f"{action}\n".encode())
+
+    def answer(self):
+        if not (line := self._process.stdout.readline()):
+            sys.exit("A worker or an echo has failed. Its error is above.")
+        return json.loads(line)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.communicate()
+
+
+@contextlib.contextmanager
+def job(worker_hosts, server_hosts, sizes, rendezvous=None):
+    """The workers. Each server's host also has an echo for plain TCP."""
+    with contextlib.ExitStack() as stack:
+        servers, echoes = [], []
+        for host in server_hosts:
+            server = Server("--listen", f"{host.ip}:0", "--insecure", prefix=host.prefix)
+            servers.append(stack.enter_context(server).address)
+            echoes.append(stack.enter_context(Peer(host, "echo", ip=host.ip)).answer())
+        shared = {"sizes": sizes, "servers": servers, "echoes": echoes, "rendezvous": rendezvous}
+        workers = [
+            stack.enter_context(Peer(host, "work", rank=rank, workers=len(worker_hosts), **shared))
+            for rank, host in enumerate(worker_hosts)
+        ]
+        yield workers
+        perform(workers, "finish")
+
+
+def perform(workers, action):
+    """The milliseconds from the first worker's start to the last one's end."""
+    for worker in workers:
+        worker.tell(action)
+    starts, ends = zip(*(worker.answer() for worker in workers), strict=True)
+    return (max(ends) - min(starts)) * 1e3
+
+
+def take_turns(workers, ways, repeats):
+    times = {way: [] for way in ways}
+    for _ in range(WARM_UP + repeats):
+        for way in ways:
+            if way == "all-reduce":
+                perform(workers, "refill")
+            times[way].append(perform(workers[:1] if way == "update" else workers, way))
+    return {way: taken[WARM_UP:] for way, taken in times.items()}
+
+
+def report(title, times):
+    """Returns each way's median."""
+    medians = {way: statistics.median(taken) for way, taken in times.items()}
+    print(f"\n{title}\n  {'ms':32}{'median':>8}{'least':>8}{'most':>8}")
+    for way, taken in times.items():
+        print(f"  {TITLES[way]:32}{medians[way]:8.1f}{min(taken):8.1f}{max(taken):8.1f}")
+    return medians
+
+
+def shaped(repeats):
+    size = 24 * 2**20
+    sizes = transformer_sizes(size // 4, width=256)
+    with Network(MEGABITS) as network, tempfile.TemporaryDirectory() as folder:
+        hosts = [[network.add_host() for _ in range(SHAPED_WORKERS)] for _ in range(2)]
+        with job(*hosts, sizes, f"file://{folder}/group") as workers:
+            times = take_turns(workers, ["round", "all-reduce", "tcp overlapped"], repeats)
+
+    medians = report(
+        f"{SHAPED_WORKERS} workers and {SHAPED_WORKERS} servers on {MEGABITS} Mbit/s links, "
+        f"{size >> 20} MiB in {len(sizes)} keys",
+        times,
+    )
+    once = size * 8 / MEGABITS / 1e3
+    share, speed_up = once / medians["round"], medians["all-reduce"] / medians["round"]
+    print(
+        f"  a round reaches {share:.1%} of the link's rate, at which it would take {once:.0f} ms "
+        f"(target: at least {LINK_TARGET:.0%}, {VERDICT[share >= LINK_TARGET]})\n"
+        f"  a round is {speed_up:.2f}x as fast as gloo's all-reduce "
+        f"(target: at least {GLOO_TARGET}x, {VERDICT[speed_up >= GLOO_TARGET]})",
+        flush=True,
+    )
+
+
+def loopback(repeats):
+    size = 100 * 2**20
+    sizes = transformer_sizes(size // 4, width=512)
+    tcp_ways = ["tcp in turn", "tcp overlapped"]
+    for count, who in [(1, "1 worker and 1 server"), (2, "2 workers and 2 servers")]:
+        with job([Loopback] * count, [Loopback] * count, sizes) as workers:
+            times = take_turns(workers, ["round", *tcp_ways, "update"], repeats)
+
+        medians = report(f"{who} on loopback, {size >> 20} MiB in {len(sizes)} keys", times)
+        floor = min(tcp_ways, key=medians.get)
+        ratio = (medians["round"] - medians["update"]) / medians[floor]
+        print(
+            f"  the floor is the faster TCP: {TITLES[floor].partition(', ')[2]}\n"
+            f"  a round takes {ratio:.2f}x the floor, plus the update "
+            f"(target: at most {TCP_TARGET}x, {VERDICT[ratio <= TCP_TARGET]})",
+            flush=True,
+        )
+
+
+def main():
+    parts = {"shaped": shaped, "loopback": loopback}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--part", choices=parts, help="one part alone (default: both)")
+    parser.add_argument("--repeats", type=int, default=15, help="timed rounds of each way")
+    arguments = parser.parse_args()
+    if arguments.repeats < 1:
+        parser.error("--repeats must be at least 1")
+    if not Path(SERVER).exists():
+        parser.error(f"{SERVER} is missing. Run `make build` first.")
+    if arguments.part != "loopback" and (reason := why_unavailable(MEGABITS)):
+        parser.error(f"{reason}. `--part loopback` needs none.")
+
+    for ending in (signal.SIGTERM, signal.SIGHUP):  # So that the namespaces are removed.
+        signal.signal(ending, lambda number, _: sys.exit(128 + number))
+    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=INTERFACE)
+    print(f"A transformer's fp32 gradients, there and back. {arguments.repeats} timed rounds.")
+    for name in [arguments.part] if arguments.part else parts:
+        parts[name](arguments.repeats)
+    print("\nEvery way ended with the right values.")
+
+
+if __name__ == "__main__":
+    main()
