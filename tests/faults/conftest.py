@@ -12,9 +12,8 @@ from crew import Crew  # noqa: E402
 
 @pytest.fixture
 def crew():
-    made = Crew()
-    yield made
-    made.stop()
+    with Crew() as made:
+        yield made
 
 
 @pytest.fixture

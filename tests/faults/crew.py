@@ -84,9 +84,10 @@ def call_all(workers, command, **arguments):
 
 
 class Crew:
-    """All the workers of one test."""
+    """All the workers of one test. `options` are the defaults of each one's `create`."""
 
-    def __init__(self):
+    def __init__(self, **options):
+        self.options = options
         self.job = f"faults-{uuid.uuid4().hex}"
         self._workers = []
 
@@ -98,7 +99,7 @@ class Crew:
         return workers
 
     def send_create(self, worker, rank, world_size, **options):
-        options = {"job": self.job, "name": "store", "timeout": 60, **options}
+        options = {"job": self.job, "name": "store", "timeout": 60, **self.options, **options}
         worker.send("create", rank=rank, world_size=world_size, **options)
 
     def join(self, workers, **options):
@@ -119,3 +120,9 @@ class Crew:
         for worker in self._workers:
             with worker.process:
                 worker.process.kill()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()

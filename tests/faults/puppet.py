@@ -4,6 +4,7 @@ It ends with its input, with the test's process, or after two minutes, whichever
 """
 
 import ctypes
+import hashlib
 import itertools
 import json
 import os
@@ -27,9 +28,18 @@ def reply(**fields):
     os.write(sys.stdout.fileno(), line.encode())  # In one piece, as two threads may reply at once.
 
 
+def noise(seed, length):
+    """Values whose float32 sum depends on the order of its terms."""
+    return np.random.default_rng(seed).standard_normal(length, "float32")
+
+
+def digest(array):
+    return hashlib.sha256(array.tobytes()).hexdigest()
+
+
 class Commands:
-    def create(self, **options):
-        self.kv = gradkv.create("local", **options)
+    def create(self, type="local", **options):
+        self.kv = gradkv.create(type, **options)
 
     def init(self, length=100_000, shared=True):
         """Makes "w" from zeros. Each round then adds the number of workers to every element."""
@@ -51,6 +61,13 @@ class Commands:
             assert self.step() == [step * self.kv.num_workers], "a wrong result was returned"
             if step == 3:
                 reply(value="training")
+
+    def sum_noise(self, key, length):
+        """Makes a key, and gives the digest of each rank's noise, summed."""
+        values = noise(self.kv.rank, length)
+        self.kv.init(key, values)
+        self.kv.pushpull(key, values)
+        return digest(values)
 
     def push(self):
         self.kv.push("w", self.gradient)
@@ -104,12 +121,12 @@ class Commands:
         hangup.poll(LIFETIME_S * 1000)
         os._exit(0)
 
-    def step_in_child(self):
-        """A forked child replies to a step, then drops its tensors and exits in the usual way."""
+    def in_child(self, name, arguments=None):
+        """A forked child replies to `name`, then drops its tensors and exits in the usual way."""
         if pid := os.fork():
             return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
         signal.alarm(LIFETIME_S)
-        self.run("step", {})
+        self.run(name, arguments or {})
         del self.gradient, self.weights, self.kv
         sys.exit()
 

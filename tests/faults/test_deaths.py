@@ -73,7 +73,7 @@ def test_a_forked_child_hides_no_death_and_keeps_no_name(crew, victim):
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_forked_child_is_refused_and_its_exit_harms_nobody(crew, rank):
     workers = crew.start(2)
-    workers[rank].send("step_in_child")
+    workers[rank].send("in_child", name="step")
     workers[rank].expect_error("failed_precondition", "fork")
     assert workers[rank].result() == 0
     assert workers[rank].call("read") == [2]
