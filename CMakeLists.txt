@@ -3,6 +3,7 @@ project(gradkv VERSION 0.1.0 LANGUAGES CXX)
 
 option(GRADKV_BUILD_TESTS "Build the tests, benchmarks and examples" ${PROJECT_IS_TOP_LEVEL})
 option(GRADKV_BUILD_PYTHON "Build the Python extension" OFF)
+option(GRADKV_WITH_GRPC "Build the server and the distributed backend" ON)
 option(GRADKV_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
@@ -37,6 +38,10 @@ target_compile_definitions(gradkv_highway INTERFACE
   "HWY_DISABLED_TARGETS=(~(HWY_AVX3|HWY_AVX2|HWY_NEON|HWY_EMU128|HWY_SCALAR))")
 
 add_subdirectory(common)
+if(GRADKV_WITH_GRPC)
+  add_subdirectory(proto)
+  add_subdirectory(server)
+endif()
 add_subdirectory(client)
 if(GRADKV_BUILD_TESTS)
   enable_testing()

@@ -31,6 +31,24 @@ target_compile_features(gradkv PUBLIC cxx_std_20)
 target_include_directories(gradkv PUBLIC include ../common/include)
 target_link_libraries(gradkv PRIVATE gradkv_common gradkv_warnings)
 
+if(GRADKV_WITH_GRPC)
+  target_sources(gradkv PRIVATE
+    backends/distributed/channel.cc
+    backends/distributed/cluster.cc
+    backends/distributed/distributed_backend.cc
+    backends/distributed/keeping.cc
+    backends/distributed/link.cc
+    backends/distributed/relay.cc
+    backends/distributed/servers.cc
+    backends/distributed/settings.cc
+    backends/distributed/sockets.cc)
+  target_link_libraries(gradkv PRIVATE gradkv_wire)
+else()
+  target_sources(gradkv PRIVATE backends/distributed/no_grpc.cc)
+endif()
+
+add_subdirectory(cli)
+
 if(GRADKV_BUILD_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)

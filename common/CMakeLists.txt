@@ -15,6 +15,7 @@ add_library(gradkv_common STATIC
   engine/partition.cc
   engine/round.cc
   engine/shard.cc
+  engine/waits.cc
   kernels/cpu/batch.cc
   kernels/cpu/fused_pass.cc
   memory/free_list.cc

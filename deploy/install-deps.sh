@@ -4,7 +4,9 @@
 set -eu
 
 packages="g++ cmake ninja-build make python3-dev python3-venv libspdlog-dev libhwy-dev
-  libxxhash-dev libgtest-dev libgmock-dev librapidcheck-dev openmpi-bin"
+  libxxhash-dev libgtest-dev libgmock-dev librapidcheck-dev openmpi-bin pkgconf libgrpc++-dev
+  libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libcli11-dev nlohmann-json3-dev
+  prometheus-cpp-dev iproute2 openssl"
 case "${1:-}" in
   "") ;;
   --dev) packages="$packages clang-format-22 clang-tidy-22" ;;

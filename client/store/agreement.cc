@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/core/error.h"
+#include "common/core/hash.h"
 
 namespace gradkv {
 namespace {
@@ -14,7 +15,7 @@ std::string_view TakeLine(std::string_view& text) {
   return line;
 }
 
-Error Disagreement(std::string_view first, std::string_view other, std::size_t other_rank) {
+Error Disagreement(std::string_view first, std::string_view other, int other_rank) {
   const std::string_view call = TakeLine(first);
   if (const std::string_view other_call = TakeLine(other); other_call != call) {
     return MakeError(ErrorCode::kFailedPrecondition,
@@ -36,14 +37,19 @@ Error Disagreement(std::string_view first, std::string_view other, std::size_t o
 
 }  // namespace
 
-void RequireAgreement(Backend& backend, std::string_view call,
+void RequireAgreement(Backend& backend, int rank, std::string_view call,
                       const std::vector<std::string>& arguments) {
   std::string message(call);
   for (const std::string& line : arguments) message += '\n' + line;
-  const std::vector<std::string> messages = backend.AllGather(call, message);
-  for (std::size_t rank = 1; rank < messages.size(); ++rank) {
-    if (messages[rank] != messages[0]) throw Disagreement(messages[0], messages[rank], rank);
-  }
+
+  // Digests first: an init of many keys among many ranks would otherwise move gigabytes.
+  const std::vector<std::string> digests = backend.AllGather(call, HashName(message));
+  const auto other = std::ranges::adjacent_find(digests, std::not_equal_to());
+  if (other == digests.end()) return;
+  const auto other_rank = static_cast<int>(other - digests.begin()) + 1;
+  const std::vector<std::string> messages =
+      backend.AllGather(call, rank == 0 || rank == other_rank ? message : "");
+  throw Disagreement(messages[0], messages[other_rank], other_rank);
 }
 
 }  // namespace gradkv

@@ -74,6 +74,16 @@ std::optional<std::string> RunName(const Launcher& launcher) {
   return launcher.name + parts;
 }
 
+// Every host has a "localhost:29500", and two of them may share a server.
+void AddHostIfLoopback(std::string& run) {
+  const auto has = [&run](const char* address) { return run.find(address) != std::string::npos; };
+  std::array<char, 65> host = {};
+  if ((has(":localhost:") || has(":127.") || has(":::1:")) &&
+      gethostname(host.data(), host.size() - 1) == 0) {
+    run += fmt::format("@{}", host.data());
+  }
+}
+
 void CheckRange(const Identity& identity, const char* rank_name, const char* size_name) {
   if (identity.world_size > kMaxWorkers) {
     throw MakeError(ErrorCode::kResourceExhausted, "{} is {}, and the limit is {} workers.",
@@ -148,12 +158,19 @@ StoreCounts& Counts() {
 
 }  // namespace
 
-Identity FindIdentity(const StoreOptions& options) {
+Identity FindIdentity(const StoreOptions& options, bool across_hosts) {
+  if (const std::string role = GetEnv("DMLC_ROLE").value_or("worker"); role != "worker") {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "DMLC_ROLE is {}, and only a worker makes a store. Run gradkv-server for the "
+                    "server's role; there is no scheduler.",
+                    Quote(role));
+  }
   Identity identity = FindRank(options);
   identity.job = options.job.empty() ? GetEnv("GRADKV_JOB").value_or(identity.job) : options.job;
   for (const Launcher& launcher : kLaunchers) {
     if (identity.job.empty()) identity.job = RunName(launcher).value_or("");
   }
+  if (across_hosts && options.job.empty() && !GetEnv("GRADKV_JOB")) AddHostIfLoopback(identity.job);
   if (identity.job.empty() && identity.world_size > 1) {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "{} workers need a job name to find each other. Pass job, set GRADKV_JOB, or "

@@ -18,7 +18,8 @@ struct Identity {
 };
 
 // Throws kInvalidArgument rather than guess, so several workers never end up working alone.
-Identity FindIdentity(const StoreOptions& options);
+// With `across_hosts`, a launcher's name for the run also differs from any other host's.
+Identity FindIdentity(const StoreOptions& options, bool across_hosts);
 
 // The default name of this worker's next store, and the call that moves it on after a join.
 std::string NextStoreName(const Identity& identity);

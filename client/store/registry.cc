@@ -12,6 +12,7 @@
 
 #include "client/backends/auto/auto_backend.h"
 #include "client/backends/device/device_backend.h"
+#include "client/backends/distributed/distributed_backend.h"
 #include "client/backends/local/local_backend.h"
 #include "client/store/checks.h"
 #include "client/store/identity.h"
@@ -55,8 +56,10 @@ const Spelling* FindSpelling(std::string_view name) {
 
 struct Registry {
   std::mutex mu;
-  std::map<std::string, BackendFactory> factories = {
-      {"auto", MakeAutoBackend}, {"device", MakeDeviceBackend}, {"local", MakeLocalBackend}};
+  std::map<std::string, BackendFactory> factories = {{"auto", MakeAutoBackend},
+                                                     {"device", MakeDeviceBackend},
+                                                     {"distributed", MakeDistributedBackend},
+                                                     {"local", MakeLocalBackend}};
 };
 
 Registry& TheRegistry() {
@@ -72,11 +75,6 @@ BackendFactory FindFactory(const std::string& backend, std::string_view as_typed
   }
   std::vector<std::string> choices;
   for (const auto& [name, factory] : registry.factories) choices.push_back(Quote(name));
-  if (FindSpelling(backend) != nullptr) {
-    throw MakeError(ErrorCode::kUnimplemented,
-                    "{} needs the {} backend, which this release does not have. Use one of {}.",
-                    Quote(as_typed), Quote(backend), fmt::join(choices, ", "));
-  }
   throw MakeError(ErrorCode::kInvalidArgument, "{} is not a backend. Use one of {}.",
                   Quote(as_typed), fmt::join(choices, ", "));
 }
@@ -92,6 +90,10 @@ void CheckOptions(const StoreOptions& options) {
     throw MakeError(ErrorCode::kInvalidArgument, R"(mode is {}. Use "sync" or "async".)",
                     Quote(options.mode));
   }
+  if (options.staleness && *options.staleness < 0) {
+    throw MakeError(ErrorCode::kInvalidArgument, "staleness is {}, but must be 0 or more rounds.",
+                    *options.staleness);
+  }
 }
 
 // The backend that a spelling stands for, with the options that it implies.
@@ -99,7 +101,7 @@ std::string Choose(std::string_view type, StoreOptions& options) {
   std::string name = Lower(type);
   const Spelling* const spelling = FindSpelling(name);
   if (spelling == nullptr) return name;
-  if (spelling->async) options.mode = "async";
+  if (spelling->async || options.staleness) options.mode = "async";
   if (options.servers.empty() && (name == "auto" || spelling->backend == "distributed")) {
     options.servers = SplitList(GetEnv("GRADKV_SERVERS").value_or(""));
   }
@@ -128,12 +130,13 @@ Joined JoinBackend(std::string_view type, StoreOptions options) {
   CheckOptions(options);
   const std::string backend = Choose(type, options);
   const BackendFactory factory = FindFactory(backend, type);
-  const Identity identity = FindIdentity(options);
+  const Identity identity = FindIdentity(options, /*across_hosts=*/backend == "distributed");
   if (identity.spans_hosts && FindSpelling(backend) != nullptr && backend != "distributed") {
-    throw MakeError(ErrorCode::kInvalidArgument,
-                    "the {} backend serves one host, but this job spans several: {}. Start it on "
-                    "one host, or pass rank and world_size if the ranks do share one.",
-                    Quote(backend), *identity.spans_hosts);
+    throw MakeError(
+        ErrorCode::kInvalidArgument,
+        "the {} backend serves one host, but this job spans several: {}. Use "
+        "\"distributed\" with servers, or pass rank and world_size if the ranks do share one.",
+        Quote(backend), *identity.spans_hosts);
   }
 
   options.rank = identity.rank;
@@ -142,7 +145,8 @@ Joined JoinBackend(std::string_view type, StoreOptions options) {
   // A lone worker's store meets nobody, so only one rank may make it without shifting the names.
   const bool meets_others = identity.world_size > 1;
   if (meets_others && options.name.empty()) options.name = NextStoreName(identity);
-  Joined joined{backend, identity.rank, identity.world_size, factory(options), options.interrupted};
+  Joined joined{backend,          options.mode,       identity.rank, identity.world_size,
+                factory(options), options.interrupted};
   if (meets_others) CountStore(identity);
   return joined;
 }

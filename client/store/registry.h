@@ -11,6 +11,7 @@ namespace gradkv {
 
 struct Joined {
   std::string type;
+  std::string mode;
   int rank = 0;
   int world_size = 1;
   std::shared_ptr<Backend> backend;

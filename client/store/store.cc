@@ -74,7 +74,7 @@ class Store::Impl {
     std::vector<std::string> terms;
     terms.reserve(keys.size());
     for (const NewKey& key : keys) terms.push_back(Term(key.name, key.value));
-    RequireAgreement(backend(), "init", terms);
+    RequireAgreement(backend(), joined_.rank, "init", terms);
     backend().Init(keys);
     Table()->Commit(keys);
   }
@@ -89,7 +89,7 @@ class Store::Impl {
     const Turn turn(*this);
     const KeyTable::RulePlan plan = Table()->PlanRule(optimizer, options);
     if (!plan.terms.empty()) {
-      RequireAgreement(backend(), "set_optimizer", plan.terms);
+      RequireAgreement(backend(), joined_.rank, "set_optimizer", plan.terms);
       backend().ChooseRule(plan.chosen, optimizer);
     }
     Table()->Commit(plan);
@@ -122,13 +122,13 @@ class Store::Impl {
       terms.push_back(Term(name, value));
     }
     CheckOverlap("broadcast", entries);
-    RequireAgreement(backend(), "broadcast", terms);
+    RequireAgreement(backend(), joined_.rank, "broadcast", terms);
     backend().Broadcast(entries);
   }
 
   void Barrier() {
     const Turn turn(*this);
-    RequireAgreement(backend(), "barrier", {});
+    RequireAgreement(backend(), joined_.rank, "barrier", {});
   }
 
   // For calls that only look, which a closed store still answers.
@@ -254,6 +254,8 @@ std::string Store::type() const {
   const std::string delegate = impl().joined().backend->Delegate();
   return delegate.empty() ? impl().joined().type : delegate;
 }
+
+std::string Store::mode() const { return impl().joined().mode; }
 
 // NOLINTBEGIN(*-unnecessary-value-param): every call takes its entries alike, free to keep them.
 void Store::Init(std::vector<Entry> entries) { impl().Init(entries); }

@@ -6,6 +6,8 @@
 #include <cerrno>
 #include <system_error>
 
+#include "common/core/text.h"
+
 namespace gradkv {
 
 std::string_view ErrorCodeName(ErrorCode code) {
@@ -60,15 +62,10 @@ Error StoreClosed() {
 std::string Quote(std::string_view text) {
   std::string quoted = "\"";
   for (const char c : text) {
-    const auto byte = static_cast<unsigned char>(c);
-    if (byte < 0x20 || byte == 0x7f) {
-      quoted += fmt::format("\\x{:02x}", byte);
-      continue;
-    }
     if (c == '"' || c == '\\') quoted += '\\';
     quoted += c;
   }
-  return quoted + '"';
+  return Printable(quoted + '"');
 }
 
 std::string NameRanks(std::span<const int> ranks) {

@@ -12,4 +12,6 @@ std::string HashName(std::string_view text) {
   return fmt::format("{:016x}{:016x}", hash.high64, hash.low64);
 }
 
+std::uint64_t HashBytes(const void* data, std::size_t bytes) { return XXH3_64bits(data, bytes); }
+
 }  // namespace gradkv

@@ -10,6 +10,10 @@ namespace gradkv {
 std::string_view Trim(std::string_view text);
 std::string Lower(std::string_view text);
 
+// Writes control characters, and bytes that are not UTF-8, as \xNN. What is left cannot forge a
+// log line or drive a terminal.
+std::string Printable(std::string_view text);
+
 // The trimmed, non-empty parts of "a, b,c".
 std::vector<std::string> SplitList(std::string_view text);
 

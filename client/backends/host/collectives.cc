@@ -7,13 +7,11 @@
 namespace gradkv {
 namespace {
 
-// Small enough to stay in cache between its writer and its readers.
-constexpr std::size_t kWindowBytes = std::size_t{256} << 10;
-
 using Part = Collectives::Part;
 
 // Cuts the blocks into windows, so that many small tensors cost one meeting.
-std::vector<std::vector<Part>> Windows(std::span<const std::size_t> sizes) {
+std::vector<std::vector<Part>> Windows(std::span<const std::size_t> sizes,
+                                       std::size_t window_bytes) {
   std::vector<std::vector<Part>> windows;
   std::size_t room = 0;
   for (std::size_t block = 0; block < sizes.size(); ++block) {
@@ -21,7 +19,7 @@ std::vector<std::vector<Part>> Windows(std::span<const std::size_t> sizes) {
     for (std::size_t offset = 0; offset < bytes;) {
       if (room == 0) {
         windows.emplace_back();
-        room = kWindowBytes;
+        room = window_bytes;
       }
       const std::size_t size = std::min(room, bytes - offset);
       windows.back().push_back({block, offset, size});
@@ -35,41 +33,34 @@ std::vector<std::vector<Part>> Windows(std::span<const std::size_t> sizes) {
 }  // namespace
 
 std::uint64_t Collectives::Meet(std::string_view call, std::string_view message) {
-  Group& group = session_.group();
+  Peers& peers = session_.peers();
   const std::uint64_t number = ++meetings_;
   try {
-    group.Publish(number, message);
+    peers.Publish(number, call, message);
   } catch (const Error& error) {
     session_.Fail(error);
   }
-  int arrived = 0;
-  const auto all_arrived = [&] {
-    while (arrived < group.size() && group.HasPublished(arrived, number)) ++arrived;
-    return arrived == group.size();
-  };
   const auto stalls = [&] {
-    Stall stall{.what = std::string(call), .missing = {}};
-    for (int rank = 0; rank < group.size(); ++rank) {
-      if (!group.HasPublished(rank, number)) stall.missing.push_back(rank);
-    }
+    Stall stall = peers.ExplainUnpublished(number);
+    stall.what = call;
     return std::vector{stall};
   };
-  session_.Wait({all_arrived, stalls});
+  session_.Wait({[&] { return peers.AllPublished(number); }, stalls});
   return number;
 }
 
 std::vector<std::string> Collectives::AllGather(std::string_view call, std::string_view message) {
   const std::uint64_t number = Meet(call, message);
-  const Group& group = session_.group();
+  const Peers& peers = session_.peers();
   std::vector<std::string> messages;
-  messages.reserve(static_cast<std::size_t>(group.size()));
-  for (int rank = 0; rank < group.size(); ++rank) messages.emplace_back(group.Read(rank, number));
+  messages.reserve(static_cast<std::size_t>(peers.size()));
+  for (int rank = 0; rank < peers.size(); ++rank) messages.emplace_back(peers.Read(rank, number));
   return messages;
 }
 
 std::vector<std::string> Collectives::Agree(std::string_view call,
                                             const std::function<std::string()>& attempt) {
-  if (session_.group().size() == 1) return {attempt()};
+  if (session_.peers().size() == 1) return {attempt()};
   std::string verdict;  // An error's code or zero, then its message or the result.
   try {
     verdict = '\0' + attempt();
@@ -91,15 +82,15 @@ std::vector<std::string> Collectives::Agree(std::string_view call,
 void Collectives::Broadcast(std::string_view call, std::span<const std::size_t> sizes,
                             const std::function<void(const Part&, void*)>& read,
                             const std::function<void(const Part&, const void*)>& write) try {
-  const Group& group = session_.group();
+  const Peers& peers = session_.peers();
   std::string window;
-  for (const std::vector<Part>& parts : Windows(sizes)) {
+  for (const std::vector<Part>& parts : Windows(sizes, peers.best_message_bytes())) {
     window.clear();
-    for (std::size_t i = 0; group.rank() == 0 && i < parts.size(); ++i) {
+    for (std::size_t i = 0; peers.rank() == 0 && i < parts.size(); ++i) {
       window.resize(window.size() + parts[i].size);
       read(parts[i], window.data() + window.size() - parts[i].size);
     }
-    const char* next = group.Read(0, Meet(call, window)).data();
+    const char* next = peers.Read(0, Meet(call, window)).data();
     for (const Part& part : parts) {
       write(part, next);
       next += part.size;

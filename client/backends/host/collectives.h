@@ -11,7 +11,7 @@
 
 namespace gradkv {
 
-// Calls that every worker of a host makes together. One thread at a time; `call` names the wait.
+// Calls that every worker makes together. One thread at a time; `call` names the wait.
 class Collectives {
  public:
   explicit Collectives(Session& session) : session_(session) {}
@@ -36,7 +36,7 @@ class Collectives {
                  const std::function<void(const Part&, const void* window)>& write);
 
  private:
-  // Afterwards the group has every worker's message under the number that this returns.
+  // Afterwards the peers have every worker's message under the number that this returns.
   std::uint64_t Meet(std::string_view call, std::string_view message);
 
   Session& session_;

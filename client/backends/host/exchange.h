@@ -1,18 +1,11 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
-#include <vector>
 
+#include "client/backends/host/peers.h"
 #include "gradkv/backend.h"
 
 namespace gradkv {
-
-// Why something has not happened yet.
-struct Stall {
-  std::string what;          // `round 7 of "w"`, or "barrier".
-  std::vector<int> missing;  // In order.
-};
 
 // The part of a backend that moves open operations along. One thread at a time calls it, apart
 // from the methods about leaving.

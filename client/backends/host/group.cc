@@ -21,6 +21,7 @@
 #include "common/core/limits.h"
 #include "common/core/log.h"
 #include "common/core/thread.h"
+#include "common/engine/waits.h"
 
 namespace gradkv {
 namespace {
@@ -71,9 +72,10 @@ struct alignas(64) Group::Seat {
   FixedText<4096> failure;
 };
 
-Group::Group(const StoreOptions& options, std::string_view backend)
+Group::Group(const StoreOptions& options, std::string_view backend, std::vector<int> job_ranks)
     : rank_(options.rank.value_or(0)),
       size_(options.world_size.value_or(1)),
+      job_ranks_(std::move(job_ranks)),
       meeting_(Rendezvous(options, backend, sizeof(Control) + (size_ * sizeof(Seat)))),
       control_(reinterpret_cast<Control*>(
           heap()->Resolve(meeting_.control, sizeof(Control) + (size_ * sizeof(Seat))))),
@@ -85,7 +87,8 @@ Group::Group(const StoreOptions& options, std::string_view backend)
     if (!stop_) throw SystemError("open an eventfd");
     watcher_ = StartThread([this] { Watch(); });
   } catch (const Error& error) {
-    Fail(MakeError(error.code(), "rank {} {}", rank_, error.what()));  // Or it would seem to die.
+    Fail(MakeError(error.code(), "rank {} {}", JobRank(rank_),
+                   error.what()));  // Or it would seem to die.
     throw;
   }
 }
@@ -150,7 +153,7 @@ Error Group::failure() const {
   return {seat.failure_code, std::string(seat.failure.view())};
 }
 
-void Group::Publish(std::uint64_t number, std::string_view message) {
+void Group::Publish(std::uint64_t number, std::string_view /*call*/, std::string_view message) {
   Seat::Mailbox& box = seats_[rank_].mailboxes[number % 2];
   if (box.capacity < message.size()) {
     const std::size_t capacity = std::bit_ceil(message.size());
@@ -169,8 +172,17 @@ void Group::Publish(std::uint64_t number, std::string_view message) {
   RingAll();
 }
 
-bool Group::HasPublished(int rank, std::uint64_t number) const {
-  return seats_[rank].published >= number;
+bool Group::AllPublished(std::uint64_t number) const {
+  return std::all_of(seats_, seats_ + size_,
+                     [number](const Seat& seat) { return seat.published >= number; });
+}
+
+Stall Group::ExplainUnpublished(std::uint64_t number) const {
+  Stall stall;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (seats_[rank].published < number) stall.missing.push_back(rank);
+  }
+  return stall;
 }
 
 std::string_view Group::Read(int rank, std::uint64_t number) const {
@@ -179,7 +191,7 @@ std::string_view Group::Read(int rank, std::uint64_t number) const {
   return {reinterpret_cast<const char*>(heap()->Resolve(box.data, box.size)), box.size};
 }
 
-std::optional<std::string> Group::DeclareStuck(std::uint32_t bell, std::string_view waits_for) {
+void Group::DeclareStuck(std::uint32_t bell, std::string_view waits_for) {
   if (Seat& seat = seats_[rank_]; seat.stuck_at != std::uint64_t{bell} + 1) {
     seat.waits_for = {waits_for};
     seat.stuck_at = std::uint64_t{bell} + 1;
@@ -197,18 +209,13 @@ std::optional<std::string> Group::DeclareStuck(std::uint32_t bell, std::string_v
     return tickets;
   };
   const std::vector<std::uint64_t> tickets = look();
-  if (tickets.empty() || tickets != look()) return std::nullopt;
+  if (tickets.empty() || tickets != look()) return;
 
-  std::map<std::string_view, std::vector<int>> ranks_by_wait;
+  std::map<int, std::string> waits;
   for (int rank = 0; rank < size_; ++rank) {
-    if (tickets[rank] != 0) ranks_by_wait[seats_[rank].waits_for.view()].push_back(rank);
+    if (tickets[rank] != 0) waits[rank] = seats_[rank].waits_for.view();
   }
-  std::string report;
-  for (const auto& [wait, ranks] : ranks_by_wait) {
-    report += fmt::format("{}{} {} for {}", report.empty() ? "" : "; ", NameRanks(ranks),
-                          ranks.size() == 1 ? "waits" : "wait", wait);
-  }
-  return report;
+  Fail(Deadlock(waits));
 }
 
 void Group::ShareUsage(Pool& pool) {
@@ -249,7 +256,7 @@ void Group::Leave() {
 std::vector<int> Group::Departed() const {
   std::vector<int> ranks;
   for (int rank = 0; control_->departures > 0 && rank < size_; ++rank) {
-    if (seats_[rank].left) ranks.push_back(rank);
+    if (seats_[rank].left) ranks.push_back(JobRank(rank));
   }
   return ranks;
 }
@@ -271,7 +278,7 @@ void Group::Watch() {
       Fail(MakeError(ErrorCode::kUnavailable,
                      "rank {} died: its process ended without closing the store. See its log, or "
                      "the kernel's for an out-of-memory kill, then restart the job.",
-                     peer));
+                     JobRank(static_cast<int>(peer))));
     }
     try {
       if (fds[peers].revents != 0) TurnAwayLatecomers();

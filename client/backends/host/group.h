@@ -10,6 +10,7 @@
 #include <thread>
 #include <vector>
 
+#include "client/backends/host/peers.h"
 #include "client/backends/host/rendezvous.h"
 #include "gradkv/backend.h"
 
@@ -17,14 +18,17 @@ namespace gradkv {
 
 // What the workers of one host know of each other: who has left, who is stuck, and why the store
 // failed. It lives in shared memory, with no lock that a dying process could hold. Thread-safe.
-class Group {
+class Group final : public Peers {
  public:
-  // Collective.
-  Group(const StoreOptions& options, std::string_view backend);
-  ~Group() { Leave(); }
+  // Collective. If the job has other hosts, `options` has this worker's rank on its own, and
+  // `job_ranks` what each of those ranks is called in the job.
+  Group(const StoreOptions& options, std::string_view backend, std::vector<int> job_ranks = {});
+  ~Group() override { Leave(); }
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  int JobRank(int rank) const { return job_ranks_.empty() ? rank : job_ranks_[rank]; }
+  Group& host() override { return *this; }
   const std::shared_ptr<SharedHeap>& heap() const { return meeting_.heap; }
 
   // Each worker has a bell, which counts rings. Whoever changes what a worker may be waiting for
@@ -39,27 +43,26 @@ class Group {
   void GiveNews(KeyId key);
   std::optional<std::vector<KeyId>> TakeNews();
 
-  // Fails the store on every rank. The first cause is kept.
-  void Fail(const Error& cause);
+  void Fail(const Error& cause) override;
   bool failed() const;
   Error failure() const;
 
-  // Numbered messages for everyone. A worker may publish n + 1 once all have published n.
-  void Publish(std::uint64_t number, std::string_view message);
-  bool HasPublished(int rank, std::uint64_t number) const;
-  std::string_view Read(int rank, std::uint64_t number) const;
+  void Publish(std::uint64_t number, std::string_view call, std::string_view message) override;
+  bool AllPublished(std::uint64_t number) const override;
+  Stall ExplainUnpublished(std::uint64_t number) const override;
+  std::string_view Read(int rank, std::uint64_t number) const override;
 
-  // Says that this worker can do nothing more until its bell moves on from `bell`. If all are
-  // then stuck, returns who waits for what.
-  std::optional<std::string> DeclareStuck(std::uint32_t bell, std::string_view waits_for);
+  // Small enough to stay in cache between its writer and its readers.
+  std::size_t best_message_bytes() const override { return std::size_t{256} << 10; }
+
+  void DeclareStuck(std::uint32_t bell, std::string_view waits_for) override;
 
   // Keeps the pool's usage where the others can read it, as this worker's next place.
   void ShareUsage(Pool& pool);
   std::vector<MemoryUsage> UsageOf(int rank) const;
 
-  // Says goodbye, so that the others do not take this worker's exit for a death.
-  void Leave();
-  std::vector<int> Departed() const;  // In order.
+  void Leave() override;
+  std::vector<int> Departed() const;  // Their ranks in the job, in order.
 
  private:
   struct Control;
@@ -70,6 +73,7 @@ class Group {
 
   const int rank_;
   const int size_;
+  const std::vector<int> job_ranks_;
   Meeting meeting_;
   Control* const control_;
   Seat* const seats_;

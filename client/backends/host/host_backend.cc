@@ -16,13 +16,15 @@ void CheckHostOptions(std::string_view backend, const StoreOptions& options) {
                     option, Quote(backend));
   };
   if (!options.servers.empty()) refuse("servers");
+  if (options.staleness) refuse("staleness");
+  if (options.host_sum) refuse("host_sum");
   if (options.mode != "sync") refuse(fmt::format("mode={}", Quote(options.mode)));
   if (!options.compression.empty()) refuse("compression");
   GpuSet::CheckNames(options.devices);
 }
 
-HostBackend::HostBackend(const StoreOptions& options, std::string_view name)
-    : session_(std::make_shared<Session>(options, name)), collectives_(*session_) {}
+HostBackend::HostBackend(const StoreOptions& options, std::unique_ptr<Peers> peers)
+    : session_(std::make_shared<Session>(options, std::move(peers))), collectives_(*session_) {}
 
 void HostBackend::AddPlace(std::shared_ptr<Pool> pool, Device device) {
   group().ShareUsage(*pool);
@@ -111,7 +113,7 @@ void HostBackend::Broadcast(std::span<const Entry> entries) {
   const auto write = [&](const Collectives::Part& part, const void* window) {
     const Entry& entry = entries[part.block];
     for (const TensorView& out : entry.out) {
-      if (group().rank() == 0 && out.data == entry.value.front().data) continue;
+      if (session_->peers().rank() == 0 && out.data == entry.value.front().data) continue;
       gpus_.Write(out, part.offset, window, part.size);
     }
   };
@@ -143,8 +145,10 @@ std::vector<MemoryUsage> HostBackend::Memory() {
 }
 
 std::vector<std::vector<MemoryUsage>> HostBackend::MemoryByRank() {
-  std::vector<std::vector<MemoryUsage>> by_rank(static_cast<std::size_t>(group().size()));
-  for (int rank = 0; rank < group().size(); ++rank) by_rank[rank] = group().UsageOf(rank);
+  std::vector<std::vector<MemoryUsage>> by_rank(static_cast<std::size_t>(session_->peers().size()));
+  for (int rank = 0; rank < group().size(); ++rank) {
+    by_rank[group().JobRank(rank)] = group().UsageOf(rank);
+  }
   return by_rank;
 }
 

@@ -18,12 +18,12 @@ namespace gradkv {
 // Throws kInvalidArgument for an option that a backend of one host would silently ignore.
 void CheckHostOptions(std::string_view backend, const StoreOptions& options);
 
-// What is the same for every backend whose owners are on the workers' own host.
+// What is the same for every backend on a worker's own host: its calls, waits and memory.
 class HostBackend : public Backend {
  public:
   std::vector<std::string> AllGather(std::string_view call, std::string_view message) final;
   void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override;
-  void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) final;
+  void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) override;
   std::shared_ptr<Pending> Submit(Request request) override;
   void Broadcast(std::span<const Entry> entries) final;
   Tensor Empty(const Shape& shape, DType dtype, std::string_view place) final;
@@ -34,8 +34,11 @@ class HostBackend : public Backend {
   void CloseInHaste() final { Leave(/*haste=*/true); }
 
  protected:
-  // Collective.
-  HostBackend(const StoreOptions& options, std::string_view name);
+  HostBackend(const StoreOptions& options, std::unique_ptr<Peers> peers);
+
+  // Collective. For a job of one host.
+  HostBackend(const StoreOptions& options, std::string_view name)
+      : HostBackend(options, std::make_unique<Group>(options, name)) {}
 
   // Lists a pool in Memory, and lets Empty use it for tensors on `device`.
   void AddPlace(std::shared_ptr<Pool> pool, Device device);

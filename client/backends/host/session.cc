@@ -9,6 +9,7 @@
 #include "common/core/limits.h"
 #include "common/core/thread.h"
 #include "common/core/thread_pool.h"
+#include "common/engine/waits.h"
 
 namespace gradkv {
 namespace {
@@ -32,10 +33,12 @@ std::chrono::nanoseconds NapAfter(Exchange::Outcome outcome) {
 }
 
 std::string DescribeFirst(const std::vector<Stall>& stalls) {
-  const auto stall =
-      std::ranges::find_if(stalls, [](const Stall& s) { return !s.missing.empty(); });
-  return stall == stalls.end() ? "its own work"
-                               : fmt::format("{} in {}", NameRanks(stall->missing), stall->what);
+  for (const Stall& stall : stalls) {
+    if (!stall.missing.empty())
+      return fmt::format("{} in {}", NameRanks(stall.missing), stall.what);
+    if (!stall.elsewhere.empty()) return fmt::format("{} in {}", stall.elsewhere, stall.what);
+  }
+  return "its own work";
 }
 
 }  // namespace
@@ -62,8 +65,11 @@ class Session::PendingCall final : public Pending {
   std::shared_ptr<Call> call_;
 };
 
-Session::Session(const StoreOptions& options, std::string_view backend)
-    : options_(options), group_(options, backend), spins_(group_.size() <= UsableCores()) {}
+Session::Session(StoreOptions options, std::unique_ptr<Peers> peers)
+    : options_(std::move(options)),
+      peers_(std::move(peers)),
+      group_(peers_->host()),
+      spins_(group_.size() <= UsableCores()) {}
 
 void Session::Attach(Exchange& exchange) {
   exchange_ = &exchange;
@@ -124,8 +130,8 @@ void Session::HandOver() try {
   }
   unattended_.notify_one();
 } catch (const Error& error) {
-  Fail(
-      MakeError(error.code(), "rank {} {}", group_.rank(), error.what()));  // The calls are queued.
+  Fail(MakeError(error.code(), "rank {} {}", peers_->rank(),
+                 error.what()));  // The calls are queued.
 }
 
 void Session::DriveInBackground(const std::stop_token& stop) {
@@ -146,9 +152,9 @@ Exchange::Outcome Session::DriveOnce() {
   try {
     if (const Outcome outcome = exchange_->Progress(); outcome != Outcome::kWorked) return outcome;
   } catch (const Error& error) {
-    group_.Fail(error);
+    peers_->Fail(error);
   } catch (const std::exception& error) {
-    group_.Fail(MakeError(ErrorCode::kInternal, "rank {}: {}.", group_.rank(), error.what()));
+    peers_->Fail(MakeError(ErrorCode::kInternal, "rank {}: {}.", peers_->rank(), error.what()));
   }
   group_.Ring(group_.rank());  // Another thread may be waiting for what was done.
   return Outcome::kWorked;
@@ -193,7 +199,7 @@ void Session::Wait(const Goal& goal) {
     throw;
   } catch (const std::exception& error) {  // The call's tensors are still in the queue.
     count(-1);
-    Fail(MakeError(ErrorCode::kInternal, "rank {}: {}.", group_.rank(), error.what()));
+    Fail(MakeError(ErrorCode::kInternal, "rank {}: {}.", peers_->rank(), error.what()));
   }
   count(-1);
   HandOver();
@@ -235,19 +241,14 @@ void Session::CheckDepartures(const Goal& goal) {
   for (const Stall& stall : goal.stalls()) {
     std::vector<int> needed;
     std::ranges::set_intersection(stall.missing, departed, std::back_inserter(needed));
-    if (needed.empty()) continue;
-    return group_.Fail(MakeError(
-        ErrorCode::kAborted,
-        "{} closed the store or exited, but rank {} still needed it for {}. If it did not stop "
-        "for an error of its own, give every rank the same number of steps.",
-        NameRanks(std::span(needed).first(1)), group_.rank(), stall.what));
+    if (!needed.empty()) return peers_->Fail(LeftEarly(needed.front(), peers_->rank(), stall.what));
   }
 }
 
 void Session::CheckPatience(const Goal& goal, Patience& patience) {
   if (options_.interrupted && options_.interrupted()) {
     Fail(MakeError(ErrorCode::kCancelled, "rank {} was interrupted while it waited for {}.",
-                   group_.rank(), DescribeFirst(goal.stalls())));
+                   peers_->rank(), DescribeFirst(goal.stalls())));
   }
   if (goal.reached()) return;
   if (patience.expired()) Fail(TimedOut(goal));
@@ -258,7 +259,7 @@ Error Session::TimedOut(const Goal& goal) const {
   return MakeError(ErrorCode::kDeadlineExceeded,
                    "rank {} waited for {} until its timeout of {:g} s. See what held that up, or "
                    "raise timeout.",
-                   group_.rank(), DescribeFirst(goal.stalls()), options_.timeout.count());
+                   peers_->rank(), DescribeFirst(goal.stalls()), options_.timeout.count());
 }
 
 void Session::CheckDeadlock(const Goal& goal, std::uint32_t bell) {
@@ -268,15 +269,7 @@ void Session::CheckDeadlock(const Goal& goal, std::uint32_t bell) {
     const auto alive = [](const auto& caller) { return !caller.expired(); };
     if (waiters_ > 1 || std::ranges::count_if(callers_, alive) > 1) return;
   }
-  if (goal.reached()) return;
-  if (const auto report = group_.DeclareStuck(bell, DescribeFirst(goal.stalls()))) {
-    group_.Fail(
-        MakeError(ErrorCode::kAborted,
-                  "deadlock: {}. Push the same keys on every rank, and make collective "
-                  "calls in the same order. If another thread was about to make the missing "
-                  "call, have it call memory() when it starts.",
-                  *report));
-  }
+  if (!goal.reached()) peers_->DeclareStuck(bell, DescribeFirst(goal.stalls()));
 }
 
 // Polling is a wait too, so it has the same ends.
@@ -285,7 +278,7 @@ bool Session::HasLetGo(const Call& call) {
   const Goal goal = CallGoal(call);
   if (!group_.failed()) CheckDepartures(goal);
   if (!group_.failed() && Clock::now() - call.accepted > options_.timeout && !goal.reached()) {
-    group_.Fail(TimedOut(goal));
+    peers_->Fail(TimedOut(goal));
   }
   if (!group_.failed()) return goal.reached();
   Halt();
@@ -293,7 +286,7 @@ bool Session::HasLetGo(const Call& call) {
 }
 
 void Session::Fail(const Error& cause) {
-  group_.Fail(cause);
+  peers_->Fail(cause);
   ThrowFailure();
 }
 
@@ -301,6 +294,7 @@ void Session::Fail(const Error& cause) {
 void Session::Halt() {
   const std::scoped_lock lock(drive_mu_);
   if (exchange_ != nullptr && !closed_) exchange_->Halt();
+  peers_->Halt();
 }
 
 void Session::ThrowFailure() {
@@ -317,7 +311,7 @@ void Session::WaitToClose(Goal goal, bool haste) {
       Fail(MakeError(ErrorCode::kCancelled,
                      "rank {} closed the store, after an error or under a blocked call, while it "
                      "still waited for {}. See its log.",
-                     group_.rank(), DescribeFirst(slow.stalls())));
+                     peers_->rank(), DescribeFirst(slow.stalls())));
     };
   }
   Wait(goal);
@@ -367,7 +361,7 @@ void Session::Close(bool haste) {
     closed_ = true;
     if (lost) queue_.Drop(*lost);
   }
-  group_.Leave();
+  peers_->Leave();
   if (lost && !reported) throw Error(*lost);
 }
 

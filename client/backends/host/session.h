@@ -33,9 +33,9 @@ class Session : public std::enable_shared_from_this<Session> {
     bool polled = false;  // No bell rings when it is reached.
   };
 
-  // Collective.
-  Session(const StoreOptions& options, std::string_view backend);
+  Session(StoreOptions options, std::unique_ptr<Peers> peers);
 
+  Peers& peers() { return *peers_; }
   Group& group() { return group_; }
   CallQueue& queue() { return queue_; }
 
@@ -89,7 +89,8 @@ class Session : public std::enable_shared_from_this<Session> {
   void SayGoodbye(bool haste);
 
   const StoreOptions options_;
-  Group group_;
+  const std::unique_ptr<Peers> peers_;
+  Group& group_;
   const bool spins_;  // Only with a core for each worker.
   CallQueue queue_;
   std::atomic<bool> closing_ = false;

@@ -7,9 +7,42 @@
 #include "client/backends/host/host_backend.h"
 #include "client/backends/local/local_exchange.h"
 #include "client/backends/local/stager.h"
+#include "common/core/tensor.h"
 
 namespace gradkv {
 namespace {
+
+// A call this large has pushed its first outs out of the cache before it returns.
+constexpr std::size_t kStreamFromBytes = std::size_t{16} << 20;
+
+// Keeps the shard, so that a round is one pass over memory.
+class ShardOwner final : public Owner {
+ public:
+  bool Apply(const Work& work, CpuBatch& batch) override {
+    const Operation& operation = work.operation;
+    if (work.round.skipped()) {
+      work.key.tally().skipped_round = operation.round;
+      return true;
+    }
+    // NOLINTNEXTLINE(*-unchecked-optional-access): only an owner applies.
+    Pass pass = work.key.shard->NextPass(work.round.optimizer());
+    if (operation.call->options.training_step) {
+      pass.weights = Advance(operation.transfer.outs.front().data, work.key.own.offset);
+    }
+    pass.stream_outs = operation.call->bytes >= kStreamFromBytes;
+    batch.AddPass(pass, work.gradients, work.outs);
+    return true;
+  }
+
+  bool Pull(const Operation& operation, const LocalKey& key, CpuBatch& batch) override {
+    for (const TensorView& out : operation.transfer.outs) {
+      for (const LocalKey::Part& part : key.parts) {
+        batch.AddCopy(Advance(out.data, part.offset), part.value, part.bytes);
+      }
+    }
+    return true;
+  }
+};
 
 class LocalBackend final : public HostBackend {
  public:
@@ -18,7 +51,7 @@ class LocalBackend final : public HostBackend {
         pool_(std::make_shared<Pool>("host", group().heap(), options.memory_limit)),
         partition_(group().size()),
         stager_(*pool_, heap(), gpus(), session().queue(), keys_),
-        exchange_(group(), session().queue(), keys_) {
+        exchange_(group(), session().queue(), keys_, owner_) {
     gpus().Open(options.devices);
     AddPlace(pool_, {});
     session().Attach(exchange_);
@@ -82,6 +115,7 @@ class LocalBackend final : public HostBackend {
     for (const Slice& slice : partition.Place(new_key.value.size(), width)) {
       key.parts.push_back({slice.owner, slice.begin * width, slice.size * width, nullptr});
       if (slice.owner != group().rank()) continue;
+      key.owned = true;
       key.own = key.parts.back();
       const Shard& shard = key.shard.emplace(*pool_, dtype, slice.size, new_key.optimizer);
       board->own(index).value = heap().Locate(shard.value(), key.own.bytes);
@@ -111,6 +145,7 @@ class LocalBackend final : public HostBackend {
   Partition partition_;
   std::deque<LocalKey> keys_;
   Stager stager_;
+  ShardOwner owner_;
   LocalExchange exchange_;
 };
 

@@ -9,9 +9,6 @@
 namespace gradkv {
 namespace {
 
-// A call this large has pushed its first outs out of the cache before it returns.
-constexpr std::size_t kStreamFromBytes = std::size_t{16} << 20;
-
 Staging& StagingOf(const Operation& operation) {
   return static_cast<Staging&>(*operation.attachment);
 }
@@ -22,11 +19,13 @@ bool Skipped(const Operation& operation, const LocalKey& key) {
 
 }  // namespace
 
-LocalExchange::LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey>& keys)
+LocalExchange::LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey>& keys,
+                             Owner& owner)
     : group_(group),
       heap_(*group.heap()),
       queue_(queue),
       keys_(keys),
+      owner_(owner),
       batch_(ThreadsPerWorker(group.size())),
       parking_(group) {}
 
@@ -34,13 +33,18 @@ Exchange::Outcome LocalExchange::Progress() {
   Admit();
   copying_ = false;
   prepared_.clear();
+  const std::size_t away = away_.size();
+  bool worked = owner_.BeforeBatch(batch_);
   for (Open& open : open_) {
     if (batch_.Full()) break;
     if (Prepare(open)) prepared_.push_back(&open);
   }
+  worked |= !prepared_.empty() || away_.size() > away;
   batch_.Run();
   if (group_.failed()) return Outcome::kWorked;  // Its tensors may have changed under the batch.
 
+  for (const KeyId key : owner_.AfterBatch()) back_.push_back(away_.extract(key).mapped());
+  for (Open& open : back_) prepared_.push_back(&open);
   bool awaited = false;
   for (Open* const open : prepared_) {
     if (!Announce(*open)) continue;
@@ -49,7 +53,8 @@ Exchange::Outcome LocalExchange::Progress() {
   }
   if (awaited) group_.RingAll();
   std::erase_if(open_, [](const Open& open) { return open.gone; });
-  if (!prepared_.empty()) return Outcome::kWorked;
+  std::erase_if(back_, [](const Open& open) { return open.gone; });
+  if (worked) return Outcome::kWorked;
   return copying_ ? Outcome::kBusy : Outcome::kIdle;
 }
 
@@ -67,6 +72,8 @@ void LocalExchange::Admit() {
     StartCopies(staging, staging.downloads, &Streams::down);
   }
   parking_.Release(open_);
+  open_.insert(open_.end(), back_.begin(), back_.end());
+  back_.clear();
   std::sort(open_.begin() + before, open_.end(), order);
   std::inplace_merge(open_.begin(), open_.begin() + before, open_.end(), order);
 }
@@ -107,12 +114,18 @@ bool LocalExchange::Prepare(Open& open) {
     open.gone = true;
     return false;
   };
+  const auto unless_away = [&](bool done) {
+    if (!done) away_.emplace(operation.transfer.key, open);
+    open.gone = !done;
+    return done;
+  };
   if (open.next == Step::kPost) {
     PreparePost(operation, key);
   } else if (open.next == Step::kApply) {
     if (key.tally().arrivals < operation.round * group_.size()) return park();
-    PrepareApply(operation, key);
+    return unless_away(PrepareApply(operation, key));
   } else if (open.next == Step::kCollect) {
+    if (!operation.call->pushes()) return unless_away(owner_.Pull(operation, key, batch_));
     if (key.tally().slices < operation.round * key.parts.size()) return park();
     PrepareCollect(operation, key);
   }
@@ -124,7 +137,7 @@ bool LocalExchange::Announce(Open& open) {
   const LocalKey& key = keys_[operation.transfer.key];
   Post& post = key.post(group_.rank());
   if (open.next == Step::kPost) {
-    open.next = key.shard ? Step::kApply : Step::kCollect;
+    open.next = key.owned ? Step::kApply : Step::kCollect;
     post.posted_round = operation.round;
     return ++key.tally().arrivals == operation.round * group_.size();
   }
@@ -167,18 +180,21 @@ void LocalExchange::PreparePost(const Operation& operation, const LocalKey& key)
   for (const TensorView& out : operation.transfer.outs) {
     if (const Ref ref = heap_.Locate(out.data, key.bytes)) post.outs[post.num_outs++] = ref;
   }
+  post.collects = post.num_outs < operation.transfer.outs.size();
 }
 
-void LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
+bool LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
   const Transfer& transfer = operation.transfer;
   Round round(key.name, operation.round);
   gradients_.clear();
   outs_.clear();
+  bool value_needed = false;
   for (int rank = 0; rank < group_.size(); ++rank) {
-    round.Add(rank, key.post(rank).optimizer, key.post(rank).num_gradients > 0);
+    round.Add(group_.JobRank(rank), key.post(rank).optimizer, key.post(rank).num_gradients > 0);
     if (key.bytes == 0) continue;
     if (rank != group_.rank()) {
       AddPeerTensors(rank, key);
+      value_needed |= key.post(rank).collects;
       continue;
     }
     for (const TensorView& gradient : transfer.gradients) {
@@ -188,17 +204,7 @@ void LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
       outs_.push_back(Advance(out.data, key.own.offset));
     }
   }
-  if (round.skipped()) {
-    key.tally().skipped_round = operation.round;
-    return;
-  }
-  // NOLINTNEXTLINE(*-unchecked-optional-access): only an owner applies.
-  Pass pass = key.shard->NextPass(round.optimizer());
-  if (operation.call->options.training_step) {
-    pass.weights = Advance(transfer.outs.front().data, key.own.offset);
-  }
-  pass.stream_outs = operation.call->bytes >= kStreamFromBytes;
-  batch_.AddPass(pass, gradients_, outs_);
+  return owner_.Apply({operation, key, round, gradients_, outs_, value_needed}, batch_);
 }
 
 void LocalExchange::AddPeerTensors(int rank, const LocalKey& key) {
@@ -213,12 +219,11 @@ void LocalExchange::AddPeerTensors(int rank, const LocalKey& key) {
 }
 
 void LocalExchange::PrepareCollect(const Operation& operation, const LocalKey& key) {
-  const bool pushed = operation.call->pushes();
   if (Skipped(operation, key)) return;
   for (const TensorView& out : operation.transfer.outs) {
-    if (pushed && heap_.Locate(out.data, key.bytes) != 0) continue;
+    if (heap_.Locate(out.data, key.bytes) != 0) continue;
     for (const LocalKey::Part& part : key.parts) {
-      if (pushed && part.owner == group_.rank()) continue;
+      if (part.owner == group_.rank()) continue;
       batch_.AddCopy(Advance(out.data, part.offset), part.value, part.bytes);
     }
   }
@@ -229,12 +234,15 @@ Stall LocalExchange::Explain(KeyId key_id, std::uint64_t round) {
   Stall stall{.what = DescribeRound(key.name, round), .missing = {}};
   const auto is_peer = [this](int rank) { return rank != group_.rank(); };
   for (int rank = 0; rank < group_.size(); ++rank) {
-    if (is_peer(rank) && key.post(rank).posted_round < round) stall.missing.push_back(rank);
+    if (is_peer(rank) && key.post(rank).posted_round < round)
+      stall.missing.push_back(group_.JobRank(rank));
   }
   if (!stall.missing.empty()) return stall;
+  stall.elsewhere = owner_.Blame(key_id, round);
   for (const LocalKey::Part& part : key.parts) {
-    if (is_peer(part.owner) && key.post(part.owner).applied_round < round) {
-      stall.missing.push_back(part.owner);
+    if (stall.elsewhere.empty() && is_peer(part.owner) &&
+        key.post(part.owner).applied_round < round) {
+      stall.missing.push_back(group_.JobRank(part.owner));
     }
   }
   return stall;

@@ -4,10 +4,12 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "client/backends/host/exchange.h"
 #include "client/backends/host/parking.h"
+#include "client/backends/local/owner.h"
 #include "client/backends/local/stager.h"
 #include "common/kernels/cpu/batch.h"
 
@@ -17,8 +19,8 @@ namespace gradkv {
 //
 //   post     Say where the gradients and outs are. Of a gradient in private memory, first copy
 //            the other owners' slices to shared memory.
-//   apply    An owner, once all have posted: one pass over its slice, from every worker's
-//            gradients to its value, to every out in shared memory, and to its own private outs.
+//   apply    An owner, once all have posted: from every worker's gradients for its slice to its
+//            value, to every out in shared memory, and to its own private outs. See Owner.
 //   collect  Once all owners have applied: copy their slices to this worker's private outs.
 //
 // With tensors from Store::Empty nothing is copied, and the pass is all the work there is.
@@ -27,7 +29,7 @@ namespace gradkv {
 // own, so while the CPU applies one key, later ones come down and earlier ones go up.
 class LocalExchange final : public Exchange {
  public:
-  LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey>& keys);
+  LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey>& keys, Owner& owner);
 
   Outcome Progress() override;
   Stall Explain(KeyId key, std::uint64_t round) override;
@@ -39,7 +41,7 @@ class LocalExchange final : public Exchange {
   struct Open {
     Operation* operation;
     Step next;
-    bool gone = false;  // Finished or parked.
+    bool gone = false;  // Finished, parked or away.
   };
 
   struct Streams {
@@ -58,7 +60,7 @@ class LocalExchange final : public Exchange {
   bool Announce(Open& open);
 
   void PreparePost(const Operation& operation, const LocalKey& key);
-  void PrepareApply(const Operation& operation, LocalKey& key);
+  bool PrepareApply(const Operation& operation, LocalKey& key);
   void PrepareCollect(const Operation& operation, const LocalKey& key);
   void AddPeerTensors(int rank, const LocalKey& key);
 
@@ -66,9 +68,12 @@ class LocalExchange final : public Exchange {
   SharedHeap& heap_;
   CallQueue& queue_;
   std::deque<LocalKey>& keys_;
+  Owner& owner_;
   CpuBatch batch_;
   std::vector<Open> open_;  // In the order of service.
   Parking<Open> parking_;
+  std::unordered_map<KeyId, Open> away_;  // Steps that the owner has yet to finish,
+  std::vector<Open> back_;                // and those that it just has.
 
   std::map<Gpu*, Streams> streams_;
   bool copying_ = false;  // The last look found a GPU at work.

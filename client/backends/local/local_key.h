@@ -26,7 +26,8 @@ struct LocalKey {
   std::string name;
   std::size_t bytes = 0;
   std::vector<Part> parts;
-  Part own;  // Empty without a shard.
+  bool owned = false;  // This worker has a part,
+  Part own;            // which is this one.
   std::optional<Shard> shard;
 
   std::shared_ptr<Board<Post>> board;

@@ -39,6 +39,7 @@ struct alignas(64) Post {
   Optimizer optimizer;
   std::uint32_t num_gradients = 0;
   std::uint32_t num_outs = 0;  // Those in shared memory, which the owners write.
+  bool collects = false;       // It has others, which it fills from the owners' values.
   std::array<Gradient, kMaxDevices> gradients = {};
   std::array<Ref, kMaxDevices> outs = {};
 };

@@ -81,10 +81,18 @@ struct StoreOptions {
   // Experimental: "emu:0" is an emulated device, whose tensors are host tensors.
   std::vector<std::string> devices = {};
 
-  // A backend refuses those of these three that it has no use for.
+  // These are for "distributed", and the other backends refuse them. Its token and certificates
+  // come from the environment: see docs/distributed.md.
   std::vector<std::string> servers = {};  // "host:port"; defaults to GRADKV_SERVERS.
-  std::string mode = "sync";
-  std::string compression = {};
+  std::string mode = "sync";              // "async" applies each push on arrival.
+  std::string compression = {};           // Not implemented, and refused.
+
+  // Means "async", and holds back a worker that is more than this many rounds ahead of another.
+  std::optional<int> staleness = {};
+
+  // Whether the workers of a host sum there first, so that it sends each gradient once. Defaults
+  // to GRADKV_HOST_SUM, then to whether the launcher put several workers on the host.
+  std::optional<bool> host_sum = {};
 
   // Asked every 100 ms by a thread that waits. True fails the store with kCancelled.
   std::function<bool()> interrupted = {};
@@ -97,6 +105,7 @@ struct CallOptions {
   // Experimental, for PushPull under a framework that owns the weights. Each entry's first `out`
   // holds the current weights, and the update starts from those. An entry may have no `value`:
   // it counts as zero, and a key to which no worker gave one is left as it is, state included.
+  // In async mode the update starts from the servers' weights, which are newer.
   bool training_step = false;
 };
 
@@ -131,8 +140,8 @@ class Handle {
 // Calls marked collective must be made by every worker, in the same order.
 class Store {
  public:
-  // Collective. `type` is "local", "device", "auto", one of MXNet's spellings, or a registered
-  // backend.
+  // Collective. `type` is "local", "device", "distributed", "auto", one of MXNet's spellings, or a
+  // registered backend.
   static Store Create(std::string_view type, const StoreOptions& options = {});
 
   Store(Store&& other) noexcept;
@@ -144,6 +153,7 @@ class Store {
 
   // The backend's own name, whichever spelling chose it. "auto" may change it at the first Init.
   std::string type() const;
+  std::string mode() const;  // "sync" or "async".
 
   // Collective. Makes each key from a copy of rank 0's `value`, which fixes its shape and dtype.
   void Init(std::vector<Entry> entries);

@@ -188,6 +188,8 @@ StoreOptions ToStoreOptions(const nb::kwargs& arguments) {
     if (name == "name") options.name = ToText(value, name);
     if (name == "devices") options.devices = ToDeviceNames(value);
     if (name == "servers") options.servers = ToTexts(value, name);
+    if (name == "staleness") options.staleness = ToInt(value, name);
+    if (name == "host_sum") options.host_sum = ToBool(value, name);
     if (name == "compression") options.compression = ToText(value, name);
     if (name == "memory_limit")
       options.memory_limit = ParseBytes(ToText(nb::str(value), name), name);

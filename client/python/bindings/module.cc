@@ -45,6 +45,7 @@ void Define(nb::module_& module) {
       .def_prop_ro("rank", [](const PyStore& self) { return self.store().rank(); })
       .def_prop_ro("num_workers", [](const PyStore& self) { return self.store().num_workers(); })
       .def_prop_ro("type", [](const PyStore& self) { return self.store().type(); })
+      .def_prop_ro("mode", [](const PyStore& self) { return self.store().mode(); })
       .def("init", &PyStore::Init, Any("key"), Any("value"))
       .def("set_optimizer", &PyStore::SetOptimizer, Any("optimizer"), Any("keys"), Any("reset"))
       .def("push", &PyStore::Push, Any("key"), Any("value"), Any("priority"))

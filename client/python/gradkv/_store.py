@@ -86,6 +86,11 @@ class Store:
         """
         return self._native.type
 
+    @property
+    def mode(self) -> str:
+        """Either "sync" or "async"."""
+        return self._native.mode
+
     def init(self, key: Keys, value: Tensors) -> None:
         """Collective. Makes each key from a copy of rank 0's value."""
         self._native.init(key, value)
@@ -225,12 +230,14 @@ def create(
     memory_limit: int | str | None = None,
     servers: str | Sequence[str] | None = None,
     mode: str = "sync",
+    staleness: int | None = None,
+    host_sum: bool | None = None,
     compression: str | None = None,
 ) -> Store:
     """Collective. Joins the other workers in a new store.
 
     Args:
-        type: "local", "device", "auto", or one of MXNet's spellings.
+        type: "local", "device", "distributed", "auto", or one of MXNet's spellings.
         rank: With `world_size`. By default both come from torchrun's, Open MPI's, Slurm's or
             DMLC's variables; with none of those the store has one worker.
         world_size: The number of workers.
@@ -244,8 +251,12 @@ def create(
         memory_limit: The most that this worker's store may hold in any one place, in bytes or
             as "512MiB".
         servers: "host:port" for each server. By default GRADKV_SERVERS.
-        mode: "sync" waits for every worker in each round.
-        compression: How gradients are encoded on their way to servers.
+        mode: "sync" waits for every worker in each round. "async" applies each push on arrival.
+        staleness: Means "async", and holds back a worker that is more than this many rounds ahead
+            of another.
+        host_sum: Whether the workers of a host sum there first, so that it sends each gradient
+            once. By default GRADKV_HOST_SUM, else whether the launcher put several on the host.
+        compression: Not implemented, and refused.
     """
     store = Store(
         _core.Store(
@@ -259,6 +270,8 @@ def create(
             memory_limit=memory_limit,
             servers=servers,
             mode=mode,
+            staleness=staleness,
+            host_sum=host_sum,
             compression=compression,
         )
     )

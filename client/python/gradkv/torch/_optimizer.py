@@ -17,7 +17,7 @@ from gradkv._optimizers import Optimizer as Rule
 from gradkv._store import Store
 from gradkv.torch import _checks, _guard, _layout, _placement, _retire, _rules
 from gradkv.torch._buffers import BufferSync
-from gradkv.torch._vote import Vote
+from gradkv.torch._vote import EditWatch, Vote
 
 
 @dataclass
@@ -58,7 +58,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             hyperparameters, so a scheduler may be built on either optimizer.
         model: Holds all of the optimizer's parameters. It starts from rank 0's values.
         store: A backend's name, or a store, which other optimizers and keys may share.
-            "device" uses the GPU that the parameters are on.
+            "device" uses the GPU that the parameters are on. With a store that was made in async
+            mode, each step applies this rank's gradient alone, and ranks' weights differ.
         broadcast_buffers: Keeps the model's buffers equal to rank 0's.
     """
 
@@ -84,6 +85,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._model = model
         self._slots: dict[int, _Slot] = {}  # By the parameter's id.
         self._vote: Vote | None = None
+        self._edits: EditWatch | None = None
         self._buffers: BufferSync | None = None
         self._device: torch.device | None = None
 
@@ -115,7 +117,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
         groups = self._plan(parameters)
         _layout.broadcast(store, parameters)
         self._create_keys(groups)  # Before the vote's key, which would tell "auto" to use the host.
-        if store.num_workers > 1:
+        if store.mode == "async":  # Workers may not wait for each other again.
+            self._edits = EditWatch(self._model)
+            self._edits.settle(parameters)
+            if broadcast_buffers:
+                _layout.broadcast(store, dict(self._model.named_buffers()))
+        elif store.num_workers > 1:
             self._vote = Vote(store, f"{self._namespace}/vote", self._model)
             if broadcast_buffers:
                 self._buffers = BufferSync.of(self._model, store)
@@ -165,12 +172,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if self._vote:
             plan = [(rule, [slot.key for slot in slots]) for rule, slots in groups]
             self._vote.confirm(plan, fresh_starts, parameters)
+        if self._edits:
+            stored = [slot for group in groups for slot in group.slots if slot.stored_as]
+            self._edits.refuse({slot.name: slot.parameter for slot in stored})
 
         self._create_keys(groups)
         self._update(groups)
 
         if self._vote:
             self._vote.settle(parameters)
+        if self._edits:
+            self._edits.settle(parameters)
         if self._buffers:
             self._buffers.broadcast(self._store)
         vars(self._optimizer)["_opt_called"] = True  # Or a scheduler built on it would warn.

@@ -14,10 +14,17 @@ from gradkv._errors import Error
 from gradkv._store import Store
 
 _DEVICE_SPELLINGS = {"device", "nccl", "local_allreduce_device"}
+_ASYNC_SPELLINGS = {"dist_async", "dist_async_device", "dist_device_async"}
 
 
 def create_store(name: str, optimizer: torch.optim.Optimizer) -> Store:
     """Collective. Left to itself, `device` would open every GPU, or the one with this rank."""
+    if name.lower() in _ASYNC_SPELLINGS:
+        raise Error(
+            "invalid_argument",
+            f'store="{name}" would not give DistributedDataParallel\'s weights. To train in async '
+            f'mode all the same, pass store=gradkv.create("{name}").',
+        )
     if name.lower() not in _DEVICE_SPELLINGS:
         return gradkv.create(name)
     listed = [parameter for group in optimizer.param_groups for parameter in group["params"]]

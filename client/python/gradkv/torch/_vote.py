@@ -106,6 +106,27 @@ class Vote:
         return [_Row(*values) for values in self._all.tolist()]
 
 
+class EditWatch:
+    """Takes the vote's place in async mode, where the servers' weights would undo any edit."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._stamps = _stamps.setdefault(model, {})
+
+    def refuse(self, parameters: Mapping[str, Tensor]) -> None:
+        """Raises if one of them has changed since `settle`."""
+        for name, parameter in parameters.items():
+            if self._stamps.get(name) != _stamp(parameter):
+                raise Error(
+                    "failed_precondition",
+                    f'"{name}" was edited between steps, and in async mode the servers\' weights '
+                    'would replace it. Load weights before wrapping the optimizer, or use mode="sync".',
+                )
+
+    def settle(self, parameters: Mapping[str, Tensor]) -> None:
+        """Notes the weights as they are now."""
+        self._stamps.update((name, _stamp(parameter)) for name, parameter in parameters.items())
+
+
 def _stamp(parameter: Tensor) -> _Stamp:
     return id(parameter), parameter._version, parameter.data_ptr()
 

@@ -1,0 +1,176 @@
+#include "client/backends/distributed/channel.h"
+
+#include <grpc/grpc.h>
+#include <grpcpp/create_channel.h>
+#include <grpcpp/generic/generic_stub.h>
+#include <grpcpp/security/credentials.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "client/backends/distributed/status.h"
+#include "common/core/text.h"
+#include "proto/completion.h"
+#include "proto/contract.h"
+#include "proto/convert.h"
+#include "proto/frame.h"
+
+namespace gradkv {
+namespace {
+
+std::string ReadPem(const char* variable) {
+  const std::optional<std::string> path = GetEnv(variable);
+  if (!path) return {};
+  std::string text = wire::ReadSecret(*path, variable);
+  if (text.find("-----BEGIN ") != std::string::npos) return text;
+  throw MakeError(
+      ErrorCode::kInvalidArgument,
+      "{} names {}, which is not a PEM file. `openssl x509` and `openssl pkey` convert.", variable,
+      Quote(*path));
+}
+
+std::shared_ptr<grpc::ChannelCredentials> Credentials() {
+  const grpc::SslCredentialsOptions tls = {ReadPem("GRADKV_TLS_CA"), ReadPem("GRADKV_TLS_KEY"),
+                                           ReadPem("GRADKV_TLS_CERT")};
+  if (tls.pem_private_key.empty() != tls.pem_cert_chain.empty() ||
+      (tls.pem_root_certs.empty() && !tls.pem_cert_chain.empty())) {
+    throw Error(
+        ErrorCode::kInvalidArgument,
+        "mutual TLS needs GRADKV_TLS_CA, GRADKV_TLS_CERT and GRADKV_TLS_KEY. Set all three.");
+  }
+  return tls.pem_root_certs.empty() ? grpc::InsecureChannelCredentials()
+                                    : grpc::SslCredentials(tls);
+}
+
+std::chrono::duration<double> Keepalive() {
+  const std::optional<std::string> text = GetEnv("GRADKV_KEEPALIVE");
+  return text ? wire::ParseKeepalive(*text, "GRADKV_KEEPALIVE") : wire::kDefaultKeepalive;
+}
+
+bool Mentions(const grpc::Status& status, std::string_view phrase) {
+  return Lower(status.error_message()).find(phrase) != std::string::npos;
+}
+
+// gRPC wraps a cause in "failed to connect to all addresses; last error: UNKNOWN: ".
+std::string CauseOf(const grpc::Status& status) {
+  std::string cause = status.error_message();
+  if (const std::size_t last = cause.find("last error: "); last != std::string::npos) {
+    cause.erase(0, cause.find(": ", last + 12) + 2);
+  }
+  return Printable(cause.substr(0, wire::kMaxFailureBytes));
+}
+
+}  // namespace
+
+void StartGrpc() {
+  static const pid_t owner = [] {
+    wire::QuietenGrpc();
+    grpc_init();  // For good: shutting down between stores takes long, and races with exit.
+    return getpid();
+  }();
+  if (getpid() == owner) return;
+  throw Error(ErrorCode::kFailedPrecondition,
+              "this process was forked from one that had used servers, and gRPC does not survive a "
+              R"(fork. Start workers with the "spawn" method, or fork before making any store.)");
+}
+
+Channel::Channel(const wire::Address& server)
+    : server_("server " + server.text()),
+      token_(wire::FindToken()),
+      keepalive_(Keepalive()),
+      tls_(GetEnv("GRADKV_TLS_CA")) {
+  StartGrpc();
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : wire::TransportSettings(keepalive_)) {
+    arguments.SetInt(name, value);
+  }
+  arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // Gradients are not for the web proxy.
+  arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);     // It would hold on to what was sent.
+  sockets_.Watch(arguments);
+  channel_ = grpc::CreateCustomChannel("dns:///" + server.text(), Credentials(), arguments);
+}
+
+void Channel::Authorize(grpc::ClientContext& context) const {
+  if (token_) context.AddMetadata("authorization", "Bearer " + *token_);
+}
+
+bool Channel::MayComeLater(const grpc::Status& status) {
+  constexpr std::array kSigns = {"refused",     "dns resolution", "no route",
+                                 "unreachable", "timed out",      "timeout"};
+  return status.error_code() == grpc::UNAVAILABLE &&
+         std::ranges::any_of(kSigns, [&](const char* sign) { return Mentions(status, sign); });
+}
+
+Error Channel::Explain(const grpc::Status& status, bool reached) const {
+  const grpc::StatusCode code = status.error_code();
+  if (status.error_details() == wire::kOwnStatus) {
+    return {wire::DecodeCode(code), Printable(status.error_message())};
+  }
+  const std::string cause = CauseOf(status);
+  if (code == grpc::UNAUTHENTICATED) {
+    return MakeError(
+        ErrorCode::kPermissionDenied,
+        "{} refused the connection: {}. Put the server's in GRADKV_TOKEN, or in a file "
+        "that GRADKV_TOKEN_FILE names.",
+        server_, cause);
+  }
+  if (code == grpc::INVALID_ARGUMENT || code == grpc::FAILED_PRECONDITION ||
+      code == grpc::RESOURCE_EXHAUSTED) {
+    return MakeError(wire::DecodeCode(code), "{} turned this worker away: {}", server_, cause);
+  }
+  if (reached && (Mentions(status, "keepalive") || Mentions(status, "timed out"))) {
+    return MakeError(
+        ErrorCode::kUnavailable,
+        "lost {}: it stopped answering, so it is frozen or cut off. Check its host and "
+        "the network, then restart the job. GRADKV_KEEPALIVE allows it {:g} s.",
+        server_, keepalive_.count());
+  }
+  if (reached) {
+    return MakeError(ErrorCode::kUnavailable,
+                     "lost {}: the connection closed ({}), so it died or gave this worker up. See "
+                     "its log, then restart the job.",
+                     server_, cause);
+  }
+  if (MayComeLater(status) || code == grpc::DEADLINE_EXCEEDED) {
+    return MakeError(
+        ErrorCode::kUnavailable,
+        "cannot reach {}: {}. Start gradkv-server there, and check its --listen address "
+        "and any firewall.",
+        server_, code == grpc::DEADLINE_EXCEEDED ? "it did not answer in time" : cause);
+  }
+  return MakeError(ErrorCode::kUnavailable,
+                   "cannot talk to {}: {}. Check that it is a gradkv-server, and {}.", server_,
+                   cause,
+                   tls_ ? "that it uses TLS with a certificate for that address, signed by "
+                          "GRADKV_TLS_CA; for mutual TLS set GRADKV_TLS_CERT and GRADKV_TLS_KEY"
+                        : "set GRADKV_TLS_CA if it uses TLS");
+}
+
+v1::StatusReply FetchStatus(const wire::Address& server, std::chrono::duration<double> timeout) {
+  const Channel channel(server);
+  grpc::ClientContext context;
+  channel.Authorize(context);
+  context.set_deadline(std::chrono::system_clock::now() +
+                       std::chrono::duration_cast<std::chrono::system_clock::duration>(timeout));
+  grpc::CompletionQueue queue;
+  grpc::ByteBuffer buffer;
+  grpc::Status status;
+  const auto call = grpc::GenericStub(channel.get())
+                        .PrepareUnaryCall(&context, "/gradkv.v1.Store/Status",
+                                          wire::Frame(v1::StatusRequest()), &queue);
+  call->StartCall();
+  call->Finish(&buffer, &status, wire::Then([&queue](bool /*ok*/) { queue.Shutdown(); }));
+  wire::Serve(queue);
+  if (!status.ok()) throw channel.Explain(status, /*reached=*/false);
+  try {
+    v1::StatusReply reply;
+    wire::Unframe(buffer, reply);
+    return reply;
+  } catch (const Error& error) {
+    throw wire::FromServer(server.text(), error);
+  }
+}
+
+}  // namespace gradkv

@@ -1,0 +1,108 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "client/backends/distributed/servers.h"
+#include "client/backends/host/group.h"
+
+namespace gradkv {
+
+// A store's workers as seen through its servers, with a group for those that sum on this host. It
+// sorts what the servers send, and rings the worker's bell for whatever may end a wait.
+class Cluster final : public Peers {
+ public:
+  // A request on its way. `refusal` may be read once it is answered.
+  struct Ticket {
+    int server = 0;
+    bool rings = true;
+    std::optional<Error> refusal = {};
+    std::atomic<bool> answered = false;
+  };
+
+  struct Arrival {
+    int server;
+    v1::ServerMessage message;
+    wire::Payload payload;
+  };
+
+  // Collective.
+  explicit Cluster(const StoreOptions& options);
+  ~Cluster() override { Leave(); }
+
+  Servers& servers() { return servers_; }
+
+  std::shared_ptr<const Ticket> Ask(int server, v1::Request request,
+                                    std::vector<wire::Piece> payload = {});
+  std::optional<Arrival> TakeResults();
+
+  // The ranks of other hosts that a server says the round waits for. Empty if none has.
+  std::string Stragglers(KeyId key, std::uint64_t round) const;
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+  Group& host() override { return *group_; }
+  void Fail(const Error& cause) override;
+  void Halt() noexcept override;
+  void Publish(std::uint64_t number, std::string_view call, std::string_view message) override;
+  bool AllPublished(std::uint64_t number) const override { return gathered_ >= number; }
+  Stall ExplainUnpublished(std::uint64_t number) const override;
+  std::string_view Read(int rank, std::uint64_t number) const override;
+  std::size_t best_message_bytes() const override;
+  void DeclareStuck(std::uint32_t bell, std::string_view waits_for) override;
+  void Leave() override;
+
+ private:
+  // One server's latest Stalls, in words.
+  struct Stalls {
+    std::map<std::pair<KeyId, std::uint64_t>, std::string> by_round;
+    std::map<std::uint64_t, std::string> by_gather;
+  };
+
+  // The pings that must be answered before this worker may say that it is stuck.
+  struct Probe {
+    std::uint32_t bell;
+    std::uint64_t wave;
+    std::vector<std::shared_ptr<const Ticket>> pings;
+    bool reported = false;
+  };
+
+  std::unique_ptr<Group> MeetHost(const StoreOptions& options);
+  v1::WorkerMessage Book(const std::shared_ptr<Ticket>& ticket, v1::Request request);
+
+  // Those that return true have news worth a ring.
+  void OnMessage(int server, v1::ServerMessage message, wire::Payload payload);
+  bool OnReply(int server, const v1::Reply& reply);
+  bool OnGathered(const v1::Gathered& piece, wire::Payload& payload);
+  void OnStalls(int server, const v1::Stalls& stalls);
+
+  const int rank_;
+  const int size_;
+  Servers servers_;
+  const std::vector<int> source_;
+  const std::unique_ptr<Group> group_;
+
+  mutable std::mutex mu_;  // Taken after the servers' lock, and before a link's.
+  std::deque<Arrival> results_;
+  std::uint64_t next_request_ = 0;
+  std::unordered_map<std::uint64_t, std::shared_ptr<Ticket>> tickets_;
+  std::vector<Stalls> stalls_;  // By server.
+  std::uint64_t wave_ = 0;
+  std::optional<Probe> probe_;
+
+  std::uint64_t published_ = 0;
+  std::string gathering_;
+  std::string messages_;             // Of the last gather, joined.
+  std::vector<std::size_t> starts_;  // Of each rank's in that, and then the end.
+  std::atomic<std::uint64_t> gathered_ = 0;
+};
+
+}  // namespace gradkv

@@ -1,0 +1,221 @@
+#include "client/backends/distributed/distributed_backend.h"
+
+#include <algorithm>
+#include <deque>
+#include <utility>
+
+#include "client/backends/distributed/keeping.h"
+#include "client/backends/distributed/relay.h"
+#include "client/backends/host/host_backend.h"
+#include "client/backends/local/local_exchange.h"
+#include "proto/contract.h"
+
+namespace gradkv {
+namespace {
+
+RemoteKey PlaceOnServers(const TensorView& value, Partition& partition) {
+  const std::size_t width = DTypeSize(value.dtype);
+  const std::size_t whole = wire::ChunkElements(width);
+  RemoteKey key;
+  key.dtype = value.dtype;
+  key.slices = partition.Place(value.size(), width);
+  for (const Slice& slice : key.slices) {
+    for (std::size_t index = 0; index < wire::CountChunks(slice.size, width); ++index) {
+      const std::size_t begin = slice.begin + (index * whole);
+      key.chunks.push_back({slice.owner, index, begin, std::min(whole, slice.end() - begin)});
+    }
+  }
+  return key;
+}
+
+// A round runs over shared memory as under `local`, among the workers that sum on this host, or
+// with this one alone. But where an owner would apply the rule, it relays its part to the servers.
+class DistributedBackend final : public HostBackend {
+ public:
+  explicit DistributedBackend(const StoreOptions& options)
+      : HostBackend(options, std::make_unique<Cluster>(options)),
+        async_(options.mode == "async"),
+        cluster_(static_cast<Cluster&>(session().peers())),
+        pool_(std::make_shared<Pool>("host", group().heap(), options.memory_limit)),
+        partition_(cluster_.servers().size()),
+        stager_(*pool_, heap(), gpus(), session().queue(), keys_),
+        relay_(cluster_, remote_keys_),
+        exchange_(group(), session().queue(), keys_, relay_) {
+    gpus().Open(options.devices);
+    AddPlace(pool_, {});
+    session().Attach(exchange_);
+  }
+
+  void Init(std::span<const NewKey> new_keys) override {
+    const KeyId first = keys_.size();
+    const bool leads = cluster_.rank() == 0;
+    Keeping keeping(cluster_, session(), "init");
+    Partition partition = partition_;
+    std::vector<LocalKey> keys;
+    std::vector<RemoteKey> remote_keys;
+    std::shared_ptr<Board<Post>> board;
+    std::vector<std::string> addresses;
+    bool reserved = false;
+    try {
+      addresses = collectives().Agree("init", [&] {
+        board = std::make_shared<Board<Post>>(*pool_, heap(), new_keys.size());
+        for (const NewKey& key : new_keys) {
+          gpus().Find(key.value, 0);
+          RemoteKey& remote = remote_keys.emplace_back(PlaceOnServers(key.value, partition));
+          keys.push_back(PlaceOnHost(key, first + keys.size(), remote, board, keys.size()));
+        }
+        if (leads) keeping.AddKeys(first, new_keys, remote_keys);
+        reserved = leads;
+        return board->address();
+      });
+    } catch (const Error&) {
+      if (reserved) keeping.Conclude(/*commit=*/false);
+      throw;
+    }
+
+    try {
+      FindValues(*board, addresses, keys);
+      if (leads) keeping.Conclude(/*commit=*/true);
+      if (leads) keeping.Fill(first, new_keys, remote_keys, gpus());
+      collectives().Barrier("init");
+    } catch (const Error& error) {
+      session().Fail(error);
+    }
+
+    const std::scoped_lock lock(submit_mu());
+    const auto pause = session().Pause();
+    partition_ = std::move(partition);
+    session().queue().AddLanes(keys.size());
+    std::ranges::move(keys, std::back_inserter(keys_));
+    std::ranges::move(remote_keys, std::back_inserter(remote_keys_));
+  }
+
+  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
+    session().Drain({keys.begin(), keys.end()});
+    if (async_)
+      collectives().Barrier("set_optimizer");  // Others' pushes may still be on their way.
+    collectives().Agree("set_optimizer", [&] {
+      if (cluster_.rank() != 0) return "";
+      Keeping keeping(cluster_, session(), "set_optimizer");
+      keeping.ResetRule(keys, optimizer, SlicesByKey());
+      keeping.Conclude(/*commit=*/true);
+      return "";
+    });
+  }
+
+  void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) override {
+    session().Enter();
+    Keeping(cluster_, session(), "set_optimizer").ExtendRule(keys, optimizer, SlicesByKey());
+  }
+
+ private:
+  std::vector<Shard*> ShardsOf(std::span<const KeyId> /*keys*/) override { return {}; }
+
+  Keeping::Slices SlicesByKey() {
+    return [this](KeyId key) {
+      const auto pause = session().Pause();
+      return remote_keys_[key].slices;
+    };
+  }
+
+  Attachments Attach(Request& request) override {
+    for (const Transfer& transfer : request.transfers) {
+      const LocalKey& key = keys_[transfer.key];
+      if (async_ && request.kind != Request::Kind::kPull &&
+          std::holds_alternative<Sum>(transfer.optimizer)) {
+        throw MakeError(ErrorCode::kFailedPrecondition,
+                        "push of {}: in async mode there are no rounds to sum, so a key needs an "
+                        R"(optimizer. Call set_optimizer, or use mode="sync".)",
+                        Quote(key.name));
+      }
+      if (key.owned && transfer.gradients.size() > 1) {
+        Relay::ReserveSum(remote_keys_[transfer.key], key, *pool_);
+      }
+    }
+    return stager_.Stage(request);
+  }
+
+  // Deals the key's chunks out to this host's workers in even runs. If there are too few to go
+  // round, workers take turns by key.
+  LocalKey PlaceOnHost(const NewKey& new_key, KeyId id, RemoteKey& remote,
+                       const std::shared_ptr<Board<Post>>& board, std::size_t index) {
+    const auto workers = static_cast<std::size_t>(group().size());
+    const std::size_t chunks = remote.chunks.size();
+    const std::size_t owners = std::min(workers, chunks);
+    const std::size_t width = DTypeSize(remote.dtype);
+    LocalKey key;
+    key.name = new_key.name;
+    key.bytes = new_key.value.bytes();
+    key.board = board;
+    key.index = index;
+    for (std::size_t i = 0; i < owners; ++i) {
+      const auto owner = static_cast<int>((id % (workers - owners + 1)) + i);
+      const std::size_t first = chunks * i / owners;
+      const std::size_t end = chunks * (i + 1) / owners;
+      const std::size_t offset = remote.chunks[first].begin * width;
+      const std::size_t limit = end == chunks ? key.bytes : remote.chunks[end].begin * width;
+      key.parts.push_back({owner, offset, limit - offset, nullptr});
+      if (owner != group().rank()) continue;
+      key.owned = true;
+      key.own = key.parts.back();
+      remote.first = first;
+      remote.end = end;
+    }
+    for (int rank = 0; rank < group().size(); ++rank) {
+      remote.vouches |= !async_ && std::cmp_equal(group().JobRank(rank), id % cluster_.size());
+    }
+    if (key.owned && workers > 1) {
+      remote.value = pool_->Allocate(key.own.bytes, Purpose::kStaging);
+      Relay::ReserveSum(remote, key, *pool_);
+      board->own(index).value = heap().Locate(remote.value.data(), key.own.bytes);
+    }
+    return key;
+  }
+
+  void FindValues(Board<Post>& board, const std::vector<std::string>& addresses,
+                  std::span<LocalKey> keys) {
+    std::vector<std::string> here;
+    for (int rank = 0; rank < group().size(); ++rank)
+      here.push_back(addresses[group().JobRank(rank)]);
+    board.Join(here);
+    if (group().size() == 1) return;
+    for (LocalKey& key : keys) {
+      for (LocalKey::Part& part : key.parts) {
+        part.value = heap().Resolve(key.post(part.owner).value, part.bytes);
+      }
+    }
+  }
+
+  void FreeKeys(bool last) override {
+    for (KeyId id = 0; !last && id < keys_.size(); ++id) {
+      keys_[id].board->Abandon();
+      remote_keys_[id].value.Abandon();
+    }
+    keys_.clear();
+    remote_keys_.clear();
+    stager_.Clear();
+  }
+
+  const bool async_;
+  Cluster& cluster_;
+  const std::shared_ptr<Pool> pool_;
+  Partition partition_;  // Over the servers.
+  std::deque<LocalKey> keys_;
+  std::deque<RemoteKey> remote_keys_;
+  Stager stager_;
+  Relay relay_;
+  LocalExchange exchange_;
+};
+
+}  // namespace
+
+std::shared_ptr<Backend> MakeDistributedBackend(const StoreOptions& options) {
+  if (!options.compression.empty()) {
+    throw Error(ErrorCode::kUnimplemented, "compression is not implemented. Leave it out.");
+  }
+  GpuSet::CheckNames(options.devices);
+  ThreadsPerWorker(1);  // A bad GRADKV_THREADS is refused before the others count on this rank.
+  return std::make_shared<DistributedBackend>(options);
+}
+
+}  // namespace gradkv

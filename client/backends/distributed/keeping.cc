@@ -1,0 +1,123 @@
+#include "client/backends/distributed/keeping.h"
+
+#include <array>
+#include <map>
+#include <utility>
+
+#include "proto/contract.h"
+#include "proto/convert.h"
+
+namespace gradkv {
+namespace {
+
+constexpr std::size_t kOpenFills = 16;
+
+}  // namespace
+
+std::optional<Error> Keeping::Await(std::size_t open) {
+  std::optional<Error> refusal;
+  for (; tickets_.size() > open; tickets_.pop_front()) {
+    const Cluster::Ticket& ticket = *tickets_.front();
+    const auto stalls = [&] {
+      return std::vector<Stall>{
+          {std::string(call_), {}, cluster_.servers().Name(std::array{ticket.server})}};
+    };
+    session_.Wait({[&ticket] { return ticket.answered.load(); }, stalls});
+    if (!refusal) refusal = ticket.refusal;
+  }
+  return refusal;
+}
+
+void Keeping::AwaitReservations() {
+  if (const std::optional<Error> refusal = Await()) {
+    Conclude(/*commit=*/false);
+    throw Error(*refusal);
+  }
+}
+
+void Keeping::Conclude(bool commit) {
+  v1::Request request;
+  request.mutable_conclude()->set_commit(commit);
+  for (int server = 0; server < cluster_.servers().size(); ++server) {
+    tickets_.push_back(cluster_.Ask(server, request));
+  }
+  Await();
+}
+
+void Keeping::AddKeys(KeyId first, std::span<const NewKey> keys,
+                      std::span<const RemoteKey> placed) {
+  std::map<int, v1::Request> by_server;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    for (const Slice& slice : placed[i].slices) {
+      v1::AddKeys& request = *by_server[slice.owner].mutable_add_keys();
+      v1::AddKeys::Key& key = *request.add_keys();
+      key.set_id(static_cast<std::uint32_t>(first + i));
+      key.set_name(keys[i].name);
+      key.set_dtype(wire::Encode(placed[i].dtype));
+      key.set_elements(slice.size);
+      *key.mutable_optimizer() = wire::Encode(keys[i].optimizer);
+      if (request.keys_size() < wire::kMaxPartsPerMessage) continue;
+      tickets_.push_back(cluster_.Ask(slice.owner, by_server.extract(slice.owner).mapped()));
+    }
+  }
+  for (auto& [server, request] : by_server) tickets_.push_back(cluster_.Ask(server, request));
+  AwaitReservations();
+}
+
+void Keeping::AskForRule(std::span<const KeyId> keys, const Optimizer& optimizer,
+                         const Slices& slices, v1::SetRule* (v1::Request::*kind)()) {
+  std::map<int, v1::Request> by_server;
+  for (const KeyId key : keys) {
+    for (const Slice& slice : slices(key)) {
+      (by_server[slice.owner].*kind)()->add_keys(static_cast<std::uint32_t>(key));
+    }
+  }
+  for (auto& [server, request] : by_server) {
+    *(request.*kind)()->mutable_optimizer() = wire::Encode(optimizer);
+    tickets_.push_back(cluster_.Ask(server, request));
+  }
+}
+
+void Keeping::ResetRule(std::span<const KeyId> keys, const Optimizer& optimizer,
+                        const Slices& slices) {
+  AskForRule(keys, optimizer, slices, &v1::Request::mutable_reset_rule);
+  AwaitReservations();
+}
+
+void Keeping::ExtendRule(std::span<const KeyId> keys, const Optimizer& optimizer,
+                         const Slices& slices) {
+  AskForRule(keys, optimizer, slices, &v1::Request::mutable_extend_rule);
+  if (const std::optional<Error> refusal = Await()) throw Error(*refusal);
+}
+
+void Keeping::Fill(KeyId first, std::span<const NewKey> keys, std::span<const RemoteKey> placed,
+                   GpuSet& gpus) {
+  struct Window {
+    v1::Request request;
+    std::string values;
+  };
+  std::map<int, Window> by_server;
+  const auto send = [&](int server) {
+    Window window = std::move(by_server.extract(server).mapped());
+    tickets_.push_back(cluster_.Ask(server, std::move(window.request),
+                                    {wire::Piece::Owning(std::move(window.values))}));
+    Await(kOpenFills);
+  };
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    const std::size_t width = DTypeSize(placed[i].dtype);
+    for (const RemoteKey::Chunk& chunk : placed[i].chunks) {
+      auto& [request, values] = by_server[chunk.server];
+      v1::Fill::Chunk& listed = *request.mutable_fill()->add_chunks();
+      listed.set_key(static_cast<std::uint32_t>(first + i));
+      listed.set_chunk(chunk.index);
+      const std::size_t used = values.size();
+      values.resize(used + (chunk.size * width));
+      gpus.Read(keys[i].value, chunk.begin * width, values.data() + used, chunk.size * width);
+      if (values.size() >= wire::kMaxPayloadBytes) send(chunk.server);
+    }
+  }
+  while (!by_server.empty()) send(by_server.begin()->first);
+  Await();
+}
+
+}  // namespace gradkv

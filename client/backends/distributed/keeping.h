@@ -1,0 +1,50 @@
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "client/backends/distributed/cluster.h"
+#include "client/backends/distributed/remote_key.h"
+#include "client/backends/host/gpu_set.h"
+#include "client/backends/host/session.h"
+
+namespace gradkv {
+
+// One call's requests to the servers that keep its keys: to make them, or to change their rule.
+class Keeping {
+ public:
+  using Slices = std::function<std::vector<Slice>(KeyId)>;
+
+  Keeping(Cluster& cluster, Session& session, std::string_view call)
+      : cluster_(cluster), session_(session), call_(call) {}
+
+  // Both reserve, and need Conclude. If a server has no room, they undo it on all and throw.
+  void AddKeys(KeyId first, std::span<const NewKey> keys, std::span<const RemoteKey> placed);
+  void ResetRule(std::span<const KeyId> keys, const Optimizer& optimizer, const Slices& slices);
+  void Conclude(bool commit);
+
+  void ExtendRule(std::span<const KeyId> keys, const Optimizer& optimizer, const Slices& slices);
+
+  // Sends the first values, a bounded number of copies at a time.
+  void Fill(KeyId first, std::span<const NewKey> keys, std::span<const RemoteKey> placed,
+            GpuSet& gpus);
+
+ private:
+  void AskForRule(std::span<const KeyId> keys, const Optimizer& optimizer, const Slices& slices,
+                  v1::SetRule* (v1::Request::*kind)());
+
+  // Waits until no more than `open` requests are unanswered. Returns the first refusal.
+  std::optional<Error> Await(std::size_t open = 0);
+  void AwaitReservations();
+
+  Cluster& cluster_;
+  Session& session_;
+  std::string_view call_;
+  std::deque<std::shared_ptr<const Cluster::Ticket>> tickets_;
+};
+
+}  // namespace gradkv

@@ -1,0 +1,219 @@
+#include "client/backends/distributed/link.h"
+
+#include <grpcpp/channel.h>
+#include <grpcpp/generic/generic_stub.h>
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "client/backends/distributed/channel.h"
+#include "common/core/limits.h"
+#include "common/core/thread.h"
+#include "proto/completion.h"
+#include "proto/contract.h"
+#include "proto/convert.h"
+#include "proto/frame.h"
+
+namespace gradkv {
+namespace {
+
+class GrpcLink final : public ServerLink, public std::enable_shared_from_this<GrpcLink> {
+ public:
+  GrpcLink(const wire::Address& server, Listener listener)
+      : address_(server.text()), channel_(server), listener_(std::move(listener)) {}
+
+  void Start(grpc::CompletionQueue& queue) {
+    channel_.Authorize(context_);
+    stream_ = grpc::GenericStub(channel_.get())
+                  .PrepareCall(&context_, "/gradkv.v1.Store/Exchange", &queue);
+    stream_->StartCall(Then(&GrpcLink::OnStart));
+  }
+
+  void Send(const v1::WorkerMessage& message, std::vector<wire::Piece> payload) override {
+    Add(ahead_, wire::Frame(message, payload));
+  }
+
+  void SendBehind(const v1::WorkerMessage& message) override { Add(behind_, wire::Frame(message)); }
+
+  void Queue(int priority, const Parcel& parcel) override {
+    const std::scoped_lock lock(mu_);
+    if (sealed_) return;
+    parcels_[priority].push_back(parcel);
+    parcel_bytes_ += parcel.tensor.size();
+    if (parcel_bytes_ >= wire::kChunkBytes) WriteNext();
+  }
+
+  void Flush() override {
+    const std::scoped_lock lock(mu_);
+    WriteNext();
+  }
+
+  void SendLast(const v1::WorkerMessage& message) override {
+    const std::scoped_lock lock(mu_);
+    if (sealed_) return;
+    Seal();
+    ahead_.push_back(wire::Frame(message));
+    WriteNext();
+  }
+
+  void Cut() override {
+    std::unique_lock lock(mu_);
+    Seal();
+    context_.TryCancel();
+    channel_.Cut();
+    idle_.wait(lock, [this] { return ended_ && !writing_; });
+    lock.unlock();
+    const auto deadline = std::chrono::steady_clock::now() + kHaltWait;
+    while (loan_.use_count() > 1 && std::chrono::steady_clock::now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::microseconds(200));
+    }
+  }
+
+ private:
+  void* Then(void (GrpcLink::*step)(bool)) {
+    return wire::Then([self = shared_from_this(), step](bool ok) { (*self.*step)(ok); });
+  }
+
+  void Add(std::deque<grpc::ByteBuffer>& messages, const grpc::ByteBuffer& message) {
+    const std::scoped_lock lock(mu_);
+    if (sealed_) return;
+    messages.push_back(message);
+    WriteNext();
+  }
+
+  void OnStart(bool ok) {
+    OnWrite(ok);
+    ok ? Read() : stream_->Finish(&status_, Then(&GrpcLink::OnFinish));
+  }
+
+  void Read() { stream_->Read(&incoming_, Then(&GrpcLink::OnRead)); }
+
+  void OnRead(bool ok) {
+    if (!ok) return stream_->Finish(&status_, Then(&GrpcLink::OnFinish));
+    reached_ = true;
+    try {
+      v1::ServerMessage message;
+      wire::Payload payload = wire::Unframe(incoming_, message);
+      incoming_.Clear();
+      listener_.on_message(std::move(message), std::move(payload));
+    } catch (const std::exception& problem) {
+      if (!garbled_) garbled_ = wire::FromServer(address_, problem);
+      context_.TryCancel();
+    }
+    Read();
+  }
+
+  void OnFinish(bool /*ok*/) {
+    End end{garbled_, !reached_ && Channel::MayComeLater(status_)};
+    if (!garbled_ && !status_.ok()) end.failure = channel_.Explain(status_, reached_);
+    listener_.on_end(end);
+    const std::scoped_lock lock(mu_);
+    Seal();
+    ended_ = true;
+    idle_.notify_all();
+  }
+
+  void OnWrite(bool ok) {
+    const std::scoped_lock lock(mu_);
+    writing_ = false;
+    if (!ok) Seal();  // The read will fail too, and find out why.
+    WriteNext();
+    if (ended_) idle_.notify_all();
+  }
+
+  // The rest need mu_.
+
+  void Seal() {
+    sealed_ = true;
+    ahead_.clear();
+    parcels_.clear();
+    behind_.clear();
+  }
+
+  void WriteNext() {
+    if (writing_) return;
+    if (ahead_.empty() && !parcels_.empty()) ahead_.push_back(Pack());
+    std::deque<grpc::ByteBuffer>& messages = ahead_.empty() ? behind_ : ahead_;
+    if (messages.empty()) return;
+    writing_ = true;
+    stream_->Write(messages.front(), Then(&GrpcLink::OnWrite));
+    messages.pop_front();
+  }
+
+  grpc::ByteBuffer Pack() {
+    v1::WorkerMessage message;
+    v1::Parts& parts = *message.mutable_parts();
+    std::vector<wire::Piece> payload;
+    std::optional<Optimizer> last;
+    for (std::size_t bytes = 0;
+         !parcels_.empty() && parts.parts_size() < wire::kMaxPartsPerMessage;) {
+      std::deque<Parcel>& first = parcels_.begin()->second;
+      const Parcel& parcel = first.front();
+      if (bytes > 0 && bytes + parcel.tensor.size() > wire::kChunkBytes) break;
+      if (parcel.round > 0 && parcel.optimizer != last) {
+        *parts.add_optimizers() = wire::Encode(last.emplace(parcel.optimizer));
+      }
+      v1::Part& part = *parts.add_parts();
+      part.set_kind(parcel.kind);
+      part.set_key(parcel.key);
+      part.set_chunk(parcel.chunk);
+      part.set_round(parcel.round);
+      part.set_wants_value(parcel.wants_value);
+      if (parcel.round > 0) part.set_optimizer(parts.optimizers_size() - 1);
+      if (parcel.weights_hash) part.set_weights_hash(*parcel.weights_hash);
+      payload.push_back({parcel.tensor, loan_});
+      bytes += parcel.tensor.size();
+      parcel_bytes_ -= parcel.tensor.size();
+      first.pop_front();
+      if (first.empty()) parcels_.erase(parcels_.begin());
+    }
+    return wire::Frame(message, payload);
+  }
+
+  const std::string address_;
+  const Channel channel_;
+  const Listener listener_;
+  grpc::ClientContext context_;
+  std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
+  const std::shared_ptr<const void> loan_ = std::make_shared<char>();  // Held with each tensor.
+
+  // The network's thread has these to itself.
+  grpc::ByteBuffer incoming_;
+  grpc::Status status_;
+  bool reached_ = false;
+  std::optional<Error> garbled_;
+
+  std::mutex mu_;
+  std::condition_variable idle_;
+  std::deque<grpc::ByteBuffer> ahead_;
+  std::map<int, std::deque<Parcel>, std::greater<>> parcels_;  // By priority.
+  std::size_t parcel_bytes_ = 0;
+  std::deque<grpc::ByteBuffer> behind_;
+  bool writing_ = true;  // Starting the call counts.
+  bool sealed_ = false;
+  bool ended_ = false;
+};
+
+}  // namespace
+
+struct Network::Queue : grpc::CompletionQueue {};
+
+Network::Network() {
+  StartGrpc();
+  queue_ = std::make_unique<Queue>();
+  thread_ = StartThread([this] { wire::Serve(*queue_); });
+}
+
+Network::~Network() { queue_->Shutdown(); }
+
+std::shared_ptr<ServerLink> Network::Connect(const wire::Address& server,
+                                             ServerLink::Listener listener) {
+  auto link = std::make_shared<GrpcLink>(server, std::move(listener));
+  link->Start(*queue_);
+  return link;
+}
+
+}  // namespace gradkv

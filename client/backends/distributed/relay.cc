@@ -1,0 +1,174 @@
+#include "client/backends/distributed/relay.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "common/core/hash.h"
+#include "common/core/tensor.h"
+#include "proto/convert.h"
+
+namespace gradkv {
+namespace {
+
+using v1::Part;
+using v1::Result;
+
+bool IsNarrow(DType dtype) { return IsTrainable(dtype) && dtype != DType::kFloat32; }
+
+}  // namespace
+
+void Relay::ReserveSum(RemoteKey& key, const LocalKey& local, Pool& pool) {
+  const bool narrow = IsNarrow(key.dtype);
+  Buffer& sum = narrow ? key.wide : key.value;
+  if (!sum) sum = pool.Allocate(local.own.bytes * (narrow ? 2 : 1), Purpose::kStaging);
+}
+
+Relay::Flight& Relay::Board(const Operation& operation, const LocalKey& local, std::size_t first,
+                            std::size_t end) {
+  boarding_.push_back(operation.transfer.key);
+  return flights_[operation.transfer.key] = {
+             &operation, &local, first, std::vector<bool>(end - first), end - first, {}};
+}
+
+bool Relay::Apply(const Work& work, CpuBatch& batch) {
+  const RemoteKey& key = keys_[work.operation.transfer.key];
+  Flight& flight = Board(work.operation, work.key, key.first, key.end);
+  flight.outs.assign(work.outs.begin(), work.outs.end());
+  if (work.value_needed) flight.outs.push_back(key.value.data());
+  flight.kind = work.round.skipped() ? Part::KIND_PUSH_NOTHING : Part::KIND_PUSH;
+  if (work.gradients.size() == 1) flight.gradient = work.gradients.front();
+  if (work.gradients.size() <= 1) return false;
+
+  const bool narrow = IsNarrow(key.dtype);
+  Pass sum;
+  sum.size = work.key.own.bytes / DTypeSize(key.dtype);
+  sum.dtype = narrow ? DType::kFloat32 : key.dtype;
+  sum.gradient_dtype = key.dtype;
+  flight.gradient = sum.value = (narrow ? key.wide : key.value).data();
+  if (narrow) flight.kind = Part::KIND_PUSH_FLOAT32;
+  batch.AddPass(sum, work.gradients, {});
+  return false;
+}
+
+bool Relay::Pull(const Operation& operation, const LocalKey& key, CpuBatch& /*batch*/) {
+  Flight& flight = Board(operation, key, 0, keys_[operation.transfer.key].chunks.size());
+  for (const TensorView& out : operation.transfer.outs) flight.outs.push_back(out.data);
+  return false;
+}
+
+wire::Bytes Relay::Weights(const Flight& flight, const RemoteKey& key,
+                           const RemoteKey::Chunk& chunk) const {
+  const std::size_t width = DTypeSize(key.dtype);
+  return {Advance(flight.operation->transfer.outs.front().data, chunk.begin * width),
+          chunk.size * width};
+}
+
+void Relay::Launch(KeyId id, const Flight& flight) {
+  const RemoteKey& key = keys_[id];
+  const Operation& operation = *flight.operation;
+  const std::size_t width =
+      flight.kind == Part::KIND_PUSH_FLOAT32 ? sizeof(float) : DTypeSize(key.dtype);
+  Parcel parcel{.kind = flight.kind, .key = static_cast<std::uint32_t>(id)};
+  if (operation.call->pushes()) {
+    parcel.round = operation.round;
+    parcel.optimizer = operation.transfer.optimizer;
+    parcel.wants_value = !flight.outs.empty();
+  }
+  for (const auto& chunk : std::span(key.chunks).subspan(flight.first, flight.answered.size())) {
+    parcel.chunk = chunk.index;
+    if (flight.gradient != nullptr) {
+      const std::size_t offset = (chunk.begin - key.chunks[flight.first].begin) * width;
+      parcel.tensor = {static_cast<const std::byte*>(flight.gradient) + offset, chunk.size * width};
+    }
+    if (operation.call->options.training_step && key.vouches) {
+      const wire::Bytes weights = Weights(flight, key, chunk);
+      parcel.weights_hash = HashBytes(weights.data(), weights.size());
+    }
+    cluster_.servers().link(chunk.server).Queue(operation.call->options.priority, parcel);
+  }
+}
+
+bool Relay::BeforeBatch(CpuBatch& batch) {
+  while (!batch.Full()) {
+    std::optional<Cluster::Arrival> arrival = cluster_.TakeResults();
+    if (!arrival) break;
+    try {
+      for (const Result& result : arrival->message.results().results()) {
+        Land(arrival->server, result, arrival->payload, batch);
+      }
+      arrival->payload.ExpectEnd();
+    } catch (const Error& problem) {
+      throw wire::FromServer(cluster_.servers().address(arrival->server), problem);
+    }
+    held_.push_back(std::move(arrival->payload));
+  }
+  return !held_.empty();
+}
+
+void Relay::Land(int server, const Result& result, wire::Payload& payload, CpuBatch& batch) {
+  const auto unasked = [] { return wire::Malformed("it has a result that nobody asked for"); };
+  const auto found = flights_.find(result.key());
+  if (found == flights_.end()) throw unasked();
+  Flight& flight = found->second;
+  const RemoteKey& key = keys_[result.key()];
+  const auto asked = std::span(key.chunks).subspan(flight.first, flight.answered.size());
+  const auto place = [](const RemoteKey::Chunk& c) { return std::pair(c.server, c.index); };
+  const auto chunk = std::ranges::lower_bound(asked, std::pair(server, result.chunk()), {}, place);
+  if (chunk == asked.end() || place(*chunk) != std::pair(server, result.chunk()) ||
+      flight.answered[chunk - asked.begin()]) {
+    throw unasked();
+  }
+
+  const bool training_step = flight.operation->call->options.training_step;
+  if (result.kind() == Result::KIND_SEND_WEIGHTS && training_step) {
+    const Parcel weights{.kind = Part::KIND_WEIGHTS,
+                         .key = result.key(),
+                         .chunk = result.chunk(),
+                         .tensor = Weights(flight, key, *chunk)};
+    return cluster_.servers().link(server).Queue(std::numeric_limits<int>::max(), weights);
+  }
+  if (result.kind() == Result::KIND_VALUE) {
+    const std::size_t width = DTypeSize(key.dtype);
+    const std::size_t start = (chunk->begin - asked.front().begin) * width;
+    payload.Read(chunk->size * width, [&](std::size_t offset, wire::Bytes run) {
+      for (void* const out : flight.outs) {
+        batch.AddCopy(Advance(out, start + offset), run.data(), run.size());
+      }
+    });
+  } else if (result.kind() == Result::KIND_SKIPPED && flight.kind == Part::KIND_PUSH_NOTHING) {
+    flight.local->tally().skipped_round = flight.operation->round;
+  } else if (result.kind() != Result::KIND_APPLIED || !flight.outs.empty()) {
+    throw unasked();
+  }
+  flight.answered[chunk - asked.begin()] = true;
+  if (--flight.unanswered == 0) landed_.push_back(result.key());
+}
+
+std::vector<KeyId> Relay::AfterBatch() {
+  if (held_.empty() && boarding_.empty()) return {};
+  held_.clear();
+  for (const KeyId id : std::exchange(boarding_, {})) Launch(id, flights_.at(id));
+  for (int server = 0; server < cluster_.servers().size(); ++server) {
+    cluster_.servers().link(server).Flush();
+  }
+  for (const KeyId id : landed_) flights_.erase(id);
+  return std::exchange(landed_, {});
+}
+
+std::string Relay::Blame(KeyId key, std::uint64_t round) const {
+  if (std::string ranks = cluster_.Stragglers(key, round); !ranks.empty()) return ranks;
+  const auto found = flights_.find(key);
+  if (found == flights_.end()) return {};
+  const Flight& flight = found->second;
+  std::vector<int> servers;
+  for (std::size_t i = 0; i < flight.answered.size(); ++i) {
+    const int server = keys_[key].chunks[flight.first + i].server;
+    if (!flight.answered[i] && (servers.empty() || servers.back() != server)) {
+      servers.push_back(server);
+    }
+  }
+  return cluster_.servers().Name(servers);
+}
+
+}  // namespace gradkv

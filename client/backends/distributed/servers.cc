@@ -1,0 +1,282 @@
+#include "client/backends/distributed/servers.h"
+
+#include <spdlog/fmt/ranges.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "client/backends/distributed/settings.h"
+#include "common/core/patience.h"
+#include "proto/contract.h"
+#include "proto/convert.h"
+
+namespace gradkv {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Long enough for a server that was started with its workers, and short enough for a typo.
+constexpr std::chrono::seconds kReachWait = 30s;
+
+// For the last message to arrive. Without it the server would take this worker for dead.
+constexpr std::chrono::seconds kGoodbyeWait = 5s;
+constexpr std::chrono::seconds kFailureWait = 1s;
+
+}  // namespace
+
+// It holds the lock, apart from while it waits or asks about Ctrl-C.
+class Servers::Join {
+ public:
+  Join(Servers& servers, const StoreOptions& options)
+      : servers_(servers),
+        seats_(servers.seats_),
+        options_(options),
+        host_(FindHost(options)),
+        store_(fmt::format("store {} of job {}", Quote(options.name), Quote(options.job))),
+        patience_(options.timeout),
+        lock_(servers.mu_) {}
+
+  void Run() {
+    for (int server = 0; server < servers_.size(); ++server) servers_.Connect(server);
+    for (int server = 0; server < servers_.size(); ++server) Reach(server);
+    SayHello(0);
+    while (AwaitWelcome(0).busy()) AskAgain();
+    servers_.welcome_ = AwaitWelcome(0);
+    CheckSource();
+    for (int server = 1; server < servers_.size(); ++server) SayHello(server);
+    for (int server = 1; server < servers_.size(); ++server) AwaitWelcome(server);
+  }
+
+ private:
+  void Reach(int server) {
+    Seat& seat = seats_[server];
+    const std::string name = servers_.Name({&server, 1});
+    std::optional<Error> last;
+    while (!seat.greeting) {
+      if (seat.end) {
+        const Error cause = seat.end->failure.value_or(
+            MakeError(ErrorCode::kUnavailable, "{} is not a gradkv-server.", name));
+        if (!seat.end->may_come_later) throw Error(cause);
+        if (!last) Log().info("waiting for {}, which does not answer yet", name);
+        last = cause;
+        Reconnect(server);
+      }
+      Pause();
+      if (!seat.greeting && (patience_.expired() || patience_.waited() >= kReachWait)) {
+        throw last.value_or(MakeError(ErrorCode::kUnavailable,
+                                      "cannot reach {}: it did not answer in {:.0f} s. Check that "
+                                      "it runs and is not frozen, its address, and any firewall.",
+                                      name, patience_.waited().count()));
+      }
+    }
+    if (seat.greeting->protocol() != wire::kProtocol) {
+      throw MakeError(ErrorCode::kFailedPrecondition,
+                      "{} speaks gradkv's protocol {}, and this worker speaks {}. Install the same "
+                      "version on both.",
+                      name, seat.greeting->protocol(), wire::kProtocol);
+    }
+    instances_.push_back(seat.greeting->instance());
+    if (const auto first = std::ranges::find(instances_, instances_.back()) - instances_.begin();
+        first != server) {
+      throw MakeError(ErrorCode::kInvalidArgument,
+                      "servers has one server twice, as {} and as {}. Name each once.",
+                      servers_.address(static_cast<int>(first)), servers_.address(server));
+    }
+  }
+
+  void Reconnect(int server) {
+    const std::shared_ptr<ServerLink> old = seats_[server].link;
+    lock_.unlock();
+    old->Cut();
+    std::this_thread::sleep_for(kWaitTick);
+    lock_.lock();
+    servers_.Connect(server);
+  }
+
+  void SayHello(int server) {
+    v1::WorkerMessage message;
+    v1::Hello& hello = *message.mutable_hello();
+    hello.set_protocol(wire::kProtocol);
+    hello.set_job(options_.job);
+    hello.set_name(options_.name);
+    hello.set_rank(options_.rank.value_or(0));
+    hello.set_world_size(options_.world_size.value_or(1));
+    for (int each = 0; each < servers_.size(); ++each) {
+      v1::Hello::Server& listed = *hello.add_servers();
+      listed.set_address(servers_.address(each));
+      listed.set_instance(instances_[each]);
+    }
+    hello.set_server_index(server);
+    hello.set_attempt(servers_.attempt());
+    hello.set_async(options_.mode == "async");
+    if (options_.staleness) hello.set_staleness(*options_.staleness);
+    hello.set_host(host_);
+    servers_.link(server).Send(message, {});
+  }
+
+  v1::Welcome AwaitWelcome(int server) {
+    const Seat& seat = seats_[server];
+    const std::string name = servers_.Name({&server, 1});
+    while (!seat.welcome) {
+      const std::string missing = seat.absent.empty() ? "the ranks" : NameRanks(seat.absent);
+      if (patience_.expired()) {
+        throw MakeError(ErrorCode::kDeadlineExceeded,
+                        "{} had not joined {} on {} after the timeout of {:g} s. Start all {} "
+                        "ranks with the same job, name and servers, in the same order.",
+                        missing, store_, name, options_.timeout.count(),
+                        options_.world_size.value_or(1));
+      }
+      patience_.WarnNowAndThen([&] { return fmt::format("{} to join {}", missing, store_); });
+      Pause();
+    }
+    return *seat.welcome;
+  }
+
+  // The name's holder may be an earlier attempt, whose end the server has yet to see.
+  void AskAgain() {
+    if (patience_.waited() + (4 * kWaitTick) >=
+        std::min<Patience::Seconds>(options_.timeout, kBusyNameWait)) {
+      throw MakeError(ErrorCode::kAlreadyExists,
+                      "{} is already running on server {}. Stop it, or give this job another name "
+                      "with job= or GRADKV_JOB.",
+                      store_, servers_.address(0));
+    }
+    Pause();
+    seats_[0].welcome.reset();
+    SayHello(0);
+  }
+
+  void CheckSource() const {
+    const std::vector<int> ranks = servers_.source();
+    if (std::ranges::count(ranks, options_.rank.value_or(0)) == 1 && ranks.front() >= 0 &&
+        std::ranges::is_sorted(ranks) && ranks.back() < options_.world_size.value_or(1)) {
+      return;
+    }
+    throw wire::FromServer(servers_.address(0), wire::Malformed("its Welcome has wrong ranks"));
+  }
+
+  void Pause() {
+    if (!servers_.failure_) servers_.changed_.wait_for(lock_, kWaitTick);
+    if (servers_.failure_) throw Error(*servers_.failure_);
+    if (!patience_.Tick() || !options_.interrupted) return;
+    lock_.unlock();
+    const bool interrupted = options_.interrupted();
+    lock_.lock();
+    if (!interrupted) return;
+    throw MakeError(ErrorCode::kCancelled, "rank {} was interrupted while joining {}.",
+                    options_.rank.value_or(0), store_);
+  }
+
+  Servers& servers_;
+  std::vector<Seat>& seats_;
+  const StoreOptions& options_;
+  const std::string host_;
+  const std::string store_;
+  Patience patience_;
+  std::vector<std::uint64_t> instances_;
+  std::unique_lock<std::mutex> lock_;
+};
+
+Servers::Servers(const StoreOptions& options)
+    : addresses_(FindServers(options)), seats_(addresses_.size()) {
+  try {
+    Join(*this, options).Run();
+  } catch (const std::exception& problem) {
+    const auto* const error = dynamic_cast<const Error*>(&problem);
+    Fail(error != nullptr ? *error : Error(ErrorCode::kInternal, problem.what()));
+    Leave();
+    throw;
+  }
+}
+
+void Servers::Connect(int server) {
+  seats_[server].link =
+      network_.Connect(addresses_[server], {std::bind_front(&Servers::OnMessage, this, server),
+                                            std::bind_front(&Servers::OnEnd, this, server)});
+  seats_[server].end.reset();
+}
+
+std::string Servers::Name(std::span<const int> servers) const {
+  std::vector<std::string> names;
+  for (const int server : servers) names.push_back(address(server));
+  return fmt::format("server{} {}", names.size() == 1 ? "" : "s", fmt::join(names, ", "));
+}
+
+void Servers::Listen(Listener listener) {
+  const std::scoped_lock lock(mu_);
+  if (failure_) listener.on_failure(*failure_);
+  for (Early& early : std::exchange(early_, {})) {
+    listener.on_message(early.server, std::move(early.message), std::move(early.payload));
+  }
+  listener_ = std::move(listener);
+}
+
+void Servers::OnMessage(int server, v1::ServerMessage message, wire::Payload payload) {
+  const std::scoped_lock lock(mu_);
+  if (leaving_) return;
+  if (listener_) return listener_->on_message(server, std::move(message), std::move(payload));
+  Seat& seat = seats_[server];
+  if (seat.welcome && !seat.welcome->busy()) {
+    early_.push_back({server, std::move(message), std::move(payload)});
+  } else if (message.has_greeting()) {
+    seat.greeting = message.greeting();
+  } else if (message.has_welcome()) {
+    seat.welcome = message.welcome();
+  } else if (message.stalls().stalls_size() > 0) {
+    const auto& missing = message.stalls().stalls(0).missing();
+    seat.absent.assign(missing.begin(), missing.end());
+  }
+  changed_.notify_all();
+}
+
+void Servers::OnEnd(int server, const ServerLink::End& end) {
+  const std::scoped_lock lock(mu_);
+  seats_[server].end = end;
+  changed_.notify_all();
+  if (leaving_ || !seats_[server].greeting) return;
+  FailLocked(end.failure.value_or(
+      wire::FromServer(address(server), wire::Malformed("it ended the stream unasked"))));
+}
+
+void Servers::Fail(const Error& cause) {
+  const std::scoped_lock lock(mu_);
+  FailLocked(cause);
+}
+
+void Servers::FailLocked(const Error& cause) {
+  if (failure_) return;
+  failure_ = cause;
+  if (listener_) listener_->on_failure(cause);
+  v1::WorkerMessage message;
+  *message.mutable_failure() = wire::Encode(cause);
+  for (const Seat& seat : seats_) {
+    if (seat.link) seat.link->SendLast(message);
+  }
+}
+
+std::optional<Error> Servers::failure() const {
+  const std::scoped_lock lock(mu_);
+  return failure_;
+}
+
+void Servers::Leave() {
+  std::unique_lock lock(mu_);
+  if (!std::exchange(leaving_, true)) {
+    listener_.reset();
+    v1::WorkerMessage message;
+    message.mutable_goodbye();
+    for (const Seat& seat : seats_) {
+      if (seat.link) seat.link->SendLast(message);  // Nothing, if a failure went before.
+    }
+    changed_.wait_for(lock, failure_ ? kFailureWait : kGoodbyeWait, [this] {
+      return std::ranges::all_of(seats_,
+                                 [](const Seat& seat) { return seat.end || !seat.greeting; });
+    });
+  }
+  lock.unlock();
+  for (const Seat& seat : seats_) {
+    if (seat.link) seat.link->Cut();
+  }
+}
+
+}  // namespace gradkv

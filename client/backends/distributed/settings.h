@@ -1,0 +1,17 @@
+// What `distributed` makes of its options and the environment. Both throw for what it cannot use.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "gradkv/store.h"
+#include "proto/access.h"
+
+namespace gradkv {
+
+std::vector<wire::Address> FindServers(const StoreOptions& options);
+
+// Equal for the workers that will sum through shared memory. Empty for one that sends alone.
+std::string FindHost(const StoreOptions& options);
+
+}  // namespace gradkv

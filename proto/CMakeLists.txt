@@ -1,0 +1,28 @@
+# Debian ships no CMake package for protobuf, and gRPC's names files that it leaves out.
+find_package(PkgConfig)
+if(PkgConfig_FOUND)
+  pkg_check_modules(GRPC IMPORTED_TARGET GLOBAL grpc++ protobuf)
+endif()
+find_program(PROTOC protoc)
+find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin)
+if(NOT GRPC_FOUND OR GRPC_grpc++_VERSION VERSION_LESS 1.51 OR NOT PROTOC OR NOT GRPC_CPP_PLUGIN)
+  message(FATAL_ERROR
+    "gradkv needs gRPC 1.51 or newer, with protoc. On Debian or Ubuntu, run "
+    "deploy/install-deps.sh. -DGRADKV_WITH_GRPC=OFF builds all but the server and its backend.")
+endif()
+
+set(stem ${CMAKE_CURRENT_BINARY_DIR}/gradkv/v1/store)
+add_custom_command(
+  OUTPUT ${stem}.pb.h ${stem}.pb.cc ${stem}.grpc.pb.h ${stem}.grpc.pb.cc
+  COMMAND ${PROTOC} -I${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=. --grpc_out=.
+    --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} gradkv/v1/store.proto
+  DEPENDS gradkv/v1/store.proto)
+
+add_library(gradkv_wire STATIC access.cc convert.cc frame.cc ${stem}.pb.cc)
+target_include_directories(gradkv_wire SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(gradkv_wire PUBLIC gradkv_common PkgConfig::GRPC PRIVATE gradkv_warnings)
+target_link_options(gradkv_wire INTERFACE LINKER:--as-needed)
+
+# The typed service, which only the server needs.
+add_library(gradkv_service STATIC ${stem}.grpc.pb.cc)
+target_link_libraries(gradkv_service PUBLIC gradkv_wire)

@@ -1,0 +1,134 @@
+#include "proto/access.h"
+
+#include <arpa/inet.h>
+#include <grpc/grpc.h>
+#include <grpc/support/log.h>
+
+#include <algorithm>
+#include <cctype>
+#include <charconv>
+#include <fstream>
+
+#include "common/core/error.h"
+#include "common/core/log.h"
+#include "common/core/text.h"
+#include "proto/contract.h"
+
+namespace gradkv::wire {
+namespace {
+
+constexpr std::size_t kMaxSecretBytes = std::size_t{1} << 20;
+constexpr std::size_t kMaxTokenBytes = 1024;
+
+bool IsHostName(std::string_view host, bool bracketed) {
+  const auto allowed = [bracketed](unsigned char c) {
+    return std::isalnum(c) != 0 || c == '.' || c == '-' || c == '_' ||
+           (bracketed && (c == ':' || c == '%'));
+  };
+  return !host.empty() && host.size() <= 253 && std::ranges::all_of(host, allowed);
+}
+
+std::string CheckToken(std::string_view text, std::string_view what) {
+  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
+  text = Trim(text);
+  const auto visible = [](char c) { return c > ' ' && c <= '~'; };
+  if (text.empty() || text.size() > kMaxTokenBytes || !std::ranges::all_of(text, visible)) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "the token in {} must be one word of up to {} ASCII characters, saved as plain "
+                    "text and not as UTF-16. `openssl rand -hex 32` makes one.",
+                    what, kMaxTokenBytes);
+  }
+  return std::string(text);
+}
+
+}  // namespace
+
+Address Address::Parse(std::string_view text, std::string_view what) {
+  const std::string_view whole = Trim(text);
+  const std::size_t colon = whole.rfind(':');
+  std::string_view host = whole.substr(0, colon);
+  const bool bracketed = host.starts_with('[') && host.ends_with(']');
+  if (bracketed) host = host.substr(1, host.size() - 2);
+  int port = -1;
+  const char* const end = whole.data() + whole.size();
+  if (colon == std::string_view::npos || !IsHostName(host, bracketed) ||
+      std::from_chars(whole.data() + colon + 1, end, port).ptr != end || port < 0 || port > 65535) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "{} has {}. Write HOST:PORT, as in {} or [::1]:29600.", what,
+                    Quote(text.substr(0, 300)), kDefaultAddress);
+  }
+  return {std::string(host), port};
+}
+
+std::string Address::text() const {
+  return host.find(':') == std::string::npos ? fmt::format("{}:{}", host, port)
+                                             : fmt::format("[{}]:{}", host, port);
+}
+
+bool Address::loopback() const {
+  in_addr v4 = {};
+  in6_addr v6 = {};
+  if (inet_pton(AF_INET, host.c_str(), &v4) == 1) return ntohl(v4.s_addr) >> 24 == 127;
+  if (inet_pton(AF_INET6, host.c_str(), &v6) == 1) return IN6_IS_ADDR_LOOPBACK(&v6);
+  return Lower(host) == "localhost";
+}
+
+std::string ReadSecret(const std::string& path, std::string_view what) {
+  std::ifstream file(path, std::ios::binary);
+  std::string text(kMaxSecretBytes + 1, '\0');
+  file.read(text.data(), static_cast<std::streamsize>(text.size()));
+  text.resize(static_cast<std::size_t>(file.gcount()));
+  if (!text.empty() && text.size() <= kMaxSecretBytes) return text;
+  const std::string problem = !file.is_open() || file.bad() ? std::generic_category().message(errno)
+                              : text.empty()                ? "it is empty"
+                                                            : "it has over 1 MiB";
+  throw MakeError(ErrorCode::kInvalidArgument, "{} names {}, which cannot be used: {}.", what,
+                  Quote(path), problem);
+}
+
+std::optional<std::string> FindToken(const std::string& file) {
+  if (!file.empty()) return CheckToken(ReadSecret(file, "--token-file"), Quote(file));
+  const std::optional<std::string> token = GetEnv("GRADKV_TOKEN");
+  const std::optional<std::string> path = GetEnv("GRADKV_TOKEN_FILE");
+  if (token && path) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "GRADKV_TOKEN and GRADKV_TOKEN_FILE are both set. Unset one.");
+  }
+  if (path) return CheckToken(ReadSecret(*path, "GRADKV_TOKEN_FILE"), Quote(*path));
+  if (token) return CheckToken(*token, "GRADKV_TOKEN");
+  return std::nullopt;
+}
+
+std::vector<std::pair<std::string, int>> TransportSettings(
+    std::chrono::duration<double> keepalive) {
+  const int third_ms = static_cast<int>(keepalive.count() * 1000 / 3);
+  return {
+      {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, static_cast<int>(kMaxMessageBytes)},
+      {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, static_cast<int>(kMaxMessageBytes)},
+      {GRPC_ARG_KEEPALIVE_TIME_MS, third_ms},
+      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * third_ms},
+      {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
+      // By default pings stop after two, or count as abuse, while a stream waits at a barrier.
+      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+      {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
+  };
+}
+
+std::chrono::duration<double> ParseKeepalive(std::string_view text, std::string_view what) {
+  text = Trim(text);
+  double seconds = 0;
+  const char* const end = text.data() + text.size();
+  if (std::from_chars(text.data(), end, seconds).ptr != end || !(seconds >= 1 && seconds <= 1e6)) {
+    throw MakeError(ErrorCode::kInvalidArgument, "{} is {}, but must be 1 to 1000000 seconds.",
+                    what, Quote(text));
+  }
+  return std::chrono::duration<double>(seconds);
+}
+
+void QuietenGrpc() {
+  if (GetEnv("GRPC_VERBOSITY")) return;
+  gpr_set_log_function(
+      [](gpr_log_func_args* entry) { Log().debug("gRPC: {}", Printable(entry->message)); });
+}
+
+}  // namespace gradkv::wire

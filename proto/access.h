@@ -1,0 +1,41 @@
+// Addresses and secrets, as both ends take them from their users.
+#pragma once
+
+#include <chrono>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace gradkv::wire {
+
+struct Address {
+  std::string host;  // Without an IPv6 address's brackets.
+  int port = 0;
+
+  // "host:port" or "[::1]:port". Throws kInvalidArgument; `what` names the text in the error.
+  static Address Parse(std::string_view text, std::string_view what);
+
+  std::string text() const;
+  bool loopback() const;  // By its spelling alone, so that no name lookup can widen it.
+};
+
+// Throws kInvalidArgument if the file cannot be read, is empty, or has over 1 MiB.
+std::string ReadSecret(const std::string& path, std::string_view what);
+
+// From `file` if that is not empty, else from GRADKV_TOKEN or the file that GRADKV_TOKEN_FILE
+// names. Space around it, and an editor's byte order mark, do not count.
+std::optional<std::string> FindToken(const std::string& file = {});
+
+// The channel arguments that both ends set. A peer that is silent for `keepalive` is given up.
+std::vector<std::pair<std::string, int>> TransportSettings(std::chrono::duration<double> keepalive);
+
+// Throws kInvalidArgument unless `text` is 1 to 1,000,000 seconds.
+std::chrono::duration<double> ParseKeepalive(std::string_view text, std::string_view what);
+
+// gRPC's own log repeats our errors in other words. It is kept only if GRPC_VERBOSITY asks for it,
+// and otherwise goes to ours at the debug level.
+void QuietenGrpc();
+
+}  // namespace gradkv::wire

@@ -1,0 +1,26 @@
+// Puts a message and its payload into a gRPC buffer, and takes them out again. What travels is
+// ordinary protobuf, but a `bytes` field would cost a copy on each side, so that one is done here.
+#pragma once
+
+#include <google/protobuf/message_lite.h>
+
+#include <span>
+
+#include "proto/payload.h"
+
+namespace grpc {
+class ByteBuffer;
+}
+
+namespace gradkv::wire {
+
+// A smaller piece is copied, which costs less than a slice of its own.
+inline constexpr std::size_t kBorrowFromBytes = 4096;
+
+grpc::ByteBuffer Frame(const google::protobuf::MessageLite& message,
+                       std::span<const Piece> payload = {});
+
+// Throws kInvalidArgument for what is not such a message.
+Payload Unframe(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
+
+}  // namespace gradkv::wire

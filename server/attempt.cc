@@ -1,0 +1,301 @@
+#include "server/attempt.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+
+#include "common/core/log.h"
+#include "common/engine/waits.h"
+#include "proto/contract.h"
+#include "proto/convert.h"
+
+namespace gradkv::server {
+namespace {
+
+using v1::Request;
+using v1::WorkerMessage;
+using wire::Malformed;
+
+// Ranks in step are not worth a message.
+constexpr std::chrono::milliseconds kStalledAfter{200};
+constexpr std::size_t kMostStalls = 64;
+constexpr std::size_t kMostWaitsInStatus = 16;
+
+double SecondsSince(Clock::time_point then) {
+  return std::chrono::duration<double>(Clock::now() - then).count();
+}
+
+}  // namespace
+
+Attempt::Attempt(std::uint64_t id, const v1::Hello& first, std::shared_ptr<Budget> budget)
+    : id_(id),
+      roster_(std::make_shared<Roster>(first)),
+      keys_(std::move(budget), roster_),
+      gathering_(*roster_),
+      waves_(*roster_) {}
+
+Attempt::Seating Attempt::Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer) {
+  const std::scoped_lock lock(mu_);
+  if (over_) return Seating::kOver;
+  if (roster_->full()) return Seating::kRunning;
+  try {
+    roster_->Seat(hello, peer);
+    announced_.clear();
+    if (roster_->full()) Welcome();
+  } catch (const Error& error) {
+    FailLocked(error);
+    peer->End(error);
+  }
+  return Seating::kSeated;
+}
+
+void Attempt::Welcome() {
+  Log().info("{} has started, with {} worker{}", roster_->store(), roster_->size(),
+             roster_->size() == 1 ? "" : "s");
+  for (const std::vector<int>& source : roster_->sources()) {
+    v1::ServerMessage message;
+    message.mutable_welcome()->set_attempt(id_);
+    message.mutable_welcome()->mutable_source()->Assign(source.begin(), source.end());
+    for (const int rank : source) roster_->Send(rank, message);
+  }
+}
+
+std::unique_lock<std::mutex> Attempt::LockRunning() {
+  std::unique_lock lock(mu_);
+  if (over_ || !roster_->full()) throw Malformed("it came before the Welcome");
+  return lock;
+}
+
+void Attempt::Handle(int rank, const WorkerMessage& message, wire::Payload& payload) try {
+  roster_->CountReceived(payload.left());
+  if (message.has_failure()) return Fail(wire::Decode(message.failure()));
+  if (message.has_parts()) {
+    HandleParts(rank, message.parts(), payload);
+  } else if (message.has_request()) {
+    HandleRequest(rank, message.request(), payload);
+  } else if (const auto lock = LockRunning(); message.has_gather()) {
+    gathering_.Take(rank, message.gather(), payload);
+    if (roster_->leaver()) RefuseIfAbandoned(gathering_.Waiting());
+  } else if (message.has_stuck()) {
+    waves_.Take(rank, message.stuck());
+  } else if (message.has_goodbye()) {
+    Goodbye(rank);
+  } else {
+    throw Malformed("it is of an unknown kind, or a second Hello");
+  }
+  payload.ExpectEnd();
+} catch (const std::exception& problem) {
+  Blame(rank, problem);
+}
+
+void Attempt::HandleParts(int rank, const v1::Parts& parts, wire::Payload& payload) {
+  if (std::max(parts.parts_size(), parts.optimizers_size()) > wire::kMaxPartsPerMessage) {
+    throw Malformed("it has over {} parts or optimizers", wire::kMaxPartsPerMessage);
+  }
+  std::vector<Optimizer> optimizers;
+  for (const v1::Optimizer& each : parts.optimizers()) optimizers.push_back(wire::Decode(each));
+  std::vector<std::shared_ptr<ServedKey>> keys;
+  if (const auto lock = LockRunning()) {
+    for (const v1::Part& part : parts.parts()) keys.push_back(keys_.Find(part.key()));
+  }
+
+  Answers answers;
+  for (int i = 0; i < parts.parts_size(); ++i) {
+    keys[i]->Take(rank, parts.parts(i), optimizers, payload, answers);
+    if (roster_->leaver() && !terms().async()) RefuseIfAbandoned(keys[i]->Waiting());
+  }
+  Deliver(std::move(answers));
+}
+
+// Small results share a message.
+void Attempt::Deliver(Answers answers) {
+  std::ranges::stable_sort(answers, {}, &Answer::rank);
+  for (auto next = answers.begin(); next != answers.end();) {
+    const int rank = next->rank;
+    v1::ServerMessage message;
+    std::vector<wire::Piece> payload;
+    for (std::size_t bytes = 0;
+         next != answers.end() && next->rank == rank && bytes < wire::kMaxPayloadBytes &&
+         std::ssize(payload) < wire::kMaxPartsPerMessage;
+         ++next) {
+      v1::Result& result = *message.mutable_results()->add_results();
+      result.set_kind(next->kind);
+      result.set_key(next->key);
+      result.set_chunk(next->chunk);
+      bytes += payload.emplace_back(std::move(next->value)).bytes.size();
+    }
+    roster_->Send(rank, message, payload);
+  }
+}
+
+void Attempt::HandleRequest(int rank, const Request& request, wire::Payload& payload) {
+  if (rank != 0 && !request.has_ping() && !request.has_extend_rule()) {
+    throw Malformed("only rank 0 may make that request");
+  }
+  v1::ServerMessage message;
+  message.mutable_reply()->set_id(request.id());
+  try {
+    if (request.has_fill()) {
+      HandleFill(request.fill(), payload);
+    } else if (const auto lock = LockRunning(); request.has_add_keys()) {
+      keys_.Add(request.add_keys());
+    } else if (request.has_reset_rule()) {
+      keys_.ResetRule(request.reset_rule());
+    } else if (request.has_extend_rule()) {
+      keys_.ExtendRule(request.extend_rule());
+    } else if (request.has_conclude()) {
+      keys_.Conclude(request.conclude().commit());
+    } else if (!request.has_ping()) {
+      throw Malformed("it is a request of an unknown kind");
+    }
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kResourceExhausted) throw;
+    *message.mutable_reply()->mutable_refusal() = wire::Encode(error);
+  }
+  roster_->Send(rank, message);
+}
+
+void Attempt::HandleFill(const v1::Fill& fill, wire::Payload& payload) {
+  std::vector<std::shared_ptr<ServedKey>> keys;
+  if (const auto lock = LockRunning()) {
+    for (const v1::Fill::Chunk& chunk : fill.chunks()) keys.push_back(keys_.Find(chunk.key()));
+  }
+  for (int i = 0; i < fill.chunks_size(); ++i) keys[i]->Fill(fill.chunks(i).chunk(), payload);
+}
+
+// A worker leaves only once its own rounds have closed, so in sync mode no other ever will.
+void Attempt::Goodbye(int rank) {
+  roster_->Unseat(rank);
+  if (roster_->remaining() == 0) {
+    Log().info("{} has finished", roster_->store());
+    return End();
+  }
+  RefuseIfAbandoned(gathering_.Waiting());
+  Answers answers;
+  for (const auto& [id, key] : keys_.all()) {
+    terms().async() ? key->Release(answers) : RefuseIfAbandoned(key->Waiting());
+  }
+  Deliver(std::move(answers));
+  waves_.Forget(rank);
+}
+
+void Attempt::RefuseIfAbandoned(const std::optional<Wait>& wait) const {
+  if (wait) throw LeftEarly(roster_->leaver().value_or(0), wait->waiter, wait->what);
+}
+
+void Attempt::Lose(int rank) {
+  const std::scoped_lock lock(mu_);
+  if (roster_->left(rank)) return;
+  FailLocked(MakeError(ErrorCode::kUnavailable,
+                       "rank {} died, froze or was cut off: its connection to {} ended without "
+                       "closing the store. See its log, or its kernel's for an out-of-memory kill, "
+                       "then restart the job.",
+                       rank, roster_->server()));
+}
+
+void Attempt::Blame(int rank, const std::exception& problem) {
+  const auto* const error = dynamic_cast<const Error*>(&problem);
+  if (error == nullptr) {
+    Fail(MakeError(ErrorCode::kInternal, "{} failed on a message from rank {}: {}.",
+                   roster_->server(), rank, problem.what()));
+  } else if (error->code() == ErrorCode::kInvalidArgument) {
+    Fail(MakeError(error->code(),
+                   "{} got a malformed message from rank {}: {}. Install the same version of "
+                   "gradkv everywhere.",
+                   roster_->server(), rank, error->what()));
+  } else {
+    Fail(*error);
+  }
+}
+
+void Attempt::Stop() {
+  Fail(MakeError(ErrorCode::kUnavailable,
+                 "{} was told to shut down. Start it again, then restart the job.",
+                 roster_->server()));
+}
+
+void Attempt::Fail(const Error& cause) {
+  const std::scoped_lock lock(mu_);
+  FailLocked(cause);
+}
+
+void Attempt::FailLocked(const Error& cause) {
+  if (over_) return;
+  Log().warn("{} has failed: {}", roster_->store(), cause.what());
+  failure_ = cause;
+  End();
+  roster_->EndAll(cause);
+}
+
+// A key's memory goes once gRPC has let go of the values that it was sending.
+void Attempt::End() {
+  keys_.Clear();
+  gathering_.Clear();
+  over_ = true;
+}
+
+std::optional<Error> Attempt::failure() const {
+  const std::scoped_lock lock(mu_);
+  return failure_;
+}
+
+std::vector<Wait> Attempt::Waits() const {
+  if (!roster_->full()) return {{"join", 0, roster_->Absent(), started_}};
+  std::vector<Wait> waits;
+  if (std::optional<Wait> wait = gathering_.Waiting()) waits.push_back(std::move(*wait));
+  for (const auto& [id, key] : keys_.all()) {
+    if (std::optional<Wait> wait = key->Waiting()) waits.push_back(std::move(*wait));
+  }
+  return waits;
+}
+
+void Attempt::AnnounceStalls() {
+  const std::scoped_lock lock(mu_);
+  v1::ServerMessage message;
+  v1::Stalls& stalls = *message.mutable_stalls();
+  std::map<std::vector<int>, v1::Stalls::Stall*> by_missing;
+  for (const Wait& wait : Waits()) {
+    if (roster_->full() && Clock::now() - wait.since < kStalledAfter) continue;
+    if (by_missing.size() == kMostStalls && !by_missing.contains(wait.missing)) continue;
+    v1::Stalls::Stall*& stall = by_missing[wait.missing];
+    if (stall == nullptr) {
+      stall = stalls.add_stalls();
+      stall->mutable_missing()->Assign(wait.missing.begin(), wait.missing.end());
+    }
+    if (wait.key) {
+      stall->add_keys(*wait.key);
+      stall->add_rounds(wait.number);
+    } else {
+      stall->set_gather(wait.number);
+    }
+  }
+  if (std::string now = stalls.SerializeAsString(); now != announced_) {
+    announced_ = std::move(now);
+    roster_->SendToAll(message);
+  }
+}
+
+v1::StatusReply::Job Attempt::Describe() const {
+  const std::scoped_lock lock(mu_);
+  v1::StatusReply::Job job;
+  roster_->Describe(job);
+  job.set_attempt(id_);
+  job.set_age_seconds(SecondsSince(started_));
+  job.set_keys(static_cast<std::uint32_t>(keys_.all().size()));
+  for (const auto& [id, key] : keys_.all()) {
+    job.set_rounds(std::max(job.rounds(), key->rounds()));
+    job.set_max_staleness(std::max(job.max_staleness(), key->max_staleness()));
+  }
+  std::vector<Wait> waits = Waits();
+  std::ranges::stable_sort(waits, {}, &Wait::since);
+  waits.resize(std::min(waits.size(), kMostWaitsInStatus));
+  for (const Wait& wait : waits) {
+    v1::StatusReply::Wait& shown = *job.add_waits();
+    shown.set_what(wait.what);
+    shown.mutable_missing()->Assign(wait.missing.begin(), wait.missing.end());
+    shown.set_seconds(SecondsSince(wait.since));
+  }
+  return job;
+}
+
+}  // namespace gradkv::server

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "server/gathering.h"
+#include "server/key_set.h"
+
+namespace gradkv::server {
+
+// One start of a store's workers, from the first Hello to the last Goodbye or the first failure.
+// Whatever goes wrong in it fails it, and nothing else. It knows nothing of gRPC. Thread-safe; one
+// rank's calls come one at a time.
+class Attempt {
+ public:
+  Attempt(std::uint64_t id, const v1::Hello& first, std::shared_ptr<Budget> budget);
+
+  std::uint64_t id() const { return id_; }
+  const v1::Hello& terms() const { return roster_->terms(); }
+  const std::shared_ptr<Pool>& pool() const { return keys_.pool(); }
+
+  enum class Seating : std::uint8_t { kSeated, kRunning, kOver };
+  Seating Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer);
+
+  void Handle(int rank, const v1::WorkerMessage& message, wire::Payload& payload);
+
+  // The rank's stream has ended, or has brought something that is no message.
+  void Lose(int rank);
+  void Blame(int rank, const std::exception& problem);
+
+  void Stop();  // The server is shutting down.
+
+  // Tells the workers what has been waiting for a while, if that has changed.
+  void AnnounceStalls();
+
+  bool over() const { return over_; }
+  std::optional<Error> failure() const;
+  v1::StatusReply::Job Describe() const;
+
+ private:
+  void HandleParts(int rank, const v1::Parts& parts, wire::Payload& payload);
+  void HandleFill(const v1::Fill& fill, wire::Payload& payload);
+  void HandleRequest(int rank, const v1::Request& request, wire::Payload& payload);
+  void Deliver(Answers answers);
+  void Fail(const Error& cause);
+
+  // Locks mu_, and throws unless all ranks have joined and nothing has failed.
+  [[nodiscard]] std::unique_lock<std::mutex> LockRunning();
+
+  // These need mu_.
+  void Welcome();
+  void Goodbye(int rank);
+  void RefuseIfAbandoned(const std::optional<Wait>& wait) const;
+  std::vector<Wait> Waits() const;
+  void FailLocked(const Error& cause);
+  void End();
+
+  const std::uint64_t id_;
+  const Clock::time_point started_ = Clock::now();
+  const std::shared_ptr<Roster> roster_;
+  std::atomic<bool> over_ = false;
+
+  mutable std::mutex mu_;  // Not held while gradients are copied or applied.
+  KeySet keys_;
+  Gathering gathering_;
+  Waves waves_;
+  std::optional<Error> failure_;
+  std::string announced_;
+};
+
+}  // namespace gradkv::server

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string>
+
+#include "gradkv/v1/store.pb.h"
+#include "proto/payload.h"
+
+namespace gradkv::server {
+
+// One worker's stream, as an attempt sees it. Thread-safe. No call blocks, or calls back.
+class Peer {
+ public:
+  virtual ~Peer() = default;
+
+  virtual std::string address() const = 0;
+  virtual void Send(const v1::ServerMessage& message, std::span<const wire::Piece> payload) = 0;
+
+  // Nothing more is read or sent. Only the first call counts.
+  virtual void End(const std::optional<Error>& failure) = 0;
+};
+
+}  // namespace gradkv::server

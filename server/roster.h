@@ -1,0 +1,77 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "server/peer.h"
+
+namespace gradkv::server {
+
+// Who takes part in an attempt, and on what terms. Its owner locks while ranks are still being
+// seated. After that only departures change it, and threads may share it.
+class Roster {
+ public:
+  // Throws for a Hello that makes no sense by itself.
+  static void Check(const v1::Hello& hello);
+
+  explicit Roster(const v1::Hello& first);
+
+  // Throws, and seats nobody, if the rank is taken or its terms differ from the first's.
+  void Seat(const v1::Hello& hello, const std::shared_ptr<Peer>& peer);
+  void Unseat(int rank);  // It has said goodbye.
+
+  const v1::Hello& terms() const { return terms_; }
+  int size() const { return static_cast<int>(seats_.size()); }
+  bool full() const { return !sources_.empty(); }
+  std::vector<int> Absent() const;  // Those that have yet to join.
+  bool left(int rank) const { return seats_[rank].left; }
+  std::optional<int> leaver() const;  // The first.
+  int remaining() const { return size() - departures_; }
+
+  // The ranks of each, in order.
+  const std::vector<std::vector<int>>& sources() const { return sources_; }
+  int source_of(int rank) const { return seats_[rank].source; }
+
+  // `store "0" of job "x"`, and `server host:port` as the workers know it.
+  const std::string& store() const { return store_; }
+  const std::string& server() const { return server_; }
+
+  void Send(int rank, const v1::ServerMessage& message, std::span<const wire::Piece> payload = {});
+  void SendToAll(const v1::ServerMessage& message, std::span<const wire::Piece> payload = {});
+  void EndAll(const Error& failure) const;
+
+  void CountReceived(std::size_t bytes) { received_bytes_ += bytes; }
+  void Describe(v1::StatusReply::Job& job) const;
+
+ private:
+  struct Place {
+    bool taken = false;
+    std::atomic<bool> left = false;
+    std::weak_ptr<Peer> peer;
+    std::string address;
+    std::string host;
+    int source = 0;
+  };
+
+  void CheckTerms(const v1::Hello& hello) const;
+  void FormSources();
+
+  const v1::Hello terms_;
+  const std::string store_;
+  const std::string server_;
+  std::vector<Place> seats_;
+  int seated_ = 0;
+  std::vector<std::vector<int>> sources_;
+  std::atomic<int> leaver_ = -1;
+  std::atomic<int> departures_ = 0;
+  std::atomic<std::uint64_t> received_bytes_ = 0;
+  std::atomic<std::uint64_t> sent_bytes_ = 0;
+};
+
+}  // namespace gradkv::server

@@ -1,0 +1,138 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <memory_resource>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/engine/shard.h"
+#include "server/roster.h"
+#include "server/wait.h"
+
+namespace gradkv::server {
+
+// A Result that is ready to go.
+struct Answer {
+  int rank;
+  v1::Result::Kind kind;
+  std::uint32_t key;
+  std::uint64_t chunk;
+  wire::Piece value = {};
+};
+
+using Answers = std::vector<Answer>;
+
+// A server's slice of a key, and its rounds. Each chunk is a shard with a lock of its own, so
+// threads work on one key side by side. Thread-safe.
+//
+// A chunk has a *slot* for each source, in which its gradient waits for the others', since sums go
+// in order whatever the order of arrival. So a push never allocates, and is never held back.
+//
+// In sync mode a value is sent from where it lies: it cannot change until its receiver has pushed
+// again. In async mode it can, so it is sent from a copy in the receiver's slot.
+class ServedKey : public std::enable_shared_from_this<ServedKey> {
+ public:
+  struct Layout {
+    std::uint32_t id;
+    std::string name;
+    DType dtype;
+    std::size_t elements;
+  };
+
+  // All that the constructor would take from its pool.
+  static std::size_t BytesNeeded(const Layout& layout, const Optimizer& rule, std::size_t sources);
+
+  ServedKey(Layout layout, const Optimizer& rule, std::shared_ptr<Pool> pool,
+            std::shared_ptr<const Roster> roster);
+
+  const Layout& layout() const { return layout_; }
+
+  void Fill(std::uint64_t index, wire::Payload& payload);
+
+  // Takes one part of a message, and its tensor from the payload.
+  void Take(int rank, const v1::Part& part, std::span<const Optimizer> optimizers,
+            wire::Payload& payload, Answers& answers);
+
+  // Answers what was held back only for a rank that has since left.
+  void Release(Answers& answers);
+
+  // As Shard's, with an entry for each chunk.
+  using State = std::vector<Shard::State>;
+  State Reserve(const Optimizer& rule);
+  void Reset(const Optimizer& rule, State reserved);
+  void Extend(State reserved);
+
+  std::optional<Wait> Waiting();
+  std::uint64_t rounds() const { return rounds_; }
+  std::uint64_t max_staleness() const { return max_staleness_; }
+
+ private:
+  // A source's latest push of a chunk.
+  struct Post {
+    Optimizer optimizer;
+    std::uint64_t round = 0;
+    std::uint64_t version_seen = 0;
+    int rank = 0;
+    v1::Part::Kind kind = v1::Part::KIND_PUSH_NOTHING;
+    bool wants_value = false;
+    bool open = false;  // Not yet answered.
+  };
+
+  struct Chunk {
+    std::mutex mu;
+    std::optional<Shard> shard;
+    Optimizer rule;
+    std::uint64_t index = 0;
+    std::size_t size = 0;
+    std::span<Post> posts;  // By source.
+    std::byte* slots = nullptr;
+    bool filled = false;
+    std::uint64_t version = 0;  // Rounds closed, or in async mode pushes applied.
+    std::size_t open_posts = 0;
+
+    std::optional<int> keeper;  // The rank whose weights this round starts from.
+    std::uint64_t weights_hash = 0;
+    bool awaits_weights = false;
+  };
+
+  static std::size_t RecordBytes(std::size_t chunks, std::size_t sources);
+
+  Chunk& Find(std::uint64_t index);
+  std::size_t ValueBytes(const Chunk& chunk) const;
+  std::byte* Slot(const Chunk& chunk, std::size_t source) const;
+  void SendValue(Chunk& chunk, int rank, Answers& answers);
+  void Accept(Chunk& chunk, int rank, const v1::Part& part, const Optimizer& optimizer,
+              wire::Payload& payload);
+  void Answer(Chunk& chunk, Post& post, bool skipped, Answers& answers);
+
+  void Apply(Chunk& chunk, const Optimizer& optimizer, std::size_t first, std::size_t count);
+  void Widen(const Chunk& chunk, std::size_t source) const;
+  void CloseRound(Chunk& chunk, Answers& answers);
+  void ApplyAlone(Chunk& chunk, std::size_t source);
+  void ReleaseHeld(Chunk& chunk, Answers& answers);
+
+  const Layout layout_;
+  const std::shared_ptr<Pool> pool_;
+  const std::shared_ptr<const Roster> roster_;
+  const bool async_;
+
+  // The records come from the pool too, so that the limit bounds a job of many tiny keys.
+  Buffer records_;
+  Buffer slots_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::vector<Post> posts_;
+  std::pmr::vector<Chunk> chunks_;
+
+  std::atomic<std::size_t> open_posts_ = 0;
+  std::atomic<Clock::time_point> last_push_;
+  std::atomic<std::uint64_t> rounds_ = 0;
+  std::atomic<std::uint64_t> max_staleness_ = 0;
+};
+
+}  // namespace gradkv::server

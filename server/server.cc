@@ -1,0 +1,221 @@
+#include "server/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+#include <netdb.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <system_error>
+
+#include "common/core/log.h"
+#include "common/core/thread.h"
+#include "gradkv/v1/store.grpc.pb.h"
+#include "proto/completion.h"
+#include "server/connection.h"
+
+namespace gradkv::server {
+namespace {
+
+constexpr std::chrono::milliseconds kTick{100};
+constexpr std::chrono::seconds kStopWait{5};
+
+// gRPC does not say why it cannot listen, and is content with any one of a name's addresses.
+void CheckAddress(const wire::Address& address) {
+  const auto refuse = [&address](ErrorCode code, std::string_view cause, std::string_view fix) {
+    throw MakeError(code, "cannot listen on {}: {}. {}", address.text(), cause, fix);
+  };
+  addrinfo hints = {};
+  hints.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  const std::string port = std::to_string(address.port);
+  if (const int code = getaddrinfo(address.host.c_str(), port.c_str(), &hints, &found)) {
+    refuse(ErrorCode::kInvalidArgument, gai_strerror(code), "Use one of this host's addresses.");
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  std::vector<int> errors;
+  for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
+    const int probe = socket(each->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+    const int on = 1;
+    setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
+    errors.push_back(bind(probe, each->ai_addr, each->ai_addrlen) == 0 ? 0 : errno);
+    close(probe);
+  }
+  if (std::ranges::count(errors, EADDRINUSE) > 0) {
+    refuse(ErrorCode::kAlreadyExists, "the port is in use",
+           "Stop the program that has it, or choose another; port 0 picks a free one.");
+  }
+  if (std::ranges::count(errors, 0) == 0) {
+    refuse(ErrorCode::kInvalidArgument, std::generic_category().message(errors.front()),
+           "Use one of this host's addresses, and a port above 1023.");
+  }
+}
+
+std::shared_ptr<grpc::ServerCredentials> Credentials(const std::optional<Tls>& tls) {
+  if (!tls) return grpc::InsecureServerCredentials();
+  grpc::SslServerCredentialsOptions options(
+      tls->client_ca.empty() ? GRPC_SSL_DONT_REQUEST_CLIENT_CERTIFICATE
+                             : GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
+  options.pem_root_certs = tls->client_ca;
+  options.pem_key_cert_pairs.push_back({tls->key, tls->certificate});
+  return grpc::SslServerCredentials(options);
+}
+
+// Takes as long wherever they differ, so that its timing gives nothing away.
+bool SameSecret(std::string_view given, std::string_view secret) {
+  std::size_t difference = given.size() ^ secret.size();
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    difference |= static_cast<unsigned char>(given[i] ^ secret[i % secret.size()]);
+  }
+  return difference == 0;
+}
+
+class Service final : public v1::Store::WithRawMethod_Exchange<v1::Store::Service> {
+ public:
+  Service(Jobs& jobs, std::optional<std::string> token) : jobs_(jobs), token_(std::move(token)) {}
+
+  grpc::Status Admit(const grpc::ServerContext& context) const {
+    if (!token_) return grpc::Status::OK;
+    const auto header = context.client_metadata().find("authorization");
+    const bool given = header != context.client_metadata().end();
+    if (given && SameSecret({header->second.data(), header->second.size()}, "Bearer " + *token_)) {
+      return grpc::Status::OK;
+    }
+    Log().warn("turned {} away: {} token", context.peer(), given ? "wrong" : "no");
+    return {grpc::UNAUTHENTICATED, given ? "the token is wrong" : "it needs a token"};
+  }
+
+  grpc::Status Status(grpc::ServerContext* context, const v1::StatusRequest* /*request*/,
+                      v1::StatusReply* reply) override {
+    grpc::Status verdict = Admit(*context);
+    if (verdict.ok()) *reply = jobs_.Status();
+    return verdict;
+  }
+
+ private:
+  Jobs& jobs_;
+  const std::optional<std::string> token_;
+};
+
+}  // namespace
+
+class Server::Impl {
+ public:
+  explicit Impl(const ServerOptions& options)
+      : address_(options.listen),
+        jobs_(options.memory_limit, options.max_jobs),
+        service_(jobs_, options.token) {
+    CheckAddress(address_);
+    Listen(options);
+    try {
+      for (int i = 0; i < options.threads; ++i) {
+        threads_.push_back(StartThread([this] { wire::Serve(*queue_); }));
+      }
+      ticker_ = StartThread([this](const std::stop_token& stop) { Tick(stop); });
+    } catch (const Error&) {
+      Stop();
+      throw;
+    }
+    AcceptNext();
+  }
+
+  ~Impl() { Stop(); }
+
+  const wire::Address& address() const { return address_; }
+  Jobs& jobs() { return jobs_; }
+
+ private:
+  void Listen(const ServerOptions& options) {
+    wire::QuietenGrpc();
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    grpc::ServerBuilder builder;
+    for (const auto& [name, value] : wire::TransportSettings(options.keepalive)) {
+      builder.AddChannelArgument(name, value);
+    }
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two servers share one port.
+    builder.AddListeningPort(address_.text(), Credentials(options.tls), &address_.port);
+    builder.RegisterService(&service_);
+    queue_ = builder.AddCompletionQueue();
+    server_ = builder.BuildAndStart();
+    if (server_) {
+      return server_->GetHealthCheckService()->SetServingStatus(v1::Store::service_full_name(),
+                                                                true);
+    }
+    queue_->Shutdown();
+    wire::Serve(*queue_);
+    throw MakeError(ErrorCode::kInvalidArgument, "cannot listen on {}{}", options.listen.text(),
+                    options.tls ? " with TLS. Give --tls-cert a PEM certificate, --tls-key its "
+                                  "unencrypted PEM key, and --tls-client-ca PEM certificates."
+                                : ". GRPC_VERBOSITY=debug shows why.");
+  }
+
+  void AcceptNext() {
+    const auto connection = std::make_shared<Connection>(jobs_);
+    service_.RequestExchange(&connection->context(), &connection->stream(), queue_.get(),
+                             queue_.get(), wire::Then([this, connection](bool ok) {
+                               if (ok) OnAccept(connection);
+                             }));
+  }
+
+  void OnAccept(const std::shared_ptr<Connection>& connection) {
+    AcceptNext();
+    {
+      const std::scoped_lock lock(mu_);
+      connections_.push_back(connection);
+    }
+    connection->Start(service_.Admit(connection->context()));
+  }
+
+  std::vector<std::shared_ptr<Connection>> Connections() {
+    const std::scoped_lock lock(mu_);
+    std::erase_if(connections_, [](const auto& connection) { return connection.expired(); });
+    std::vector<std::shared_ptr<Connection>> open;
+    for (const auto& held : connections_) {
+      if (auto connection = held.lock()) open.push_back(std::move(connection));
+    }
+    return open;
+  }
+
+  void Tick(const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      std::this_thread::sleep_for(kTick);
+      jobs_.Tick();
+      for (const auto& connection : Connections()) connection->CancelIfOverdue();
+    }
+  }
+
+  // The queue may be shut down only once no stream can begin another operation.
+  void Stop() {
+    server_->GetHealthCheckService()->Shutdown();
+    jobs_.Stop();
+    ticker_ = {};
+    server_->Shutdown(std::chrono::system_clock::now() + kStopWait);
+    queue_->Shutdown();
+    wire::Serve(*queue_);
+    threads_.clear();
+  }
+
+  wire::Address address_;
+  Jobs jobs_;
+  Service service_;
+  std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::unique_ptr<grpc::Server> server_;
+  std::mutex mu_;
+  std::vector<std::weak_ptr<Connection>> connections_;
+  std::vector<std::jthread> threads_;
+  std::jthread ticker_;
+};
+
+Server::Server(const ServerOptions& options) : impl_(std::make_unique<Impl>(options)) {}
+
+Server::~Server() = default;
+
+wire::Address Server::address() const { return impl_->address(); }
+
+v1::StatusReply Server::Status() const { return impl_->jobs().Status(); }
+
+}  // namespace gradkv::server
