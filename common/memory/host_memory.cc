@@ -43,11 +43,15 @@ std::size_t RoomIn(const fs::path& group, const CgroupFiles& files) {
   return *limit - std::min(*limit, used - std::min(used, cache));
 }
 
-}  // namespace
+std::size_t LimitOf(const fs::path& group, const CgroupFiles& files) {
+  return ReadNumber(group / files.limit).value_or(kUnknown);
+}
 
-std::size_t AvailableHostBytes(const fs::path& root) {
-  const std::optional<std::size_t> kib = ReadNumber(root / "proc/meminfo", "MemAvailable:");
-  std::size_t room = kib ? *kib * 1024 : kUnknown;
+// The least of the host's figure for `label`, and of `measure` on each enclosing cgroup.
+std::size_t Least(const fs::path& root, std::string_view label,
+                  std::size_t (*measure)(const fs::path&, const CgroupFiles&)) {
+  const std::optional<std::size_t> kib = ReadNumber(root / "proc/meminfo", label);
+  std::size_t least = kib ? *kib * 1024 : kUnknown;
   std::ifstream groups(root / "proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {
     const bool v2 = line.starts_with("0::");
@@ -57,10 +61,18 @@ std::size_t AvailableHostBytes(const fs::path& root) {
     fs::path group = root / files.mount;
     for (const fs::path& part : fs::path(line.substr(slash))) {
       if (part != "/") group /= part;
-      room = std::min(room, RoomIn(group, files));
+      least = std::min(least, measure(group, files));
     }
   }
-  return room;
+  return least;
 }
+
+}  // namespace
+
+std::size_t AvailableHostBytes(const fs::path& root) {
+  return Least(root, "MemAvailable:", RoomIn);
+}
+
+std::size_t TotalHostBytes(const fs::path& root) { return Least(root, "MemTotal:", LimitOf); }
 
 }  // namespace gradkv

@@ -10,4 +10,7 @@ namespace gradkv {
 // `root` is where /proc and /sys are found.
 std::size_t AvailableHostBytes(const std::filesystem::path& root = "/");
 
+// The same, but whatever is in use: the least of the host's RAM and the limit of each cgroup.
+std::size_t TotalHostBytes(const std::filesystem::path& root = "/");
+
 }  // namespace gradkv

@@ -88,5 +88,18 @@ TEST_F(HostMemory, ReadsTheMemoryControllerOfVersionOneAndNoOther) {
   EXPECT_EQ(AvailableHostBytes(root), 2300U);
 }
 
+TEST_F(HostMemory, TotalIsTheLeastOfRamAndEveryLimitWhateverIsInUse) {
+  EXPECT_EQ(TotalHostBytes(root / "absent"), std::numeric_limits<std::size_t>::max());
+  Write("proc/self/cgroup", "0::/job/step\n");
+  Group("job/", "9000000", "8000000");
+  Group("job/step/", "max", "100");
+  EXPECT_EQ(TotalHostBytes(root), 4'096'000U);
+  Group("job/", "5000", "4000");
+  EXPECT_EQ(TotalHostBytes(root), 5000U);
+  Write("proc/self/cgroup", "4:memory:/job\n");
+  Write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "7000\n");
+  EXPECT_EQ(TotalHostBytes(root), 7000U);
+}
+
 }  // namespace
 }  // namespace gradkv
