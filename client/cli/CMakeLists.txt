@@ -1,0 +1,25 @@
+find_package(CLI11 2.1 CONFIG)
+find_package(nlohmann_json 3.11 CONFIG)
+if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
+  message(FATAL_ERROR
+    "gradkv needs CLI11 and nlohmann-json. On Debian or Ubuntu, run deploy/install-deps.sh.")
+endif()
+
+add_executable(gradkv_cli main.cc table.cc)
+set_target_properties(gradkv_cli PROPERTIES OUTPUT_NAME gradkv)
+target_compile_definitions(gradkv_cli PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
+target_link_libraries(gradkv_cli PRIVATE
+  gradkv gradkv_common CLI11::CLI11 nlohmann_json::nlohmann_json gradkv_warnings)
+
+if(GRADKV_WITH_GRPC)
+  target_sources(gradkv_cli PRIVATE status.cc survey.cc survey_json.cc survey_text.cc)
+  target_link_libraries(gradkv_cli PRIVATE gradkv_wire)
+else()
+  target_sources(gradkv_cli PRIVATE no_status.cc)
+endif()
+
+if(SKBUILD)
+  install(TARGETS gradkv_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
+else()
+  install(TARGETS gradkv_cli DESTINATION bin)
+endif()
