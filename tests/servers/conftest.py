@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import socket
+import subprocess
 
 import pytest
 
@@ -34,3 +36,30 @@ def start_server():
     """Starts a `fleet.Server`, which is killed when the test ends."""
     with contextlib.ExitStack() as servers:
         yield lambda *flags, **options: servers.enter_context(Server(*flags, **options))
+
+
+@pytest.fixture(scope="module")
+def shared_server(_no_outside_job):
+    """One server for the tests of a file that leave nothing on it but failures."""
+    with Server("--memory-limit", "256MiB") as server:
+        yield server
+
+
+@pytest.fixture
+def private_network():
+    """A prefix that runs a command in a network namespace with nothing but its own loopback."""
+    script = "ip link set lo up && echo ready && exec cat"
+    command = ["unshare", "--map-root-user", "--net", "sh", "-c", script]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, **pipes) as holder:
+        if (line := holder.stdout.readline().strip()) != "ready":
+            pytest.skip(f"namespaces are not permitted here: {line}")
+        yield ("nsenter", f"--target={holder.pid}", "--user", "--net", "--preserve-credentials")
+
+
+@pytest.fixture
+def dead_address():
+    """A loopback address that stays this test's own, and refuses connections."""
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{reserved.getsockname()[1]}"

@@ -1,5 +1,6 @@
 """Starts gradkv-server as a real process, and makes sure that none outlives its test."""
 
+import contextlib
 import json
 import os
 import select
@@ -7,7 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import gradkv
 
 SERVER = str(Path(sys.executable).with_name("gradkv-server"))
 GRADKV = str(Path(sys.executable).with_name("gradkv"))
@@ -106,3 +111,30 @@ class Server:
 
     def __exit__(self, *_):
         self.kill()
+
+
+def refusal(*command, env=None):
+    """The message of a program that must exit with 2 and print nothing else."""
+    done = run(*DIE_WITH_PARENT, *command, env=env)
+    assert (done.returncode, done.stdout) == (2, ""), done
+    return done.stderr
+
+
+def on_each(items, call):
+    """Calls `call` on all of `items` at once, as collective calls need. Returns the results."""
+    with ThreadPoolExecutor(len(items)) as threads:
+        return list(threads.map(call, items))
+
+
+@contextlib.contextmanager
+def job_on(*servers, workers=1, **options):
+    """The stores of a new job, by rank, all in this process."""
+    options = {"job": uuid.uuid4().hex, "name": "main", "timeout": PATIENCE_S, **options}
+    options |= {"servers": [server.address for server in servers], "world_size": workers}
+    stores = on_each(
+        range(workers), lambda rank: gradkv.create("distributed", rank=rank, **options)
+    )
+    try:
+        yield stores
+    finally:
+        on_each(stores, lambda store: store.close())
