@@ -176,8 +176,7 @@ std::optional<Tls> FindTls(const Typed& typed) {
 std::optional<wire::Address> FindMetrics(const Typed& typed) {
   if (typed.metrics.empty()) return std::nullopt;
   const bool bare = typed.metrics.find_first_not_of("0123456789") == std::string::npos;
-  const auto address =
-      wire::Address::Parse((bare ? "127.0.0.1:" : "") + typed.metrics, "--metrics");
+  auto address = wire::Address::Parse((bare ? "127.0.0.1:" : "") + typed.metrics, "--metrics");
   if (!address.loopback()) {
     Log().warn("anyone who can reach {} can read the metrics, with the names of jobs.",
                address.text());
