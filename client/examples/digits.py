@@ -1,6 +1,8 @@
 """Trains a fully connected net on scikit-learn's digits through gradkv, and a twin under DDP.
 
 torchrun --standalone --nproc-per-node 2 client/examples/digits.py
+
+With GRADKV_SERVERS=host:port,host:port and `--store distributed`, it trains through those servers.
 """
 
 import argparse
@@ -15,6 +17,7 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from tqdm import trange
 
@@ -35,7 +38,7 @@ def load_data() -> tuple[TensorDataset, TensorDataset]:
     return TensorDataset(train_x, train_y), TensorDataset(test_x, test_y)
 
 
-def train_epoch(
+def train_on(
     model: nn.Module, optimizer: torch.optim.Optimizer, batches: list[list[Tensor]]
 ) -> list[float]:
     """The ordinary loop, the same for gradkv and DDP. Returns each step's seconds."""
@@ -56,6 +59,12 @@ def accuracy(model: nn.Module, data: TensorDataset) -> float:
     return float((model(images).argmax(dim=1) == labels).float().mean())
 
 
+@torch.no_grad()
+def largest_difference(model: nn.Module, twin: nn.Module) -> Tensor:
+    ours, theirs = (parameters_to_vector(net.parameters()) for net in (model, twin))
+    return (ours - theirs).abs().max()
+
+
 def print_memory(store: gradkv.Store) -> None:
     for rank in range(store.num_workers):
         if rank == store.rank:
@@ -69,10 +78,26 @@ def print_memory(store: gradkv.Store) -> None:
         store.barrier()
 
 
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", default="auto", help="the backend (default: %(default)s)")
-    arguments = parser.parse_args()
+    parser.add_argument("--mode", choices=["sync", "async"], help="async needs servers")
+    parser.add_argument(
+        "--staleness", type=int, metavar="K", help="async, with no worker over K steps ahead"
+    )
+    parser.add_argument(
+        "--lockstep",
+        action="store_true",
+        help="start each of the twin's steps from gradkv's weights, so rounding cannot build up",
+    )
+    return parser.parse_args()
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    store = arguments.store
+    if arguments.mode or arguments.staleness is not None:
+        store = gradkv.create(store, mode=arguments.mode or "async", staleness=arguments.staleness)
 
     torch.manual_seed(0)
     model = nn.Sequential(
@@ -82,7 +107,7 @@ def main() -> None:
 
     # All that gradkv needs: no wrapper around the model, and no process group.
     optimizer = gradkv.torch.DistributedOptimizer(
-        torch.optim.RMSprop(model.parameters(), lr=LEARNING_RATE), model, store=arguments.store
+        torch.optim.RMSprop(model.parameters(), lr=LEARNING_RATE), model, store=store
     )
     rank, workers = optimizer.store.rank, optimizer.store.num_workers
 
@@ -96,20 +121,27 @@ def main() -> None:
     sampler: DistributedSampler[int] = DistributedSampler(train, num_replicas=workers, rank=rank)
     loader = DataLoader(train, batch_size=GLOBAL_BATCH // workers, sampler=sampler)
     seconds, ddp_seconds = [], []
+    difference = torch.zeros(())
     for epoch in (progress := trange(EPOCHS, unit="epoch", disable=rank != 0)):
         sampler.set_epoch(epoch)
         batches = list(loader)
-        seconds += train_epoch(model, optimizer, batches)
-        ddp_seconds += train_epoch(ddp, ddp_optimizer, batches)
+        for turn in [[batch] for batch in batches] if arguments.lockstep else [batches]:
+            seconds += train_on(model, optimizer, turn)
+            ddp_seconds += train_on(ddp, ddp_optimizer, turn)
+            difference = difference.maximum(largest_difference(model, twin))
+            if arguments.lockstep:
+                twin.load_state_dict(model.state_dict())
         progress.set_postfix_str(f"accuracy {accuracy(model, test):.1%}")
 
     if rank == 0:
-        print(f"{'':14}{'held-out accuracy':>18}{'median step':>14}")
+        print(f"{'':18}{'held-out accuracy':>18}{'median step':>14}")
         for name, net, times in [
             (f"gradkv {optimizer.store.type}", model, seconds),
             ("DDP gloo", twin, ddp_seconds),
         ]:
-            print(f"{name:14}{accuracy(net, test):18.1%}{statistics.median(times) * 1e3:11.2f} ms")
+            print(f"{name:18}{accuracy(net, test):18.1%}{statistics.median(times) * 1e3:11.2f} ms")
+        over = "in one step" if arguments.lockstep else "built up over the run"
+        print(f"largest difference from DDP's weights: {difference:.1e} ({over})")
     print_memory(optimizer.store)
     dist.destroy_process_group()
 
