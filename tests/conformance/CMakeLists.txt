@@ -10,10 +10,25 @@ add_executable(conformance_test
   factories.cc collectives_test.cc failures_test.cc gpus_test.cc memory_test.cc optimizers_test.cc
   refusals_test.cc registry_test.cc rounds_test.cc sums_test.cc)
 target_link_libraries(conformance_test PRIVATE conformance_harness test_bodies GTest::gmock_main)
+if(GRADKV_WITH_GRPC)
+  target_sources(conformance_test PRIVATE server_factories.cc server_process.cc)
+  set_property(SOURCE server_factories.cc PROPERTY
+    COMPILE_DEFINITIONS GRADKV_SERVER_PROGRAM="$<TARGET_FILE:gradkv-server>")
+  target_link_libraries(conformance_test PRIVATE gradkv_wire)
+  add_dependencies(conformance_test gradkv-server)
+else()
+  target_sources(conformance_test PRIVATE no_server_factories.cc)
+endif()
 
 # In parts, for ctest -j. The last takes whatever the others do not name.
-set(named *_cuda_*)
-foreach(part device_emu_1x* device_emu_8x* device_emu_2x* device_emu_3x*)
+set(named *_cuda_*:*/distributed_gpu_*)
+set(parts device_emu_1x* device_emu_8x* device_emu_2x* device_emu_3x*)
+if(GRADKV_WITH_GRPC)
+  list(APPEND parts
+    distributed_1x* distributed_2x* distributed_3x* distributed_two_hosts* distributed_one_host*)
+  add_stand_in_test(conformance_distributed_gpu conformance_test */distributed_gpu_*)
+endif()
+foreach(part ${parts})
   string(REPLACE "*" "" name ${part})
   add_test(NAME conformance_${name} COMMAND conformance_test --gtest_brief=1 --gtest_filter=*/${part})
   string(APPEND named :*/${part})

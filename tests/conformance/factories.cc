@@ -1,7 +1,9 @@
+#include <utility>
 #include <vector>
 
 #include "gpu_factories.h"
 #include "harness.h"
+#include "server_factories.h"
 
 namespace gradkv::conformance {
 namespace {
@@ -13,7 +15,7 @@ Store Local(const StoreOptions& options) { return Store::Create("local", options
 
 // A backend joins the suite with a line here.
 std::vector<Factory> Factories() {
-  return {
+  std::vector<Factory> factories = {
       {.name = "local_1", .create = Local},
       {.name = "local_1x3", .devices = 3, .create = Local},
       {.name = "local_2_processes", .workers = 2, .processes = true, .create = Local},
@@ -37,6 +39,8 @@ std::vector<Factory> Factories() {
       OnCuda("device", 2, 1),
       OnCuda("device", 2, 1, kShareOneGpu),
   };
+  for (Factory& factory : ServerFactories()) factories.push_back(std::move(factory));
+  return factories;
 }
 
 auto Those(bool (*wanted)(const Factory&)) {

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstring>
 #include <functional>
+#include <optional>
 #include <ostream>
 #include <string>
 #include <vector>
@@ -25,10 +26,14 @@ struct Factory {
   bool buckets = false;  // Rounds go through cached blocks of GPU memory.
   int cuda_gpus = 0;     // How many it needs. With any, the caller's tensors are on them.
 
-  // Makes one rank's store. The options arrive with rank, world_size and job filled in.
+  int servers = 0;         // With any, the shards are there and the ranks keep none.
+  int per_host = 1;        // Ranks in a row that send the servers one sum between them.
+  std::string lacks = {};  // Why its tests must be skipped here, if they must.
+
+  // Makes one rank's store. The options arrive with rank, world_size, job and servers filled in.
   std::function<Store(const StoreOptions&)> create;
 
-  // Where a rank keeps its shards, as Store::Memory spells it.
+  // Where a rank keeps its shards and its tensors from Empty, as Store::Memory spells it.
   std::function<std::vector<std::string>(int rank)> places = [](int) {
     return std::vector<std::string>{"host"};
   };
@@ -43,6 +48,14 @@ struct Factory {
 
   // Runs on each rank once its store and tensors have gone.
   std::function<void()> finish = [] {};
+
+  // Gives the servers' addresses, with a memory limit on the last if asked. Not for a rank to call.
+  std::function<std::vector<std::string>(std::optional<std::size_t> last_limit)> start_servers =
+      [](std::optional<std::size_t>) { return std::vector<std::string>(); };
+
+  // What each server holds for the job. Only for a rank to call.
+  std::function<std::vector<MemoryUsage>(const StoreOptions&)> server_memory =
+      [](const StoreOptions&) { return std::vector<MemoryUsage>(); };
 };
 
 inline void PrintTo(const Factory& factory, std::ostream* out) { *out << factory.name; }

@@ -78,13 +78,13 @@ Factory OnGpus(const std::string& type, const std::string& kind, int workers, in
       .name = type + "_" + kind + "_" + std::to_string(workers) + "x" + std::to_string(devices),
       .workers = workers,
       .devices = devices,
-      .rank_order = type == "local",
-      .buckets = type != "local" && workers * devices > 1,
+      .rank_order = type != "device",
+      .buckets = type == "device" && workers * devices > 1,
       .create = [=](StoreOptions options) {
         options.devices = names(options.rank.value_or(0));
         return Store::Create(type, options);
       }};
-  if (type != "local") factory.places = names;
+  if (type == "device") factory.places = names;
   return factory;
 }
 

@@ -272,7 +272,10 @@ void InAChild(const std::function<void()>& body) {
   });
 }
 
-void Conformance::SetUp() { NeedCudaGpus(GetParam().cuda_gpus); }
+void Conformance::SetUp() {
+  if (!GetParam().lacks.empty()) GTEST_SKIP() << GetParam().lacks;
+  NeedCudaGpus(GetParam().cuda_gpus);
+}
 
 void Conformance::OnEachWorker(const Body& body) { RunRanks(GetParam(), body); }
 
@@ -286,11 +289,13 @@ void RunRanks(const Factory& factory, const Body& body) {
 
 void RunRanks(const Factory& factory, const Configure& configure, const Body& body) {
   const std::string job = NewJob();
+  const std::vector<std::string> servers = factory.start_servers(std::nullopt);
   const std::shared_ptr<Meeting> meeting = NewMeeting(factory.workers);
   const auto run = [&](int rank) {
     SCOPED_TRACE(RankName(rank));
     try {
       StoreOptions options{.rank = rank, .world_size = factory.workers, .job = job, .timeout = 60s};
+      options.servers = servers;
       configure(options);
       meeting->Sync();  // A short timeout should not be spent on starting the ranks.
       Worker worker(factory, options, *meeting);

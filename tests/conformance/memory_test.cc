@@ -14,7 +14,7 @@ using Field = std::size_t MemoryUsage::*;
 
 constexpr std::int64_t kMillion = 1'000'000;
 
-// `field` in each of the places where this worker keeps shards.
+// `field` in each of this worker's places.
 Values Own(const Worker& w, Field field) {
   const std::vector<MemoryUsage> memory = w.kv.Memory();
   Values bytes;
@@ -26,8 +26,30 @@ Values Own(const Worker& w, Field field) {
   return bytes;
 }
 
+// Collective, so that no rank changes what another is still reading.
+std::vector<MemoryUsage> OnServers(Worker& w) {
+  w.Sync();
+  std::vector<MemoryUsage> memory = w.factory().server_memory(w.options());
+  w.Sync();
+  return memory;
+}
+
+// Collective. `field` in this worker's places, then on each server.
+Values OwnAndServed(Worker& w, Field field) {
+  Values bytes = Own(w, field);
+  for (const MemoryUsage& usage : OnServers(w)) bytes.push_back(static_cast<double>(usage.*field));
+  return bytes;
+}
+
+// Collective. Weights or state, in each place where the job keeps shards.
 Values Everyones(Worker& w, Field field) {
   Values bytes;
+  if (w.factory().servers > 0) {
+    for (const MemoryUsage& usage : w.kv.Memory()) EXPECT_EQ(usage.*field, 0U) << usage.place;
+    for (const MemoryUsage& usage : OnServers(w))
+      bytes.push_back(static_cast<double>(usage.*field));
+    return bytes;
+  }
   for (const Values& theirs : w.Gather(Own(w, field))) {
     bytes.insert(bytes.end(), theirs.begin(), theirs.end());
   }
@@ -54,7 +76,28 @@ void LimitTheLastRank(StoreOptions& options) {
   if (options.rank == options.world_size.value_or(1) - 1) options.memory_limit = 1 << 20;
 }
 
+// What the tests of a limit put in each place. It fits with one tensor of state, and not with
+// three.
+constexpr std::int64_t kFittingBytes = 300 << 10;
+
+// The same limit on the last owner of shards. A server also needs room for the gradients of each
+// source, which is a rank or a host.
+Configure LimitTheLastOwner(const Factory& factory) {
+  if (factory.servers == 0) return LimitTheLastRank;
+  const int sources = (factory.workers + factory.per_host - 1) / factory.per_host;
+  const std::vector<std::string> servers =
+      factory.start_servers((1 << 20) + (sources * kFittingBytes));
+  return [servers](StoreOptions& options) { options.servers = servers; };
+}
+
+// What an error must name when that limit is in the way.
+std::vector<std::string> TheLimit(const Worker& w) {
+  if (w.factory().servers == 0) return {"memory_limit"};
+  return {"--memory-limit", w.options().servers.back()};
+}
+
 std::int64_t Owners(const Worker& w) {
+  if (w.factory().servers > 0) return w.factory().servers;
   return w.factory().workers * std::ssize(w.factory().places(w.rank()));
 }
 
@@ -129,8 +172,11 @@ TEST_P(Conformance, TheReportAddsUp) {
     w.kv.SetOptimizer(Adam{});
     const Buffer buffer = w.Empty({kLarge});
     w.Round("w", 1, kLarge);
-    const std::vector<std::string> places = w.factory().places(w.rank());
-    for (const MemoryUsage& usage : w.kv.Memory()) {
+    const std::vector<std::string> places =
+        w.factory().servers > 0 ? w.options().servers : w.factory().places(w.rank());
+    std::vector<MemoryUsage> memory = w.kv.Memory();
+    for (const MemoryUsage& usage : OnServers(w)) memory.push_back(usage);
+    for (const MemoryUsage& usage : memory) {
       EXPECT_EQ(usage.total, usage.weights + usage.gradients + usage.optimizer_state +
                                  usage.staging + usage.cached);
       EXPECT_GE(usage.peak, usage.total);
@@ -179,11 +225,12 @@ TEST_P(Conformance, SteadyStepsAllocateNothing) {
         }
       };
       steps(3);
-      const Values total = Own(w, &MemoryUsage::total);
-      const Values peak = Own(w, &MemoryUsage::peak);
+      const Values total = OwnAndServed(w, &MemoryUsage::total);
+      const Values peak = OwnAndServed(w, &MemoryUsage::peak);
       steps(10);
-      EXPECT_TRUE(Same(Own(w, &MemoryUsage::total), total)) << "way " << static_cast<int>(way);
-      EXPECT_TRUE(Same(Own(w, &MemoryUsage::peak), peak)) << "way " << static_cast<int>(way);
+      SCOPED_TRACE("way " + std::to_string(static_cast<int>(way)));
+      EXPECT_TRUE(Same(OwnAndServed(w, &MemoryUsage::total), total));
+      EXPECT_TRUE(Same(OwnAndServed(w, &MemoryUsage::peak), peak));
     });
   }
 }
@@ -216,13 +263,13 @@ TEST_P(Conformance, TrimFreesWhatIsCachedAndNothingElse) {
 }
 
 TEST_P(Conformance, InitPastTheMemoryLimitIsRefusedOnEveryRank) {
-  OnEachWorker(LimitTheLastRank, [](Worker& w) {
+  OnEachWorker(LimitTheLastOwner(GetParam()), [](Worker& w) {
     w.Init("w", kLarge);
-    const Values before = Own(w, &MemoryUsage::weights);
-    ExpectError(kResourceExhausted, {"memory_limit"}, [&] {
+    const Values before = OwnAndServed(w, &MemoryUsage::weights);
+    ExpectError(kResourceExhausted, TheLimit(w), [&] {
       w.kv.Init({{"fits", w.New({kLarge})}, {"huge", w.New({LengthToFill(w, 2 << 20)})}});
     });
-    EXPECT_TRUE(Same(Own(w, &MemoryUsage::weights), before));
+    EXPECT_TRUE(Same(OwnAndServed(w, &MemoryUsage::weights), before));
     ExpectError(kNotFound, {}, [&] { w.kv.Pull("fits"); });
     w.Init("huge", kSmall);
     EXPECT_TRUE(Same(w.Round("huge", 1, kSmall), w.Total(1, kSmall)));
@@ -231,17 +278,17 @@ TEST_P(Conformance, InitPastTheMemoryLimitIsRefusedOnEveryRank) {
 }
 
 TEST_P(Conformance, ARulePastTheMemoryLimitIsRefusedAndTheOldStateKept) {
-  OnEachWorker(LimitTheLastRank, [](Worker& w) {
+  OnEachWorker(LimitTheLastOwner(GetParam()), [](Worker& w) {
     const SGD rule{.lr = 1, .momentum = 0.5};
     Model model(w.Init("w", kSmall));
-    w.Init("big", LengthToFill(w, 300 << 10));
+    w.Init("big", LengthToFill(w, kFittingBytes));
     w.kv.SetOptimizer(rule);
     w.Round("w", 1, kSmall);
     model.Step(rule, w.Total(1, kSmall));
-    const Values before = Own(w, &MemoryUsage::optimizer_state);
-    ExpectError(kResourceExhausted, {"memory_limit"},
+    const Values before = OwnAndServed(w, &MemoryUsage::optimizer_state);
+    ExpectError(kResourceExhausted, TheLimit(w),
                 [&] { w.kv.SetOptimizer(Adam{.amsgrad = true}, {.reset = true}); });
-    EXPECT_TRUE(Same(Own(w, &MemoryUsage::optimizer_state), before));
+    EXPECT_TRUE(Same(OwnAndServed(w, &MemoryUsage::optimizer_state), before));
     model.Step(rule, w.Total(2, kSmall));
     EXPECT_TRUE(Same(w.Round("w", 2, kSmall), model.weights));
   });
