@@ -4,4 +4,8 @@ add_executable(unit_test
   stream_pool_test.cc thread_pool_test.cc)
 target_link_libraries(unit_test PRIVATE
   conformance_model gradkv::gradkv gradkv_highway test_bodies GTest::gmock_main rapidcheck)
+if(GRADKV_WITH_GRPC)
+  target_sources(unit_test PRIVATE frame_test.cc)
+  target_link_libraries(unit_test PRIVATE gradkv_wire)
+endif()
 add_test(NAME unit COMMAND unit_test)
