@@ -24,6 +24,7 @@ from tqdm import trange
 import gradkv.torch
 
 EPOCHS = 20
+CALM_EPOCHS = 3
 GLOBAL_BATCH = 64
 LEARNING_RATE = 1e-3
 REQUIRED_ACCURACY = 0.95
@@ -123,6 +124,10 @@ def main() -> None:
     seconds, ddp_seconds = [], []
     difference = torch.zeros(())
     for epoch in (progress := trange(EPOCHS, unit="epoch", disable=rank != 0)):
+        # No two runs in async are alike, and at the full rate one may end on a bad step.
+        if optimizer.store.mode == "async" and epoch == EPOCHS - CALM_EPOCHS:
+            for group in optimizer.param_groups + ddp_optimizer.param_groups:
+                group["lr"] = LEARNING_RATE / 10
         sampler.set_epoch(epoch)
         batches = list(loader)
         for turn in [[batch] for batch in batches] if arguments.lockstep else [batches]:
