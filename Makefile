@@ -32,6 +32,13 @@ bench: build
 bench-network: build
 	$(BIN)/python tests/bench/network.py
 
+# Its tools have their own environment. `python` is still .venv's, which has gradkv and PyTorch.
+deploy-check: build
+	python3 -m venv build/deploy-tools
+	build/deploy-tools/bin/pip install --quiet -r deploy/check/requirements.txt
+	PATH="$(CURDIR)/$(BIN):$(CURDIR)/build/deploy-tools/bin:$$PATH" \
+	  build/deploy-tools/bin/pytest -q -rs deploy/check
+
 # The folder runs by itself, so it can be copied to a machine that has the GPU.
 gpu-check: build
 	rm -rf build/gpu-check
