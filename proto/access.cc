@@ -1,8 +1,6 @@
 #include "proto/access.h"
 
 #include <arpa/inet.h>
-#include <grpc/grpc.h>
-#include <grpc/support/log.h>
 
 #include <algorithm>
 #include <cctype>
@@ -10,7 +8,6 @@
 #include <fstream>
 
 #include "common/core/error.h"
-#include "common/core/log.h"
 #include "common/core/text.h"
 #include "proto/contract.h"
 
@@ -99,21 +96,6 @@ std::optional<std::string> FindToken(const std::string& file) {
   return std::nullopt;
 }
 
-std::vector<std::pair<std::string, int>> TransportSettings(
-    std::chrono::duration<double> keepalive) {
-  const int third_ms = static_cast<int>(keepalive.count() * 1000 / 3);
-  return {
-      {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, static_cast<int>(kMaxMessageBytes)},
-      {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, static_cast<int>(kMaxMessageBytes)},
-      {GRPC_ARG_KEEPALIVE_TIME_MS, third_ms},
-      {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * third_ms},
-      {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
-      // By default pings stop after two, or count as abuse, while a stream waits at a barrier.
-      {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
-      {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
-  };
-}
-
 std::chrono::duration<double> ParseKeepalive(std::string_view text, std::string_view what) {
   text = Trim(text);
   double seconds = 0;
@@ -123,12 +105,6 @@ std::chrono::duration<double> ParseKeepalive(std::string_view text, std::string_
                     what, Quote(text));
   }
   return std::chrono::duration<double>(seconds);
-}
-
-void QuietenGrpc() {
-  if (GetEnv("GRPC_VERBOSITY")) return;
-  gpr_set_log_function(
-      [](gpr_log_func_args* entry) { Log().debug("gRPC: {}", Printable(entry->message)); });
 }
 
 }  // namespace gradkv::wire

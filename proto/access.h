@@ -1,12 +1,10 @@
-// Addresses and secrets, as both ends take them from their users.
+// Addresses, secrets and keepalive, as both ends take them from their users.
 #pragma once
 
 #include <chrono>
 #include <optional>
 #include <string>
 #include <string_view>
-#include <utility>
-#include <vector>
 
 namespace gradkv::wire {
 
@@ -28,14 +26,7 @@ std::string ReadSecret(const std::string& path, std::string_view what);
 // names. Space around it, and an editor's byte order mark, do not count.
 std::optional<std::string> FindToken(const std::string& file = {});
 
-// The channel arguments that both ends set. A peer that is silent for `keepalive` is given up.
-std::vector<std::pair<std::string, int>> TransportSettings(std::chrono::duration<double> keepalive);
-
 // Throws kInvalidArgument unless `text` is 1 to 1,000,000 seconds.
 std::chrono::duration<double> ParseKeepalive(std::string_view text, std::string_view what);
-
-// gRPC's own log repeats our errors in other words. It is kept only if GRPC_VERBOSITY asks for it,
-// and otherwise goes to ours at the debug level.
-void QuietenGrpc();
 
 }  // namespace gradkv::wire

@@ -11,6 +11,9 @@ enum WireType : std::uint8_t { kVarint = 0, kFixed64 = 1, kSized = 2, kFixed32 =
 
 constexpr std::uint64_t kPayloadTag = (15 << 3) | kSized;
 
+// A slice of its own costs more than copying a smaller piece does.
+constexpr std::size_t kBorrowFromBytes = 4096;
+
 void PutVarint(std::string& out, std::uint64_t value) {
   for (; value >= 0x80; value >>= 7) out += static_cast<char>(value | 0x80);
   out += static_cast<char>(value);
@@ -56,7 +59,11 @@ void CopyField(std::uint64_t tag, Payload& in, std::string& out) {
 
 grpc::ByteBuffer Frame(const google::protobuf::MessageLite& message,
                        std::span<const Piece> payload) {
-  std::string copied = message.SerializeAsString();
+  return Frame(message.SerializeAsString(), payload);
+}
+
+grpc::ByteBuffer Frame(std::string serialized, std::span<const Piece> payload) {
+  std::string copied = std::move(serialized);
   std::size_t size = 0;
   for (const Piece& piece : payload) size += piece.bytes.size();
   if (size > 0) {
@@ -76,7 +83,8 @@ grpc::ByteBuffer Frame(const google::protobuf::MessageLite& message,
   return {slices.data(), slices.size()};
 }
 
-Payload Unframe(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message) {
+Payload Unframe(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message,
+                std::size_t max_header_bytes) {
   auto slices = std::make_shared<std::vector<grpc::Slice>>();
   if (!buffer.Dump(slices.get()).ok()) throw Malformed("it cannot be read");
   std::vector<Bytes> runs;
@@ -96,6 +104,8 @@ Payload Unframe(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& m
     runs.clear();  // In protobuf the last of a repeated field counts.
     in.Read(TakeVarint(in), [&runs](std::size_t /*offset*/, Bytes run) { runs.push_back(run); });
   }
+  if (others.size() > max_header_bytes)
+    throw Malformed("it has over {} bytes outside its payload", max_header_bytes);
   if (!message.ParseFromString(others)) throw Malformed("it is not a {}", message.GetTypeName());
   return {std::move(runs), std::move(slices)};
 }

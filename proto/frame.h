@@ -6,6 +6,7 @@
 
 #include <span>
 
+#include "proto/contract.h"
 #include "proto/payload.h"
 
 namespace grpc {
@@ -14,13 +15,12 @@ class ByteBuffer;
 
 namespace gradkv::wire {
 
-// A smaller piece is copied, which costs less than a slice of its own.
-inline constexpr std::size_t kBorrowFromBytes = 4096;
-
 grpc::ByteBuffer Frame(const google::protobuf::MessageLite& message,
                        std::span<const Piece> payload = {});
+grpc::ByteBuffer Frame(std::string serialized, std::span<const Piece> payload);
 
 // Throws kInvalidArgument for what is not such a message.
-Payload Unframe(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
+Payload Unframe(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message,
+                std::size_t max_header_bytes = kMaxMessageBytes);
 
 }  // namespace gradkv::wire

@@ -9,7 +9,8 @@ add_library(gradkv_server STATIC
   key_set.cc
   roster.cc
   served_key.cc
-  server.cc)
+  server.cc
+  sockets.cc)
 target_compile_definitions(gradkv_server PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradkv_server
   PUBLIC gradkv_wire PRIVATE gradkv_service ${GRPC_REFLECTION} gradkv_warnings)

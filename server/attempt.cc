@@ -19,6 +19,7 @@ using wire::Malformed;
 // Ranks in step are not worth a message.
 constexpr std::chrono::milliseconds kStalledAfter{200};
 constexpr std::size_t kMostStalls = 64;
+constexpr std::size_t kMostStallWork = std::size_t{1} << 20;  // Keys times ranks.
 constexpr std::size_t kMostWaitsInStatus = 16;
 
 double SecondsSince(Clock::time_point then) {
@@ -69,6 +70,7 @@ std::unique_lock<std::mutex> Attempt::LockRunning() {
 void Attempt::Handle(int rank, const WorkerMessage& message, wire::Payload& payload) try {
   roster_->CountReceived(payload.left());
   if (message.has_failure()) return Fail(wire::Decode(message.failure()));
+  roster_->CheckReading(rank, keys_.num_chunks());
   if (message.has_parts()) {
     HandleParts(rank, message.parts(), payload);
   } else if (message.has_request()) {
@@ -102,8 +104,9 @@ void Attempt::HandleParts(int rank, const v1::Parts& parts, wire::Payload& paylo
   Answers answers;
   for (int i = 0; i < parts.parts_size(); ++i) {
     keys[i]->Take(rank, parts.parts(i), optimizers, payload, answers);
-    if (roster_->leaver() && !terms().async()) RefuseIfAbandoned(keys[i]->Waiting());
+    if (roster_->leaver() && !roster_->async()) RefuseIfAbandoned(keys[i]->Waiting());
   }
+  payload.ExpectEnd();
   Deliver(std::move(answers));
 }
 
@@ -173,7 +176,7 @@ void Attempt::Goodbye(int rank) {
   RefuseIfAbandoned(gathering_.Waiting());
   Answers answers;
   for (const auto& [id, key] : keys_.all()) {
-    terms().async() ? key->Release(answers) : RefuseIfAbandoned(key->Waiting());
+    roster_->async() ? key->Release(answers) : RefuseIfAbandoned(key->Waiting());
   }
   Deliver(std::move(answers));
   waves_.Forget(rank);
@@ -239,23 +242,33 @@ std::optional<Error> Attempt::failure() const {
   return failure_;
 }
 
-std::vector<Wait> Attempt::Waits() const {
+std::vector<Wait> Attempt::Waits(std::size_t most, Clock::time_point begun_by) const {
   if (!roster_->full()) return {{"join", 0, roster_->Absent(), started_}};
-  std::vector<Wait> waits;
-  if (std::optional<Wait> wait = gathering_.Waiting()) waits.push_back(std::move(*wait));
+  std::vector<std::pair<Clock::time_point, ServedKey*>> open;
   for (const auto& [id, key] : keys_.all()) {
-    if (std::optional<Wait> wait = key->Waiting()) waits.push_back(std::move(*wait));
+    const std::optional<Clock::time_point> since = key->waiting_since();
+    if (since && *since <= begun_by) open.emplace_back(*since, key.get());
   }
+  std::ranges::stable_sort(open, {}, [](const auto& entry) { return entry.first; });
+  std::vector<Wait> waits;
+  if (std::optional<Wait> wait = gathering_.Waiting(); wait && wait->since <= begun_by) {
+    waits.push_back(std::move(*wait));
+  }
+  for (std::size_t i = 0; i < open.size() && waits.size() < most; ++i) {
+    if (std::optional<Wait> wait = open[i].second->Waiting()) waits.push_back(std::move(*wait));
+  }
+  std::ranges::stable_sort(waits, {}, &Wait::since);
   return waits;
 }
 
-void Attempt::AnnounceStalls() {
+void Attempt::AnnounceStalls() try {
   const std::scoped_lock lock(mu_);
+  const Clock::time_point start = Clock::now();
+  if (start < next_announcement_) return;
   v1::ServerMessage message;
   v1::Stalls& stalls = *message.mutable_stalls();
   std::map<std::vector<int>, v1::Stalls::Stall*> by_missing;
-  for (const Wait& wait : Waits()) {
-    if (roster_->full() && Clock::now() - wait.since < kStalledAfter) continue;
+  for (const Wait& wait : Waits(kMostStallWork / roster_->size(), start - kStalledAfter)) {
     if (by_missing.size() == kMostStalls && !by_missing.contains(wait.missing)) continue;
     v1::Stalls::Stall*& stall = by_missing[wait.missing];
     if (stall == nullptr) {
@@ -269,10 +282,15 @@ void Attempt::AnnounceStalls() {
       stall->set_gather(wait.number);
     }
   }
+  next_announcement_ = start + (50 * (Clock::now() - start));  // So it takes 2% of a core at most.
   if (std::string now = stalls.SerializeAsString(); now != announced_) {
     announced_ = std::move(now);
     roster_->SendToAll(message);
+    for (int rank = 0; rank < roster_->size(); ++rank)
+      roster_->CheckReading(rank, keys_.num_chunks());
   }
+} catch (const Error& error) {
+  Fail(error);
 }
 
 v1::StatusReply::Job Attempt::Describe() const {
@@ -286,10 +304,7 @@ v1::StatusReply::Job Attempt::Describe() const {
     job.set_rounds(std::max(job.rounds(), key->rounds()));
     job.set_max_staleness(std::max(job.max_staleness(), key->max_staleness()));
   }
-  std::vector<Wait> waits = Waits();
-  std::ranges::stable_sort(waits, {}, &Wait::since);
-  waits.resize(std::min(waits.size(), kMostWaitsInStatus));
-  for (const Wait& wait : waits) {
+  for (const Wait& wait : Waits(kMostWaitsInStatus, Clock::now())) {
     v1::StatusReply::Wait& shown = *job.add_waits();
     shown.set_what(wait.what);
     shown.mutable_missing()->Assign(wait.missing.begin(), wait.missing.end());

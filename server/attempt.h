@@ -55,7 +55,7 @@ class Attempt {
   void Welcome();
   void Goodbye(int rank);
   void RefuseIfAbandoned(const std::optional<Wait>& wait) const;
-  std::vector<Wait> Waits() const;
+  std::vector<Wait> Waits(std::size_t most, Clock::time_point begun_by) const;  // Oldest first.
   void FailLocked(const Error& cause);
   void End();
 
@@ -70,6 +70,7 @@ class Attempt {
   Waves waves_;
   std::optional<Error> failure_;
   std::string announced_;
+  Clock::time_point next_announcement_;
 };
 
 }  // namespace gradkv::server

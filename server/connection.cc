@@ -6,26 +6,13 @@
 #include "proto/completion.h"
 #include "proto/contract.h"
 #include "proto/frame.h"
+#include "server/sockets.h"
 
 namespace gradkv::server {
 namespace {
 
-// What may wait for a worker that does not read, not counting large values, which are only lent.
-// An honest worker has one result open for each chunk, and one gather.
-constexpr std::size_t kMaxOutboxCost = std::size_t{512} << 20;
-constexpr std::size_t kCostOfAMessage = 512;
-constexpr std::size_t kCostOfAPiece = 128;
-
-constexpr std::chrono::seconds kEndWait{5};
-
-std::size_t CostOf(const v1::ServerMessage& message, std::span<const wire::Piece> payload) {
-  std::size_t cost = kCostOfAMessage + message.ByteSizeLong();
-  for (const wire::Piece& piece : payload) {
-    const bool lent = message.has_results() && piece.bytes.size() >= wire::kBorrowFromBytes;
-    cost += kCostOfAPiece + (lent ? 0 : piece.bytes.size());
-  }
-  return cost;
-}
+constexpr std::chrono::seconds kCancelAfter{3};
+constexpr std::chrono::seconds kCutAfter{4};
 
 grpc::Status ToStatus(const Error& error, std::string_view details) {
   return {static_cast<grpc::StatusCode>(error.code()),
@@ -48,9 +35,10 @@ void Connection::Start(const grpc::Status& verdict) {
 std::string Connection::address() const {
   std::string peer = context_.peer();
   peer.erase(0, peer.find(':') + 1);
-  if (peer.starts_with("%5B")) peer.replace(0, 3, "[");
-  if (const std::size_t end = peer.rfind("%5D"); end != std::string::npos)
-    peer.replace(end, 3, "]");
+  const std::size_t end = peer.rfind("%5D");
+  if (peer.starts_with("%5B") && end != std::string::npos) {
+    return fmt::format("[{}]{}", peer.substr(3, end - 3), peer.substr(end + 3));
+  }
   return peer;
 }
 
@@ -65,7 +53,7 @@ void Connection::OnRead(bool ok) {
   }
   try {
     v1::WorkerMessage message;
-    wire::Payload payload = wire::Unframe(incoming_, message);
+    wire::Payload payload = wire::Unframe(incoming_, message, wire::kMaxWorkerHeaderBytes);
     incoming_.Clear();
     attempt_ ? attempt_->Handle(rank_, message, payload) : Join(message);
   } catch (const std::exception& problem) {
@@ -81,6 +69,7 @@ void Connection::Join(const v1::WorkerMessage& message) {
   attempt_ = jobs_.Join(message.hello(), shared_from_this());
   rank_ = static_cast<int>(message.hello().rank());
   if (attempt_) return;
+  if (backlog().items > 0) throw wire::Malformed("it says Hello again without reading");
   v1::ServerMessage busy;
   busy.mutable_welcome()->set_busy(true);
   Send(busy, {});
@@ -96,12 +85,23 @@ void Connection::TurnAway(const std::exception& problem) {
   EndWith(ToStatus(error, ""));
 }
 
+Peer::Backlog Connection::backlog() {
+  const std::scoped_lock lock(mu_);
+  return backlog_;
+}
+
 void Connection::Send(const v1::ServerMessage& message, std::span<const wire::Piece> payload) {
-  Outgoing outgoing{wire::Frame(message, payload), CostOf(message, payload)};
+  Outgoing outgoing{message.SerializeAsString(), {payload.begin(), payload.end()}, {1, 0}};
+  if (message.has_results()) {
+    outgoing.weight.items = payload.size();
+  } else {
+    outgoing.weight.bytes = outgoing.header.size();
+    for (const wire::Piece& piece : payload) outgoing.weight.bytes += piece.bytes.size();
+  }
   std::unique_lock lock(mu_);
   if (end_) return;
-  if (outbox_cost_ > kMaxOutboxCost) return context_.TryCancel();  // Its read will then fail.
-  outbox_cost_ += outgoing.cost;
+  backlog_.items += outgoing.weight.items;
+  backlog_.bytes += outgoing.weight.bytes;
   outbox_.push_back(std::move(outgoing));
   if (!writing_) WriteNext(std::move(lock));
 }
@@ -128,18 +128,22 @@ void Connection::WriteNext(std::unique_lock<std::mutex> lock) {
     return stream_.Finish(status, wire::Then([self = shared_from_this()](bool /*ok*/) {}));
   }
   if (outbox_.empty()) return;
-  const Outgoing next = std::move(outbox_.front());
+  Outgoing next = std::move(outbox_.front());
   outbox_.pop_front();
-  outbox_cost_ -= next.cost;
+  backlog_.items -= next.weight.items;
+  backlog_.bytes -= next.weight.bytes;
   lock.unlock();
-  stream_.Write(next.buffer, wire::Then([self = shared_from_this()](bool /*ok*/) {
+  stream_.Write(wire::Frame(std::move(next.header), next.payload),
+                wire::Then([self = shared_from_this()](bool /*ok*/) {
                   self->WriteNext(std::unique_lock(self->mu_));
                 }));
 }
 
 void Connection::CancelIfOverdue() {
   const std::scoped_lock lock(mu_);
-  if (end_ && Clock::now() - ended_at_ > kEndWait) context_.TryCancel();
+  if (!end_) return;
+  if (Clock::now() - ended_at_ > kCancelAfter) context_.TryCancel();
+  if (Clock::now() - ended_at_ > kCutAfter && !std::exchange(cut_, true)) CutConnection(address());
 }
 
 }  // namespace gradkv::server

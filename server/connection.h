@@ -32,13 +32,15 @@ class Connection final : public Peer, public std::enable_shared_from_this<Connec
   void CancelIfOverdue();
 
   std::string address() const override;
+  Backlog backlog() override;
   void Send(const v1::ServerMessage& message, std::span<const wire::Piece> payload) override;
   void End(const std::optional<Error>& failure) override;
 
  private:
   struct Outgoing {
-    grpc::ByteBuffer buffer;
-    std::size_t cost;
+    std::string header;
+    std::vector<wire::Piece> payload;
+    Backlog weight;
   };
 
   void Read();
@@ -59,10 +61,11 @@ class Connection final : public Peer, public std::enable_shared_from_this<Connec
 
   std::mutex mu_;
   std::deque<Outgoing> outbox_;
-  std::size_t outbox_cost_ = 0;
+  Backlog backlog_;
   bool writing_ = false;
   std::optional<grpc::Status> end_;
   Clock::time_point ended_at_;
+  bool cut_ = false;
 };
 
 }  // namespace gradkv::server

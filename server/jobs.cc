@@ -117,24 +117,26 @@ void Jobs::Stop() {
 
 v1::StatusReply Jobs::Status() {
   using Seconds = std::chrono::duration<double>;
-  const std::scoped_lock lock(mu_);
+  std::unique_lock lock(mu_);
   Sweep();
   v1::StatusReply status = totals_;
   status.set_version(GRADKV_VERSION);
   status.set_protocol(wire::kProtocol);
   status.set_uptime_seconds(Seconds(Clock::now() - started_).count());
   status.set_memory_limit(budget_->limit());
-  for (const std::shared_ptr<Attempt>& attempt : attempts_) {
-    v1::StatusReply::Job& job = *status.add_jobs() = attempt->Describe();
-    AddUsage(attempt->pool()->Usage(), *job.mutable_memory());
-    AddTraffic(job, status);
-  }
   for (const std::weak_ptr<Pool>& held : pools_) {
     if (const auto pool = held.lock()) AddUsage(pool->Usage(), *status.mutable_memory());
   }
   status.mutable_memory()->set_peak(budget_->peak());
   for (const auto& [job, when] : failed_) {
     (*status.add_failures() = job).set_seconds_ago(Seconds(Clock::now() - when).count());
+  }
+  const std::vector<std::shared_ptr<Attempt>> attempts = attempts_;
+  lock.unlock();  // A large job takes a while to describe, and others may be joining.
+  for (const std::shared_ptr<Attempt>& attempt : attempts) {
+    v1::StatusReply::Job& job = *status.add_jobs() = attempt->Describe();
+    AddUsage(attempt->pool()->Usage(), *job.mutable_memory());
+    AddTraffic(job, status);
   }
   return status;
 }

@@ -105,6 +105,7 @@ void KeySet::ExtendRule(const v1::SetRule& request) {
 
 void KeySet::Conclude(bool commit) {
   if (commit) {
+    for (const auto& [id, key] : new_keys_) num_chunks_ += key->num_chunks();
     keys_.merge(new_keys_);
     for (auto& [id, rule] : new_rules_) Find(id)->Reset(rule.rule, std::move(rule.state));
   }

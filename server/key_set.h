@@ -28,6 +28,7 @@ class KeySet {
   void Clear();
 
   const std::shared_ptr<ServedKey>& Find(std::uint32_t id) const;
+  std::size_t num_chunks() const { return num_chunks_; }  // Needs no lock.
   const Keys& all() const { return keys_; }
   const std::shared_ptr<Pool>& pool() const { return pool_; }
 
@@ -44,6 +45,7 @@ class KeySet {
   const std::shared_ptr<const Roster> roster_;
   const std::shared_ptr<Pool> pool_;
   Keys keys_;
+  std::atomic<std::size_t> num_chunks_ = 0;
   Keys new_keys_;
   std::map<std::uint32_t, NewRule> new_rules_;
 };

@@ -47,7 +47,6 @@ void Serve(const Flags& flags) {
   const sigset_t stop_signals = BlockStopSignals();
   std::signal(SIGPIPE, SIG_IGN);  // Losing the reader of the log must not end the jobs.
   RaiseDescriptorLimit();
-  wire::QuietenGrpc();
 
   const Server server(flags.server);
   std::optional<Metrics> metrics;

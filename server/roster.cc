@@ -12,9 +12,11 @@
 namespace gradkv::server {
 namespace {
 
+constexpr std::size_t kSpareItems = 1024;  // For replies and notices.
+
 std::string DescribeMode(const v1::Hello& hello) {
   if (hello.has_staleness()) return fmt::format("staleness {}", hello.staleness());
-  return hello.async() ? "mode async" : "mode sync";
+  return "mode " + hello.mode();
 }
 
 std::string DescribeServers(const v1::Hello& hello) {
@@ -41,8 +43,10 @@ void Roster::Check(const v1::Hello& hello) {
       (hello.server_index() == 0) != (hello.attempt() == 0)) {
     throw wire::Malformed("its servers, server_index and attempt do not fit together");
   }
-  if (hello.has_staleness() && !hello.async()) throw wire::Malformed("staleness needs async");
-  if (hello.async() && !hello.host().empty()) throw wire::Malformed("async has no sources");
+  const bool async = hello.mode() == "async";
+  if (!async && hello.mode() != "sync") throw wire::Malformed("its mode is unknown");
+  if (hello.has_staleness() && !async) throw wire::Malformed("staleness needs async");
+  if (async && !hello.host().empty()) throw wire::Malformed("async has no sources");
   std::size_t longest = std::max({hello.job().size(), hello.name().size(), hello.host().size()});
   for (const auto& server : hello.servers()) longest = std::max(longest, server.address().size());
   if (longest > 2 * kMaxNameBytes) throw wire::Malformed("it has a name of {} bytes", longest);
@@ -50,6 +54,7 @@ void Roster::Check(const v1::Hello& hello) {
 
 Roster::Roster(const v1::Hello& first)
     : terms_(first),
+      async_(first.mode() == "async"),
       store_(fmt::format("store {} of job {}", Quote(first.name()), Quote(first.job()))),
       server_("server " +
               Printable(first.servers(static_cast<int>(first.server_index())).address())),
@@ -141,11 +146,22 @@ void Roster::EndAll(const Error& failure) const {
   }
 }
 
+void Roster::CheckReading(int rank, std::size_t chunks) const {
+  const auto peer = seats_[rank].peer.lock();
+  const Peer::Backlog backlog = peer ? peer->backlog() : Peer::Backlog();
+  if (backlog.items <= (2 * chunks) + kSpareItems &&
+      backlog.bytes <= wire::kMaxGatherBytes + wire::kMaxMessageBytes)
+    return;
+  throw MakeError(ErrorCode::kResourceExhausted,
+                  "rank {} does not read what {} sends it. See its log, then restart the job.",
+                  rank, server_);
+}
+
 void Roster::Describe(v1::StatusReply::Job& job) const {
   job.set_job(Printable(terms_.job()));
   job.set_name(Printable(terms_.name()));
   job.set_running(full());
-  job.set_async(terms_.async());
+  job.set_mode(terms_.mode());
   if (terms_.has_staleness()) job.set_staleness(terms_.staleness());
   job.set_world_size(terms_.world_size());
   job.set_sources(static_cast<std::uint32_t>(sources_.size()));

@@ -27,6 +27,7 @@ class Roster {
   void Unseat(int rank);  // It has said goodbye.
 
   const v1::Hello& terms() const { return terms_; }
+  bool async() const { return async_; }
   int size() const { return static_cast<int>(seats_.size()); }
   bool full() const { return !sources_.empty(); }
   std::vector<int> Absent() const;  // Those that have yet to join.
@@ -46,6 +47,9 @@ class Roster {
   void SendToAll(const v1::ServerMessage& message, std::span<const wire::Piece> payload = {});
   void EndAll(const Error& failure) const;
 
+  // Throws if more waits for the rank than one that reads could have asked for.
+  void CheckReading(int rank, std::size_t chunks) const;
+
   void CountReceived(std::size_t bytes) { received_bytes_ += bytes; }
   void Describe(v1::StatusReply::Job& job) const;
 
@@ -63,6 +67,7 @@ class Roster {
   void FormSources();
 
   const v1::Hello terms_;
+  const bool async_;
   const std::string store_;
   const std::string server_;
   std::vector<Place> seats_;

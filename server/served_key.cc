@@ -37,7 +37,8 @@ void RaiseTo(std::atomic<std::uint64_t>& most, std::uint64_t value) {
 }  // namespace
 
 std::size_t ServedKey::RecordBytes(std::size_t chunks, std::size_t sources) {
-  return chunks * (sizeof(Chunk) + (sources * sizeof(Post)));
+  constexpr std::size_t kKeyBytes = sizeof(ServedKey) + 384;  // With its name, and malloc's own.
+  return kKeyBytes + chunks * (sizeof(Chunk) + (sources * sizeof(Post)));
 }
 
 std::size_t ServedKey::BytesNeeded(const Layout& layout, const Optimizer& rule,
@@ -52,7 +53,7 @@ ServedKey::ServedKey(Layout layout, const Optimizer& rule, std::shared_ptr<Pool>
     : layout_(std::move(layout)),
       pool_(std::move(pool)),
       roster_(std::move(roster)),
-      async_(roster_->terms().async()),
+      async_(roster_->async()),
       records_(pool_->Allocate(RecordBytes(CountChunks(layout_), roster_->sources().size()),
                                Purpose::kStaging)),
       slots_(pool_->Allocate(roster_->sources().size() * SlotBytes(layout_.dtype, layout_.elements),
@@ -280,6 +281,10 @@ void ServedKey::Extend(State reserved) {
     const std::scoped_lock lock(chunk.mu);
     chunk.shard->Extend(std::move(reserved[chunk.index]));
   }
+}
+
+std::optional<Clock::time_point> ServedKey::waiting_since() const {
+  return open_posts_ > 0 ? std::optional(last_push_.load()) : std::nullopt;
 }
 
 std::optional<Wait> ServedKey::Waiting() {

@@ -53,6 +53,8 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
 
   const Layout& layout() const { return layout_; }
 
+  std::size_t num_chunks() const { return chunks_.size(); }
+
   void Fill(std::uint64_t index, wire::Payload& payload);
 
   // Takes one part of a message, and its tensor from the payload.
@@ -68,6 +70,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   void Reset(const Optimizer& rule, State reserved);
   void Extend(State reserved);
 
+  std::optional<Clock::time_point> waiting_since() const;  // Cheap, unlike the next.
   std::optional<Wait> Waiting();
   std::uint64_t rounds() const { return rounds_; }
   std::uint64_t max_staleness() const { return max_staleness_; }

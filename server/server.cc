@@ -5,54 +5,20 @@
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <netdb.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-#include <system_error>
 
 #include "common/core/log.h"
 #include "common/core/thread.h"
 #include "gradkv/v1/store.grpc.pb.h"
 #include "proto/completion.h"
+#include "proto/transport.h"
 #include "server/connection.h"
+#include "server/sockets.h"
 
 namespace gradkv::server {
 namespace {
 
 constexpr std::chrono::milliseconds kTick{100};
 constexpr std::chrono::seconds kStopWait{5};
-
-// gRPC does not say why it cannot listen, and is content with any one of a name's addresses.
-void CheckAddress(const wire::Address& address) {
-  const auto refuse = [&address](ErrorCode code, std::string_view cause, std::string_view fix) {
-    throw MakeError(code, "cannot listen on {}: {}. {}", address.text(), cause, fix);
-  };
-  addrinfo hints = {};
-  hints.ai_socktype = SOCK_STREAM;
-  addrinfo* found = nullptr;
-  const std::string port = std::to_string(address.port);
-  if (const int code = getaddrinfo(address.host.c_str(), port.c_str(), &hints, &found)) {
-    refuse(ErrorCode::kInvalidArgument, gai_strerror(code), "Use one of this host's addresses.");
-  }
-  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
-  std::vector<int> errors;
-  for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
-    const int probe = socket(each->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
-    const int on = 1;
-    setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof(on));
-    errors.push_back(bind(probe, each->ai_addr, each->ai_addrlen) == 0 ? 0 : errno);
-    close(probe);
-  }
-  if (std::ranges::count(errors, EADDRINUSE) > 0) {
-    refuse(ErrorCode::kAlreadyExists, "the port is in use",
-           "Stop the program that has it, or choose another; port 0 picks a free one.");
-  }
-  if (std::ranges::count(errors, 0) == 0) {
-    refuse(ErrorCode::kInvalidArgument, std::generic_category().message(errors.front()),
-           "Use one of this host's addresses, and a port above 1023.");
-  }
-}
 
 std::shared_ptr<grpc::ServerCredentials> Credentials(const std::optional<Tls>& tls) {
   if (!tls) return grpc::InsecureServerCredentials();
@@ -72,6 +38,20 @@ bool SameSecret(std::string_view given, std::string_view secret) {
   }
   return difference == 0;
 }
+
+class Transport final : public grpc::ServerBuilderOption {
+ public:
+  explicit Transport(std::chrono::duration<double> keepalive) : keepalive_(keepalive) {}
+
+  void UpdateArguments(grpc::ChannelArguments* arguments) override {
+    wire::SetUpTransport(*arguments, keepalive_);
+  }
+  void UpdatePlugins(
+      std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* /*plugins*/) override {}
+
+ private:
+  std::chrono::duration<double> keepalive_;
+};
 
 class Service final : public v1::Store::WithRawMethod_Exchange<v1::Store::Service> {
  public:
@@ -129,14 +109,15 @@ class Server::Impl {
 
  private:
   void Listen(const ServerOptions& options) {
-    wire::QuietenGrpc();
+    wire::PrepareProcess();
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
     grpc::ServerBuilder builder;
-    for (const auto& [name, value] : wire::TransportSettings(options.keepalive)) {
-      builder.AddChannelArgument(name, value);
-    }
+    builder.SetOption(std::make_unique<Transport>(options.keepalive));
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two servers share one port.
+    for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP}) {
+      builder.SetCompressionAlgorithmSupportStatus(algorithm, false);  // It overrides the argument.
+    }
     builder.AddListeningPort(address_.text(), Credentials(options.tls), &address_.port);
     builder.RegisterService(&service_);
     queue_ = builder.AddCompletionQueue();
@@ -192,8 +173,8 @@ class Server::Impl {
   void Stop() {
     server_->GetHealthCheckService()->Shutdown();
     jobs_.Stop();
-    ticker_ = {};
     server_->Shutdown(std::chrono::system_clock::now() + kStopWait);
+    ticker_ = {};  // It has cut off whoever would have held that up.
     queue_->Shutdown();
     wire::Serve(*queue_);
     threads_.clear();

@@ -65,7 +65,6 @@ ExitStatus RunStatus(const StatusOptions& options) {
                     "--timeout is {}, but must be above 0 and at most 1000000 seconds.",
                     options.timeout_seconds);
   }
-  wire::QuietenGrpc();
   const std::chrono::duration<double> timeout(options.timeout_seconds);
   const Survey survey = Combine(AskAll(FindServers(options.servers), timeout));
   std::cout << (options.json ? FormatJson(survey) : FormatText(survey));

@@ -94,10 +94,6 @@ Json ToJson(const Survey& survey) {
 
 }  // namespace
 
-std::string FormatJson(const Survey& survey) {
-  if (survey.servers.size() > 1) return ToJson(survey).dump(2) + '\n';
-  const Answer& only = survey.servers.at(0);
-  return only.error ? "" : ToJson(only.status).dump(2) + '\n';
-}
+std::string FormatJson(const Survey& survey) { return ToJson(survey).dump(2) + '\n'; }
 
 }  // namespace gradkv::cli

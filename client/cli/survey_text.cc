@@ -77,7 +77,7 @@ std::string MemoryTable(const Survey& survey) {
 }
 
 std::string NameMode(const Job& job) {
-  if (!job.async()) return "sync";
+  if (job.mode() != "async") return "sync";
   return job.has_staleness() ? fmt::format("async with staleness {}", job.staleness()) : "async";
 }
 
@@ -126,7 +126,8 @@ std::string JobLines(const WholeJob& whole) {
                   job.running() ? "running" : "joining", FormatSeconds(job.age_seconds()));
   text += WorkerLines(job);
   text += Line("rounds", std::to_string(job.rounds()));
-  if (job.async()) text += Line("staleness", fmt::format("{} at most", job.max_staleness()));
+  if (job.mode() == "async")
+    text += Line("staleness", fmt::format("{} at most", job.max_staleness()));
   std::string memory = FormatBytes(job.memory().total());
   if (job.num_servers() > 1) {
     memory += fmt::format(" on {} of its {} servers", whole.servers.size(), job.num_servers());

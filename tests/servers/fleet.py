@@ -72,11 +72,11 @@ class Server:
         return line.removeprefix(start).strip()
 
     def status(self, env=None):
-        """What `gradkv status --json` says."""
+        """What `gradkv status --json` says of this server."""
         command = (*self._prefix, GRADKV, "status", "--json", self.address)
         done = run(*command, env=self._env | (env or {}))
         assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
+        return json.loads(done.stdout)["servers"][0]
 
     def wait_for(self, condition):
         """The first status for which `condition` holds."""

@@ -60,7 +60,7 @@ def test_a_running_job(servers):
             on_each(stores, lambda kv: kv.pushpull("w", ONES, out=np.empty_like(ONES)))
         [job], shown = server.status()["jobs"], text(server)
 
-    expected = {"job": "digits", "name": "main", "running": True, "async": False, "staleness": None}
+    expected = {"job": "digits", "name": "main", "running": True, "mode": "sync", "staleness": None}
     expected |= {"world_size": 2, "sources": 2, "keys": 1, "rounds": 3, "waits": []}
     assert {field: job[field] for field in expected} == expected
     assert [worker["rank"] for worker in job["workers"]] == [0, 1]
@@ -74,7 +74,7 @@ def test_a_running_job(servers):
 def test_a_bound_on_staleness_of_zero_is_not_none(servers):
     with job_on(servers[0], staleness=0):
         [job] = servers[0].status()["jobs"]
-        assert (job["async"], job["staleness"]) == (True, 0)
+        assert (job["mode"], job["staleness"]) == ("async", 0)
         assert "async with staleness 0" in text(servers[0])
 
 

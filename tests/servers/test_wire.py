@@ -58,6 +58,7 @@ def new_peer(channel, _nothing_else_is_harmed):
 def hello(peer, **fields):
     servers = [{"address": b"the-server", "instance": peer.greeting.instance}]
     usual = {"protocol": 1, "job": next(JOBS), "name": b"s", "world_size": 1, "servers": servers}
+    usual["mode"] = "sync"
     return {"hello": usual | fields}
 
 
@@ -295,7 +296,7 @@ def test_randomly_damaged_sessions_end_with_a_stated_cause(channel):
     for seed in range(400):
         rng = random.Random(seed)
         with Peer(channel) as peer:
-            messages = [encode(hello(peer, **{"async": seed % 4 == 3})), *good]
+            messages = [encode(hello(peer, mode="async" if seed % 4 == 3 else "sync")), *good]
             for _ in range(rng.randint(1, 3) if seed else 0):
                 mutate(messages, rng)
             peer.send(*messages)

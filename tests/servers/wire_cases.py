@@ -6,7 +6,7 @@ A bad case is mostly a phrase that its error must have, then what one rank sends
 import numpy as np
 from raw_client import encode, pb
 
-CHUNK = 65_536  # Elements of float32.
+CHUNK = 32_768  # Elements of float32.
 TAIL = 8  # The elements in the second chunk of WEIGHTS, and in the other keys.
 WEIGHTS, HALVES, COUNTS, UNFILLED, UNKNOWN = range(5)
 MAX32, MAX64 = 2**32 - 1, 2**64 - 1

@@ -15,6 +15,7 @@
 #include "proto/contract.h"
 #include "proto/convert.h"
 #include "proto/frame.h"
+#include "proto/transport.h"
 
 namespace gradkv {
 namespace {
@@ -65,7 +66,7 @@ std::string CauseOf(const grpc::Status& status) {
 
 void StartGrpc() {
   static const pid_t owner = [] {
-    wire::QuietenGrpc();
+    wire::PrepareProcess();
     grpc_init();  // For good: shutting down between stores takes long, and races with exit.
     return getpid();
   }();
@@ -82,13 +83,10 @@ Channel::Channel(const wire::Address& server)
       tls_(GetEnv("GRADKV_TLS_CA")) {
   StartGrpc();
   grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : wire::TransportSettings(keepalive_)) {
-    arguments.SetInt(name, value);
-  }
+  wire::SetUpTransport(arguments, keepalive_, sockets_.Watcher());
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // Gradients are not for the web proxy.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);     // It would hold on to what was sent.
-  sockets_.Watch(arguments);
   channel_ = grpc::CreateCustomChannel("dns:///" + server.text(), Credentials(), arguments);
 }
 

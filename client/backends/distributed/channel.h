@@ -27,7 +27,7 @@ class Channel {
 
   const std::shared_ptr<grpc::Channel>& get() const { return channel_; }
   void Authorize(grpc::ClientContext& context) const;
-  void Cut() const { sockets_.Cut(); }
+  const ChannelSockets& sockets() const { return sockets_; }
 
   // Says what a call's status means for its user. `reached` is whether the server had answered.
   Error Explain(const grpc::Status& status, bool reached) const;

@@ -138,19 +138,18 @@ void Cluster::OnStalls(int server, const v1::Stalls& stalls) {
     if (stall.gather() > 0) known.by_gather[stall.gather()] = NameRanks(ranks);
     // A server knows only that a host is late. This one's own posts say which of its ranks is.
     std::erase_if(ranks, [this](int rank) { return std::ranges::binary_search(source_, rank); });
-    for (int i = 0; !ranks.empty() && i < std::min(stall.keys_size(), stall.rounds_size()); ++i) {
-      known.by_round[{stall.keys(i), stall.rounds(i)}] = NameRanks(ranks);
+    const std::string names = ranks.empty() ? "" : NameRanks(ranks);
+    for (int i = 0; i < std::min(stall.keys_size(), stall.rounds_size()); ++i) {
+      known.by_round[{stall.keys(i), stall.rounds(i)}] = names;
     }
   }
 }
 
-std::string Cluster::Stragglers(KeyId key, std::uint64_t round) const {
+std::optional<std::string> Cluster::Stragglers(int server, KeyId key, std::uint64_t round) const {
   const std::scoped_lock lock(mu_);
-  for (const Stalls& known : stalls_) {
-    const auto found = known.by_round.find({key, round});
-    if (found != known.by_round.end()) return found->second;
-  }
-  return {};
+  const auto found = stalls_[server].by_round.find({key, round});
+  if (found == stalls_[server].by_round.end()) return std::nullopt;
+  return found->second;
 }
 
 Stall Cluster::ExplainUnpublished(std::uint64_t number) const {

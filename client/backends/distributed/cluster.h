@@ -44,8 +44,8 @@ class Cluster final : public Peers {
                                     std::vector<wire::Piece> payload = {});
   std::optional<Arrival> TakeResults();
 
-  // The ranks of other hosts that a server says the round waits for. Empty if none has.
-  std::string Stragglers(KeyId key, std::uint64_t round) const;
+  // The ranks of other hosts that a server says the round waits for. Nothing if it has not said.
+  std::optional<std::string> Stragglers(int server, KeyId key, std::uint64_t round) const;
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }

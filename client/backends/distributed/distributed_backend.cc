@@ -46,6 +46,12 @@ class DistributedBackend final : public HostBackend {
     session().Attach(exchange_);
   }
 
+  // In async mode a barrier is the only way to know that the others' pushes have been applied.
+  std::vector<std::string> AllGather(std::string_view call, std::string_view message) override {
+    if (async_ && call == "barrier") session().Drain(session().queue().BusyKeys());
+    return HostBackend::AllGather(call, message);
+  }
+
   void Init(std::span<const NewKey> new_keys) override {
     const KeyId first = keys_.size();
     const bool leads = cluster_.rank() == 0;

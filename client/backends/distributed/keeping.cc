@@ -56,7 +56,7 @@ void Keeping::AddKeys(KeyId first, std::span<const NewKey> keys,
       key.set_dtype(wire::Encode(placed[i].dtype));
       key.set_elements(slice.size);
       *key.mutable_optimizer() = wire::Encode(keys[i].optimizer);
-      if (request.keys_size() < wire::kMaxPartsPerMessage) continue;
+      if (request.keys_size() < wire::kMaxOptimizersPerMessage) continue;
       tickets_.push_back(cluster_.Ask(slice.owner, by_server.extract(slice.owner).mapped()));
     }
   }

@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "client/backends/distributed/channel.h"
+#include "client/backends/distributed/message_sizer.h"
 #include "common/core/limits.h"
 #include "common/core/thread.h"
 #include "proto/completion.h"
@@ -20,15 +21,33 @@
 namespace gradkv {
 namespace {
 
+constexpr std::chrono::milliseconds kCloggedAfter{500};
+
+class GrpcLink;
+
+// A store's links, which advance abreast. TCP shares a worker's bandwidth unevenly among them, and
+// a server can answer only as far as its slowest worker has come, so without this the results
+// would start late and the way back would stand idle meanwhile.
+struct Formation {
+  std::mutex mu;  // For all that the links send.
+  std::vector<GrpcLink*> links;
+};
+
 class GrpcLink final : public ServerLink, public std::enable_shared_from_this<GrpcLink> {
  public:
-  GrpcLink(const wire::Address& server, Listener listener)
-      : address_(server.text()), channel_(server), listener_(std::move(listener)) {}
+  GrpcLink(const wire::Address& server, Listener listener, std::shared_ptr<Formation> formation)
+      : address_(server.text()),
+        channel_(server),
+        listener_(std::move(listener)),
+        formation_(std::move(formation)),
+        mu_(formation_->mu) {}
 
   void Start(grpc::CompletionQueue& queue) {
-    channel_.Authorize(context_);
+    const std::scoped_lock lock(mu_);
+    formation_->links.push_back(this);
+    channel_.Authorize(*context_);
     stream_ = grpc::GenericStub(channel_.get())
-                  .PrepareCall(&context_, "/gradkv.v1.Store/Exchange", &queue);
+                  .PrepareCall(context_.get(), "/gradkv.v1.Store/Exchange", &queue);
     stream_->StartCall(Then(&GrpcLink::OnStart));
   }
 
@@ -41,9 +60,18 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   void Queue(int priority, const Parcel& parcel) override {
     const std::scoped_lock lock(mu_);
     if (sealed_) return;
+    if (parcels_.empty()) {
+      position_ = Rear().value_or(0);
+      sizer_.Restart();
+    }
     parcels_[priority].push_back(parcel);
     parcel_bytes_ += parcel.tensor.size();
     if (parcel_bytes_ >= wire::kChunkBytes) WriteNext();
+  }
+
+  bool Clogged() override {
+    const std::scoped_lock lock(mu_);
+    return writing_ && std::chrono::steady_clock::now() - written_at_ > kCloggedAfter;
   }
 
   void Flush() override {
@@ -61,10 +89,13 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
 
   void Cut() override {
     std::unique_lock lock(mu_);
+    if (!context_) return;
     Seal();
-    context_.TryCancel();
-    channel_.Cut();
+    context_->TryCancel();
+    channel_.sockets().Cut();
     idle_.wait(lock, [this] { return ended_ && !writing_; });
+    stream_.reset();  // What flow control held back stays with the call for as long as that lives.
+    context_.reset();
     lock.unlock();
     const auto deadline = std::chrono::steady_clock::now() + kHaltWait;
     while (loan_.use_count() > 1 && std::chrono::steady_clock::now() < deadline) {
@@ -101,7 +132,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
       listener_.on_message(std::move(message), std::move(payload));
     } catch (const std::exception& problem) {
       if (!garbled_) garbled_ = wire::FromServer(address_, problem);
-      context_.TryCancel();
+      context_->TryCancel();
     }
     Read();
   }
@@ -113,6 +144,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
     const std::scoped_lock lock(mu_);
     Seal();
     ended_ = true;
+    std::erase(formation_->links, this);
     idle_.notify_all();
   }
 
@@ -121,6 +153,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
     writing_ = false;
     if (!ok) Seal();  // The read will fail too, and find out why.
     WriteNext();
+    for (GrpcLink* const link : formation_->links) link->WriteNext();
     if (ended_) idle_.notify_all();
   }
 
@@ -133,12 +166,25 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
     behind_.clear();
   }
 
+  // The position of the link that is furthest behind, among those with parcels to send.
+  std::optional<std::size_t> Rear() const {
+    std::optional<std::size_t> rear;
+    for (const GrpcLink* const link : formation_->links) {
+      if (!link->parcels_.empty()) rear = std::min(link->position_, rear.value_or(link->position_));
+    }
+    return rear;
+  }
+
   void WriteNext() {
     if (writing_) return;
-    if (ahead_.empty() && !parcels_.empty()) ahead_.push_back(Pack());
+    if (ahead_.empty() && !parcels_.empty()) {
+      if (position_ > Rear()) return;
+      ahead_.push_back(Pack());
+    }
     std::deque<grpc::ByteBuffer>& messages = ahead_.empty() ? behind_ : ahead_;
     if (messages.empty()) return;
     writing_ = true;
+    written_at_ = std::chrono::steady_clock::now();
     stream_->Write(messages.front(), Then(&GrpcLink::OnWrite));
     messages.pop_front();
   }
@@ -148,11 +194,16 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
     v1::Parts& parts = *message.mutable_parts();
     std::vector<wire::Piece> payload;
     std::optional<Optimizer> last;
-    for (std::size_t bytes = 0;
-         !parcels_.empty() && parts.parts_size() < wire::kMaxPartsPerMessage;) {
+    const std::size_t room = sizer_.Next();
+    if (const int unsent = sizer_.unsent_bytes(); std::exchange(unsent_, unsent) != unsent) {
+      channel_.sockets().LimitUnsent(unsent);
+    }
+    for (std::size_t bytes = 0; !parcels_.empty() &&
+                                parts.parts_size() < wire::kMaxPartsPerMessage &&
+                                parts.optimizers_size() < wire::kMaxOptimizersPerMessage;) {
       std::deque<Parcel>& first = parcels_.begin()->second;
       const Parcel& parcel = first.front();
-      if (bytes > 0 && bytes + parcel.tensor.size() > wire::kChunkBytes) break;
+      if (bytes > 0 && bytes + parcel.tensor.size() > room) break;
       if (parcel.round > 0 && parcel.optimizer != last) {
         *parts.add_optimizers() = wire::Encode(last.emplace(parcel.optimizer));
       }
@@ -166,6 +217,8 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
       if (parcel.weights_hash) part.set_weights_hash(*parcel.weights_hash);
       payload.push_back({parcel.tensor, loan_});
       bytes += parcel.tensor.size();
+      position_ += parcel.tensor.size();
+      sizer_.Count(parcel.tensor.size());
       parcel_bytes_ -= parcel.tensor.size();
       first.pop_front();
       if (first.empty()) parcels_.erase(parcels_.begin());
@@ -176,7 +229,8 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   const std::string address_;
   const Channel channel_;
   const Listener listener_;
-  grpc::ClientContext context_;
+  const std::shared_ptr<Formation> formation_;
+  std::unique_ptr<grpc::ClientContext> context_ = std::make_unique<grpc::ClientContext>();
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
   const std::shared_ptr<const void> loan_ = std::make_shared<char>();  // Held with each tensor.
 
@@ -186,20 +240,27 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   bool reached_ = false;
   std::optional<Error> garbled_;
 
-  std::mutex mu_;
+  std::mutex& mu_;
   std::condition_variable idle_;
   std::deque<grpc::ByteBuffer> ahead_;
   std::map<int, std::deque<Parcel>, std::greater<>> parcels_;  // By priority.
   std::size_t parcel_bytes_ = 0;
+  std::size_t position_ =
+      0;  // In bytes sent, from where the rear was when it last had none to send.
+  MessageSizer sizer_;
+  int unsent_ = 0;
   std::deque<grpc::ByteBuffer> behind_;
   bool writing_ = true;  // Starting the call counts.
+  std::chrono::steady_clock::time_point written_at_;
   bool sealed_ = false;
   bool ended_ = false;
 };
 
 }  // namespace
 
-struct Network::Queue : grpc::CompletionQueue {};
+struct Network::Queue : grpc::CompletionQueue {
+  const std::shared_ptr<Formation> formation = std::make_shared<Formation>();
+};
 
 Network::Network() {
   StartGrpc();
@@ -211,7 +272,7 @@ Network::~Network() { queue_->Shutdown(); }
 
 std::shared_ptr<ServerLink> Network::Connect(const wire::Address& server,
                                              ServerLink::Listener listener) {
-  auto link = std::make_shared<GrpcLink>(server, std::move(listener));
+  auto link = std::make_shared<GrpcLink>(server, std::move(listener), queue_->formation);
   link->Start(*queue_);
   return link;
 }

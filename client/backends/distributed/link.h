@@ -50,6 +50,9 @@ class ServerLink {
   virtual void Queue(int priority, const Parcel& parcel) = 0;
   virtual void Flush() = 0;
 
+  // True if the server has taken nothing for a while, though there is something to take.
+  virtual bool Clogged() = 0;
+
   // Goes only after every parcel.
   virtual void SendBehind(const v1::WorkerMessage& message) = 0;
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 #include <utility>
 
 #include "common/core/hash.h"
@@ -156,19 +157,27 @@ std::vector<KeyId> Relay::AfterBatch() {
   return std::exchange(landed_, {});
 }
 
+// A clogged link holds back the others, and one silent server holds back every rank. Either way
+// the healthy servers would name ranks that are not to blame, so their word comes last.
 std::string Relay::Blame(KeyId key, std::uint64_t round) const {
-  if (std::string ranks = cluster_.Stragglers(key, round); !ranks.empty()) return ranks;
-  const auto found = flights_.find(key);
-  if (found == flights_.end()) return {};
-  const Flight& flight = found->second;
-  std::vector<int> servers;
-  for (std::size_t i = 0; i < flight.answered.size(); ++i) {
-    const int server = keys_[key].chunks[flight.first + i].server;
-    if (!flight.answered[i] && (servers.empty() || servers.back() != server)) {
-      servers.push_back(server);
-    }
+  Servers& servers = cluster_.servers();
+  const auto flight = flights_.find(key);
+  std::set<int> awaited;
+  for (std::size_t i = 0; flight != flights_.end() && i < flight->second.answered.size(); ++i) {
+    if (!flight->second.answered[i])
+      awaited.insert(keys_[key].chunks[flight->second.first + i].server);
   }
-  return cluster_.servers().Name(servers);
+  std::vector<int> clogged;
+  std::vector<int> silent;
+  std::string ranks;
+  for (int server = 0; server < servers.size(); ++server) {
+    if (servers.link(server).Clogged()) clogged.push_back(server);
+    const std::optional<std::string> said = cluster_.Stragglers(server, key, round);
+    if (!said && awaited.contains(server)) silent.push_back(server);
+    if (said && ranks.empty()) ranks = *said;
+  }
+  if (!clogged.empty()) return servers.Name(clogged);
+  return silent.empty() ? ranks : servers.Name(silent);
 }
 
 }  // namespace gradkv

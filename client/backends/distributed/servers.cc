@@ -108,7 +108,7 @@ class Servers::Join {
     }
     hello.set_server_index(server);
     hello.set_attempt(servers_.attempt());
-    hello.set_async(options_.mode == "async");
+    hello.set_mode(options_.mode);
     if (options_.staleness) hello.set_staleness(*options_.staleness);
     hello.set_host(host_);
     servers_.link(server).Send(message, {});
@@ -263,15 +263,19 @@ void Servers::Leave() {
   std::unique_lock lock(mu_);
   if (!std::exchange(leaving_, true)) {
     listener_.reset();
-    v1::WorkerMessage message;
-    message.mutable_goodbye();
-    for (const Seat& seat : seats_) {
-      if (seat.link) seat.link->SendLast(message);  // Nothing, if a failure went before.
+    const auto deadline =
+        std::chrono::steady_clock::now() + (failure_ ? kFailureWait : kGoodbyeWait);
+    v1::WorkerMessage goodbye;
+    goodbye.mutable_goodbye();
+    // The first server hears last. It would otherwise count this rank out, and could call a
+    // deadlock, while another still held results back for it.
+    for (const std::span<Seat> seats : {std::span(seats_).subspan(1), std::span(seats_).first(1)}) {
+      for (const Seat& seat : seats) {
+        if (seat.link) seat.link->SendLast(goodbye);  // Nothing, if a failure went before.
+      }
+      const auto gone = [](const Seat& seat) { return seat.end || !seat.greeting; };
+      changed_.wait_until(lock, deadline, [&] { return std::ranges::all_of(seats, gone); });
     }
-    changed_.wait_for(lock, failure_ ? kFailureWait : kGoodbyeWait, [this] {
-      return std::ranges::all_of(seats_,
-                                 [](const Seat& seat) { return seat.end || !seat.greeting; });
-    });
   }
   lock.unlock();
   for (const Seat& seat : seats_) {

@@ -1,8 +1,8 @@
 #include "client/backends/distributed/sockets.h"
 
 #include <fcntl.h>
-#include <grpc/support/sync.h>
-#include <grpcpp/support/channel_arguments.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <pthread.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -53,36 +53,6 @@ Registry& TheRegistry() {
   return *registry;
 }
 
-// ChannelArguments::SetSocketMutator is public, but the layout of its argument is in a header that
-// gRPC does not install. It has kept this one since 1.39, and the fault tests would show a change.
-struct Mutator {
-  struct Methods {
-    bool (*on_socket)(int fd, Mutator* self);
-    int (*compare)(Mutator* a, Mutator* b);
-    void (*destroy)(Mutator* self);
-    void* on_socket_with_usage;
-  };
-
-  const Methods* methods;
-  gpr_refcount references;
-  std::uint64_t channel;
-};
-
-constexpr Mutator::Methods kMethods = {
-    [](int fd, Mutator* self) {
-      Registry& registry = TheRegistry();
-      const std::scoped_lock lock(registry.mu);
-      const auto sockets = registry.by_channel.find(self->channel);
-      if (sockets != registry.by_channel.end()) sockets->second.push_back({fd, InodeOf(fd)});
-      return true;
-    },
-    [](Mutator* a, Mutator* b) {
-      return a->channel < b->channel ? -1 : +(a->channel > b->channel);
-    },
-    [](Mutator* self) { delete self; },
-    nullptr,
-};
-
 std::uint64_t Register() {
   Registry& registry = TheRegistry();
   const std::scoped_lock lock(registry.mu);
@@ -98,20 +68,32 @@ ChannelSockets::~ChannelSockets() {
   TheRegistry().by_channel.erase(id_);
 }
 
-void ChannelSockets::Watch(grpc::ChannelArguments& arguments) const {
-  auto* const mutator = new Mutator{&kMethods, {}, id_};
-  gpr_ref_init(&mutator->references, 1);
-  arguments.SetSocketMutator(reinterpret_cast<grpc_socket_mutator*>(mutator));  // It takes it.
+std::function<void(int)> ChannelSockets::Watcher() const {
+  return [id = id_](int fd) {
+    Registry& registry = TheRegistry();
+    const std::scoped_lock lock(registry.mu);
+    const auto sockets = registry.by_channel.find(id);
+    if (sockets != registry.by_channel.end()) sockets->second.push_back({fd, InodeOf(fd)});
+  };
 }
 
-void ChannelSockets::Cut() const {
+void ChannelSockets::ForEach(const std::function<void(int)>& act) const {
   const std::scoped_lock lock(TheRegistry().mu);
   for (const Socket& socket : TheRegistry().by_channel[id_]) {
     const int copy = fcntl(socket.fd, F_DUPFD_CLOEXEC, 0);  // It cannot change between the calls.
     if (copy < 0) continue;
-    if (InodeOf(copy) == socket.inode) shutdown(copy, SHUT_RDWR);
+    if (InodeOf(copy) == socket.inode) act(copy);
     close(copy);
   }
+}
+
+void ChannelSockets::Cut() const {
+  ForEach([](int fd) { shutdown(fd, SHUT_RDWR); });
+}
+
+void ChannelSockets::LimitUnsent(int bytes) const {
+  ForEach(
+      [bytes](int fd) { setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof(bytes)); });
 }
 
 }  // namespace gradkv

@@ -1,20 +1,14 @@
 #pragma once
 
 #include <cstdint>
-
-namespace grpc {
-class ChannelArguments;
-}
+#include <functional>
 
 namespace gradkv {
 
-// Keeps track of the sockets that gRPC opens for one channel, for two things that it cannot do.
+// Keeps track of the sockets that gRPC opens for one channel, for what gRPC cannot do to them.
 //
 // A forked child, such as a DataLoader's, closes them. Otherwise it would hide this worker's death
 // from the server until the keepalive ran out.
-//
-// And they can be cut. Cancelling a call does not end a write to a frozen server, and that write
-// holds the caller's tensors.
 class ChannelSockets {
  public:
   ChannelSockets();
@@ -22,10 +16,18 @@ class ChannelSockets {
   ChannelSockets& operator=(const ChannelSockets&) = delete;
   ~ChannelSockets();
 
-  void Watch(grpc::ChannelArguments& arguments) const;
+  // To be called with each socket as it opens. It may outlive this.
+  std::function<void(int)> Watcher() const;
+
+  // Cancelling a call does not end a write to a frozen server, which holds the caller's tensors.
   void Cut() const;
 
+  // What the kernel takes beyond what is on the wire. That much is out of a scheduler's hands.
+  void LimitUnsent(int bytes) const;
+
  private:
+  void ForEach(const std::function<void(int)>& act) const;
+
   const std::uint64_t id_;
 };
 

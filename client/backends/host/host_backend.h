@@ -21,7 +21,7 @@ void CheckHostOptions(std::string_view backend, const StoreOptions& options);
 // What is the same for every backend on a worker's own host: its calls, waits and memory.
 class HostBackend : public Backend {
  public:
-  std::vector<std::string> AllGather(std::string_view call, std::string_view message) final;
+  std::vector<std::string> AllGather(std::string_view call, std::string_view message) override;
   void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override;
   void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) override;
   std::shared_ptr<Pending> Submit(Request request) override;

@@ -118,8 +118,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         _layout.broadcast(store, parameters)
         self._create_keys(groups)  # Before the vote's key, which would tell "auto" to use the host.
         if store.mode == "async":  # Workers may not wait for each other again.
-            self._edits = EditWatch(self._model)
-            self._edits.settle(parameters)
+            self._edits = EditWatch()
+            self._edits.settle(self._stored())
             if broadcast_buffers:
                 _layout.broadcast(store, dict(self._model.named_buffers()))
         elif store.num_workers > 1:
@@ -173,8 +173,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             plan = [(rule, [slot.key for slot in slots]) for rule, slots in groups]
             self._vote.confirm(plan, fresh_starts, parameters)
         if self._edits:
-            stored = [slot for group in groups for slot in group.slots if slot.stored_as]
-            self._edits.refuse({slot.name: slot.parameter for slot in stored})
+            self._edits.refuse(self._stored())
 
         self._create_keys(groups)
         self._update(groups)
@@ -182,7 +181,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if self._vote:
             self._vote.settle(parameters)
         if self._edits:
-            self._edits.settle(parameters)
+            self._edits.settle(self._stored())
         if self._buffers:
             self._buffers.broadcast(self._store)
         vars(self._optimizer)["_opt_called"] = True  # Or a scheduler built on it would warn.
@@ -243,6 +242,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             guarded = self._store.num_workers > 1 and parameter.is_floating_point()
             guard = _guard.Guard.of(name, parameter) if guarded else None
             self._slots[id(parameter)] = _Slot(parameter, name, key, guard)
+
+    def _stored(self) -> dict[str, Tensor]:
+        return {slot.name: slot.parameter for slot in self._slots.values() if slot.stored_as}
 
     def _take_fresh_starts(self) -> int:
         most = 0

@@ -109,8 +109,8 @@ class Vote:
 class EditWatch:
     """Takes the vote's place in async mode, where the servers' weights would undo any edit."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._stamps = _stamps.setdefault(model, {})
+    def __init__(self) -> None:
+        self._stamps: dict[str, _Stamp] = {}
 
     def refuse(self, parameters: Mapping[str, Tensor]) -> None:
         """Raises if one of them has changed since `settle`."""
@@ -119,7 +119,8 @@ class EditWatch:
                 raise Error(
                     "failed_precondition",
                     f'"{name}" was edited between steps, and in async mode the servers\' weights '
-                    'would replace it. Load weights before wrapping the optimizer, or use mode="sync".',
+                    "would replace it. Load weights before wrapping the optimizer, or use sync "
+                    "mode.",
                 )
 
     def settle(self, parameters: Mapping[str, Tensor]) -> None:
