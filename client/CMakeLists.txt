@@ -47,6 +47,7 @@ else()
   target_sources(gradkv PRIVATE backends/distributed/no_grpc.cc)
 endif()
 
+add_subdirectory(diagnose)
 add_subdirectory(cli)
 
 if(GRADKV_BUILD_PYTHON)

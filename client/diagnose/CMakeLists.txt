@@ -1,0 +1,9 @@
+add_library(gradkv_diagnose STATIC
+  causes_now.cc causes_over_time.cc findings.cc holders.cc series.cc)
+target_link_libraries(gradkv_diagnose PUBLIC gradkv_common PRIVATE gradkv_warnings)
+
+foreach(part readers live plan report)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
+    add_subdirectory(${part})
+  endif()
+endforeach()

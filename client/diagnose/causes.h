@@ -1,0 +1,27 @@
+// Each of these looks for one cause, and finds nothing in a healthy job.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "client/diagnose/findings.h"
+#include "client/diagnose/holders.h"
+
+namespace gradkv::diagnose {
+
+// Less than a context takes, so no program is at work.
+inline constexpr double kIdleMib = 128;
+
+// In who holds the memory now. `in_use` has those GPUs only.
+std::optional<Finding> FindStrayContexts(std::span<const Holders> in_use);
+std::optional<Finding> FindOtherProcesses(std::span<const Holders> in_use);
+std::optional<Finding> FindUnownedMemory(std::span<const Holders> in_use);  // Needs a whole list.
+std::optional<Finding> FindHeavyGpu(std::span<const Holders> in_use);
+std::optional<Finding> ExplainOutOfMemory(const Readings& readings);
+
+// In how it changed.
+std::optional<Finding> FindFirstStepPeak(const Readings& readings);
+std::optional<Finding> FindGrowth(const Readings& readings);
+std::optional<Finding> FindStarvation(const Readings& readings);
+
+}  // namespace gradkv::diagnose

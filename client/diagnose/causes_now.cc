@@ -1,0 +1,319 @@
+// Causes that one sample can show.
+#include <algorithm>
+#include <set>
+
+#include "client/diagnose/causes.h"
+#include "client/diagnose/phrases.h"
+#include "common/memory/report.h"
+
+namespace gradkv::diagnose {
+namespace {
+
+constexpr std::size_t kMostNamed = 3;
+
+constexpr std::string_view kShardTheState =
+    "Shard the optimizer's state over all GPUs (gradkv's \"device\" store, or PyTorch's "
+    "ZeroRedundancyOptimizer), or move it to the CPU (gradkv's \"local\" store). `gradkv plan` "
+    "gives "
+    "the bytes for each.";
+
+// Small jobs differ by a few buffers, so they need a larger ratio to count.
+bool IsUneven(double heavy, double usual) {
+  return (heavy >= 1.25 * usual && heavy - usual >= 64) ||
+         (heavy >= 1.1 * usual && heavy - usual >= 256);
+}
+
+std::string NameLargest(std::vector<const Process*> processes) {
+  std::ranges::stable_sort(processes, std::greater(), &Process::used_mib);
+  std::vector<std::string> names;
+  for (const Process* const process :
+       std::span(processes).first(std::min(kMostNamed, processes.size()))) {
+    std::string name = process->name.empty() ? "a process" : process->name.substr(0, 80);
+    if (process->pid) name += fmt::format(" (pid {})", *process->pid);
+    names.push_back(process->used_mib ? name + " " + Mib(*process->used_mib) : name);
+  }
+  if (processes.size() > kMostNamed) {
+    names.push_back(fmt::format("{} more", processes.size() - kMostNamed));
+  }
+  return fmt::format("{}", fmt::join(names, ", "));
+}
+
+// What is left on a GPU once strays and other programs are taken away.
+struct Share {
+  const Holders* holders;
+  double mib;
+
+  const Sample& sample() const { return holders->gpu->series.last(); }
+};
+
+std::vector<Share> SharesOfTheJob(std::span<const Holders> in_use) {
+  const bool job_known = std::ranges::any_of(in_use, [](const auto& h) { return !h.job.empty(); });
+  std::vector<Share> shares;
+  for (const Holders& holders : in_use) {
+    const double mib =
+        holders.gpu->used_mib().value_or(0) - SumMib(holders.strays) - SumMib(holders.others);
+    const bool elsewhere = holders.job.empty() && !holders.gpu->processes.empty();
+    if (mib > 0 && !(elsewhere && (job_known || mib < kIdleMib))) shares.push_back({&holders, mib});
+  }
+  std::ranges::stable_sort(shares, std::greater(), &Share::mib);
+  return shares;
+}
+
+// The median of all but the first.
+double Usual(std::span<const Share> heaviest_first) {
+  std::vector<double> amounts;
+  for (const Share& share : heaviest_first) amounts.push_back(share.mib);
+  return amounts.front() / FindImbalance(amounts).value_or(Imbalance{0, 1}).ratio;
+}
+
+// Memory and load are separate things, and people read one for the other.
+std::string CompareLoad(std::span<const Share> shares) {
+  Range others;
+  for (const Share& share : shares.subspan(1)) others.Add(share.sample().utilization_percent);
+  const std::optional<double> heavy = shares.front().sample().utilization_percent;
+  if (!heavy || others.count == 0 || std::max(*heavy, others.most) == 0) return {};
+  const std::string figures = fmt::format("at {:.0f}% against {:.0f}%", *heavy, others.mean());
+  return *heavy > others.mean() + 20
+             ? fmt::format("It is busier too, {}, so the others may be waiting for it.", figures)
+             : fmt::format("It is no busier, {}, so this is memory and not load.", figures);
+}
+
+bool IsOnlyCache(std::span<const Share> shares) {
+  Range tensors;
+  for (const Share& share : shares) {
+    const Sample& sample = share.sample();
+    tensors.Add(sample.peak_mib ? sample.peak_mib : sample.allocated_mib);
+  }
+  return tensors.count == shares.size() && !IsUneven(tensors.most, tensors.least);
+}
+
+std::string DescribeStore(const Holders& holders) {
+  std::size_t bytes = 0;
+  for (const Process* const process : holders.job)
+    bytes += process->store ? process->store->total : 0;
+  if (bytes == 0) return {};
+  return fmt::format("gradkv's stores hold {} of it.", Mib(static_cast<double>(bytes) / (1 << 20)));
+}
+
+void ExplainHeavy(std::span<const Share> shares, Finding& finding) {
+  std::set<std::int64_t> pids;
+  bool all_listed = true;
+  for (const Share& share : shares) {
+    all_listed &= !share.holders->job.empty();
+    for (const Process* const process : share.holders->job) {
+      all_listed &= process->pid.has_value();
+      pids.insert(process->pid.value_or(0));
+    }
+  }
+  if (IsOnlyCache(shares)) {
+    AddSentence(finding.evidence,
+                "Their tensors take alike, so the difference is PyTorch's cache.");
+    finding.fix =
+        "Nothing, unless another program needs the room: PyTorch frees its cache before it runs "
+        "out. torch.cuda.empty_cache() after the work that only this rank does gives it back.";
+  } else if (all_listed && pids.size() < shares.size()) {
+    AddSentence(finding.evidence,
+                "One process drives them, so this GPU most likely sums the gradients and keeps the "
+                "optimizer's state, as under MXNet's KVStore or PyTorch's DataParallel.");
+    finding.fix =
+        fmt::format("{} DataParallel also gathers the outputs there: use one process for each GPU.",
+                    kShardTheState);
+  } else if (all_listed) {
+    AddSentence(
+        finding.evidence,
+        "Each GPU has its own process, so this fits several causes: work that only this rank "
+        "does (evaluation, an averaged model, checkpoints), state that only it keeps, or "
+        "longer batches.");
+    finding.fix = fmt::format(
+        "Log each rank with gradkv.torch.MemoryMonitor to see when the gap opens, and move that "
+        "rank's extra work to the CPU. If it is optimizer state: {}",
+        kShardTheState);
+  } else {
+    AddSentence(finding.evidence,
+                "Without process ids this fits several causes: summing and optimizer state on this "
+                "GPU, other ranks' contexts, or another program.");
+    finding.fix = fmt::format(
+        "Pass all of nvidia-smi's output, with its processes, to tell them apart. If one process "
+        "holds it all: {}",
+        kShardTheState);
+  }
+}
+
+}  // namespace
+
+std::optional<Finding> FindStrayContexts(std::span<const Holders> in_use) {
+  Finding finding{
+      Cause::kStrayContexts,
+      {},
+      {},
+      "In each rank call torch.cuda.set_device(local_rank) before anything else touches CUDA, and "
+      "load checkpoints with map_location=\"cpu\". Or give each rank only its own GPU in "
+      "CUDA_VISIBLE_DEVICES."};
+  std::vector<const Process*> strays;
+  Range sizes;
+  bool by_shape = false;
+  for (const Holders& holders : in_use) {
+    if (holders.strays.empty()) continue;
+    finding.gpus.push_back(holders.gpu->index);
+    strays.insert(strays.end(), holders.strays.begin(), holders.strays.end());
+    by_shape |= holders.strays_by_shape;
+  }
+  if (strays.empty()) return std::nullopt;
+  for (const Process* const stray : strays) sizes.Add(stray->used_mib);
+  finding.evidence = fmt::format(
+      "{} of {} is in {} extra context{} of {}{}: {}. {}", Mib(sizes.sum), NameGpus(finding.gpus),
+      strays.size(), strays.size() == 1 ? "" : "s", MibRange(sizes.least, sizes.most),
+      strays.size() == 1 ? "" : " each", NameLargest(strays),
+      by_shape
+          ? "That is the shape of ranks that work on other GPUs, though the input does not show "
+            "them there; small separate jobs would look the same."
+          : "Each of those processes works on another GPU.");
+  if (std::ranges::count(strays, Process::Type::kGraphics, &Process::type) > 0) {
+    finding.fix += " Type G contexts come from a renderer: give EGL or OpenGL the rank's GPU too.";
+  }
+  return finding;
+}
+
+std::optional<Finding> FindOtherProcesses(std::span<const Holders> in_use) {
+  const std::vector<Share> shares = SharesOfTheJob(in_use);
+  if (shares.empty()) return std::nullopt;
+  Finding finding{Cause::kOtherProcess, {}, {}, {}};
+  bool desktop = false;
+  bool another_job = false;
+  for (const Holders& holders : in_use) {
+    const double mib = SumMib(holders.others);
+    const double used = holders.gpu->used_mib().value_or(0);
+    // A GPU that the job does not use matters only if it is what makes the host look uneven.
+    const bool matters = holders.job.empty() ? IsUneven(used, shares.front().mib)
+                                             : mib >= used * (shares.size() > 1 ? 0.03 : 0.15);
+    if (mib < 2 * kIdleMib || !matters) continue;
+    finding.gpus.push_back(holders.gpu->index);
+    const Process* const largest = std::ranges::max(holders.others, {}, &Process::used_mib);
+    (largest->type == Process::Type::kGraphics ? desktop : another_job) = true;
+    if (finding.gpus.size() > kMostNamed) continue;
+    AddSentence(finding.evidence,
+                fmt::format("Other programs hold {} of GPU {}'s {}: {}.", Mib(mib),
+                            holders.gpu->index, Mib(used), NameLargest(holders.others)));
+  }
+  if (finding.gpus.empty()) return std::nullopt;
+  AddSentence(finding.evidence, fmt::format("The largest job's own share is {}{}.",
+                                            MibRange(shares.back().mib, shares.front().mib),
+                                            shares.size() > 1 ? " a GPU" : ""));
+  if (desktop) {
+    AddSentence(finding.fix, "Move the display to another GPU, or close the desktop's programs.");
+  }
+  if (another_job) {
+    AddSentence(finding.fix,
+                "Give each job GPUs of its own with CUDA_VISIBLE_DEVICES; `ps -fp PID` shows whose "
+                "the other is.");
+  }
+  return finding;
+}
+
+std::optional<Finding> FindUnownedMemory(std::span<const Holders> in_use) {
+  Finding finding{Cause::kNoProcess, {}, {}, {}};
+  Range unowned;
+  bool busy = false;
+  for (const Holders& holders : in_use) {
+    const Gpu& gpu = *holders.gpu;
+    const auto has_figure = [](const Process& process) { return process.used_mib.has_value(); };
+    if (!std::ranges::all_of(gpu.processes, has_figure)) continue;
+    const double used = gpu.used_mib().value_or(0);
+    const double rest =
+        used - SumMib(holders.job) - SumMib(holders.strays) - SumMib(holders.others);
+    // The driver keeps up to 2% for itself, which older tools count as used.
+    if (rest < std::max({2 * kIdleMib, gpu.total_mib.value_or(0) / 50, used / 4})) continue;
+    finding.gpus.push_back(gpu.index);
+    unowned.Add(rest);
+    busy |= gpu.processes.empty() && gpu.series.last().utilization_percent.value_or(0) > 0;
+  }
+  if (finding.gpus.empty()) return std::nullopt;
+  finding.evidence = fmt::format(
+      "No listed process accounts for {} on {}. {}", MibRange(unowned.least, unowned.most),
+      NameGpus(finding.gpus),
+      busy
+          ? "A GPU is at work all the same, so the processes are hidden, as they are from inside a "
+            "container. That is not a leak."
+          : "That fits two causes: a container hides the host's processes, or a killed job has "
+            "left "
+            "children, such as DataLoader workers, that keep its memory.");
+  finding.fix =
+      "Look from the host, or start the container with --pid=host. If the memory still has no "
+      "process, `sudo fuser -v /dev/nvidia*` lists what holds it; end those that are yours.";
+  return finding;
+}
+
+std::optional<Finding> FindHeavyGpu(std::span<const Holders> in_use) {
+  const std::vector<Share> shares = SharesOfTheJob(in_use);
+  if (shares.size() < 2 || !IsUneven(shares.front().mib, Usual(shares))) return std::nullopt;
+  const double usual = Usual(shares);
+  const Share& heavy = shares.front();
+
+  Finding finding{Cause::kOneGpuHeavy, {heavy.holders->gpu->index}, {}, {}};
+  for (const Share& share : std::span(shares).subspan(1)) {
+    const bool nearer_the_top = share.mib > (heavy.mib + usual) / 2;
+    if (nearer_the_top) finding.gpus.push_back(share.holders->gpu->index);
+  }
+  if (finding.gpus.size() > 1) {
+    std::ranges::sort(finding.gpus);
+    return Finding{
+        Cause::kUnknown, finding.gpus,
+        fmt::format(
+            "{} hold up to {}, against a median of {}. With several heavy this fits "
+            "separate jobs, a model that is split unevenly, or whole keys placed on owners.",
+            NameGpus(finding.gpus), Mib(heavy.mib), Mib(usual)),
+        fmt::format("If they are one data-parallel job: {} For a split model, move layers to the "
+                    "lighter GPUs.",
+                    kShardTheState)};
+  }
+  const bool net = !heavy.holders->strays.empty() || !heavy.holders->others.empty();
+  finding.evidence =
+      fmt::format("GPU {} holds {}{}, against {} on the other{}: {:.2f} times as much.",
+                  finding.gpus.front(), Mib(heavy.mib), net ? " for the job's own work" : "",
+                  Mib(usual), shares.size() > 2 ? "s" : "", heavy.mib / usual);
+  AddSentence(finding.evidence, DescribeStore(*heavy.holders));
+  AddSentence(finding.evidence, CompareLoad(shares));
+  ExplainHeavy(shares, finding);
+  return finding;
+}
+
+std::optional<Finding> ExplainOutOfMemory(const Readings& readings) {
+  if (!readings.out_of_memory) return std::nullopt;
+  const OutOfMemory& oom = *readings.out_of_memory;
+  const auto gpu = std::ranges::find(readings.gpus, oom.gpu, &Gpu::index);
+  if (gpu == readings.gpus.end()) return std::nullopt;
+  const Sample& sample = gpu->series.last();
+  Finding finding{readings.gpus.size() == 1 ? Cause::kSingleGpu : Cause::kUnknown,
+                  {oom.gpu},
+                  fmt::format("PyTorch ran out of memory on GPU {}", oom.gpu),
+                  {}};
+  if (oom.asked_mib) finding.evidence += ", asking for " + Mib(*oom.asked_mib);
+  if (oom.free_mib) finding.evidence += fmt::format(" with {} free", Mib(*oom.free_mib));
+  finding.evidence += '.';
+  finding.fix = fmt::format("Use a smaller batch, or activation checkpointing. {}", kShardTheState);
+  if (!sample.allocated_mib || !sample.reserved_mib) return finding;
+
+  const double cached = *sample.reserved_mib - *sample.allocated_mib;
+  AddSentence(finding.evidence, fmt::format("Its tensors took {}, and its cache another {}.",
+                                            Mib(*sample.allocated_mib), Mib(cached)));
+  const double total = gpu->total_mib.value_or(0);
+  const double outside = total - oom.free_mib.value_or(total) - *sample.reserved_mib;
+  if (outside >= std::max(kMostContextMib, total / 5) ||
+      outside > std::max(total / 2, kMostContextMib / 2)) {
+    finding.cause = Cause::kOtherProcess;
+    AddSentence(finding.evidence,
+                fmt::format("{} was outside its allocator, which is more than a context and NCCL "
+                            "take. That fits another job, or other ranks' contexts.",
+                            Mib(outside)));
+    finding.fix =
+        "Run `gradkv mem` on that host while the job starts, to see who holds it. Choose free GPUs "
+        "with CUDA_VISIBLE_DEVICES.";
+  } else if (cached >= std::max(oom.asked_mib.value_or(total), total / 20)) {
+    AddSentence(finding.evidence, "The cache had the room, but in pieces that were too small.");
+    finding.fix =
+        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and pad batches to a few sizes.";
+  }
+  return finding;
+}
+
+}  // namespace gradkv::diagnose

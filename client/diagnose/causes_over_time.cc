@@ -1,0 +1,168 @@
+// Causes that only a series can show.
+#include <algorithm>
+#include <array>
+#include <functional>
+
+#include "client/diagnose/causes.h"
+#include "client/diagnose/phrases.h"
+
+namespace gradkv::diagnose {
+namespace {
+
+using Spans = std::span<const Span>;
+
+// From the first span that passes the test to the last.
+template <typename Test>
+Spans TrimTo(Spans spans, const Test& test) {
+  while (!spans.empty() && !test(spans.front())) spans = spans.subspan(1);
+  while (!spans.empty() && !test(spans.back())) spans = spans.first(spans.size() - 1);
+  return spans;
+}
+
+// A recording of the GPU may begin before the job, and end after it.
+Spans WhileRunning(const Gpu& gpu) {
+  Range used;
+  for (const Span& span : gpu.series.spans()) used.Add(span.used_mib);
+  return TrimTo(gpu.series.spans(), [&used](const Span& span) {
+    return span.used_mib.count > 0 && span.used_mib.most >= std::min(kIdleMib, used.most / 10);
+  });
+}
+
+Span Merge(Spans spans) {
+  Span all;
+  for (const Span& span : spans) all.Add(span);
+  return all;
+}
+
+// How many spans hold the first `samples`.
+std::size_t SpansOf(Spans spans, std::size_t samples) {
+  const auto beyond = [&](const Span& span) { return span.first >= spans.front().first + samples; };
+  return std::ranges::find_if(spans, beyond) - spans.begin();
+}
+
+// The evidence is the first GPU's that has any.
+std::optional<Finding> OnEachGpu(const Readings& readings, Cause cause, std::string fix,
+                                 const std::function<std::string(const Gpu&)>& look) {
+  Finding finding{cause, {}, {}, std::move(fix)};
+  for (const Gpu& gpu : readings.gpus) {
+    const std::string evidence = look(gpu);
+    if (evidence.empty()) continue;
+    if (finding.gpus.empty()) finding.evidence = evidence;
+    finding.gpus.push_back(gpu.index);
+  }
+  if (finding.gpus.empty()) return std::nullopt;
+  if (const auto rest = std::span(finding.gpus).subspan(1); !rest.empty()) {
+    AddSentence(finding.evidence, fmt::format("The same holds for {}.", NameGpus(rest)));
+  }
+  return finding;
+}
+
+std::string LookForPeak(const Gpu& gpu, bool by_step) {
+  const Spans spans = WhileRunning(gpu);
+  const std::size_t samples = Merge(spans).count;
+  const std::size_t start = SpansOf(spans, by_step ? 1 : std::max<std::size_t>(2, samples / 6));
+  const Span early = Merge(spans.first(start));
+  const Span later = Merge(spans.subspan(start));
+  const Range Span::* const signal = early.peak_mib.count > 0 ? &Span::peak_mib : &Span::used_mib;
+  const double peak = (early.*signal).most;
+  const double rest = (later.*signal).most;
+  // Far less than the peak is more likely another job's end than this one's first step.
+  if ((later.*signal).count < 2 || peak < 1.15 * rest || peak - rest < kIdleMib ||
+      (!by_step && rest < peak / 10)) {
+    return {};
+  }
+  return fmt::format(
+      "GPU {} took {} {}, and at most {} in the {} {} after it. That is how it looks when cuDNN "
+      "tries its algorithms' workspaces; a compiler's tuning{} would look the same.",
+      gpu.index, Mib(peak), by_step ? "in the first step" : "at the start", Mib(rest), later.count,
+      by_step ? "steps" : "samples", by_step ? "" : ", or loading a checkpoint,");
+}
+
+// Growth raises the floor of every quarter. Warming up, or one long batch, raises only one.
+std::string LookForGrowth(const Gpu& gpu, bool by_step) {
+  Spans spans = WhileRunning(gpu);
+  const std::size_t warm_up = std::max<std::size_t>(by_step ? 1 : 2, Merge(spans).count / 10);
+  spans = spans.subspan(SpansOf(spans, warm_up));
+  if (spans.size() < (by_step ? 4U : 8U)) return {};
+  const bool tensors = Merge(spans).allocated_mib.count > 1;
+  const Range Span::* const signal = tensors ? &Span::allocated_mib : &Span::used_mib;
+  std::array<double, 4> floors = {};
+  for (std::size_t i = 0; i < floors.size(); ++i) {
+    const std::size_t begin = spans.size() * i / floors.size();
+    const std::size_t end = spans.size() * (i + 1) / floors.size();
+    const Range range = Merge(spans.subspan(begin, end - begin)).*signal;
+    if (range.count == 0) return {};
+    floors[i] = range.least;
+  }
+  const double rise = floors.back() - floors.front();
+  const auto stalls = [rise](double before, double after) { return after - before < rise / 8; };
+  if (rise < std::max(32.0, floors.front() / 50) ||
+      std::ranges::adjacent_find(floors, stalls) != floors.end()) {
+    return {};
+  }
+  return fmt::format(
+      "GPU {} rose steadily from {} to {} over {} {}. {}", gpu.index, Mib(floors.front()),
+      Mib(std::max(floors.back(), (spans.back().*signal).most)), Merge(spans).count,
+      by_step ? "steps" : "samples",
+      tensors ? "These are live tensors, not cache, so each step keeps something."
+              : "That fits tensors that each step keeps, or a cache that grows with the batches' "
+                "shapes; gradkv.torch.MemoryMonitor tells them apart.");
+}
+
+std::string LookForStarvation(const Gpu& gpu) {
+  constexpr std::size_t kLeastSamples = 8;
+  const auto works = [](const Span& span) { return span.utilization_percent.most >= 5; };
+  const Spans spans = TrimTo(gpu.series.spans(), works);
+  const Span all = Merge(spans);
+  const Range& load = all.utilization_percent;
+  if (load.count < kLeastSamples || all.idle * 4 < load.count || load.mean() > 70) return {};
+  if (all.used_mib.count > 0 && all.used_mib.most < kIdleMib) return {};
+
+  // One long pause is a checkpoint or an evaluation. Starving comes back.
+  std::size_t pauses = 0;
+  bool paused = false;
+  for (const Span& span : spans) {
+    if (span.idle > 0 && !paused) ++pauses;
+    paused = span.idle == span.count;
+  }
+  if (pauses < 3 && all.idle * 10 < load.count * 9) return {};
+  return fmt::format(
+      "GPU {} averaged {:.0f}% utilization, and was under {:.0f}% in {} of {} samples. This is "
+      "load, "
+      "not memory. It most likely waits for input; waiting for the CPU's own work, or for a slower "
+      "rank, would look the same.",
+      gpu.index, load.mean(), Span::kIdlePercent, all.idle, load.count);
+}
+
+}  // namespace
+
+std::optional<Finding> FindFirstStepPeak(const Readings& readings) {
+  return OnEachGpu(
+      readings, Cause::kFirstStepPeak,
+      "Size the batch by the later steps. If the peak itself runs out of memory, set "
+      "torch.backends.cudnn.benchmark = False (MXNet: MXNET_CUDNN_AUTOTUNE_DEFAULT=0).",
+      [&](const Gpu& gpu) {
+        return LookForPeak(gpu, readings.scope == Readings::Scope::kProgram);
+      });
+}
+
+std::optional<Finding> FindGrowth(const Readings& readings) {
+  return OnEachGpu(
+      readings, Cause::kGrowing,
+      "Look for tensors that outlive their step: add up loss.item() and not loss, detach what goes "
+      "into lists or the next step, and evaluate under torch.no_grad().",
+      [&](const Gpu& gpu) {
+        return LookForGrowth(gpu, readings.scope == Readings::Scope::kProgram);
+      });
+}
+
+std::optional<Finding> FindStarvation(const Readings& readings) {
+  return OnEachGpu(
+      readings, Cause::kStarved,
+      "Time a few steps on one batch that stays on the GPU. If those are faster, raise "
+      "the DataLoader's num_workers, set pin_memory=True and persistent_workers=True, "
+      "and keep the data on a local disk.",
+      LookForStarvation);
+}
+
+}  // namespace gradkv::diagnose

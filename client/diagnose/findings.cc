@@ -1,0 +1,169 @@
+#include "client/diagnose/findings.h"
+
+#include <algorithm>
+#include <array>
+
+#include "client/diagnose/causes.h"
+#include "client/diagnose/phrases.h"
+#include "common/memory/report.h"
+
+namespace gradkv::diagnose {
+namespace {
+
+// An idle GPU shows a few MiB, or in older tools the driver's reserve.
+bool InUse(const Gpu& gpu, double heaviest, Readings::Scope scope) {
+  const double used = gpu.used_mib().value_or(0);
+  const auto computes = [](const Process& p) { return p.type != Process::Type::kGraphics; };
+  if (used <= 0) return false;
+  if (scope == Readings::Scope::kProgram || std::ranges::any_of(gpu.processes, computes))
+    return true;
+  const bool reserve = used < 0.03 * gpu.total_mib.value_or(0) && used < heaviest / 10;
+  return used >= kIdleMib && !reserve;
+}
+
+std::vector<int> IndicesOf(std::span<const Holders> gpus) {
+  std::vector<int> indices;
+  for (const Holders& holders : gpus) indices.push_back(holders.gpu->index);
+  return indices;
+}
+
+void Weigh(std::span<const Holders> gpus, Diagnosis& diagnosis) {
+  std::vector<double> amounts;
+  for (const Holders& holders : gpus) amounts.push_back(holders.gpu->used_mib().value_or(0));
+  const auto heaviest = std::ranges::max_element(amounts);
+  if (heaviest == amounts.end() || *heaviest <= 0) return;
+  diagnosis.heaviest = gpus[heaviest - amounts.begin()].gpu->index;
+  if (const std::optional<Imbalance> imbalance = FindImbalance(amounts)) {
+    diagnosis.ratio = imbalance->ratio;
+  }
+}
+
+std::optional<Finding> FindFailure(const Readings& readings) {
+  Finding finding{
+      Cause::kUnknown,
+      {},
+      {},
+      "If it should be readable, look for Xid errors with `sudo dmesg | grep -i xid`. A "
+      "GPU that has failed needs a reset or a reboot."};
+  for (const Gpu& gpu : readings.gpus) {
+    if (gpu.failure.empty()) continue;
+    finding.gpus.push_back(gpu.index);
+    AddSentence(finding.evidence,
+                fmt::format("GPU {} cannot be read: {}.", gpu.index, gpu.failure));
+  }
+  return finding.gpus.empty() ? std::nullopt : std::optional(finding);
+}
+
+std::string DescribeCache(const Gpu& gpu) {
+  const Sample& last = gpu.series.last();
+  if (!last.allocated_mib || !last.reserved_mib) return {};
+  return fmt::format("On GPU {}, {} is tensors and {} is cache, which PyTorch reuses.", gpu.index,
+                     Mib(*last.allocated_mib), Mib(*last.reserved_mib - *last.allocated_mib));
+}
+
+std::string DescribeLoad(std::span<const Holders> in_use) {
+  Range load;
+  for (const Holders& holders : in_use) {
+    if (holders.gpu->series.size() > 1) return {};
+    load.Add(holders.gpu->series.last().utilization_percent);
+  }
+  if (load.count == 0 || load.most == 0 || load.least >= Span::kIdlePercent) return {};
+  return fmt::format(
+      "Utilization is as low as {:.0f}%, but that is load, and one sample says little of it: "
+      "--watch "
+      "takes more.",
+      load.least);
+}
+
+// For when nothing is wrong with the balance.
+Finding Summarize(std::span<const Holders> all, std::span<const Holders> in_use) {
+  const std::span<const Holders> shown = in_use.empty() ? all : in_use;
+  Range used;
+  for (const Holders& holders : shown) used.Add(holders.gpu->used_mib());
+  Finding finding{shown.size() == 1 ? Cause::kSingleGpu : Cause::kBalanced,
+                  IndicesOf(shown),
+                  {},
+                  "Nothing to change for balance."};
+  if (used.count == 0) {
+    if (shown.size() != 1) finding.cause = Cause::kUnknown;
+    finding.evidence = "The input has no figure for the memory in use.";
+    finding.fix =
+        "Log the program's own figures with gradkv.torch.MemoryMonitor, and pass that log.";
+    return finding;
+  }
+  const std::string holding =
+      fmt::format("{} hold{} {}", NameGpus(finding.gpus), shown.size() == 1 ? "s" : "",
+                  MibRange(used.least, used.most));
+  if (in_use.empty()) {
+    finding.evidence = holding + ", so no job is running.";
+    finding.fix = "Take the reading while the job trains.";
+    return finding;
+  }
+  finding.evidence = holding + (shown.size() > 1  ? ", and none stands above the rest."
+                                : all.size() == 1 ? ", and there is no other to compare it with."
+                                                  : ", and no other is in use.");
+  AddSentence(finding.evidence, DescribeCache(*shown.front().gpu));
+  AddSentence(finding.evidence, DescribeLoad(in_use));
+  return finding;
+}
+
+// The GPUs differ, but not among those that one job has.
+Finding SummarizeApart(std::span<const Holders> in_use, const Diagnosis& diagnosis) {
+  std::vector<Holders> job;
+  std::ranges::copy_if(in_use, std::back_inserter(job),
+                       [](const auto& h) { return !h.job.empty(); });
+  Finding finding = Summarize(job.empty() ? in_use : job, job.empty() ? in_use : job);
+  AddSentence(finding.evidence,
+              fmt::format("The ratio of {:.2f} counts GPUs that only other programs use.",
+                          diagnosis.ratio.value_or(1)));
+  return finding;
+}
+
+}  // namespace
+
+std::string_view CauseName(Cause cause) {
+  constexpr std::array<std::string_view, 10> kNames = {
+      "stray-contexts", "one-gpu-heavy", "other-process", "no-process", "first-step-peak",
+      "growing",        "starved",       "balanced",      "single-gpu", "unknown"};
+  return kNames.at(static_cast<std::size_t>(cause));
+}
+
+Diagnosis Diagnose(const Readings& readings) {
+  const std::vector<Holders> all = FindHolders(readings);
+  double heaviest = 0;
+  for (const Gpu& gpu : readings.gpus) heaviest = std::max(heaviest, gpu.used_mib().value_or(0));
+  std::vector<Holders> in_use;
+  std::ranges::copy_if(all, std::back_inserter(in_use), [&](const Holders& holders) {
+    return InUse(*holders.gpu, heaviest, readings.scope);
+  });
+
+  Diagnosis diagnosis;
+  Weigh(in_use.empty() ? all : in_use, diagnosis);
+  std::vector<Finding>& findings = diagnosis.findings;
+  const auto add = [&findings](std::optional<Finding> finding) {
+    if (finding) findings.push_back(std::move(*finding));
+  };
+
+  // Who else is there comes before the job's own shares, which it may have distorted.
+  add(FindStrayContexts(in_use));
+  if (!readings.out_of_memory) add(FindOtherProcesses(in_use));
+  if (readings.process_list == Readings::ProcessList::kComplete &&
+      readings.scope == Readings::Scope::kDevice) {
+    add(FindUnownedMemory(in_use));
+  }
+  add(FindHeavyGpu(in_use));
+  const bool explained = !findings.empty() || readings.out_of_memory;
+  add(FindGrowth(readings));
+  add(ExplainOutOfMemory(readings));
+  add(FindFirstStepPeak(readings));
+  add(FindStarvation(readings));
+  add(FindFailure(readings));
+  if (explained && !findings.empty()) return diagnosis;
+
+  const auto apart = [](const Holders& h) { return h.job.empty() && !h.others.empty(); };
+  const bool shared = in_use.size() > 1 && std::ranges::any_of(in_use, apart);
+  add(shared ? SummarizeApart(in_use, diagnosis) : Summarize(all, in_use));
+  return diagnosis;
+}
+
+}  // namespace gradkv::diagnose

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "client/diagnose/readings.h"
+
+namespace gradkv::diagnose {
+
+// A context with cuDNN and NCCL loaded, and a little that was put there by mistake.
+inline constexpr double kMostContextMib = 3072;
+
+// One GPU's processes, by why they are there.
+struct Holders {
+  const Gpu* gpu;
+  std::vector<const Process*> job = {};
+  std::vector<const Process*> strays = {};  // The job's, but at home on another GPU.
+  std::vector<const Process*> others = {};  // A desktop, or another job.
+  bool strays_by_shape = false;             // No process id shows where they are at home.
+};
+
+// One entry for each GPU, in order. The job is the family of processes that has the most GPUs.
+std::vector<Holders> FindHolders(const Readings& readings);
+
+double SumMib(const std::vector<const Process*>& processes);  // Of those that have a figure.
+
+}  // namespace gradkv::diagnose

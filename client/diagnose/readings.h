@@ -1,0 +1,72 @@
+// What is known of one host's GPUs, whether from the driver or from somebody's paste. A figure that
+// the source does not give is nothing, never zero. Memory is in MiB.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "client/diagnose/series.h"
+#include "gradkv/memory_usage.h"
+
+namespace gradkv::diagnose {
+
+struct Process {
+  enum class Type : std::uint8_t { kUnknown, kCompute, kGraphics, kBoth };
+
+  std::optional<std::int64_t> pid = {};
+  std::string name = {};  // As given, so every output must escape it. gpustat may have only a user.
+  std::optional<double> used_mib = {};
+  Type type = Type::kUnknown;
+  std::optional<MemoryUsage> store = {};  // In bytes: what its gradkv stores hold on this GPU.
+};
+
+struct Gpu {
+  int index = 0;
+  std::string name = {};
+  std::optional<double> total_mib = {};
+  std::optional<double> driver_reserved_mib = {};  // Not part of what is used.
+  Series series = {};                              // One sample, unless the source is a loop.
+  std::vector<Process> processes = {};             // Of the last sample.
+
+  std::string failure = {};  // Why it cannot be read, as "ERR!" or "GPU is lost".
+  bool mig = false;
+  bool drives_display = false;
+
+  // With a process table alone, the sum of its rows, if all of them have a figure.
+  std::optional<double> used_mib() const { return series.last().used_mib; }
+};
+
+// From PyTorch's message, which is about the GPU `gpu`.
+struct OutOfMemory {
+  int gpu = 0;
+  std::optional<double> asked_mib = {};
+  std::optional<double> free_mib = {};
+};
+
+struct Readings {
+  // What the samples' `used_mib` counts.
+  enum class Scope : std::uint8_t {
+    kDevice,     // All that is on the GPU.
+    kProcesses,  // The process rows that were given.
+    kProgram,    // What one program says of itself at each step, as its allocator's peak.
+  };
+
+  enum class ProcessList : std::uint8_t {
+    kAbsent,    // The source has none, or is cut before any row.
+    kPartial,   // Some rows, which may not be all.
+    kComplete,  // All that the driver showed, which may be none.
+  };
+
+  std::string source = {};  // For people: "nvidia-smi's table", "NVML".
+  Scope scope = Scope::kDevice;
+  ProcessList process_list = ProcessList::kAbsent;
+  std::vector<Gpu> gpus = {};  // By index.
+  std::optional<OutOfMemory> out_of_memory = {};
+
+  // Sentences on what was assumed, or is missing and why: "GPU 3 is cut off."
+  std::vector<std::string> notes = {};
+};
+
+}  // namespace gradkv::diagnose
