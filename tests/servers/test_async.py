@@ -148,3 +148,15 @@ def test_a_death_fails_an_async_job_too(servers):
             server.wait_for(lambda status: not status["jobs"])
         survivor.send("step")
         survivor.expect_error("unavailable", "rank 1", by=deadline)
+
+
+def test_a_barrier_finishes_every_workers_pushes(servers):
+    def push_and_meet(kv):
+        for _ in range(20 if kv.rank == 0 else 0):
+            kv.push("w", -PATTERN)
+        kv.barrier()
+        return kv.pull("w")
+
+    with stores_on(servers, 2, mode="async") as stores:
+        start_counting(stores)
+        assert all(holds(value, 20) for value in on_each(stores, push_and_meet))

@@ -103,6 +103,30 @@ def test_a_frozen_server_is_given_up_at_the_keepalive(start_server, victim, leng
             await_nothing_held(server)
 
 
+def test_a_timeout_blames_a_frozen_server_and_not_a_healthy_rank(start_server):
+    healthy, frozen = start_server(), start_server()
+    with crew_on(healthy, frozen, timeout=2) as crew:
+        workers = crew.join(crew.spawn(2))
+        call_all(workers, "init", length=LARGE)
+        freeze(frozen)
+        for worker in workers:
+            worker.send("step")
+        for worker in workers:
+            worker.expect_error("deadline_exceeded", f"waited for server {frozen.address} in")
+
+
+def test_a_worker_that_freezes_under_a_large_result_does_not_hold_the_server(start_server):
+    server = start_server("--keepalive", "600")
+    with crew_on(server) as crew:
+        (worker,) = crew.join(crew.spawn(1))
+        worker.call("init", length=4 * LARGE)
+        worker.send("train")
+        server.wait_for(lambda status: status["jobs"][0]["rounds"] > 1)
+        worker.signal(signal.SIGSTOP)
+        server.process.terminate()
+        assert server.process.wait(timeout=10) == 0
+
+
 def test_ctrl_c_ends_a_large_push_to_a_frozen_server(start_server):
     servers = [start_server(), start_server()]
     with crew_on(*servers) as crew:

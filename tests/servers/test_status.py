@@ -200,7 +200,7 @@ def test_bad_input_is_named(dead_address):
     assert "set GRADKV_SERVERS" in refusal(GRADKV, "status")
     assert 'GRADKV_SERVERS has "node"' in refusal(GRADKV, "status", env={"GRADKV_SERVERS": "node"})
     assert f"{dead_address} twice" in refusal(GRADKV, "status", dead_address, dead_address)
-    assert dead_address in refusal(GRADKV, "status", "--json", dead_address)
+    assert dead_address in refusal(GRADKV, "status", dead_address)
     for timeout in ("0", "nan", "soon"):
         assert "--timeout" in refusal(GRADKV, "status", dead_address, "--timeout", timeout)
 

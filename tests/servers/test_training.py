@@ -16,7 +16,7 @@ from fleet import PATIENCE_S, Server
 from namespaces import INTERFACE, Network, why_unavailable
 from torch import nn
 
-import gradkv
+import gradkv.torch
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "python"))
 
@@ -282,3 +282,22 @@ def test_a_bfloat16_model_takes_an_fp32_step_and_rounds_once(servers, host_sum):
             for narrow, wide in pairs:
                 torch.testing.assert_close(narrow.float(), wide, rtol=half_a_place, atol=1e-8)
     assert_ranks_agree(model.parameters())
+
+
+def test_async_needs_a_store_of_the_users_and_refuses_edits(start_server):
+    model = nn.Linear(3, 2)
+    with pytest.raises(gradkv.Error, match=r"pass store=gradkv\.create"):
+        gradkv.torch.DistributedOptimizer(torch.optim.SGD(model.parameters()), model, "dist_async")
+    with gradkv.create("dist_async", servers=start_server().address) as kv:
+        first, second = (
+            gradkv.torch.DistributedOptimizer(torch.optim.SGD([parameter], lr=1), model, kv)
+            for parameter in model.parameters()
+        )
+        expected = model.weight.detach() - 1
+        model(torch.ones(3)).sum().backward()
+        with torch.no_grad():
+            model.bias.zero_()
+        first.step()
+        assert torch.equal(model.weight, expected)
+        with pytest.raises(gradkv.Error, match='"bias" was edited between steps'):
+            second.step()

@@ -164,7 +164,7 @@ def test_a_bad_message_fails_its_job_and_names_the_sender(join, rank, case):
     expect_failure(peers, "invalid_argument", "the-server", f"from rank {rank}", phrase)
 
 
-@pytest.mark.parametrize("mode", [{}, {"async": True}], ids=["sync", "async"])
+@pytest.mark.parametrize("mode", [{}, {"mode": "async"}], ids=["sync", "async"])
 def test_a_round_that_has_been_applied_cannot_be_sent_again(join, mode):
     (peer,) = join(1, **mode)
     peer.send(push())
@@ -307,3 +307,16 @@ def test_randomly_damaged_sessions_end_with_a_stated_cause(channel):
         assert code == "ok" or message, seed
         endings[code] += 1
     assert min(endings["ok"], endings["invalid_argument"]) > 20, endings
+
+
+def test_neither_compression_nor_a_long_header_inflates_in_the_server(start_server):
+    server = start_server()
+    before = resident_bytes(server, "VmHWM")
+    with connect(server.address) as channel:
+        status = channel.unary_unary("/gradkv.v1.Store/Status")
+        with pytest.raises(grpc.RpcError):
+            status(bytes(100 << 20), compression=grpc.Compression.Gzip, timeout=30)
+        peer = Peer(channel)
+        peer.send(b"\x12\x80\x80\x80\x01" + b"\x12\x00" * (1 << 20))  # A million empty parts.
+        expect_failure([peer], "invalid_argument", "outside its payload")
+    assert resident_bytes(server, "VmHWM") - before < 30 << 20
