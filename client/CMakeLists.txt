@@ -17,6 +17,7 @@ add_library(gradkv STATIC
   backends/host/session.cc
   backends/host/shared_heap.cc
   backends/host/socket.cc
+  backends/host/usage_file.cc
   backends/local/local_backend.cc
   backends/local/local_exchange.cc
   backends/local/stager.cc

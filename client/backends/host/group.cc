@@ -15,6 +15,7 @@
 #include <map>
 #include <utility>
 
+#include "client/backends/host/usage_file.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/fixed_text.h"
@@ -24,14 +25,6 @@
 #include "common/engine/waits.h"
 
 namespace gradkv {
-namespace {
-
-constexpr std::array kUsageFields = {
-    &MemoryUsage::weights, &MemoryUsage::gradients, &MemoryUsage::optimizer_state,
-    &MemoryUsage::staging, &MemoryUsage::cached,    &MemoryUsage::total,
-    &MemoryUsage::peak};
-
-}  // namespace
 
 // All zeros is the first state of both.
 struct alignas(64) Group::Control {
@@ -218,16 +211,18 @@ void Group::DeclareStuck(std::uint32_t bell, std::string_view waits_for) {
   Fail(Deadlock(waits));
 }
 
-void Group::ShareUsage(Pool& pool) {
+void Group::ShareUsage(Pool& pool, std::string_view gpu_uuid) {
   Seat& seat = seats_[rank_];
   Seat::Place& place = seat.places.at(seat.num_places);
   place.name = {pool.Usage().place};
   // The pool may outlive the group, so it holds on to the memory that it writes to.
-  pool.OnChange([&place, memory = heap()](const MemoryUsage& usage) {
-    for (std::size_t i = 0; i < kUsageFields.size(); ++i) {
-      place.bytes[i].store(usage.*kUsageFields[i], std::memory_order_relaxed);
-    }
-  });
+  pool.OnChange(
+      [&place, memory = heap(), file = UsageFile::Create(gpu_uuid)](const MemoryUsage& usage) {
+        for (std::size_t i = 0; i < kUsageFields.size(); ++i) {
+          place.bytes[i].store(usage.*kUsageFields[i], std::memory_order_relaxed);
+        }
+        if (file) file->Write(usage);
+      });
   ++seat.num_places;
 }
 

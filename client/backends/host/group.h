@@ -57,8 +57,9 @@ class Group final : public Peers {
 
   void DeclareStuck(std::uint32_t bell, std::string_view waits_for) override;
 
-  // Keeps the pool's usage where the others can read it, as this worker's next place.
-  void ShareUsage(Pool& pool);
+  // Keeps the pool's usage where the others and `gradkv mem` can read it, as this worker's next
+  // place. `gpu_uuid` is empty for the host's memory.
+  void ShareUsage(Pool& pool, std::string_view gpu_uuid);
   std::vector<MemoryUsage> UsageOf(int rank) const;
 
   void Leave() override;

@@ -27,7 +27,9 @@ HostBackend::HostBackend(const StoreOptions& options, std::unique_ptr<Peers> pee
     : session_(std::make_shared<Session>(options, std::move(peers))), collectives_(*session_) {}
 
 void HostBackend::AddPlace(std::shared_ptr<Pool> pool, Device device) {
-  group().ShareUsage(*pool);
+  const Gpu* const gpu =
+      device.kind == Device::Kind::kHost ? nullptr : gpus_.Find({.shape = {}, .device = device}, 0);
+  group().ShareUsage(*pool, gpu == nullptr ? "" : gpu->uuid());
   places_.push_back({std::move(pool), device});
 }
 
