@@ -23,6 +23,7 @@ endfunction()
 
 add_subdirectory(conformance)
 add_subdirectory(device)
+add_subdirectory(fake_nvml)
 add_subdirectory(gpu)
 add_subdirectory(unit)
 

@@ -1,0 +1,35 @@
+# Stand-ins for libnvidia-ml.so.1, built on NVIDIA's header. pip puts that beside PyTorch.
+set(pip_folders)
+foreach(prefix IN LISTS CMAKE_PREFIX_PATH)
+  file(GLOB more ${prefix}/nvidia/*/include)
+  list(APPEND pip_folders ${more})
+endforeach()
+find_path(GRADKV_NVML_INCLUDE_DIR nvml.h HINTS ${pip_folders} NO_DEFAULT_PATH)
+if(NOT GRADKV_NVML_INCLUDE_DIR)
+  message(STATUS "gradkv: no nvidia-nvml-dev package, so live readings are not tested")
+  return()
+endif()
+
+add_library(fake_nvml_code OBJECT nvml.cc)
+target_include_directories(fake_nvml_code PRIVATE ${PROJECT_SOURCE_DIR})
+target_include_directories(fake_nvml_code SYSTEM PRIVATE ${GRADKV_NVML_INCLUDE_DIR})
+target_link_libraries(fake_nvml_code PRIVATE test_bodies)
+add_custom_target(fake_nvml)
+
+# Drivers differ in what they export. Put the folder `name` on LD_LIBRARY_PATH.
+function(add_driver name)
+  set(script ${CMAKE_CURRENT_BINARY_DIR}/${name}.map)
+  file(GENERATE OUTPUT ${script} CONTENT "{ local: ${ARGN}; };\n")
+  add_library(fake_nvml_${name} MODULE $<TARGET_OBJECTS:fake_nvml_code>)
+  set_target_properties(fake_nvml_${name} PROPERTIES
+    OUTPUT_NAME nvidia-ml SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY ${name} LINK_DEPENDS ${script})
+  target_link_options(fake_nvml_${name} PRIVATE LINKER:--version-script=${script})
+  add_dependencies(fake_nvml fake_nvml_${name})
+endfunction()
+
+set(newer nvmlDeviceGetRunningProcessDetailList nvmlDeviceGetConfComputeMemSizeInfo)
+add_driver(current _Z*)
+add_driver(wide nvmlDeviceGetRunningProcessDetailList)
+add_driver(v3 ${newer})
+add_driver(v2 ${newer} *Processes_v3 nvmlDeviceGetMemoryInfo_v2)
+add_driver(v1 ${newer} *Processes_v3 *Processes_v2 nvmlDeviceGetMemoryInfo_v2 *MPS* *Mig*)
