@@ -6,12 +6,37 @@
 #include <memory>
 
 #include "client/cli/exit_status.h"
+#include "client/cli/plan.h"
 #include "client/cli/status.h"
 #include "common/core/error.h"
 #include "common/core/text.h"
 
 namespace gradkv::cli {
 namespace {
+
+void AddPlan(CLI::App& app, ExitStatus& result) {
+  const auto options = std::make_shared<PlanOptions>();
+  CLI::App& command =
+      *app.add_subcommand("plan", "Work out the bytes on each GPU under each placement");
+  const auto add = [&command](const char* name, auto& field, const char* type, const char* help) {
+    return command.add_option(name, field, help)->type_name(type);
+  };
+  add("model", options->model_file, "FILE",
+      "A .safetensors or MXNet .params file, or a sharded model's index.json or folder");
+  add("--params", options->params, "COUNT", "Instead of a file: 350M, 1.5B, 1e9 or 7,000,000");
+  add("--gpus", options->gpus, "N", "How many train the model")->required();
+  add("--optimizer", options->optimizer, "NAME",
+      "sgd, sgd-momentum, rmsprop, adam, adamw or adagrad")
+      ->required();
+  add("--dtype", options->dtype, "T", "fp32, fp16 or bf16. Default: the file's own, or fp32");
+  command.add_flag("--master-weights", options->master_weights,
+                   "Keep an fp32 copy of 16-bit weights");
+  add("--activations", options->activations, "SIZE", "On each GPU, such as 6GiB");
+  add("--gpu-memory", options->gpu_memory, "SIZE", "Of each GPU, to see what fits");
+  add("--overhead", options->overhead, "SIZE", "For CUDA and NCCL on each GPU. Default: 1GiB");
+  command.add_flag("--json", options->json, "Print JSON");
+  command.callback([options, &result] { result = RunPlan(*options); });
+}
 
 void AddStatus(CLI::App& app, ExitStatus& result) {
   const auto options = std::make_shared<StatusOptions>();
@@ -36,6 +61,7 @@ ExitStatus Run(int argc, const char* const* argv) {
   app.set_version_flag("--version", "gradkv " GRADKV_VERSION, "Print the version and exit");
   app.require_subcommand(0, 1);
   ExitStatus result = kDone;
+  AddPlan(app, result);
   AddStatus(app, result);
   try {
     app.parse(argc, argv);

@@ -1,0 +1,170 @@
+#include "client/diagnose/plan/advice.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "common/core/bytes.h"
+#include "common/core/error.h"
+#include "common/engine/shard.h"
+#include "common/optim/optimizer.h"
+
+namespace gradkv::diagnose {
+namespace {
+
+using Choice = std::pair<const PlacementPlan*, std::string>;
+
+constexpr int kMostGpusOfAHost = 16;
+
+std::string WhyDevice(const Plan& plan) {
+  const std::size_t need = plan.Need(plan.device);
+  const std::size_t replicated = plan.Need(plan.replicated);
+  return fmt::format(
+      "The update stays on the GPUs, and none is heavy. With the allowance each needs {}, which is "
+      "{} {} than under replicated.",
+      FormatBytes(need), FormatBytes(std::max(need, replicated) - std::min(need, replicated)),
+      need <= replicated ? "less" : "more");
+}
+
+std::string WhyLocal(const Plan& plan, std::size_t memory) {
+  std::string reason = fmt::format(
+      "With the allowance, device needs {} more than each GPU has. Here the store keeps the shards "
+      "off the GPUs, in {} of host memory, and the gradients and weights cross PCIe at every step. "
+      "If the host has less, distributed leaves it {}.",
+      FormatBytes(plan.Need(plan.device) - memory), FormatBytes(plan.local.host_bytes),
+      FormatBytes(plan.distributed.host_bytes));
+  if (const std::optional<int> gpus = plan.GpusForDevice(); gpus && *gpus <= kMostGpusOfAHost) {
+    reason += fmt::format(" On {} GPUs, device would fit.", *gpus);
+  }
+  return reason;
+}
+
+// `local` puts nothing on the GPUs, so what is too large is the replica.
+std::string WhatWouldFit(const Plan& plan, std::size_t memory) {
+  const std::size_t need = plan.Need(plan.local);
+  const std::size_t excess = need - memory;
+  std::string reason = fmt::format(
+      "Even with the store off the GPUs, each needs {} with the allowance, and has {}. More GPUs "
+      "do not shrink the model's copy on each. It would fit under local with GPUs that have {} "
+      "more",
+      FormatBytes(need), FormatBytes(memory), FormatBytes(excess));
+  if (excess < plan.replica.activations) {
+    reason +=
+        fmt::format("; or with at most {} of activations, by a smaller batch or checkpointing",
+                    FormatBytes(plan.replica.activations - excess));
+  }
+  const std::size_t saved_by_16_bits = 2 * (plan.replica.weights - (2 * plan.parameters));
+  if (excess <= saved_by_16_bits) reason += "; or with --dtype bfloat16 --master-weights";
+  if (excess <= plan.job.overhead) {
+    reason += fmt::format("; or if CUDA takes at most {} (--overhead)",
+                          FormatBytes(plan.job.overhead - excess));
+  }
+  return reason + ". Otherwise the model itself must be sharded, as by FSDP.";
+}
+
+// The update is kept on the GPUs where it can be. No placement's speed is predicted.
+Choice Choose(const Plan& plan) {
+  const auto may_fit = [&plan](const PlacementPlan& p) { return plan.Fits(p).value_or(true); };
+  const std::size_t memory = plan.job.gpu_memory.value_or(0);
+  if (plan.job.gpus == 1 && may_fit(plan.single_gpu)) {
+    return {&plan.single_gpu, "One GPU has nothing to sum or balance, so it needs no store."};
+  }
+  if (plan.replicated.fullest().total() == 0 && may_fit(plan.replicated)) {
+    return {&plan.replicated,
+            "This optimizer keeps no state, so there is nothing to shard, and a store saves no GPU "
+            "memory."};
+  }
+  if (may_fit(plan.device)) return {&plan.device, WhyDevice(plan)};
+  if (may_fit(plan.replicated)) {
+    return {&plan.replicated,
+            "Sharding so little state saves less than the store's own weights and buckets take, "
+            "so device does not fit, and this does."};
+  }
+  if (may_fit(plan.local)) return {&plan.local, WhyLocal(plan, memory)};
+  return {nullptr, WhatWouldFit(plan, memory)};
+}
+
+void NotePrecision(const Plan& plan, std::vector<std::string>& notes) {
+  const Optimizer& optimizer = plan.job.optimizer;
+  const auto narrow = std::ranges::find_if(
+      plan.keys, [](const KeyCost& key) { return key.dtype != DType::kFloat32; });
+  if (narrow == plan.keys.end()) {
+    if (HasMasterWeights(optimizer)) {
+      notes.emplace_back("--master-weights changes nothing here: float32 weights need no copy.");
+    }
+  } else if (HasMasterWeights(optimizer)) {
+    notes.push_back(fmt::format(
+        "Mixed precision can take more memory: an owner keeps a float32 master copy beside the "
+        "16-bit value, and the state stays float32. That is {} bytes a parameter, against {} in "
+        "float32. Only each GPU's own weights, gradients and activations halve.",
+        narrow->bytes_per_element, Shard::BytesPerElement(DType::kFloat32, optimizer)));
+  } else {
+    notes.emplace_back(
+        "Without --master-weights, small updates to 16-bit weights are rounded away. The copy that "
+        "prevents it costs 4 bytes a parameter. gradkv's state is float32 either way; under "
+        "single-gpu and replicated it is counted in 16 bits, as MXNet and PyTorch keep it.");
+  }
+}
+
+std::vector<std::string> Notes(const Plan& plan) {
+  std::vector<std::string> notes;
+  if (!plan.job.gpu_memory) notes.emplace_back("Add --gpu-memory to see what fits.");
+  NotePrecision(plan, notes);
+  if (std::ranges::any_of(plan.job.tensors, &ModelTensor::sparse)) {
+    notes.emplace_back("Sparse arrays are counted at their full, dense size.");
+  }
+  if (const auto* sgd = std::get_if<SGD>(&plan.job.optimizer);
+      sgd != nullptr && sgd->momentum == 0) {
+    notes.emplace_back("This is SGD without momentum. With it, use --optimizer sgd-momentum.");
+  }
+  if (plan.job.gpus > 1) {
+    notes.emplace_back(
+        "The GPUs are taken to be on one host, with a worker for each. Across hosts only "
+        "replicated and distributed work, and the servers need 4 more bytes a parameter for each "
+        "further host.");
+    notes.emplace_back(
+        "Under single-gpu, GPU 0 keeps the sum, the stored weights and the state, as in MXNet's "
+        "nccl store. DataParallel uses GPU 0's own weights and gradients for the first two.");
+  }
+  return notes;
+}
+
+std::vector<std::string> LeftOut(const Plan& plan) {
+  std::vector<std::string> left_out;
+  if (!plan.job.activations) {
+    left_out.emplace_back(
+        "Activations, which are often the largest part. Measure one GPU's, and pass "
+        "--activations.");
+  }
+  left_out.push_back(fmt::format(
+      "CUDA's context and NCCL's own buffers are outside these figures and the store's ledger. "
+      "What fits allows {} on each GPU for them, which is an estimate: set it with --overhead.",
+      FormatBytes(plan.job.overhead)));
+  left_out.emplace_back(
+      "cuDNN's workspaces, the optimizer's temporaries, autocast's 16-bit copies of float32 "
+      "weights, and what allocators cache or round up.");
+  if (plan.job.gpus > 1) {
+    left_out.push_back(fmt::format(
+        "Under replicated, DistributedDataParallel's buckets: {} more on each GPU, unless it has "
+        "gradient_as_bucket_view=True.",
+        FormatBytes(plan.replica.gradients)));
+  }
+  left_out.push_back(
+      fmt::format("The figures are for pushpull. Under local and distributed, gradkv.torch's "
+                  "DistributedOptimizer pins the weights too: {} more on the host.",
+                  FormatBytes(plan.replica.weights * plan.job.gpus)));
+  left_out.emplace_back("The servers' small records of each key, and messages in transit.");
+  return left_out;
+}
+
+}  // namespace
+
+Advice Advise(const Plan& plan) {
+  auto [recommended, reason] = Choose(plan);
+  const bool one_host_only = recommended == &plan.device || recommended == &plan.local;
+  if (one_host_only && plan.job.gpus > kMostGpusOfAHost) {
+    reason += " If this many GPUs are on several hosts, use distributed.";
+  }
+  return {recommended, std::move(reason), Notes(plan), LeftOut(plan)};
+}
+
+}  // namespace gradkv::diagnose

@@ -1,0 +1,192 @@
+#include "client/diagnose/plan/plan.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <limits>
+#include <set>
+#include <span>
+#include <utility>
+
+#include "client/backends/local/post.h"
+#include "common/core/error.h"
+#include "common/core/tensor.h"
+#include "common/engine/shard.h"
+
+namespace gradkv::diagnose {
+namespace {
+
+using Keys = std::span<const KeyCost>;
+
+constexpr std::size_t kBlocks = 2;  // One for each of a GPU's streams.
+
+bool IsFloat(const ModelTensor& tensor) {
+  return !tensor.dtype || IsTrainable(*tensor.dtype) || tensor.dtype == DType::kFloat64;
+}
+
+// Only MXNet's checkpoints mark these. Elsewhere batch normalisation's go by their usual names.
+bool IsStatistic(std::string_view name) {
+  return name.starts_with("aux:") || name.ends_with("running_mean") ||
+         name.ends_with("running_var");
+}
+
+DType DTypeInTraining(const ModelTensor& tensor, std::optional<DType> cast) {
+  if (cast && IsFloat(tensor)) return *cast;
+  if (tensor.dtype && tensor.dtype != DType::kFloat64) return *tensor.dtype;
+  throw MakeError(
+      ErrorCode::kInvalidArgument,
+      "the tensor {} is {}, which optimizers do not take. Say what the model is trained "
+      "in: --dtype float32, float16 or bfloat16.",
+      QuoteName(tensor.name), tensor.dtype ? "float64" : "a float of 8 bits or fewer");
+}
+
+std::size_t Bytes(const KeyCost& key) { return key.size * DTypeSize(key.dtype); }
+
+// A float32 key never has a master copy, so all that it costs beyond its value is state.
+std::size_t StatePerElement(const Optimizer& optimizer) {
+  return Shard::BytesPerElement(DType::kFloat32, optimizer) - sizeof(float);
+}
+
+// MXNet and PyTorch keep the state in the weights' dtype, unless there is a master copy.
+StoreBytes FrameworkState(Keys keys, const Optimizer& optimizer) {
+  const std::size_t wide = StatePerElement(optimizer);
+  StoreBytes bytes;
+  for (const KeyCost& key : keys) {
+    const std::size_t width = DTypeSize(key.dtype);
+    const std::size_t master = key.bytes_per_element - width - wide;
+    bytes.weights += key.size * master;
+    bytes.optimizer_state += key.size * (master > 0 ? wide : wide / sizeof(float) * width);
+  }
+  return bytes;
+}
+
+PlacementPlan Replicated(Keys keys, const TrainingJob& job) {
+  return {"replicated", std::vector(job.gpus, FrameworkState(keys, job.optimizer))};
+}
+
+// The owner has the sum and the stored weights beside its replica. One GPU has nothing to sum.
+PlacementPlan SingleGpu(Keys keys, const TrainingJob& job, const Replica& replica) {
+  PlacementPlan plan{"single-gpu", std::vector<StoreBytes>(job.gpus)};
+  StoreBytes& owner = plan.gpus.front() = FrameworkState(keys, job.optimizer);
+  if (job.gpus > 1) {
+    owner.weights += replica.weights;
+    owner.staging += replica.gradients;
+  }
+  return plan;
+}
+
+std::size_t MostBlock(const TrainingJob& job) {
+  return MostBlockBytes(job.gpu_memory.value_or(std::numeric_limits<std::size_t>::max()));
+}
+
+PlacementPlan OnDevices(Keys keys, const TrainingJob& job) {
+  PlacementPlan plan{"device", std::vector<StoreBytes>(job.gpus)};
+  const std::size_t state = StatePerElement(job.optimizer);
+  Partition partition(job.gpus);
+  std::size_t growth = 1;
+  for (const KeyCost& key : keys) {
+    growth = std::max(growth, BucketGrowth(key.dtype));
+    for (const Slice& slice : partition.Place(key.size, DTypeSize(key.dtype))) {
+      plan.gpus[slice.owner].weights += slice.size * (key.bytes_per_element - state);
+      plan.gpus[slice.owner].optimizer_state += slice.size * state;
+    }
+  }
+  const std::size_t block = BlockBytes(partition, growth, MostBlock(job));
+  for (StoreBytes& gpu : plan.gpus) gpu.staging = kBlocks * block;
+  return plan;
+}
+
+std::size_t AllShards(Keys keys) {
+  std::size_t bytes = 0;
+  for (const KeyCost& key : keys) bytes += key.size * key.bytes_per_element;
+  return bytes;
+}
+
+// For each key a worker has its Post, and a PinnedBuffer: whole pages, and a spare one.
+std::size_t WorkersStaging(Keys keys, int workers) {
+  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  std::size_t bytes = 0;
+  for (const KeyCost& key : keys) bytes += sizeof(Post) + RoundUp(Bytes(key), page) + page;
+  return bytes * workers;
+}
+
+PlacementPlan OnHost(Keys keys, const TrainingJob& job) {
+  return {"local", std::vector<StoreBytes>(job.gpus),
+          AllShards(keys) + WorkersStaging(keys, job.gpus)};
+}
+
+// The host sums first, in fp32, so the servers keep room for one such gradient. The sum of a
+// float32 key shares its place with the result.
+PlacementPlan OnServers(Keys keys, const TrainingJob& job) {
+  std::size_t sums = 0;
+  std::size_t results = 0;
+  for (const KeyCost& key : keys) {
+    sums += key.size * sizeof(float);
+    if (key.dtype != DType::kFloat32) results += Bytes(key);
+  }
+  return {"distributed", std::vector<StoreBytes>(job.gpus),
+          WorkersStaging(keys, job.gpus) + (job.gpus > 1 ? sums + results : 0),
+          AllShards(keys) + sums};
+}
+
+}  // namespace
+
+const StoreBytes& PlacementPlan::fullest() const {
+  return *std::ranges::max_element(gpus, {}, &StoreBytes::total);
+}
+
+const StoreBytes& PlacementPlan::lightest() const {
+  return *std::ranges::min_element(gpus, {}, &StoreBytes::total);
+}
+
+Plan::Plan(TrainingJob training_job) : job(std::move(training_job)) {
+  for (const ModelTensor& tensor : job.tensors) {
+    if (tensor.size == 0) continue;
+    const DType dtype = DTypeInTraining(tensor, job.dtype);
+    if (!IsFloat(tensor) || IsStatistic(tensor.name)) {
+      replica.buffers += tensor.size * DTypeSize(dtype);
+      continue;
+    }
+    keys.push_back({tensor.size, dtype, Shard::BytesPerElement(dtype, job.optimizer)});
+    parameters += tensor.size;
+    replica.weights += Bytes(keys.back());
+  }
+  if (keys.empty()) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "the model has no floating-point weights to train. If it is quantised, count its "
+                "parameters and use --params.");
+  }
+  replica.gradients = replica.weights;
+  replica.activations = job.activations.value_or(0);
+  single_gpu = SingleGpu(keys, job, replica);
+  replicated = Replicated(keys, job);
+  device = OnDevices(keys, job);
+  local = OnHost(keys, job);
+  distributed = OnServers(keys, job);
+}
+
+std::size_t Plan::Need(const PlacementPlan& placement) const {
+  return replica.total() + placement.fullest().total() + job.overhead;
+}
+
+std::optional<bool> Plan::Fits(const PlacementPlan& placement) const {
+  if (!job.gpu_memory) return std::nullopt;
+  return Need(placement) <= *job.gpu_memory;
+}
+
+std::optional<int> Plan::GpusForDevice() const {
+  // GpusToFit counts one block.
+  const std::size_t taken = Need(local) + ((kBlocks - 1) * MostBlock(job));
+  if (!job.gpu_memory || *job.gpu_memory <= taken) return std::nullopt;
+  return GpusToFit(keys, job.gpus, *job.gpu_memory - taken, MostBlock(job));
+}
+
+std::string Plan::DTypeNames() const {
+  std::set<std::string_view> names;
+  for (const KeyCost& key : keys) names.insert(DTypeName(key.dtype));
+  std::string text;
+  for (const std::string_view name : names) text.append(text.empty() ? "" : " and ").append(name);
+  return text;
+}
+
+}  // namespace gradkv::diagnose
