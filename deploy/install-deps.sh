@@ -1,15 +1,15 @@
 #!/bin/sh
 # Installs what building and testing gradkv needs on Debian 12 or Ubuntu 24.04, or newer.
-# With --dev, also the linters. Does nothing, and needs no root, when all is there.
+# With --dev, also the linters and ccache. Does nothing, and needs no root, when all is there.
 set -eu
 
 packages="g++ cmake ninja-build make python3-dev python3-venv libspdlog-dev libhwy-dev
   libxxhash-dev libgtest-dev libgmock-dev librapidcheck-dev openmpi-bin pkgconf libgrpc++-dev
   libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libcli11-dev nlohmann-json3-dev
-  prometheus-cpp-dev iproute2 openssl"
+  prometheus-cpp-dev libpugixml-dev iproute2 openssl"
 case "${1:-}" in
   "") ;;
-  --dev) packages="$packages clang-format-22 clang-tidy-22" ;;
+  --dev) packages="$packages clang-format-22 clang-tidy-22 ccache" ;;
   *) echo "usage: $0 [--dev]" >&2; exit 2 ;;
 esac
 

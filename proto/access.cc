@@ -6,6 +6,7 @@
 #include <cctype>
 #include <charconv>
 #include <fstream>
+#include <memory>
 
 #include "common/core/error.h"
 #include "common/core/text.h"
@@ -99,8 +100,9 @@ std::optional<std::string> FindToken(const std::string& file) {
 std::chrono::duration<double> ParseKeepalive(std::string_view text, std::string_view what) {
   text = Trim(text);
   double seconds = 0;
-  const char* const end = text.data() + text.size();
-  if (std::from_chars(text.data(), end, seconds).ptr != end || !(seconds >= 1 && seconds <= 1e6)) {
+  const char* const end = std::to_address(text.end());
+  if (std::from_chars(std::to_address(text.begin()), end, seconds).ptr != end ||
+      !(seconds >= 1 && seconds <= 1e6)) {
     throw MakeError(ErrorCode::kInvalidArgument, "{} is {}, but must be 1 to 1000000 seconds.",
                     what, Quote(text));
   }

@@ -45,12 +45,12 @@ std::vector<Row> ListRows(const Readings& readings) {
     row.home = &row;
     row.computes = row.process->type != Process::Type::kGraphics;
     if (!row.process->pid) continue;
-    auto& [home, computes] = by_pid[*row.process->pid];
+    auto& [home, computes] = by_pid[row.process->pid.value_or(0)];
     if (home == nullptr || row.mib() >= home->mib()) home = &row;
     computes |= row.computes;
   }
   for (Row& row : rows) {
-    if (row.process->pid) std::tie(row.home, row.computes) = by_pid[*row.process->pid];
+    if (row.process->pid) std::tie(row.home, row.computes) = by_pid[row.process->pid.value_or(0)];
   }
   return rows;
 }

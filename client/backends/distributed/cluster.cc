@@ -162,13 +162,13 @@ Stall Cluster::ExplainUnpublished(std::uint64_t number) const {
 void Cluster::DeclareStuck(std::uint32_t bell, std::string_view waits_for) {
   const std::scoped_lock lock(mu_);
   if (!probe_ || probe_->bell != bell || probe_->wave != wave_) {
-    probe_ = Probe{bell, wave_, {}};
+    Probe& probe = probe_.emplace(Probe{bell, wave_, {}});
     v1::Request ping;
     ping.mutable_ping();
     for (int server = 0; server < servers_.size(); ++server) {
       const auto ticket = std::make_shared<Ticket>(server, /*rings=*/false);
       servers_.link(server).SendBehind(Book(ticket, ping));
-      probe_->pings.push_back(ticket);
+      probe.pings.push_back(ticket);
     }
     return;
   }
