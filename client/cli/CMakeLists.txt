@@ -5,11 +5,12 @@ if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
     "gradkv needs CLI11 and nlohmann-json. On Debian or Ubuntu, run deploy/install-deps.sh.")
 endif()
 
-add_executable(gradkv_cli main.cc plan.cc table.cc)
+add_executable(gradkv_cli main.cc mem.cc plan.cc screen.cc table.cc)
 set_target_properties(gradkv_cli PROPERTIES OUTPUT_NAME gradkv)
 target_compile_definitions(gradkv_cli PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradkv_cli PRIVATE
-  gradkv gradkv_common gradkv_plan CLI11::CLI11 nlohmann_json::nlohmann_json gradkv_warnings)
+  gradkv gradkv_common gradkv_live gradkv_readers gradkv_report
+  gradkv_plan CLI11::CLI11 nlohmann_json::nlohmann_json gradkv_warnings)
 
 if(GRADKV_WITH_GRPC)
   target_sources(gradkv_cli PRIVATE status.cc survey.cc survey_json.cc survey_text.cc)

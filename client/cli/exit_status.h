@@ -4,7 +4,8 @@ namespace gradkv::cli {
 
 enum ExitStatus : int {
   kDone = 0,
-  kNoAnswer = 2,  // Bad input, or no way to answer.
+  kAboveLimit = 1,  // The imbalance is above --fail-above.
+  kNoAnswer = 2,    // Bad input, or no way to answer.
 };
 
 }  // namespace gradkv::cli

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "client/cli/exit_status.h"
+#include "client/cli/mem.h"
 #include "client/cli/plan.h"
 #include "client/cli/status.h"
 #include "common/core/error.h"
@@ -13,6 +14,35 @@
 
 namespace gradkv::cli {
 namespace {
+
+void AddMem(CLI::App& app, ExitStatus& result) {
+  const auto options = std::make_shared<MemOptions>();
+  CLI::App& command = *app.add_subcommand("mem", "Say which GPU is heavy, why, and what to change");
+  command
+      .add_option("file", options->file,
+                  "Saved output, or - for standard input. Default: what is piped in, or else "
+                  "this host's GPUs")
+      ->type_name("FILE");
+  command.add_flag("--json", options->json, "Print JSON; with --watch, one object a line");
+  command.add_option("--html", options->html, "Also write one self-contained page")
+      ->type_name("OUT");
+  command
+      .add_option("--fail-above", options->fail_above,
+                  "Exit with 1 if the heaviest GPU over the others' median is above this")
+      ->type_name("RATIO");
+  command.add_flag("--watch", options->watch, "Keep reading this host's GPUs, until Ctrl-C");
+  command.add_option("--interval", options->interval_seconds, "Between samples. Default: 1")
+      ->type_name("SECONDS");
+  command.add_option("--samples", options->samples, "Stop watching after this many")
+      ->type_name("N");
+  command.add_option("--record", options->record, "Save the samples, to be read as a FILE")
+      ->type_name("CSV");
+  command.footer(
+      "It reads nvidia-smi's table, CSV, -q, -q -x and dmon, loops of those, gpustat, per-step "
+      "log\n"
+      "lines and PyTorch's out-of-memory message. For example: nvidia-smi | gradkv mem");
+  command.callback([options, &result] { result = RunMem(*options); });
+}
 
 void AddPlan(CLI::App& app, ExitStatus& result) {
   const auto options = std::make_shared<PlanOptions>();
@@ -61,6 +91,7 @@ ExitStatus Run(int argc, const char* const* argv) {
   app.set_version_flag("--version", "gradkv " GRADKV_VERSION, "Print the version and exit");
   app.require_subcommand(0, 1);
   ExitStatus result = kDone;
+  AddMem(app, result);
   AddPlan(app, result);
   AddStatus(app, result);
   try {

@@ -1,0 +1,27 @@
+// Readings and their diagnosis, for people and for programs. Users' text stays text in each form.
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "client/diagnose/findings.h"
+#include "client/diagnose/readings.h"
+
+namespace gradkv::diagnose {
+
+struct TextStyle {
+  std::size_t width = 100;
+  bool colour = false;
+  bool unicode = false;   // Bars of block characters, rather than ASCII.
+  bool processes = true;  // Off, where the screen has no room for them.
+};
+
+std::string FormatText(const Readings& readings, const Diagnosis& diagnosis,
+                       const TextStyle& style);
+
+std::string FormatJson(const Readings& readings, const Diagnosis& diagnosis, bool one_line);
+
+// One page that needs no other file, and has no scripts.
+std::string FormatHtml(const Readings& readings, const Diagnosis& diagnosis);
+
+}  // namespace gradkv::diagnose
