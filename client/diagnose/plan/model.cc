@@ -24,7 +24,7 @@ constexpr std::string_view kConvert =
 // mark, a length below 4 GiB and then a brace, is looked for first.
 Format Recognise(ModelFile& file) {
   const std::string head = file.Peek(256);
-  const bool brace_after_length = head.size() > 8 && head[8] == '{';
+  const bool brace_after_length = head.size() > 8 && head[8] == '{' && head.find('\0') < 8;
   if (brace_after_length && head.substr(4, 4) == "\0\0\0\0"sv) return Format::kSafetensors;
   if (head.starts_with("\x12\x01\0\0\0\0\0\0"sv)) return Format::kMxnetParams;
 

@@ -62,9 +62,13 @@ Json ReadJson(ModelFile& file, std::size_t bytes) {
   if (std::cmp_greater(std::ranges::count_if(text, opens_value), kMaxJsonValues)) {
     throw file.Damaged(fmt::format("its header has more than {} values", kMaxJsonValues));
   }
-  Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!json.is_object()) throw file.Damaged("it is not valid JSON in UTF-8 where it should be");
-  return json;
+  try {
+    return Json::parse(text);  // An object, since it starts with a brace.
+  } catch (const Json::parse_error& error) {
+    throw file.Damaged(fmt::format("its JSON is not valid at byte {}", error.byte));
+  } catch (const Json::out_of_range&) {
+    throw file.Damaged("its JSON has a number that is too large");
+  }
 }
 
 std::optional<std::vector<std::uint64_t>> FindCounts(const Json& entry, const char* field) {
