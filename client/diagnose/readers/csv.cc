@@ -1,0 +1,346 @@
+// The CSV of `nvidia-smi --query-gpu` and `--query-compute-apps`, and of `gradkv mem --record`.
+#include <algorithm>
+#include <utility>
+
+#include "client/diagnose/readers/csv_layout.h"
+#include "client/diagnose/readers/csv_rows.h"
+#include "client/diagnose/readers/format.h"
+#include "common/core/error.h"
+#include "common/core/text.h"
+
+namespace gradkv::diagnose {
+namespace {
+
+constexpr std::size_t kMostHeldLines = 1024;  // From which to tell columns without a header.
+constexpr std::size_t kLongestRow = 8 << 10;
+
+bool IsFigure(Field field) { return field >= Field::kIndex; }
+
+// A figure with or without its unit.
+std::optional<double> ParseFigure(std::string_view cell, Layout::Column column, Marks marks) {
+  if (const auto whole = ParseWhole(cell)) return static_cast<double>(*whole) * column.unit;
+  std::size_t end = cell.size();
+  while (end > 0 && (IsLetter(cell[end - 1]) || cell[end - 1] == '%')) --end;
+  const std::string_view unit = cell.substr(end);
+  std::optional<double> scale = unit.empty() ? column.unit : ParseUnit(unit);
+  if (column.field < Field::kTotal) {
+    scale = unit.empty() || unit == "%" ? std::optional(1.0) : std::nullopt;
+    if (column.field == Field::kUtilization) marks = Marks::kEnglish;
+  }
+  const auto number = scale ? ParseNumber(Trim(cell.substr(0, end)), marks) : std::nullopt;
+  return number && scale ? std::optional(*number * *scale) : std::nullopt;
+}
+
+// What a spreadsheet adds below the rows.
+bool IsSummary(const Cells& cells) {
+  const auto first = std::ranges::find_if(cells, [](auto cell) { return !cell.empty(); });
+  return first != cells.end() && !StartsWithDigit(*first) &&
+         IsAnyOf(Lower(*first), {"total", "totals", "grand total", "sum", "average", "mean"});
+}
+
+class Csv final : public Format {
+ public:
+  bool Take(const Line& line) override {
+    if (Trim(line.text).empty()) {
+      after_blank_ = true;
+      return false;
+    }
+    if (std::optional<Layout> layout = ParseHeader(line.text)) {
+      held_.clear();
+      refusal_.reset();
+      layout_ = std::move(layout);
+      guessed_ = false;
+      after_header_ = true;
+      last_.clear();
+      if (layout_->has(Field::kPid) && line.ended) rows_.StartProcesses();
+      return true;
+    }
+    if (layout_ && !guessed_) return TakeRow(line, *layout_);
+    return !refusal_ && line.text.size() <= kLongestRow && TakeHeaderless(line);
+  }
+
+  Readings Finish() override {
+    Guess();
+    if (refusal_) throw Refusal(refusal_->what(), refusal_->line);
+    return rows_.Finish();
+  }
+
+ private:
+  struct HeldLine {
+    std::string text;
+    std::size_t number;
+    bool ended, after_blank;
+    bool gpu;  // A whole row of --query-gpu.
+  };
+
+  // The last row's cell in a column, which shows what a whole one looks like.
+  struct LastCell {
+    std::size_t length = 0;
+    bool unit = false;
+  };
+
+  bool TakeHeaderless(const Line& line) {
+    if (!layout_ && held_.empty()) {
+      // nvidia-smi puts a space after its commas, which most other CSV does not.
+      separator_ = Has(line.text, ";") ? ';' : Has(line.text, "\t") ? '\t' : ',';
+      if (!Has(line.text, "MiB") && !Has(line.text, ", ") && separator_ == ',') return false;
+    }
+    SplitCells(line.text, separator_, cells_);
+    if (cells_.size() == 1 && WithoutPrefix(cells_[0]) != cells_[0]) return false;
+    const std::string shape = Shape(cells_);
+    std::optional<Layout> processes = GuessProcessLayout(shape);
+    if (layout_ || (processes && held_.empty())) {
+      if (processes) processes->separator = separator_;
+      return (processes || !shape.empty() || !line.ended) &&
+             TakeRow(line, processes ? *processes : *layout_);
+    }
+    if (shape.empty() && (held_.empty() || line.ended)) return false;
+    if (held_.empty()) width_ = cells_.size();
+    held_.push_back({std::string(line.text), line.number, line.ended,
+                     std::exchange(after_blank_, false),
+                     !processes && !shape.empty() && cells_.size() == width_});
+    if (held_.size() == kMostHeldLines) Guess();
+    return true;
+  }
+
+  // A refusal waits for the end, since lines of some other log may only look like rows.
+  void Guess() {
+    if (held_.empty()) return;
+    const std::vector<HeldLine> held = std::exchange(held_, {});
+    std::vector<Cells> rows;
+    for (const HeldLine& line : held) {
+      if (line.gpu && (line.ended || rows.size() < 2)) {
+        SplitCells(line.text, separator_, rows.emplace_back());
+      }
+    }
+    std::size_t number = held.front().number;
+    try {
+      std::string assumed;
+      layout_ = GuessGpuLayout(rows, assumed);
+      layout_->separator = separator_;
+      guessed_ = true;
+      if (!assumed.empty()) rows_.Note(std::move(assumed));
+      for (const HeldLine& line : held) {
+        number = line.number;
+        after_blank_ = line.after_blank;
+        TakeHeaderless({line.text, line.number, line.ended});
+      }
+    } catch (const Refusal& refusal) {
+      refusal_.emplace(refusal.what(), refusal.line == 0 ? number : refusal.line);
+    }
+  }
+
+  // Leaves one cell a column, or fewer if the row is cut.
+  void Split(const Line& line, const Layout& layout) {
+    SplitCells(line.text, layout.separator, cells_);
+    const std::size_t columns = layout.columns.size();
+    while (cells_.size() > columns && cells_.back().empty()) cells_.pop_back();
+    const std::size_t name = layout.Find(Field::kName);
+    if (cells_.size() <= columns || name == kNowhere || !layout.has(Field::kPid)) return;
+    // A command may have commas of its own.
+    const auto first = cells_.begin() + static_cast<std::ptrdiff_t>(name);
+    const auto last = first + static_cast<std::ptrdiff_t>(cells_.size() - columns);
+    *first = {first->begin(), last->end()};
+    cells_.erase(first + 1, last + 1);
+  }
+
+  bool LastCellIsCut(const Line& line, const Layout& layout) {
+    const std::size_t column = cells_.size() - 1;
+    const std::string_view cell = cells_.back();
+    const Field field = layout.columns[column].field;
+    const bool unit = cell.ends_with('B') || cell.ends_with('%') || cell.ends_with(']');
+    if (unit) return false;
+    if (cells_.size() < layout.columns.size()) return true;
+    const LastCell last = last_.size() == cells_.size() ? last_[column] : LastCell{};
+    if (!IsFigure(field)) {
+      return !line.ended && field != Field::kName && field != Field::kOther &&
+             cell.size() < last.length && !IsAnyOf(cell, {"Enabled", "Disabled"});
+    }
+    const bool started_unit = cell.ends_with('M') || cell.ends_with("Mi");
+    if (started_unit || (last.unit && StartsWithDigit(cell) && !line.ended)) return true;
+    if (line.ended) return false;
+    if (!StartsWithDigit(cell) || cell.size() < last.length) return true;
+    if (field == Field::kUsed) {
+      rows_.Note(
+          fmt::format("Line {} has no line end, so its last figure may be cut.", line.number));
+    }
+    return false;
+  }
+
+  bool TakeRow(const Line& line, const Layout& layout) {
+    Split(line, layout);
+    const std::size_t columns = layout.columns.size();
+    if (std::ranges::all_of(cells_, [](auto cell) { return cell.empty(); })) return false;
+    if (IsSummary(cells_)) return Skip(line);
+    if (cells_.size() > columns) return TakeLongRow(line, layout);
+    const bool cut = LastCellIsCut(line, layout);
+    if (cut) cells_.pop_back();
+
+    Row row;
+    row.line = line.number;
+    Tally tally;
+    for (std::size_t i = 0; i < cells_.size(); ++i) ReadCell(i, layout, row, tally);
+    if (tally.read == 0 || tally.bad > tally.read || (cut && tally.bad > 0) ||
+        (columns == 1 && tally.bad > 0)) {
+      if (cut && !line.ended && !last_.empty()) NoteCut(line);
+      return false;
+    }
+    if (tally.bad > 0) {
+      throw Refusal(
+          fmt::format("{} in column {} is not a figure that nvidia-smi prints. Correct "
+                      "it, or write [N/A].",
+                      Quote(cells_[tally.first_bad].substr(0, 40)), tally.first_bad + 1));
+    }
+    if (cut) {
+      NoteCut(line);
+    } else {
+      last_.clear();
+      for (const std::string_view cell : cells_) {
+        last_.push_back({cell.size(), cell.ends_with('B') || cell.ends_with('%')});
+      }
+    }
+    Add(std::move(row), layout, tally, cut);
+    return true;
+  }
+
+  // Either another program's line, or a row whose cells have shifted.
+  bool TakeLongRow(const Line& line, const Layout& layout) {
+    Row row;
+    Tally tally;
+    for (std::size_t i = 0; i < layout.columns.size(); ++i) ReadCell(i, layout, row, tally);
+    if (guessed_ || tally.read < 2 || tally.bad > 0) return false;
+    throw Refusal(
+        fmt::format("this row has {} cells, but the header has {}. Put each row on a line "
+                    "of its own, and quote any cell that holds a separator.",
+                    cells_.size(), layout.columns.size()),
+        line.number);
+  }
+
+  bool Skip(const Line& line) {
+    rows_.Note(fmt::format("Line {} is a summary, and was left out.", line.number));
+    return true;
+  }
+
+  void NoteCut(const Line& line) {
+    rows_.Note(fmt::format("Line {} seems cut off, so its end was not read.{}", line.number,
+                           line.ended ? "" : " If it is whole, add a line end."));
+  }
+
+  struct Tally {
+    std::size_t read = 0, bad = 0, first_bad = 0;
+    std::optional<double> free_mib;
+  };
+
+  void ReadCell(std::size_t i, const Layout& layout, Row& row, Tally& tally) {
+    const Layout::Column column = layout.columns[i];
+    std::string_view cell = cells_[i];
+    if (IsFigure(column.field)) {
+      ReadFigure(i, layout, row, tally);
+      return;
+    }
+    Report& report = row.report;
+    if (column.field == Field::kTime) report.sample.seconds = ParseTime(cell);
+    if (i == 0 && column.field == Field::kName) {
+      cell.remove_prefix(std::min(cell.find_first_not_of("> "), cell.size()));
+    } else if (i == 0) {
+      cell = WithoutPrefix(cell);
+    }
+    if (column.field == Field::kName && !IsMissing(cell)) report.name = Name(cell);
+    if (column.field == Field::kMig) report.mig = cell == "Enabled";
+    if (column.field == Field::kDisplay) report.drives_display = cell == "Enabled";
+    if (column.field == Field::kUuid && !IsMissing(cell)) row.uuid = Lower(Name(cell));
+    if (column.field == Field::kBus) row.bus = ParseBusId(cell).value_or("");
+    if ((column.field == Field::kUuid && row.uuid.starts_with("gpu-")) ||
+        (column.field == Field::kBus && !row.bus.empty())) {
+      ++tally.read;
+    }
+  }
+
+  void ReadFigure(std::size_t i, const Layout& layout, Row& row, Tally& tally) {
+    const Layout::Column column = layout.columns[i];
+    const Marks marks = layout.separator == ',' ? Marks::kEnglish : Marks::kUnknown;
+    std::string_view cell = cells_[i];
+    std::optional<double> value = ParseFigure(cell, column, marks);
+    if (!value && i == 0) value = ParseFigure(cell = WithoutPrefix(cell), column, marks);
+    Report& report = row.report;
+    const bool whole = column.field == Field::kIndex || column.field == Field::kPid;
+    if (value && whole && *value != static_cast<double>(static_cast<std::int64_t>(*value))) {
+      value.reset();
+    }
+    if (!value || (column.field == Field::kUtilization && *value > 100)) {
+      if (!IsMissing(cell)) {
+        if (tally.bad++ == 0) tally.first_bad = i;
+      } else if (cell.starts_with('[')) {
+        ++tally.read;
+        if (column.field == Field::kUsed) report.failure = FailureIn(cell);
+      }
+      return;
+    }
+    ++tally.read;
+    if (column.field == Field::kIndex) row.index = static_cast<int>(std::min(*value, 1e9));
+    if (column.field == Field::kPid) row.pid = static_cast<std::int64_t>(*value);
+    if (column.field == Field::kUtilization) report.sample.utilization_percent = value;
+    if (column.field == Field::kTotal) report.total_mib = value;
+    if (column.field == Field::kUsed) report.sample.used_mib = value;
+    if (column.field == Field::kFree) tally.free_mib = value;
+    if (column.field == Field::kReserved) report.driver_reserved_mib = value;
+    if (column.field == Field::kRx) report.sample.pcie_rx_mib_s = value;
+    if (column.field == Field::kTx) report.sample.pcie_tx_mib_s = value;
+  }
+
+  void Add(Row row, const Layout& layout, const Tally& tally, bool cut) {
+    Report& report = row.report;
+    std::optional<double>& used = report.sample.used_mib;
+    if (!layout.has(Field::kUsed) && report.total_mib && tally.free_mib) {
+      used = std::max(*report.total_mib - *tally.free_mib - report.driver_reserved_mib.value_or(0),
+                      0.0);
+      if (!report.driver_reserved_mib && after_header_) {
+        rows_.Note(
+            "With no memory.used, it is the total less what is free, which counts the "
+            "driver's reserve.");
+      }
+    }
+    const bool named =
+        layout.has(Field::kIndex) || layout.has(Field::kUuid) || layout.has(Field::kBus);
+    if (named && !row.names_gpu()) {
+      if (!cut) rows_.Note(fmt::format("Line {} names no GPU, and was left out.", row.line));
+      return;
+    }
+    if (row.index) GpuIndex(*row.index);
+    if (used && report.total_mib && *report.total_mib > 0 && *used > *report.total_mib) {
+      throw Refusal(
+          fmt::format("{:.0f} MiB is in use, of {:.0f} MiB in all. Check that the header "
+                      "names the columns in their order.",
+                      *used, *report.total_mib));
+    }
+    row.after_header = std::exchange(after_header_, false);
+    row.after_blank = std::exchange(after_blank_, false);
+    if (layout.has(Field::kPid)) {
+      report.cut = cut;
+      rows_.AddProcess(row);
+    } else {
+      report.cut = cut && !used;
+      rows_.AddGpu(std::move(row));
+    }
+  }
+
+  Rows rows_;
+  Cells cells_;
+  std::optional<Layout> layout_;
+  std::vector<LastCell> last_;
+  bool after_header_ = false;
+  bool after_blank_ = false;
+
+  // For rows without a header.
+  std::vector<HeldLine> held_;
+  std::size_t width_ = 0;
+  char separator_ = ',';
+  bool guessed_ = false;
+  std::optional<Refusal> refusal_;
+};
+
+}  // namespace
+
+std::unique_ptr<Format> CsvFormat() { return std::make_unique<Csv>(); }
+
+}  // namespace gradkv::diagnose

@@ -1,0 +1,126 @@
+// gpustat: [0] NAME | 33°C, 97 % | 66601 / 81251 MB | user:python/4242(57706M) user(2088M)
+#include <algorithm>
+#include <utility>
+
+#include "client/diagnose/readers/collector.h"
+#include "client/diagnose/readers/format.h"
+#include "client/diagnose/readers/scan.h"
+#include "common/core/text.h"
+
+namespace gradkv::diagnose {
+namespace {
+
+// Where the next "[N] " starts.
+std::size_t FindLabel(std::string_view text, std::size_t from) {
+  for (std::size_t at = text.find('[', from); at != kNowhere; at = text.find('[', at + 1)) {
+    const std::string_view label = text.substr(at + 1, 5);
+    const std::size_t close = label.find("] ");
+    if (close != kNowhere && ParseWhole(Trim(label.substr(0, close)))) return at;
+  }
+  return kNowhere;
+}
+
+std::string_view TakeUntil(std::string_view& text, char mark) {
+  const std::string_view part = text.substr(0, text.find(mark));
+  text.remove_prefix(std::min(part.size() + 1, text.size()));
+  return Trim(part);
+}
+
+// The fan's percentage comes before it, and the codecs' after it in brackets.
+std::optional<double> Utilization(std::string_view cell) {
+  cell = cell.substr(0, cell.find('('));
+  cell = cell.substr(0, cell.rfind('%') + 1);
+  return ParsePercent(cell.substr(cell.rfind(',') + 1));
+}
+
+class Gpustat final : public Format {
+ public:
+  bool Take(const Line& line) override {
+    const std::string_view text = line.text;
+    bool taken = false;
+    for (std::size_t at = FindLabel(text, 0); at != kNowhere;) {
+      const std::size_t next = FindLabel(text, at + 1);
+      taken |= Row(text.substr(at + 1, next - at - 1), line.ended || next != kNowhere);
+      at = next;
+    }
+    // The header is the host, the time and the driver's version.
+    if (const std::size_t space = text.rfind(' '); !taken && space != kNowhere) {
+      const auto seconds =
+          StartsWithDigit(text.substr(space + 1)) ? ParseTime(text.substr(0, space)) : std::nullopt;
+      if (seconds) next_seconds_ = seconds;
+    }
+    return taken;
+  }
+
+  Readings Finish() override {
+    Close();
+    collector_.Add(snapshot_);
+    return collector_.Finish();
+  }
+
+ private:
+  bool Row(std::string_view row, bool ended) {
+    const auto bars = std::ranges::count(row, '|');
+    const std::optional<std::int64_t> number = ParseWhole(TakeUntil(row, ']'));
+    const std::string_view name = TakeUntil(row, '|');
+    const std::string_view state = TakeUntil(row, '|');
+    std::string_view memory = TakeUntil(row, '|');
+    const bool known = Has(state, "C,") && Has(state, "%");
+    const bool cut = !ended && bars < 2 && !snapshot_.gpus.empty();
+    if (!number || !(known || cut)) return false;
+
+    const int index = GpuIndex(*number);
+    if (snapshot_.gpus.contains(index)) {
+      Close();
+      collector_.Add(snapshot_);
+    }
+    if (snapshot_.gpus.empty()) {
+      snapshot_.seconds = std::exchange(next_seconds_, std::nullopt);
+      all_listed_ = true;
+    }
+    Report& gpu = snapshot_.gpus[index];
+    gpu.failure = FailureIn(name);
+    if (gpu.failure.empty() && bars > 0) gpu.name = Name(name);
+    if (bars > 1) gpu.sample.utilization_percent = Utilization(state);
+    gpu.cut = !Has(memory, "/");
+    if (!gpu.cut) gpu.sample.used_mib = ParseNumber(TakeUntil(memory, '/'), Marks::kEnglish);
+    gpu.total_mib = TakeSize(memory, Marks::kEnglish);
+    all_listed_ &= Processes(index, row) && bars > 2 && ended;
+    return true;
+  }
+
+  // True if the text is nothing but processes.
+  bool Processes(int gpu, std::string_view text) {
+    while (Has(text, ")")) {
+      const std::string_view entry = TakeUntil(text, ')');
+      const std::size_t open = entry.rfind('(');
+      if (open == kNowhere || !entry.ends_with('M')) return false;
+      std::string_view name = entry.substr(0, open);
+      Process process;
+      process.used_mib =
+          ParseNumber(entry.substr(open + 1, entry.size() - open - 2), Marks::kEnglish);
+      if (const std::size_t slash = name.rfind('/'); slash != kNowhere) {
+        process.pid = ParseWhole(name.substr(slash + 1));
+        if (process.pid) name = name.substr(0, slash);
+      }
+      process.name = Name(name.substr(name.find(':') + 1));  // The command, or else the user.
+      snapshot_.AddProcess(gpu, std::move(process));
+    }
+    return Trim(text).empty();
+  }
+
+  void Close() {
+    if (all_listed_) snapshot_.process_list = Readings::ProcessList::kComplete;
+  }
+
+  Collector collector_{"gpustat"};
+  Snapshot snapshot_;
+  std::optional<double> next_seconds_;
+  bool all_listed_ = false;
+};
+
+}  // namespace
+
+std::unique_ptr<Format> GpustatFormat() { return std::make_unique<Gpustat>(); }
+
+}  // namespace gradkv::diagnose

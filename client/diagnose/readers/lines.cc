@@ -1,0 +1,189 @@
+#include "client/diagnose/readers/lines.h"
+
+#include <iconv.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <cstdint>
+#include <istream>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "common/core/text.h"
+
+namespace gradkv::diagnose {
+namespace {
+
+using namespace std::string_view_literals;
+
+constexpr std::size_t kBlockBytes = 1 << 16;
+
+// The input as blocks of UTF-8.
+class Decoder {
+ public:
+  explicit Decoder(std::istream& input) : input_(input) {
+    Fill();
+    if (raw_.starts_with("\xff\xfe\0\0"sv) || raw_.starts_with("\0\0\xfe\xff"sv)) {
+      Open("UTF-32", 4);
+    } else if (raw_.starts_with("\xff\xfe") || raw_.starts_with("\xfe\xff")) {
+      Open("UTF-16", 2);
+    }
+  }
+
+  // Empty at the end.
+  std::string_view Next() {
+    text_.clear();
+    while (text_.empty() && Fill()) {
+      if (converter_) {
+        Convert();
+      } else {
+        text_.swap(raw_);
+      }
+    }
+    return text_;
+  }
+
+ private:
+  void Open(const char* encoding, std::size_t unit) {
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if (reinterpret_cast<std::intptr_t>(converter) == -1) {
+      throw Refusal(std::string("this system cannot convert ") + encoding + ". Save it as UTF-8.");
+    }
+    converter_.reset(converter);
+    unit_ = unit;
+  }
+
+  bool Fill() {
+    const std::size_t held = raw_.size();
+    raw_.resize(kBlockBytes);
+    input_.read(raw_.data() + held, static_cast<std::streamsize>(kBlockBytes - held));
+    if (input_.bad()) throw Refusal("reading failed. Check that it is a file that you may read.");
+    raw_.resize(held + static_cast<std::size_t>(input_.gcount()));
+    return !raw_.empty();
+  }
+
+  void Convert() {
+    text_.resize(2 * kBlockBytes);
+    char* in = raw_.data();
+    char* out = text_.data();
+    std::size_t in_left = raw_.size();
+    std::size_t out_left = text_.size();
+    while (iconv(converter_.get(), &in, &in_left, &out, &out_left) == SIZE_MAX && errno == EILSEQ) {
+      in += unit_;
+      in_left -= unit_;
+    }
+    text_.resize(text_.size() - out_left);
+    // Part of a character waits for the next block, if there is one.
+    raw_.erase(0, input_ ? raw_.size() - in_left : raw_.size());
+  }
+
+  std::istream& input_;
+  std::unique_ptr<void, int (*)(iconv_t)> converter_{nullptr, iconv_close};
+  std::size_t unit_ = 1;
+  std::string raw_;
+  std::string text_;
+};
+
+// What editors, browsers and Markdown put in place of plain characters.
+constexpr auto kPlain = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"\u00a0", " "},  {"\u2002", " "},  {"\u2003", " "},   {"\u2007", " "},  {"\u2009", " "},
+    {"\u202f", " "},  {"\u3000", " "},  {"\u200b", ""},    {"\u200e", ""},   {"\ufeff", ""},
+    {"\u2502", "|"},  {"\uff5c", "|"},  {"\u2013", "--"},  {"\u2014", "--"}, {"\u00b1", "+-"},
+    {"\u201c", "\""}, {"\u201d", "\""}, {"\u2026", "..."}, {"&nbsp;", " "},  {"\\|", "|"},
+    {"\\[", "["},     {"\\]", "]"},     {"\0"sv, ""},
+});
+
+constexpr auto kMayChange = [] {
+  std::array<bool, 256> table = {};
+  for (const auto& pair : kPlain) table[static_cast<unsigned char>(pair.first.front())] = true;
+  table[0x1b] = table[0xa0] = true;
+  return table;
+}();
+
+bool MayChange(char c) { return kMayChange[static_cast<unsigned char>(c)]; }
+
+// The length of the colour code or cursor movement at the start, or zero.
+std::size_t EscapeLength(std::string_view text) {
+  if (text.starts_with("\x1b(B")) return 3;
+  if (!text.starts_with("\x1b[")) return 0;
+  const std::size_t last = text.find_first_not_of("0123456789;:?", 2);
+  return last == std::string_view::npos ? text.size() : last + 1;
+}
+
+std::string_view Clean(std::string_view text, std::string& clean) {
+  if (std::none_of(text.begin(), text.end(), MayChange)) return text;
+  clean.clear();
+  while (!text.empty()) {
+    const char first = text.front();
+    std::size_t length = 1;
+    if (!MayChange(first)) {
+      clean += first;
+    } else if (const std::size_t escape = EscapeLength(text)) {
+      length = escape;
+      if (text[escape - 1] == 'C' || text[escape - 1] == 'G') clean += ' ';  // Moves right.
+    } else if (first == '\xa0') {
+      // After ASCII it cannot be UTF-8, so it is Windows' no-break space.
+      clean += clean.empty() || (clean.back() & 0x80) == 0 ? ' ' : first;
+    } else {
+      const auto* const found = std::ranges::find_if(kPlain, [&](const auto& pair) {
+        return pair.first.front() == first && text.starts_with(pair.first);
+      });
+      if (found != kPlain.end()) length = found->first.size();
+      clean += found != kPlain.end() ? found->second : text.substr(0, 1);
+    }
+    text.remove_prefix(length);
+  }
+  return clean;
+}
+
+}  // namespace
+
+LineCounts ForEachLine(std::istream& input, const std::function<void(const Line&)>& take) {
+  LineCounts counts;
+  std::string held;
+  std::string clean;
+  std::size_t number = 1;
+  bool after_blank = true;
+  bool after_return = false;
+
+  const auto emit = [&](bool ended) {
+    if (held.size() > kLongestLine) {
+      if (counts.too_long++ == 0) counts.first_too_long = number;
+    } else if (!held.empty() || !after_blank) {
+      std::string_view text = Clean(held, clean);
+      // Tabs stay, since they mark a spreadsheet's empty cells.
+      text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
+      text = Trim(text).empty() ? "" : text.substr(0, text.find_last_not_of(' ') + 1);
+      if (!text.empty() || !after_blank) take({text, number, ended || held.ends_with(' ')});
+      after_blank = text.empty();
+      if (!after_blank) ++counts.with_text;
+    }
+    held.clear();
+    ++number;
+  };
+
+  Decoder decoder(input);
+  std::string_view block = decoder.Next();
+  counts.binary = block.substr(0, 4096).find('\0') != std::string_view::npos;
+  if (counts.binary) return counts;
+  for (; !block.empty(); block = decoder.Next()) {
+    while (!block.empty()) {
+      const auto length = static_cast<std::size_t>(
+          std::ranges::find_if(block, [](char c) { return c == '\n' || c == '\r'; }) -
+          block.begin());
+      if (held.size() <= kLongestLine) held += block.substr(0, length);
+      if (length == block.size()) break;
+      // Windows may also end a line with CR CR LF.
+      if (!after_return || !held.empty()) emit(true);
+      after_return = block[length] == '\r';
+      block.remove_prefix(length + 1);
+    }
+  }
+  if (!held.empty()) emit(false);
+  return counts;
+}
+
+}  // namespace gradkv::diagnose
