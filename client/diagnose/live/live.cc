@@ -250,11 +250,11 @@ class Look {
     for (Process& process : gpu.processes) {
       if (!process.pid || process.type == Process::Type::kGraphics) continue;
       if (!joined.insert(*process.pid).second) continue;
+      MemoryUsage sum = {.place = fmt::format("GPU {}", gpu.index)};
       for (const auto& [uuid, usage] : StoresOf(*process.pid).places) {
-        if (!uuids.contains(uuid)) continue;
-        if (!process.store) process.store = {.place = fmt::format("GPU {}", gpu.index)};
-        AddUsage(*process.store, usage);
+        if (uuids.contains(uuid)) AddUsage(sum, usage);
       }
+      if (sum.total > 0) process.store = std::move(sum);
     }
   }
 
