@@ -1,0 +1,166 @@
+"""MemoryMonitor, with torch.cuda's functions replaced."""
+
+import io
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from store_support import raises
+
+from gradkv.torch import MemoryMonitor, _monitor
+
+NVML = Path(__file__).resolve().parents[2] / "build/cmake/tests/fake_nvml/current/libnvidia-ml.so.1"
+MIB = 2**20
+
+
+class Cuda:
+    """Four GPUs' allocators. Figures are in MiB."""
+
+    def __init__(self):
+        self.allocated, self.reserved, self.peak = ([0] * 4 for _ in range(3))
+        self.touched = set()
+
+    def use(self, device, most, left):
+        self.peak[device] = max(self.peak[device], most)
+        self.reserved[device] = max(self.reserved[device], most + 100)
+        self.allocated[device] = left
+
+    def device_count(self):
+        return 4
+
+    def is_initialized(self):
+        return any(self.reserved)
+
+    def memory_stats(self, device):
+        if not self.is_initialized():
+            return {}
+        return {
+            "allocated_bytes.all.current": self.allocated[device] * MIB,
+            "allocated_bytes.all.peak": self.peak[device] * MIB,
+            "reserved_bytes.all.current": self.reserved[device] * MIB,
+            "reserved_bytes.all.peak": self.reserved[device] * MIB,
+        }
+
+    def reset_peak_memory_stats(self, device):
+        self.touched.add(device)
+        self.peak[device] = self.allocated[device]
+
+    def get_device_properties(self, device):
+        self.touched.add(device)
+        return SimpleNamespace(total_memory=81920 * MIB, uuid=f"c{device}")
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    fake = Cuda()
+    for name in vars(Cuda):
+        if name != "use" and not name.startswith("_"):
+            monkeypatch.setattr(torch.cuda, name, getattr(fake, name))
+    monkeypatch.setattr(_monitor, "_NVML", "libabsent.so")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return fake
+
+
+def gpus_in(text):
+    return [int(line.split()[3].removeprefix("gpu=")) for line in text.splitlines()]
+
+
+def one_step(**options):
+    log = io.StringIO()
+    MemoryMonitor(log, **options).step()
+    return gpus_in(log.getvalue())
+
+
+def test_each_step_has_its_own_peak(cuda, capsys):
+    cuda.use(0, most=3000, left=10)
+    with MemoryMonitor() as monitor:
+        for most in (1800.25, 1500):
+            cuda.use(0, most, left=1234.5)
+            monitor.step()
+    line = "gradkv memory: step={} gpu=0 allocated=1234.5MiB reserved=3100.0MiB peak={}MiB total="
+    lines = [line.format(*figures) + "81920.0MiB\n" for figures in ((1, 1800.2), (2, 1500.0))]
+    assert capsys.readouterr() == ("", "".join(lines))
+    with raises("failed_precondition", "has ended"):
+        monitor.step()
+
+
+@pytest.mark.parametrize("devices", [None, [0, "cuda:2", torch.device("cuda", 3)]])
+def test_only_gpus_in_use_are_touched(cuda, devices):
+    log = io.StringIO()
+    monitor = MemoryMonitor(log, devices)
+    monitor.step()
+    assert (log.getvalue(), cuda.touched) == ("", set())
+    for device in (3, 2):
+        cuda.use(device, 50, 5)
+        monitor.step()
+    assert (gpus_in(log.getvalue()), cuda.touched) == ([3, 2, 3], {2, 3})
+
+
+@pytest.mark.parametrize("devices", [[1], "cuda:1", 1])
+def test_devices_leaves_the_others_alone(cuda, devices):
+    cuda.use(0, 50, 5)
+    cuda.use(1, 50, 5)
+    assert (one_step(devices=devices), cuda.touched) == ([1], {1})
+
+
+@pytest.mark.parametrize(("visible", "index"), [("6,5", 5), ("2, 7,-1", 7), ("MIG-a,MIG-b", 1)])
+def test_without_nvml_the_index_follows_visible_devices(cuda, monkeypatch, visible, index):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    cuda.use(1, 50, 5)
+    assert one_step() == [index]
+
+
+@pytest.mark.skipif(not NVML.exists(), reason="built without the nvidia-nvml-dev package")
+def test_the_index_is_nvmls_for_the_same_uuid(cuda, monkeypatch):
+    monkeypatch.setattr(_monitor, "_NVML", str(NVML))
+    monkeypatch.setenv("FAKE_NVML", "count 8\n0.uuid GPU-c2\n6.uuid GPU-c0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    cuda.use(0, 50, 5)
+    cuda.use(1, 50, 5)
+    assert one_step() == [6, 5]  # NVML does not know the second.
+
+
+def test_ranks_share_a_file_that_gradkv_mem_reads(cuda, monkeypatch, tmp_path):
+    path = tmp_path / "train.log"
+    path.write_text("loading the data\n")
+    cuda.use(0, 4000, 1000)
+    monitors = []
+    for rank in range(4):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", str(rank))
+        monitors.append(MemoryMonitor(path))
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda monitor: [monitor.step() for _ in range(50)], monitors))
+    cuda.use(0, 8100, 2000)
+    monitors[2].step()
+
+    first, rest = path.read_text().split("\n", 1)
+    assert first == "loading the data"
+    assert sorted(gpus_in(rest)) == sorted([0, 1, 2, 3] * 50 + [2])
+    program = Path(sys.executable).with_name("gradkv")
+    report = json.loads(subprocess.check_output([program, "mem", path, "--json"]))
+    figures = [(gpu["allocated_mib"], gpu["used_mib"], gpu["total_mib"]) for gpu in report["gpus"]]
+    light, heavy = (1000, 4100, 81920), (2000, 8200, 81920)
+    assert figures == [light, light, heavy, light]
+    assert report["imbalance"] == {"heaviest": 2, "ratio": 2}
+
+
+def test_bad_arguments_are_refused_at_once(cuda, tmp_path):
+    for devices in ([4], ["cpu"], ["cuda"], [-1], []):
+        with raises("invalid_argument", '"cuda:0" to "cuda:3"'):
+            MemoryMonitor(devices=devices)
+    with raises("invalid_argument", "cannot append", os.strerror(2)):
+        MemoryMonitor(tmp_path / "absent" / "train.log")
+    with raises("invalid_argument", "a path or a text stream"):
+        MemoryMonitor([0, 1])
+
+
+def test_without_a_gpu_it_says_so(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    with raises("unavailable", "no GPU", "torch.cuda.is_available()"):
+        MemoryMonitor()
