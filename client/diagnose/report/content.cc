@@ -77,41 +77,48 @@ std::string Inert(std::string_view text) {
   return inert;
 }
 
-std::string Headline(const Finding& finding) {
+Verdict Announce(const Finding& finding, const Readings& readings) {
   const std::string gpus = NameGpus(finding.gpus);
   const char* const is = finding.gpus.size() > 1 ? "are" : "is";
   switch (finding.cause) {
     case Cause::kStrayContexts:
-      return "Stray contexts on " + gpus;
+      return {"Stray contexts on " + gpus};
     case Cause::kOneGpuHeavy:
-      return fmt::format("{} {} heavy", gpus, is);
+      return {fmt::format("{} {} heavy", gpus, is)};
     case Cause::kOtherProcess:
-      return "Other programs on " + gpus;
+      return {"Other programs on " + gpus};
     case Cause::kNoProcess:
-      return "Memory with no process on " + gpus;
+      return {"Memory with no process on " + gpus};
     case Cause::kFirstStepPeak:
-      return "An early peak on " + gpus;
+      return {"An early peak on " + gpus};
     case Cause::kGrowing:
-      return "Memory is growing on " + gpus;
+      return {"Memory is growing on " + gpus};
     case Cause::kStarved:
-      return fmt::format("{} {} waiting for work", gpus, is);
+      return {fmt::format("{} {} waiting for work", gpus, is)};
     case Cause::kBalanced:
-      return "The GPUs are balanced";
+      return {"No GPU stands out", false};
     case Cause::kSingleGpu:
-      return "One GPU, so nothing to balance";
     case Cause::kUnknown:
       break;
   }
-  return "These readings show no cause";
+
+  // These two have no cause of their own, yet are no good news.
+  if (readings.out_of_memory && finding.gpus == std::vector{readings.out_of_memory->gpu}) {
+    return {gpus + " ran out of memory"};
+  }
+  std::vector<int> failed;
+  for (const Gpu& gpu : readings.gpus) {
+    if (!gpu.failure.empty()) failed.push_back(gpu.index);
+  }
+  if (!failed.empty() && finding.gpus == failed) return {gpus + " cannot be read"};
+
+  if (finding.cause == Cause::kSingleGpu) return {"One GPU, so nothing to balance", false};
+  return {finding.gpus.empty() ? "No verdict" : "No verdict on " + gpus, false};
 }
 
-bool IsAlarm(Cause cause) {
-  return cause != Cause::kBalanced && cause != Cause::kSingleGpu && cause != Cause::kUnknown;
-}
-
-bool IsBlamed(const Gpu& gpu, const Diagnosis& diagnosis) {
+bool IsBlamed(const Gpu& gpu, const Readings& readings, const Diagnosis& diagnosis) {
   const Finding& first = diagnosis.findings.front();
-  return IsAlarm(first.cause) && std::ranges::count(first.gpus, gpu.index) > 0;
+  return std::ranges::count(first.gpus, gpu.index) > 0 && Announce(first, readings).alarm;
 }
 
 std::string DescribeSource(const Readings& readings) {
@@ -200,6 +207,7 @@ Bars::Bars(const Readings& readings) {
     if (!mib) continue;
     heaviest_mib_ = std::max(heaviest_mib_, *mib);
     against_total_ = against_total_ && gpu.total_mib.value_or(0) > 0;
+    has_other_ = has_other_ || *mib > gpu.series.last().reserved_mib.value_or(0);
     has_parts_ = has_parts_ || gpu.series.last().allocated_mib;
   }
 }

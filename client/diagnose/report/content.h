@@ -20,9 +20,15 @@ std::string Figure(std::optional<double> value, std::string_view unit = "");
 // As Printable, and without the marks that reverse the text after them.
 std::string Inert(std::string_view text);
 
-std::string Headline(const Finding& finding);  // "GPU 0 is heavy".
-bool IsAlarm(Cause cause);
-bool IsBlamed(const Gpu& gpu, const Diagnosis& diagnosis);  // By the first finding.
+struct Verdict {
+  std::string headline;  // "GPU 0 is heavy".
+  bool alarm = true;
+};
+
+Verdict Announce(const Finding& finding, const Readings& readings);
+
+// Whether the first finding is an alarm about this GPU.
+bool IsBlamed(const Gpu& gpu, const Readings& readings, const Diagnosis& diagnosis);
 
 std::string DescribeSource(const Readings& readings);
 std::string DescribeRatio(const Diagnosis& diagnosis);
@@ -58,11 +64,13 @@ class Bars {
   // Otherwise every bar is against the heaviest, since bars on two scales would mislead.
   bool against_total() const { return against_total_; }
   bool has_parts() const { return has_parts_; }  // Whether tensors are known apart from the rest.
+  bool has_other() const { return has_other_; }  // Whether some is neither tensors nor cache.
 
  private:
   double heaviest_mib_ = 0;
   bool against_total_ = true;
   bool has_parts_ = false;
+  bool has_other_ = false;
 };
 
 struct ProcessRows {

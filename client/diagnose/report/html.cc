@@ -41,11 +41,12 @@ std::string FormatProse(std::string_view text) {
   }
 }
 
-std::string FormatFinding(const Finding& finding, std::string_view heading) {
-  const bool alarm = IsAlarm(finding.cause);
+std::string FormatFinding(const Finding& finding, const Readings& readings,
+                          std::string_view heading) {
+  const auto [headline, alarm] = Announce(finding, readings);
   std::string html = fmt::format(
       R"(<article class="{0}"><header><{1}>{2}</{1}><code>{3}</code></header><p>{4}</p>)",
-      alarm ? "alarm" : "calm", heading, Headline(finding), CauseName(finding.cause),
+      alarm ? "alarm" : "calm", heading, headline, CauseName(finding.cause),
       FormatProse(finding.evidence));
   if (!finding.fix.empty()) {
     html += fmt::format("<p>{}{}</p>", alarm ? "<b>Fix.</b> " : "", FormatProse(finding.fix));
@@ -53,7 +54,7 @@ std::string FormatFinding(const Finding& finding, std::string_view heading) {
   return html + "</article>\n";
 }
 
-// The parts differ in height and fill, so that they need no colour.
+// The parts differ in lightness and height, so that they need no colour.
 std::string DrawPart(std::string_view part, double from, double to) {
   if (to <= from) return "";
   const bool thin = part == "other";
@@ -86,7 +87,7 @@ std::string FormatGpus(const Readings& readings, const Diagnosis& diagnosis) {
   for (const Gpu& gpu : readings.gpus) {
     const std::string detail = Escape(DescribeGpu(gpu, readings));
     html += fmt::format(R"(<tr{}><th scope="row">GPU {}</th><td class="bar">{}{}</td>)",
-                        IsBlamed(gpu, diagnosis) ? R"( class="blamed")" : "", gpu.index,
+                        IsBlamed(gpu, readings, diagnosis) ? R"( class="blamed")" : "", gpu.index,
                         DrawBar(bars, gpu), detail.empty() ? "" : Small(detail));
     for (const Column& column : columns) {
       const std::optional<double> value = column.of(gpu);
@@ -99,6 +100,7 @@ std::string FormatGpus(const Readings& readings, const Diagnosis& diagnosis) {
   if (bars.has_parts()) {
     html += R"(<p class="legend">)";
     for (const std::string_view part : {"tensors", "cache", "other"}) {
+      if (part == "other" && !bars.has_other()) break;
       html += fmt::format(R"(<span><svg aria-hidden="true">{}</svg>{}</span>)",
                           DrawPart(part, 0, 1), part);
     }
@@ -120,26 +122,25 @@ std::string FormatProcesses(const Readings& readings) {
         body += fmt::format(R"(<th scope="rowgroup" rowspan="{}">GPU {}</th>)",
                             rows.shown.size() + (rows.rest.empty() ? 0 : 1), gpu.index);
       }
-      body += fmt::format(
-          R"(<td>{}</td><td class="name"><bdi>{}</bdi>{}</td><td>{}</td></tr>)"
-          "\n",
-          process->pid ? std::to_string(*process->pid) : std::string(kUnknownFigure),
-          process->name.empty() ? std::string(kUnknownFigure) : Escape(process->name),
-          process->store ? Small(DescribeStore(*process->store)) : "", Figure(process->used_mib));
+      body +=
+          fmt::format(R"(<td>{}</td><td>{}</td><td class="name"><bdi>{}</bdi>{}</td></tr>)"
+                      "\n",
+                      Figure(process->used_mib),
+                      process->pid ? std::to_string(*process->pid) : std::string(kUnknownFigure),
+                      process->name.empty() ? std::string(kUnknownFigure) : Escape(process->name),
+                      process->store ? Small(DescribeStore(*process->store)) : "");
     }
     if (!rows.rest.empty()) {
-      body +=
-          fmt::format("<tr><td></td><td class=\"name\" colspan=\"2\">{}</td></tr>\n", rows.rest);
+      body += fmt::format("<tr><td class=\"name\" colspan=\"3\">{}</td></tr>\n", rows.rest);
     }
     body += "</tbody>";
   }
   if (body.empty()) return "";
-  return fmt::format(
-      R"(<section><h2>Processes</h2><table class="processes"><thead><tr><td></td>)"
-      R"(<th scope="col">pid</th><th scope="col" class="name">name</th>)"
-      R"(<th scope="col">used <small>MiB</small></th></tr></thead>{}</table></section>)"
-      "\n",
-      body);
+  return fmt::format(R"(<section><h2>Processes</h2><table class="processes"><thead><tr><td></td>)"
+                     R"(<th scope="col">used <small>MiB</small></th><th scope="col">pid</th>)"
+                     R"(<th scope="col" class="name">name</th></tr></thead>{}</table></section>)"
+                     "\n",
+                     body);
 }
 
 std::string FormatNotes(const Readings& readings) {
@@ -154,7 +155,7 @@ std::string FormatNotes(const Readings& readings) {
 }  // namespace
 
 std::string FormatHtml(const Readings& readings, const Diagnosis& diagnosis) {
-  const Finding& verdict = diagnosis.findings.front();
+  const Finding& first = diagnosis.findings.front();
   std::string html = fmt::format(
       R"(<!DOCTYPE html>
 <html lang="en">
@@ -171,9 +172,9 @@ std::string FormatHtml(const Readings& readings, const Diagnosis& diagnosis) {
 <main>
 <p class="aside"><b>gradkv mem</b> &middot; {}</p>
 )",
-      Headline(verdict), kStyle, Escape(DescribeSource(readings)));
+      Announce(first, readings).headline, kStyle, Escape(DescribeSource(readings)));
   for (const Finding& finding : diagnosis.findings) {
-    html += FormatFinding(finding, &finding == &verdict ? "h1" : "h2");
+    html += FormatFinding(finding, readings, &finding == &first ? "h1" : "h2");
   }
   return html + FormatGpus(readings, diagnosis) + FormatPlots(readings, diagnosis) +
          FormatProcesses(readings) + FormatNotes(readings) + "</main>\n</body>\n</html>\n";

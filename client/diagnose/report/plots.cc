@@ -273,7 +273,7 @@ std::string FormatPlot(const Plot& plot, const Readings& readings, const Diagnos
   std::string html = fmt::format("<section class=\"plot\"><h2>{}</h2>\n", plot.title);
   if (!legend.empty()) html += fmt::format("<p class=\"legend\">{}</p>\n", legend);
   html += "<div class=\"panels\">\n";
-  for (const Gpu& gpu : readings.gpus) html += panels.Draw(gpu, IsBlamed(gpu, diagnosis));
+  for (const Gpu& gpu : readings.gpus) html += panels.Draw(gpu, IsBlamed(gpu, readings, diagnosis));
   return html + "</div></section>\n";
 }
 

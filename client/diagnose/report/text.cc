@@ -137,7 +137,7 @@ class Writer {
     std::string used = up_to(bar->tensors, glyphs_.used);
     used += up_to(bar->cache, glyphs_.cache);
     used += up_to(bar->used, bars_.has_parts() ? glyphs_.other : glyphs_.used);
-    return Paint(used, IsBlamed(gpu, diagnosis_) ? kAlarm : kCalm) +
+    return Paint(used, IsBlamed(gpu, readings_, diagnosis_) ? kAlarm : kCalm) +
            Paint(up_to(1, bars_.against_total() ? glyphs_.free : " "), kFaint);
   }
 
@@ -169,18 +169,20 @@ class Writer {
   void WriteLegend() {
     const std::string margin(indent_, ' ');
     if (bars_.has_parts()) {
-      const Glyphs& g = glyphs_;
-      Wrap(margin, fmt::format("{} tensors  {} cache  {} other", g.used, g.cache, g.other), kFaint);
+      std::string legend = fmt::format("{} tensors  {} cache", glyphs_.used, glyphs_.cache);
+      if (bars_.has_other()) legend += fmt::format("  {} other", glyphs_.other);
+      Wrap(margin, legend, kFaint);
     }
     if (!bars_.against_total()) Wrap(margin, "Bars are against the heaviest GPU.", kFaint);
   }
 
   void WriteFinding(const Finding& finding) {
     text_ += '\n';
-    Wrap("", fmt::format("{} [{}]", Headline(finding), CauseName(finding.cause)),
-         IsAlarm(finding.cause) ? "1;33" : kBold);
+    const Verdict verdict = Announce(finding, readings_);
+    Wrap("", fmt::format("{} [{}]", verdict.headline, CauseName(finding.cause)),
+         verdict.alarm ? "1;33" : kBold);
     Wrap("  ", finding.evidence);
-    Wrap(IsAlarm(finding.cause) ? "  Fix: " : "  ", finding.fix);
+    Wrap(verdict.alarm ? "  Fix: " : "  ", finding.fix);
   }
 
   const Readings& readings_;
