@@ -46,7 +46,8 @@ void CheckOutput(std::string_view option, const std::string& path, const MemOpti
     throw MakeError(kInvalidArgument, "{} is {}, but must name a file to write.", option,
                     Quote(path));
   }
-  const std::string input = options.file.value_or("-") == "-" ? kStandardInput : *options.file;
+  const std::string file = options.file.value_or("-");
+  const std::string input = file == "-" ? kStandardInput : file;
   if (fs::is_regular_file(input, unknown) && IsSameFile(path, input)) {
     throw MakeError(kInvalidArgument, "{} {} would overwrite the input. Name another file.", option,
                     Quote(path));

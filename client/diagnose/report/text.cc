@@ -44,8 +44,11 @@ std::string Shorten(std::string_view text, std::size_t width) {
   if (Fit(text, width).size() == text.size()) return std::string(text);
   const std::size_t half = (width - 3) / 2;
   std::size_t tail = text.size();
-  for (std::size_t at = tail, cells = 0; at-- > 0 && (cells += Cells(text[at])) <= half;) {
-    if (Cells(text[at]) > 0) tail = at;
+  for (std::size_t at = tail, cells = 0; at > 0; --at) {
+    const std::size_t more = Cells(text[at - 1]);
+    cells += more;
+    if (cells > half) break;
+    if (more > 0) tail = at - 1;
   }
   return fmt::format("{}...{}", Fit(text, half), text.substr(tail));
 }
