@@ -75,7 +75,7 @@ std::string CompareLoad(std::span<const Share> shares) {
   const std::string figures = fmt::format("at {:.0f}% against {:.0f}%", *heavy, others.mean());
   return *heavy > others.mean() + 20
              ? fmt::format("It is busier too, {}, so the others may be waiting for it.", figures)
-             : fmt::format("It is no busier, {}, so this is memory and not load.", figures);
+             : fmt::format("Its load is not far above theirs, {}, so this is memory and not load.", figures);
 }
 
 bool IsOnlyCache(std::span<const Share> shares) {

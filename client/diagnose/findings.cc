@@ -39,14 +39,14 @@ void Weigh(std::span<const Holders> gpus, Diagnosis& diagnosis) {
 }
 
 std::optional<Finding> FindFailure(const Readings& readings) {
-  Finding finding{
-      Cause::kUnknown,
-      {},
-      {},
-      "If it should be readable, look for Xid errors with `sudo dmesg | grep -i xid`. A "
-      "GPU that has failed needs a reset or a reboot."};
+  Finding finding{Cause::kUnknown,
+                  {},
+                  {},
+                  "Look for Xid errors with `sudo dmesg | grep -i xid`. A "
+                  "GPU that has failed needs a reset or a reboot."};
   for (const Gpu& gpu : readings.gpus) {
-    if (gpu.failure.empty()) continue;
+    // A container is often kept from the GPUs that are not its own.
+    if (gpu.failure.empty() || gpu.failure.find("Permission") != std::string::npos) continue;
     finding.gpus.push_back(gpu.index);
     AddSentence(finding.evidence,
                 fmt::format("GPU {} cannot be read: {}.", gpu.index, gpu.failure));

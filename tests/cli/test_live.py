@@ -124,6 +124,7 @@ def test_one_failed_gpu_is_flagged_and_the_others_are_reported(line, reason, adv
     assert note(report, reason).startswith("GPU 2:")
     assert advice in note(report, reason)
     assert report["imbalance"]["ratio"] == 1
+    assert report["findings"][0]["cause"] == ("unknown" if advice == "dmesg" else "balanced")
 
 
 def test_mig_without_privileges_is_read_instance_by_instance():
