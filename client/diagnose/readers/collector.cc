@@ -93,7 +93,9 @@ void Collector::Add(int index, Report report) {
 
 void Collector::Add(Snapshot& snapshot) {
   Snapshot taken = std::exchange(snapshot, {});
-  if (taken.gpus.empty()) return;
+  const bool whole_list =
+      taken.scope == Scope::kProcesses && taken.process_list == ProcessList::kComplete;
+  if (taken.gpus.empty() && !(whole_list && readings_.scope == Scope::kProcesses)) return;
   if (snapshots_ > 0 && taken.scope != readings_.scope) {
     // Sums of rows and whole GPUs' figures do not make one series.
     Note("Process rows apart from the GPUs' own figures were left out.");
@@ -107,9 +109,7 @@ void Collector::Add(Snapshot& snapshot) {
   for (auto& [index, gpu] : gpus_) {
     gpu.processes.clear();
     // A whole list with no row for a GPU says that its processes have gone.
-    if (taken.scope == Scope::kProcesses && taken.process_list == ProcessList::kComplete) {
-      taken.gpus.try_emplace(index);
-    }
+    if (whole_list) taken.gpus.try_emplace(index);
   }
   for (auto& [index, report] : taken.gpus) {
     if (taken.scope == Scope::kProcesses) report.sample.used_mib = Sum(report.processes);

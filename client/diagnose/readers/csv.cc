@@ -12,6 +12,7 @@ namespace gradkv::diagnose {
 namespace {
 
 constexpr std::size_t kMostHeldLines = 1024;  // From which to tell columns without a header.
+constexpr std::size_t kShortestRow = 4;
 constexpr std::size_t kLongestRow = 8 << 10;
 
 bool IsFigure(Field field) { return field >= Field::kIndex; }
@@ -41,10 +42,32 @@ bool IsSummary(const Cells& cells) {
 class Csv final : public Format {
  public:
   bool Take(const Line& line) override {
-    if (Trim(line.text).empty()) {
-      after_blank_ = true;
-      return false;
-    }
+    const bool taken = !line.text.empty() && TakeText(line);
+    if (!taken) after_gap_ = true;
+    return taken;
+  }
+
+  Readings Finish() override {
+    Guess();
+    if (refusal_) throw Refusal(refusal_->what(), refusal_->line);
+    return rows_.Finish();
+  }
+
+ private:
+  struct HeldLine {
+    std::string text;
+    std::size_t number;
+    bool ended, after_gap;
+    bool gpu;  // A whole row of --query-gpu.
+  };
+
+  // The last row's cell in a column, which shows what a whole one looks like.
+  struct LastCell {
+    std::size_t length = 0;
+    bool unit = false;
+  };
+
+  bool TakeText(const Line& line) {
     if (std::optional<Layout> layout = ParseHeader(line.text)) {
       held_.clear();
       refusal_.reset();
@@ -59,31 +82,16 @@ class Csv final : public Format {
     return !refusal_ && line.text.size() <= kLongestRow && TakeHeaderless(line);
   }
 
-  Readings Finish() override {
-    Guess();
-    if (refusal_) throw Refusal(refusal_->what(), refusal_->line);
-    return rows_.Finish();
-  }
-
- private:
-  struct HeldLine {
-    std::string text;
-    std::size_t number;
-    bool ended, after_blank;
-    bool gpu;  // A whole row of --query-gpu.
-  };
-
-  // The last row's cell in a column, which shows what a whole one looks like.
-  struct LastCell {
-    std::size_t length = 0;
-    bool unit = false;
-  };
-
   bool TakeHeaderless(const Line& line) {
     if (!layout_ && held_.empty()) {
-      // nvidia-smi puts a space after its commas, which most other CSV does not.
-      separator_ = Has(line.text, ";") ? ';' : Has(line.text, "\t") ? '\t' : ',';
-      if (!Has(line.text, "MiB") && !Has(line.text, ", ") && separator_ == ',') return false;
+      if (line.text.size() < kShortestRow) return false;
+      separator_ = std::ranges::max({';', '\t', ','}, {},
+                                    [&](char mark) { return std::ranges::count(line.text, mark); });
+      if (!Has(line.text, {&separator_, 1})) separator_ = ',';
+      // nvidia-smi puts a space after its commas, which most other CSV of bare numbers does not.
+      const bool likely = Has(line.text, "MiB") || Has(line.text, ", ") || Has(line.text, "GPU-") ||
+                          Has(line.text, "NVIDIA ");
+      if (!likely && separator_ == ',') return false;
     }
     SplitCells(line.text, separator_, cells_);
     if (cells_.size() == 1 && WithoutPrefix(cells_[0]) != cells_[0]) return false;
@@ -97,7 +105,7 @@ class Csv final : public Format {
     if (shape.empty() && (held_.empty() || line.ended)) return false;
     if (held_.empty()) width_ = cells_.size();
     held_.push_back({std::string(line.text), line.number, line.ended,
-                     std::exchange(after_blank_, false),
+                     std::exchange(after_gap_, false),
                      !processes && !shape.empty() && cells_.size() == width_});
     if (held_.size() == kMostHeldLines) Guess();
     return true;
@@ -122,7 +130,7 @@ class Csv final : public Format {
       if (!assumed.empty()) rows_.Note(std::move(assumed));
       for (const HeldLine& line : held) {
         number = line.number;
-        after_blank_ = line.after_blank;
+        after_gap_ = line.after_gap;
         TakeHeaderless({line.text, line.number, line.ended});
       }
     } catch (const Refusal& refusal) {
@@ -171,7 +179,10 @@ class Csv final : public Format {
     Split(line, layout);
     const std::size_t columns = layout.columns.size();
     if (std::ranges::all_of(cells_, [](auto cell) { return cell.empty(); })) return false;
-    if (IsSummary(cells_)) return Skip(line);
+    if (IsSummary(cells_)) {
+      rows_.Note(fmt::format("Line {} is a summary, and was left out.", line.number));
+      return true;
+    }
     if (cells_.size() > columns) return TakeLongRow(line, layout);
     const bool cut = LastCellIsCut(line, layout);
     if (cut) cells_.pop_back();
@@ -180,8 +191,12 @@ class Csv final : public Format {
     row.line = line.number;
     Tally tally;
     for (std::size_t i = 0; i < cells_.size(); ++i) ReadCell(i, layout, row, tally);
-    if (tally.read == 0 || tally.bad > tally.read || (cut && tally.bad > 0) ||
-        (columns == 1 && tally.bad > 0)) {
+    // In "Epoch 3, loss 0.2", the 3 is not an index behind a log's prefix.
+    const bool doubtful = tally.prefixed && tally.read == 1 &&
+                          (cut || tally.bad > 0 || (columns == 1 && IsDigit(line.text.back())));
+    const bool foreign = tally.read == 0 || tally.bad > (cut ? 0 : tally.read) || doubtful;
+    if (cut && layout.has(Field::kPid) && (!foreign || !line.ended)) rows_.CutProcesses();
+    if (foreign) {
       if (cut && !line.ended && !last_.empty()) NoteCut(line);
       return false;
     }
@@ -216,11 +231,6 @@ class Csv final : public Format {
         line.number);
   }
 
-  bool Skip(const Line& line) {
-    rows_.Note(fmt::format("Line {} is a summary, and was left out.", line.number));
-    return true;
-  }
-
   void NoteCut(const Line& line) {
     rows_.Note(fmt::format("Line {} seems cut off, so its end was not read.{}", line.number,
                            line.ended ? "" : " If it is whole, add a line end."));
@@ -228,6 +238,7 @@ class Csv final : public Format {
 
   struct Tally {
     std::size_t read = 0, bad = 0, first_bad = 0;
+    bool prefixed = false;
     std::optional<double> free_mib;
   };
 
@@ -261,7 +272,11 @@ class Csv final : public Format {
     const Marks marks = layout.separator == ',' ? Marks::kEnglish : Marks::kUnknown;
     std::string_view cell = cells_[i];
     std::optional<double> value = ParseFigure(cell, column, marks);
-    if (!value && i == 0) value = ParseFigure(cell = WithoutPrefix(cell), column, marks);
+    if (!value && i == 0) {
+      cell = WithoutPrefix(cell);
+      value = ParseFigure(cell, column, marks);
+      tally.prefixed = value.has_value();
+    }
     Report& report = row.report;
     const bool whole = column.field == Field::kIndex || column.field == Field::kPid;
     if (value && whole && *value != static_cast<double>(static_cast<std::int64_t>(*value))) {
@@ -314,9 +329,8 @@ class Csv final : public Format {
                       *used, *report.total_mib));
     }
     row.after_header = std::exchange(after_header_, false);
-    row.after_blank = std::exchange(after_blank_, false);
+    row.after_gap = std::exchange(after_gap_, false);
     if (layout.has(Field::kPid)) {
-      report.cut = cut;
       rows_.AddProcess(row);
     } else {
       report.cut = cut && !used;
@@ -329,7 +343,7 @@ class Csv final : public Format {
   std::optional<Layout> layout_;
   std::vector<LastCell> last_;
   bool after_header_ = false;
-  bool after_blank_ = false;
+  bool after_gap_ = false;
 
   // For rows without a header.
   std::vector<HeldLine> held_;

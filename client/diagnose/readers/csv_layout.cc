@@ -10,6 +10,7 @@ namespace gradkv::diagnose {
 namespace {
 
 constexpr std::size_t kMostColumns = 512;
+constexpr std::size_t kShortestHeader = 11;
 constexpr std::size_t kLongestHeader = 32 << 10;
 
 // With dots for underscores and spaces.
@@ -112,7 +113,7 @@ bool IsMissing(std::string_view cell) {
 }
 
 std::optional<Layout> ParseHeader(std::string_view line) {
-  if (line.size() > kLongestHeader) return std::nullopt;
+  if (line.size() < kShortestHeader || line.size() > kLongestHeader) return std::nullopt;
   const auto names = {"emory", "EMORY", "tilization", "TILIZATION", "pid", "PID"};
   if (std::ranges::none_of(names, [line](const char* name) { return Has(line, name); })) {
     return std::nullopt;

@@ -14,6 +14,7 @@ using ProcessList = Readings::ProcessList;
 
 constexpr std::size_t kMostWaiting = 4 * kMostGpus;
 constexpr std::size_t kMostUnnamedGpus = 16;  // More rows than this are surely a loop.
+constexpr std::size_t kMostUnevenRows = 4;    // Among so few, a blank line is only a stray one.
 constexpr double kLongestSample = 0.5;        // In seconds, from one GPU's row to the next one's.
 
 // The length of the groups that start where `starts` is set, if they are all alike.
@@ -25,7 +26,7 @@ std::size_t RegularGroups(const std::vector<Row>& rows, bool Row::* starts) {
   for (std::size_t i = 1; i < rows.size(); ++i) {
     if (rows[i].*starts != (i % length == 0)) return 0;
   }
-  return rows.size() >= 2 * length || rows.size() > kMostUnnamedGpus ? length : 0;
+  return rows.size() >= 2 * length || rows.back().report.cut ? length : 0;
 }
 
 // A sample's rows are printed together, and then there is a pause.
@@ -93,10 +94,12 @@ void Rows::SettleOrder() {
   std::size_t rows = RegularGroups(waiting_, &Row::after_header);
   if (rows == 0) rows = GroupsByTime(waiting_);
   // A blank line after every row is only double spacing.
-  if (const std::size_t spaced = RegularGroups(waiting_, &Row::after_blank); rows == 0) {
-    rows = spaced > 1 ? spaced : 0;
-  }
-  if (rows == 0 && waiting_.size() > kMostUnnamedGpus) {
+  const std::size_t spaced = RegularGroups(waiting_, &Row::after_gap);
+  if (rows == 0 && spaced > 1) rows = spaced;
+  const bool uneven =
+      spaced == 0 && std::any_of(waiting_.begin() + 1, waiting_.end(),
+                                 [](auto& row) { return row.after_gap || row.after_header; });
+  if (rows == 0 && waiting_.size() > (uneven ? kMostUnevenRows : kMostUnnamedGpus)) {
     throw Refusal(
         "these rows do not say which GPU each is about, and nothing shows where a sample ends. Add "
         "index to the fields of --query-gpu.",
@@ -130,6 +133,11 @@ void Rows::StartProcesses() {
   listed_.process_list = ProcessList::kComplete;  // With no processes, the header is all there is.
 }
 
+void Rows::CutProcesses() {
+  from_header_ = false;
+  listed_.process_list = ProcessList::kPartial;
+}
+
 void Rows::EndProcesses() {
   if (std::exchange(from_header_, false)) listed_.process_list = ProcessList::kComplete;
 }
@@ -154,7 +162,6 @@ void Rows::AddProcess(const Row& row) {
                              .used_mib = row.report.sample.used_mib,
                              .type = Process::Type::kCompute});
   listed_.process_list = ProcessList::kPartial;
-  if (row.report.cut) from_header_ = false;
 }
 
 void Rows::Join(Readings& readings) {

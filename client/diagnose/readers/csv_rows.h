@@ -16,7 +16,7 @@ namespace gradkv::diagnose {
 struct Row {
   std::size_t line = 0;
   bool after_header = false;
-  bool after_blank = false;
+  bool after_gap = false;  // A blank line, or some other text.
 
   // What says which GPU it is, if anything does.
   std::optional<int> index;
@@ -34,9 +34,9 @@ class Rows {
   void AddGpu(Row row);
   void AddProcess(const Row& row);
 
-  // At a header of --query-compute-apps, and at what shows that its rows have ended.
+  // At a header of --query-compute-apps, and at a row of it that is cut off.
   void StartProcesses();
-  void EndProcesses();
+  void CutProcesses();
 
   void Note(std::string note) { gpus_.Note(std::move(note)); }
   Readings Finish();
@@ -45,6 +45,7 @@ class Rows {
   int Number(const Row& row);
   void AddInOrder(Row row);
   void SettleOrder();
+  void EndProcesses();
   void NextProcesses();
   void Join(Readings& readings);
   void SortByBus(Readings& readings);

@@ -65,7 +65,8 @@ class Gpustat final : public Format {
     const std::string_view name = TakeUntil(row, '|');
     const std::string_view state = TakeUntil(row, '|');
     std::string_view memory = TakeUntil(row, '|');
-    const bool known = Has(state, "C,") && Has(state, "%");
+    const bool known =
+        Has(state, "%") && (Has(state, "C,") || (Has(state, ",") && memory.ends_with("MB")));
     const bool cut = !ended && bars < 2 && !snapshot_.gpus.empty();
     if (!number || !(known || cut)) return false;
 

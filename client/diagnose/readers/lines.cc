@@ -139,6 +139,12 @@ std::string_view Clean(std::string_view text, std::string& clean) {
   return clean;
 }
 
+// A log may have a stray NUL or two.
+bool IsBinary(std::string_view start) {
+  const auto controls = std::ranges::count_if(start, [](unsigned char c) { return c < '\a'; });
+  return controls > 2 && std::cmp_greater(controls, start.size() / 100);
+}
+
 }  // namespace
 
 LineCounts ForEachLine(std::istream& input, const std::function<void(const Line&)>& take) {
@@ -148,6 +154,7 @@ LineCounts ForEachLine(std::istream& input, const std::function<void(const Line&
   std::size_t number = 1;
   bool after_blank = true;
   bool after_return = false;
+  bool second_return = false;
 
   const auto emit = [&](bool ended) {
     if (held.size() > kLongestLine) {
@@ -156,7 +163,8 @@ LineCounts ForEachLine(std::istream& input, const std::function<void(const Line&
       std::string_view text = Clean(held, clean);
       // Tabs stay, since they mark a spreadsheet's empty cells.
       text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
-      text = Trim(text).empty() ? "" : text.substr(0, text.find_last_not_of(' ') + 1);
+      const bool blank = text.find_first_not_of(" \t>") == std::string_view::npos;
+      text = blank ? "" : text.substr(0, text.find_last_not_of(' ') + 1);
       if (!text.empty() || !after_blank) take({text, number, ended || held.ends_with(' ')});
       after_blank = text.empty();
       if (!after_blank) ++counts.with_text;
@@ -167,18 +175,21 @@ LineCounts ForEachLine(std::istream& input, const std::function<void(const Line&
 
   Decoder decoder(input);
   std::string_view block = decoder.Next();
-  counts.binary = block.substr(0, 4096).find('\0') != std::string_view::npos;
+  counts.binary = IsBinary(block.substr(0, 4096));
   if (counts.binary) return counts;
   for (; !block.empty(); block = decoder.Next()) {
     while (!block.empty()) {
       const auto length = static_cast<std::size_t>(
           std::ranges::find_if(block, [](char c) { return c == '\n' || c == '\r'; }) -
           block.begin());
+      // A second CR is a blank line, unless it turns out to be Windows' CR CR LF.
+      if (length > 0 && std::exchange(second_return, false)) emit(true);
       if (held.size() <= kLongestLine) held += block.substr(0, length);
       if (length == block.size()) break;
-      // Windows may also end a line with CR CR LF.
-      if (!after_return || !held.empty()) emit(true);
+      const bool same_end = after_return && held.empty();
+      if (!same_end) emit(true);
       after_return = block[length] == '\r';
+      second_return = same_end && after_return;
       block.remove_prefix(length + 1);
     }
   }

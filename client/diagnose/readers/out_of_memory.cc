@@ -133,6 +133,7 @@ class Message final : public Format {
       if (total && *process.used_mib > *total) process.used_mib.reset();  // WSL's "not available".
       process.type = Process::Type::kCompute;
       processes.push_back(std::move(process));
+      CheckProcessCount(processes.size());
     };
     add({.name = "this process"}, After(text, "this process has"));
     while (!(text = After(text, "Process ")).empty()) {

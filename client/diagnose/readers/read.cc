@@ -125,6 +125,11 @@ Readings ReadAll(std::istream& input, std::size_t& line) {
   const LineCounts counts = ForEachLine(input, [&](const Line& next) {
     line = next.number;
     if (message->Take(next) || lost.Take(next)) return;
+    // A line this short can only be XML's or a CSV's, and a log may have millions.
+    if (!next.text.empty() && next.text.size() < 3) {
+      if (!formats.front()->Take(next)) formats.back()->Take(next);
+      return;
+    }
     for (const auto& format : formats) {
       if (format->Take(next)) return;
     }

@@ -28,16 +28,48 @@ class Steps final : public Format {
     const std::string_view text = line.text;
     for (const std::string_view label : {"Device ", "device ", "GPU "}) {
       for (std::size_t at = text.find(label); at != kNowhere; at = text.find(label, at + 1)) {
-        taken |= Entry(text.substr(at + label.size()), label, line);
+        const std::size_t start = at - std::min(at, kLongestLead);
+        std::string_view lead = text.substr(start, at - start);
+        if (const std::size_t unit = lead.rfind('B'); unit != kNowhere)
+          lead.remove_prefix(unit);  // Another entry's end.
+        taken |= Entry(lead, label, text.substr(at + label.size()), line);
       }
     }
     return taken;
   }
 
-  Readings Finish() override { return collector_.Finish(); }
+  Readings Finish() override {
+    if (kinds_.empty()) return {};
+    Kind& most =
+        std::ranges::max_element(kinds_, {}, [](auto& pair) { return pair.second.count; })->second;
+    if (kinds_.size() > 1) {
+      most.collector.Note(
+          fmt::format("The log gives several kinds of figure. Those like line {}'s were read.",
+                      most.first_line));
+    }
+    if (cut_line_ != 0) most.collector.Note(fmt::format("Line {} is cut off.", cut_line_));
+    return most.collector.Finish();
+  }
 
  private:
-  bool Entry(std::string_view text, std::string_view label, const Line& line) {
+  static constexpr std::size_t kLongestLead = 40;
+
+  // "Allocated on device 0: ..." and "Reserved on device 0: ..." do not make one series.
+  struct Kind {
+    Collector collector{"a log of steps", Readings::Scope::kProgram};
+    std::size_t count = 0;
+    std::size_t first_line = 0;
+  };
+
+  static unsigned KindOf(std::string_view lead, std::string_view label) {
+    unsigned kind = label == "GPU " ? 1 : 0;
+    for (const char* word : {"llocated", "eserved", "ached", "ax mem", "eak mem"})
+      kind = kind * 2 + (Has(lead, word) ? 1 : 0);
+    return kind;
+  }
+
+  bool Entry(std::string_view lead, std::string_view label, std::string_view text,
+             const Line& line) {
     const std::optional<std::int64_t> index = TakeWhole(text);
     text = Trim(text);
     if (!index || !text.starts_with(':')) return false;
@@ -45,9 +77,7 @@ class Steps final : public Format {
     Report report;
     report.sample.used_mib = TakeSize(text);
     if (!report.sample.used_mib) {
-      if (!collector_.empty() && text.find_first_not_of("0123456789., MGi") == kNowhere) {
-        collector_.Note(fmt::format("Line {} is cut off.", line.number));
-      }
+      if (text.find_first_not_of("0123456789., MGi") == kNowhere) cut_line_ = line.number;
       return false;
     }
     // In "GPU 0: 80 GB free" or "GPU 0: 12 GB/s", the figure is something else.
@@ -57,11 +87,16 @@ class Steps final : public Format {
         !text.starts_with("allocated")) {
       return false;
     }
-    collector_.Add(GpuIndex(*index), std::move(report));
+    const bool capacity = Has(lead, "ree mem") || Has(lead, "vailable") || Has(lead, "otal mem");
+    if (capacity && !Has(lead, "use") && !Has(lead, "llocated")) return false;
+    Kind& kind = kinds_[KindOf(lead, label)];
+    if (kind.count++ == 0) kind.first_line = line.number;
+    kind.collector.Add(GpuIndex(*index), std::move(report));
     return true;
   }
 
-  Collector collector_{"a log of steps", Readings::Scope::kProgram};
+  std::map<unsigned, Kind> kinds_;
+  std::size_t cut_line_ = 0;
 };
 
 // gradkv memory: step=12 gpu=0 allocated=1234.5MiB reserved=2048.0MiB peak=1800.2MiB total=...

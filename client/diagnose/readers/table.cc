@@ -65,6 +65,8 @@ class Table final : public Format {
     Readings readings = collector_.Finish();
     if (readings.scope == Readings::Scope::kProcesses)
       readings.source = "nvidia-smi's process rows";
+    if (readings.process_list == ProcessList::kPartial)
+      AddNote(readings, "The process table is not whole, so there may be more processes.");
     return readings;
   }
 
@@ -101,8 +103,9 @@ class Table final : public Format {
     const bool whole = ParseBusId(words_[bus])
                            ? bar || mode
                            : bar && mode && IsDriverMode(words_[bus + 1]);  // Jetson has no bus id.
-    const bool cut = bus + 1 >= words_.size() && words_[i - 1] == "|" &&
-                     (mode || (!bar && part_ == Part::kAfterGpu));
+    const bool cut =
+        bus + 1 >= words_.size() && words_[i - 1] == "|" &&
+        (mode || (!bar && part_ == Part::kAfterGpu && index == snapshot_.gpus.rbegin()->first + 1));
     if (end == i + 1 || (!whole && !cut)) return 0;
 
     if (unnumbered_) {
@@ -115,6 +118,8 @@ class Table final : public Format {
     gpu_->name = Name(words_.Between(i + 1, mode ? end - 1 : end));
     if (gpu_->name == "ERR!") gpu_->failure = std::exchange(gpu_->name, "");
     gpu_->drives_display = words_[bus + 1] == "On";
+    if (words_[end - 1] == "WDDM")
+      collector_.Note("Under WDDM, Windows gives no figure for a process's memory.");
     return bus + 1;
   }
 
@@ -163,6 +168,7 @@ class Table final : public Format {
       next = RowEnd(end, process);
       if (next != 0 || (words_[end] == "|" && !RowEnd(end + 1, process))) break;
     }
+    if (next != 0 && !type && words_[next] != "|" && part_ != Part::kProcessRows) return 0;
     if (next == 0 || (!type && !process.used_mib)) {
       if (part_ != Part::kProcessRows && !(type && barred)) return 0;
       next = std::max(end, name);
@@ -240,6 +246,10 @@ class Table final : public Format {
     if (!rule && !IsComputeMode(words_[i])) return;
     if (!rule) Utilization(i - 1);
     gpu_->cut = rule && gpu_->failure.empty();
+    if (!rule && gpu_->failure.empty())
+      collector_.Note(
+          "The table has no figure for a GPU's memory. That is so where the GPU shares the host's "
+          "memory, and under MIG without privileges.");
     part_ = Part::kAfterGpu;
   }
 
