@@ -210,11 +210,19 @@ def test_a_loop_is_a_series_that_ends_in_its_last_sample(write):
 def test_a_number_that_is_cut_is_not_read_as_a_smaller_one(write):
     text = write()
     for figure in ("10190", "10185") if write in WITH_PROCESSES else ("10190",):
-        for digits in (1, 4):
-            report = read(text[: text.index(figure) + digits])
+        # Without units or fixed columns, a line end after the cut leaves no trace of it.
+        for digits, end in [(1, ""), (4, "" if write is bare_csv else "\n")]:
+            report = read(text[: text.index(figure) + digits] + end)
             assert column(report)[:2] == USED[:2]
             assert column(report)[2:] in ([], [None], [10190])
             assert {row[3] for row in processes(report)} <= {None, *(row[3] for row in ROWS)}
+
+
+def test_a_cut_pid_or_first_row_is_left_out():
+    text = table()
+    assert processes(read(text[: text.index("813") + 2])) == ROWS[:3]
+    rows = csv(header=False)
+    assert column(read(rows[rows.rindex("6384") :] + rows)) == USED
 
 
 @pytest.mark.parametrize("write", [table, xml, gpustat, steps, monitor])
@@ -295,12 +303,15 @@ def test_a_missing_figure_is_not_zero(text, failure):
     "text",
     [
         "index;memory.used [MiB]\n0;12345,25\n1;10.210,0\n2;10 190\n",
-        '"index","memory.used [MiB]"\n"0","12,345"\n"1","10210 MiB"\n"2","10190"\n',
+        '"index","memory.used [MiB]"\n"0","12,345"\n"1","10210"\n"2","10190 MiB"\n',
         "Readings\t\n\t\nIndex\tMemory Used (GiB)\n0\t12.0557\n1\t9.9707\n2\t9.9512\nTotal\t32\n",
         "| index | memory.used [MiB] |\n|--|--|\n| 0 | 12345 |\n| 1 | 10210 |\n| 2 | 10190 |\n",
         "memory.used [MiB]\n12345 MiB\n10210 MiB\n10190 MiB\n",
         "memory.total [MiB], memory.free [MiB]\n16384, 4039\n16384, 6174\n16384, 6194\n",
         "pci.bus_id, memory.used [MiB]\n" + "".join(f"{BUSES[i]}, {USED[i]}\n" for i in (2, 0, 1)),
+        "$ nvidia-smi --query-gpu=memory.free,memory.used --format=csv,noheader,nounits\n"
+        "4039, 12345\n6174, 10210\n6194, 10190\n$\n",
+        "12345, 16384\n10210, 16384\n10190, 16384\n",
         "timestamp, memory.used [MiB]\n"
         + "".join(
             f"2026/07/14 08:12:{second}.00{i}, {mib - 39 + second}\n"
@@ -308,7 +319,7 @@ def test_a_missing_figure_is_not_zero(text, failure):
             for i, mib in enumerate(USED)
         ),
     ],
-    ids=["semicolons", "quotes", "tabs", "markdown", "one column", "free", "bus ids", "times"],
+    ids=range(10),
 )
 def test_csv_in_other_shapes(text):
     assert column(read(text)) == USED

@@ -1,5 +1,6 @@
 // The CSV of `nvidia-smi --query-gpu` and `--query-compute-apps`, and of `gradkv mem --record`.
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "client/diagnose/readers/csv_layout.h"
@@ -39,6 +40,14 @@ bool IsSummary(const Cells& cells) {
          IsAnyOf(Lower(*first), {"total", "totals", "grand total", "sum", "average", "mean"});
 }
 
+// With noheader, the command above the rows says what a header would.
+std::string_view FieldsOfCommand(std::string_view line) {
+  const std::size_t option = line.find("--query-");
+  if (option == kNowhere || !Has(line, "noheader")) return "";
+  line.remove_prefix(std::min(line.find_first_of("= ", option), line.size() - 1) + 1);
+  return line.substr(0, line.find(' '));
+}
+
 class Csv final : public Format {
  public:
   bool Take(const Line& line) override {
@@ -58,7 +67,7 @@ class Csv final : public Format {
     std::string text;
     std::size_t number;
     bool ended, after_gap;
-    bool gpu;  // A whole row of --query-gpu.
+    std::size_t width;  // In cells, if it is like a row of --query-gpu.
   };
 
   // The last row's cell in a column, which shows what a whole one looks like.
@@ -68,14 +77,18 @@ class Csv final : public Format {
   };
 
   bool TakeText(const Line& line) {
-    if (std::optional<Layout> layout = ParseHeader(line.text)) {
+    const std::string_view fields = FieldsOfCommand(line.text);
+    if (std::optional<Layout> layout = ParseHeader(fields.empty() ? line.text : fields)) {
       held_.clear();
       refusal_.reset();
       layout_ = std::move(layout);
       guessed_ = false;
       after_header_ = true;
       last_.clear();
-      if (layout_->has(Field::kPid) && line.ended) rows_.StartProcesses();
+      if (layout_->has(Field::kPid)) {
+        rows_.StartProcesses();
+        if (!line.ended || !fields.empty() || !layout_->has(Field::kUsed)) rows_.CutProcesses();
+      }
       return true;
     }
     if (layout_ && !guessed_) return TakeRow(line, *layout_);
@@ -103,10 +116,10 @@ class Csv final : public Format {
              TakeRow(line, processes ? *processes : *layout_);
     }
     if (shape.empty() && (held_.empty() || line.ended)) return false;
-    if (held_.empty()) width_ = cells_.size();
+
     held_.push_back({std::string(line.text), line.number, line.ended,
                      std::exchange(after_gap_, false),
-                     !processes && !shape.empty() && cells_.size() == width_});
+                     processes || shape.empty() ? 0 : cells_.size()});
     if (held_.size() == kMostHeldLines) Guess();
     return true;
   }
@@ -114,10 +127,16 @@ class Csv final : public Format {
   // A refusal waits for the end, since lines of some other log may only look like rows.
   void Guess() {
     if (held_.empty()) return;
-    const std::vector<HeldLine> held = std::exchange(held_, {});
+    std::vector<HeldLine> held = std::exchange(held_, {});
+    // Whole rows have the commonest width. Any before the first of them is the end of a cut one.
+    std::map<std::size_t, std::size_t> widths;
+    for (const HeldLine& line : held) widths[line.width] += line.width;
+    const std::size_t width =
+        std::ranges::max_element(widths, {}, [](auto& pair) { return pair.second; })->first;
+    held.erase(held.begin(), std::ranges::find(held, width, &HeldLine::width));
     std::vector<Cells> rows;
     for (const HeldLine& line : held) {
-      if (line.gpu && (line.ended || rows.size() < 2)) {
+      if (line.width == width && (line.ended || rows.size() < 2)) {
         SplitCells(line.text, separator_, rows.emplace_back());
       }
     }
@@ -165,7 +184,8 @@ class Csv final : public Format {
              cell.size() < last.length && !IsAnyOf(cell, {"Enabled", "Disabled"});
     }
     const bool started_unit = cell.ends_with('M') || cell.ends_with("Mi");
-    if (started_unit || (last.unit && StartsWithDigit(cell) && !line.ended)) return true;
+    const bool has_units = last.unit || (field >= Field::kTotal && Has(line.text, " MiB,"));
+    if (started_unit || (has_units && ParseWhole(cell))) return true;
     if (line.ended) return false;
     if (!StartsWithDigit(cell) || cell.size() < last.length) return true;
     if (field == Field::kUsed) {
@@ -195,7 +215,8 @@ class Csv final : public Format {
     const bool doubtful = tally.prefixed && tally.read == 1 &&
                           (cut || tally.bad > 0 || (columns == 1 && IsDigit(line.text.back())));
     const bool foreign = tally.read == 0 || tally.bad > (cut ? 0 : tally.read) || doubtful;
-    if (cut && layout.has(Field::kPid) && (!foreign || !line.ended)) rows_.CutProcesses();
+    if (cut && layout.has(Field::kPid) && (!foreign || !line.ended || Has(line.text, "GPU-")))
+      rows_.CutProcesses();
     if (foreign) {
       if (cut && !line.ended && !last_.empty()) NoteCut(line);
       return false;
@@ -347,7 +368,7 @@ class Csv final : public Format {
 
   // For rows without a header.
   std::vector<HeldLine> held_;
-  std::size_t width_ = 0;
+
   char separator_ = ',';
   bool guessed_ = false;
   std::optional<Refusal> refusal_;

@@ -156,8 +156,8 @@ std::string Shape(const Cells& cells) {
     return shape.find_first_of(letters) != kNowhere;
   };
   const bool memory = has("s") || (has("ubg") && has("I-"));
-  const bool bare_numbers = shape.size() > 2 && shape.starts_with(kSmall) && has("I") &&
-                            shape.find_first_not_of("iI") == kNowhere;
+  const bool bare_numbers =
+      shape.size() > 1 && has("I") && shape.find_first_not_of("iI") == kNowhere;
   return memory || bare_numbers ? shape : "";
 }
 
@@ -201,9 +201,8 @@ Layout GuessGpuLayout(std::span<const Cells> rows, std::string& assumed) {
     layout.columns.push_back({field});
   }
   if (sizes.empty()) return layout;  // Unified memory, where all of them are "[N/A]".
-  if (!units && shape.find_first_of("ubg") == kNowhere && !layout.has(Field::kIndex)) {
-    RefuseToGuess();
-  }
+  const bool names_gpus = shape.find_first_of("ubg") != kNowhere || layout.has(Field::kIndex);
+  if (!units && !names_gpus && shape.size() > 3) RefuseToGuess();
   // Queries put utilization.gpu before utilization.memory. A third would be the fan, anywhere.
   const Figures* const utilization =
       percents.empty() || percents.size() > 2 ? nullptr : &percents[0];

@@ -137,7 +137,7 @@ std::optional<Layout> ParseHeader(std::string_view line) {
                          layout.has(Field::kTotal) || layout.has(Field::kUtilization);
     const bool processes = layout.has(Field::kPid) && known > 1 && Has(Lower(line), "process_name");
     if (known > most_known && (figures || processes) && !Has(line, "--query-") &&
-        (known > 1 || Has(line, "[MiB]") || Has(line, "[%]"))) {
+        (known > 1 || !Has(line, " ") || Has(line, "[MiB]") || Has(line, "[%]"))) {
       most_known = known;
       best = std::move(layout);
     }

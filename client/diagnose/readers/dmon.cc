@@ -48,7 +48,8 @@ class Dmon final : public Format {
     }
     columns_.time = words_[first - 1].ends_with("Time");
     columns_.date = words_[first - 2].ends_with("Date");
-    last_figures_ = last_length_ = 0;
+    last_figures_ = 0;
+    last_width_ = LastWidth();
     return true;
   }
 
@@ -68,11 +69,12 @@ class Dmon final : public Format {
     const std::size_t first = words_.size() - columns_.count;
     const std::optional<std::int64_t> index = ParseWhole(words_[first]);
     if (!index) return false;
-    // Columns have a fixed width, so a short last line has lost digits.
-    const bool last_is_cut = !line.ended && line.text.size() < last_length_;
+    // Columns have a fixed width, so a narrower last one has lost digits.
+    const bool aligned = last_figures_ > 0 && Has(line.text, "  ") && !Has(line.text, "\t");
+    const bool last_is_cut = (aligned || !line.ended) && LastWidth() < last_width_;
     if (last_is_cut) collector_.Note(fmt::format("Line {} is cut off.", line.number));
     last_figures_ = figures;
-    last_length_ = line.text.size();
+    last_width_ = LastWidth();
 
     const auto figure = [&](std::size_t column) -> std::optional<double> {
       if (column == 0 || (last_is_cut && column + 1 == columns_.count)) return std::nullopt;
@@ -89,6 +91,12 @@ class Dmon final : public Format {
     return true;
   }
 
+  // Of the last word and the space before it.
+  std::size_t LastWidth() const {
+    const std::size_t before = words_.size() - 2;
+    return words_.Between(before, words_.size()).size() - words_[before].size();
+  }
+
   std::optional<double> Seconds(std::size_t first) {
     if (!columns_.time) return std::nullopt;
     const std::string_view date = columns_.date ? words_[first - 2] : "19700101";
@@ -103,7 +111,7 @@ class Dmon final : public Format {
   Words words_;
   Columns columns_;
   std::size_t last_figures_ = 0;
-  std::size_t last_length_ = 0;
+  std::size_t last_width_ = 0;
   double last_seconds_ = 0;
   int midnights_ = 0;
 };

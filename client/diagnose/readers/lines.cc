@@ -165,7 +165,7 @@ LineCounts ForEachLine(std::istream& input, const std::function<void(const Line&
       text.remove_prefix(std::min(text.find_first_not_of(' '), text.size()));
       const bool blank = text.find_first_not_of(" \t>") == std::string_view::npos;
       text = blank ? "" : text.substr(0, text.find_last_not_of(' ') + 1);
-      if (!text.empty() || !after_blank) take({text, number, ended || held.ends_with(' ')});
+      if (!text.empty() || !after_blank) take({text, number, ended});
       after_blank = text.empty();
       if (!after_blank) ++counts.with_text;
     }

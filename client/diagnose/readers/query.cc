@@ -17,7 +17,7 @@ class Query final : public Format {
     const std::string_view text = Trim(line.text);
     std::size_t colon = text.find(" : ");
     if (colon == kNowhere) colon = text.find("\t: ");
-    if (colon == kNowhere) return Heading(text);
+    if (colon == kNowhere) return line.ended && Heading(text);
     const std::string_view key = Trim(text.substr(0, colon));
     const std::string_view value = Trim(text.substr(colon + 3));
     if (EndsWithWords(key, "Timestamp") && ParseTime(value)) {

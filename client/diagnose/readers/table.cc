@@ -155,7 +155,7 @@ class Table final : public Format {
     const auto instance = [&](std::size_t n) { return field(n) == "N/A" || ParseIndex(field(n)); };
     const std::size_t pid_field = instance(1) && instance(2) && ParseWhole(field(3)) ? 3 : 1;
     Process process{.pid = ParseWhole(field(pid_field))};
-    if (!process.pid) return 0;
+    if (!process.pid || field(pid_field + 1).empty()) return 0;
     const std::optional<Process::Type> type = ParseProcessType(field(pid_field + 1));
     const bool barred = words_[i - 1] == "|";
     if (!type && (!barred || step == 2 || StartsWithDigit(field(pid_field + 1)))) return 0;
@@ -243,7 +243,9 @@ class Table final : public Format {
     if (words_[i] == "lost") gpu_->failure = "GPU is lost";
     if (words_[i] == "ERR!" && words_[i - 1] == "|" && words_[i - 3] == "/") gpu_->failure = "ERR!";
     const bool rule = Has(words_[i], "+--");
-    if (!rule && !IsComputeMode(words_[i])) return;
+    const bool mode = IsComputeMode(words_[i]) ||
+                      (words_[i] == "N/A" && words_[i - 3] == "Supported");  // Jetson's has none.
+    if (!rule && !mode) return;
     if (!rule) Utilization(i - 1);
     gpu_->cut = rule && gpu_->failure.empty();
     if (!rule && gpu_->failure.empty())
