@@ -14,6 +14,8 @@ inline constexpr double kIdleMib = 128;
 
 // In who holds the memory now. `in_use` has those GPUs only.
 std::optional<Finding> FindStrayContexts(std::span<const Holders> in_use);
+std::optional<Finding> FindPiledRanks(std::span<const Holders> all,
+                                      std::span<const Holders> in_use);
 std::optional<Finding> FindOtherProcesses(std::span<const Holders> in_use);
 std::optional<Finding> FindUnownedMemory(std::span<const Holders> in_use);  // Needs a whole list.
 std::optional<Finding> FindHeavyGpu(std::span<const Holders> in_use);
@@ -23,5 +25,8 @@ std::optional<Finding> ExplainOutOfMemory(const Readings& readings);
 std::optional<Finding> FindFirstStepPeak(const Readings& readings);
 std::optional<Finding> FindGrowth(const Readings& readings);
 std::optional<Finding> FindStarvation(const Readings& readings);
+
+// For a series that outlasts its job: one sample of each GPU, from while the job ran.
+Readings WhileTheJobRan(const Readings& readings);
 
 }  // namespace gradkv::diagnose

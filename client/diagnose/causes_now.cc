@@ -11,11 +11,10 @@ namespace {
 
 constexpr std::size_t kMostNamed = 3;
 
-constexpr std::string_view kShardTheState =
-    "Shard the optimizer's state over all GPUs (gradkv's \"device\" store, or PyTorch's "
-    "ZeroRedundancyOptimizer), or move it to the CPU (gradkv's \"local\" store). `gradkv plan` "
-    "gives "
-    "the bytes for each.";
+constexpr std::string_view kSetTheDevice =
+    "In each rank call torch.cuda.set_device(local_rank) before anything else touches CUDA, and "
+    "load checkpoints with map_location=\"cpu\". Or give each rank only its own GPU in "
+    "CUDA_VISIBLE_DEVICES.";
 
 // Small jobs differ by a few buffers, so they need a larger ratio to count.
 bool IsUneven(double heavy, double usual) {
@@ -75,7 +74,8 @@ std::string CompareLoad(std::span<const Share> shares) {
   const std::string figures = fmt::format("at {:.0f}% against {:.0f}%", *heavy, others.mean());
   return *heavy > others.mean() + 20
              ? fmt::format("It is busier too, {}, so the others may be waiting for it.", figures)
-             : fmt::format("Its load is not far above theirs, {}, so this is memory and not load.", figures);
+             : fmt::format("Its load is not far above theirs, {}, so this is memory and not load.",
+                           figures);
 }
 
 bool IsOnlyCache(std::span<const Share> shares) {
@@ -111,10 +111,22 @@ void ExplainHeavy(std::span<const Share> shares, Finding& finding) {
     finding.fix =
         "Nothing, unless another program needs the room: PyTorch frees its cache before it runs "
         "out. torch.cuda.empty_cache() after the work that only this rank does gives it back.";
+  } else if (all_listed && pids.size() < shares.size() && shares[1].mib <= kMostContextMib / 3 &&
+             shares[0].mib > 8 * shares[1].mib) {
+    AddSentence(finding.evidence,
+                "One process is on them all, but has no more than a context on the others, so it "
+                "most likely works on this GPU alone.");
+    finding.fix =
+        "Hide the others from it with CUDA_VISIBLE_DEVICES, or start one process for each GPU to "
+        "use them all.";
   } else if (all_listed && pids.size() < shares.size()) {
     AddSentence(finding.evidence,
                 "One process drives them, so this GPU most likely sums the gradients and keeps the "
                 "optimizer's state, as under MXNet's KVStore or PyTorch's DataParallel.");
+    if (shares.front().holders->gpu->index > 0) {
+      AddSentence(finding.evidence,
+                  "A model whose layers are split unevenly over the GPUs would look the same.");
+    }
     finding.fix =
         fmt::format("{} DataParallel also gathers the outputs there: use one process for each GPU.",
                     kShardTheState);
@@ -139,16 +151,50 @@ void ExplainHeavy(std::span<const Share> shares, Finding& finding) {
   }
 }
 
+// The ratio looks only upwards.
+std::optional<Finding> FindLightGpus(std::span<const Share> shares) {
+  const double usual = Usual(shares);
+  Finding finding{Cause::kUnknown,
+                  {},
+                  {},
+                  "If they belong to this job, see in those ranks' logs whether they have started "
+                  "or have failed. For a split model, move layers to them."};
+  Range light;
+  for (const Share& share : shares) {
+    if (share.mib > usual / 2 || usual - share.mib < 1024) continue;
+    finding.gpus.push_back(share.holders->gpu->index);
+    light.Add(share.mib);
+  }
+  if (light.count == 0) return std::nullopt;
+  std::ranges::sort(finding.gpus);
+  finding.evidence = fmt::format(
+      "The median is {}, but there is only {} on {}. That fits ranks that are not training, a "
+      "separate job, or a model that is split unevenly.",
+      Mib(usual), MibRange(light.least, light.most), NameGpus(finding.gpus));
+  return finding;
+}
+
 }  // namespace
 
-std::optional<Finding> FindStrayContexts(std::span<const Holders> in_use) {
-  Finding finding{
+std::optional<Finding> FindPiledRanks(std::span<const Holders> all,
+                                      std::span<const Holders> in_use) {
+  if (in_use.size() != 1) return std::nullopt;
+  const Holders& holders = in_use.front();
+  Range sizes;
+  for (const Process* const process : holders.job) sizes.Add(process->used_mib);
+  if (sizes.count < 2 || sizes.count > all.size() || sizes.least < 2 * kIdleMib)
+    return std::nullopt;
+  return Finding{
       Cause::kStrayContexts,
-      {},
-      {},
-      "In each rank call torch.cuda.set_device(local_rank) before anything else touches CUDA, and "
-      "load checkpoints with map_location=\"cpu\". Or give each rank only its own GPU in "
-      "CUDA_VISIBLE_DEVICES."};
+      {holders.gpu->index},
+      fmt::format("{} like processes of {} share GPU {} while the others are idle. Unless "
+                  "they are separate runs, those are ranks that all took the default GPU.",
+                  sizes.count, MibRange(sizes.least, sizes.most), holders.gpu->index),
+      std::string(kSetTheDevice)};
+}
+
+std::optional<Finding> FindStrayContexts(std::span<const Holders> in_use) {
+  Finding finding{Cause::kStrayContexts, {}, {}, std::string(kSetTheDevice)};
   std::vector<const Process*> strays;
   Range sizes;
   bool by_shape = false;
@@ -245,7 +291,8 @@ std::optional<Finding> FindUnownedMemory(std::span<const Holders> in_use) {
 
 std::optional<Finding> FindHeavyGpu(std::span<const Holders> in_use) {
   const std::vector<Share> shares = SharesOfTheJob(in_use);
-  if (shares.size() < 2 || !IsUneven(shares.front().mib, Usual(shares))) return std::nullopt;
+  if (shares.size() < 2) return std::nullopt;
+  if (!IsUneven(shares.front().mib, Usual(shares))) return FindLightGpus(shares);
   const double usual = Usual(shares);
   const Share& heavy = shares.front();
 
@@ -274,45 +321,6 @@ std::optional<Finding> FindHeavyGpu(std::span<const Holders> in_use) {
   AddSentence(finding.evidence, DescribeStore(*heavy.holders));
   AddSentence(finding.evidence, CompareLoad(shares));
   ExplainHeavy(shares, finding);
-  return finding;
-}
-
-std::optional<Finding> ExplainOutOfMemory(const Readings& readings) {
-  if (!readings.out_of_memory) return std::nullopt;
-  const OutOfMemory& oom = *readings.out_of_memory;
-  const auto gpu = std::ranges::find(readings.gpus, oom.gpu, &Gpu::index);
-  if (gpu == readings.gpus.end()) return std::nullopt;
-  const Sample& sample = gpu->series.last();
-  Finding finding{readings.gpus.size() == 1 ? Cause::kSingleGpu : Cause::kUnknown,
-                  {oom.gpu},
-                  fmt::format("PyTorch ran out of memory on GPU {}", oom.gpu),
-                  {}};
-  if (oom.asked_mib) finding.evidence += ", asking for " + Mib(*oom.asked_mib);
-  if (oom.free_mib) finding.evidence += fmt::format(" with {} free", Mib(*oom.free_mib));
-  finding.evidence += '.';
-  finding.fix = fmt::format("Use a smaller batch, or activation checkpointing. {}", kShardTheState);
-  if (!sample.allocated_mib || !sample.reserved_mib) return finding;
-
-  const double cached = *sample.reserved_mib - *sample.allocated_mib;
-  AddSentence(finding.evidence, fmt::format("Its tensors took {}, and its cache another {}.",
-                                            Mib(*sample.allocated_mib), Mib(cached)));
-  const double total = gpu->total_mib.value_or(0);
-  const double outside = total - oom.free_mib.value_or(total) - *sample.reserved_mib;
-  if (outside >= std::max(kMostContextMib, total / 5) ||
-      outside > std::max(total / 2, kMostContextMib / 2)) {
-    finding.cause = Cause::kOtherProcess;
-    AddSentence(finding.evidence,
-                fmt::format("{} was outside its allocator, which is more than a context and NCCL "
-                            "take. That fits another job, or other ranks' contexts.",
-                            Mib(outside)));
-    finding.fix =
-        "Run `gradkv mem` on that host while the job starts, to see who holds it. Choose free GPUs "
-        "with CUDA_VISIBLE_DEVICES.";
-  } else if (cached >= std::max(oom.asked_mib.value_or(total), total / 20)) {
-    AddSentence(finding.evidence, "The cache had the room, but in pieces that were too small.");
-    finding.fix =
-        "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, and pad batches to a few sizes.";
-  }
   return finding;
 }
 

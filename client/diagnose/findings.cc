@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "client/diagnose/causes.h"
 #include "client/diagnose/phrases.h"
@@ -13,9 +14,8 @@ namespace {
 // An idle GPU shows a few MiB, or in older tools the driver's reserve.
 bool InUse(const Gpu& gpu, double heaviest, Readings::Scope scope) {
   const double used = gpu.used_mib().value_or(0);
-  const auto computes = [](const Process& p) { return p.type != Process::Type::kGraphics; };
   if (used <= 0) return false;
-  if (scope == Readings::Scope::kProgram || std::ranges::any_of(gpu.processes, computes))
+  if (scope == Readings::Scope::kProgram || std::ranges::any_of(gpu.processes, Computes))
     return true;
   const bool reserve = used < 0.03 * gpu.total_mib.value_or(0) && used < heaviest / 10;
   return used >= kIdleMib && !reserve;
@@ -64,15 +64,26 @@ std::string DescribeCache(const Gpu& gpu) {
 std::string DescribeLoad(std::span<const Holders> in_use) {
   Range load;
   for (const Holders& holders : in_use) {
-    if (holders.gpu->series.size() > 1) return {};
-    load.Add(holders.gpu->series.last().utilization_percent);
+    for (const Span& span : holders.gpu->series.spans()) load.Add(span.utilization_percent);
+  }
+  if (load.count > in_use.size()) {
+    return load.most < 5 ? "The memory is held, but no work was done in any sample." : "";
   }
   if (load.count == 0 || load.most == 0 || load.least >= Span::kIdlePercent) return {};
   return fmt::format(
       "Utilization is as low as {:.0f}%, but that is load, and one sample says little of it: "
-      "--watch "
-      "takes more.",
+      "--watch takes more.",
       load.least);
+}
+
+std::vector<Holders> ThoseInUse(const Readings& readings, const std::vector<Holders>& all) {
+  double heaviest = 0;
+  for (const Gpu& gpu : readings.gpus) heaviest = std::max(heaviest, gpu.used_mib().value_or(0));
+  std::vector<Holders> in_use;
+  std::ranges::copy_if(all, std::back_inserter(in_use), [&](const Holders& holders) {
+    return InUse(*holders.gpu, heaviest, readings.scope);
+  });
+  return in_use;
 }
 
 // For when nothing is wrong with the balance.
@@ -101,7 +112,7 @@ Finding Summarize(std::span<const Holders> all, std::span<const Holders> in_use)
   }
   finding.evidence = holding + (shown.size() > 1  ? ", and none stands above the rest."
                                 : all.size() == 1 ? ", and there is no other to compare it with."
-                                                  : ", and no other is in use.");
+                                                  : ", and the job is on no other.");
   AddSentence(finding.evidence, DescribeCache(*shown.front().gpu));
   AddSentence(finding.evidence, DescribeLoad(in_use));
   return finding;
@@ -112,10 +123,22 @@ Finding SummarizeApart(std::span<const Holders> in_use, const Diagnosis& diagnos
   std::vector<Holders> job;
   std::ranges::copy_if(in_use, std::back_inserter(job),
                        [](const auto& h) { return !h.job.empty(); });
-  Finding finding = Summarize(job.empty() ? in_use : job, job.empty() ? in_use : job);
+  Finding finding = Summarize(in_use, job.empty() ? in_use : job);
   AddSentence(finding.evidence,
-              fmt::format("The ratio of {:.2f} counts GPUs that only other programs use.",
+              fmt::format("The ratio of {:.2f} also counts GPUs that hold only what looks like a "
+                          "desktop or a separate job.",
                           diagnosis.ratio.value_or(1)));
+  return finding;
+}
+
+// The last sample is idle, so the balance is that of earlier ones.
+std::optional<Finding> JudgeEndedJob(const Readings& readings) {
+  const Readings earlier = WhileTheJobRan(readings);
+  const std::vector<Holders> all = FindHolders(earlier);
+  const std::vector<Holders> in_use = ThoseInUse(earlier, all);
+  if (in_use.empty()) return std::nullopt;
+  Finding finding = FindHeavyGpu(in_use).value_or(Summarize(all, in_use));
+  finding.evidence = "The job had ended by the last sample. While it ran: " + finding.evidence;
   return finding;
 }
 
@@ -130,13 +153,7 @@ std::string_view CauseName(Cause cause) {
 
 Diagnosis Diagnose(const Readings& readings) {
   const std::vector<Holders> all = FindHolders(readings);
-  double heaviest = 0;
-  for (const Gpu& gpu : readings.gpus) heaviest = std::max(heaviest, gpu.used_mib().value_or(0));
-  std::vector<Holders> in_use;
-  std::ranges::copy_if(all, std::back_inserter(in_use), [&](const Holders& holders) {
-    return InUse(*holders.gpu, heaviest, readings.scope);
-  });
-
+  const std::vector<Holders> in_use = ThoseInUse(readings, all);
   Diagnosis diagnosis;
   Weigh(in_use.empty() ? all : in_use, diagnosis);
   std::vector<Finding>& findings = diagnosis.findings;
@@ -146,12 +163,18 @@ Diagnosis Diagnose(const Readings& readings) {
 
   // Who else is there comes before the job's own shares, which it may have distorted.
   add(FindStrayContexts(in_use));
-  if (!readings.out_of_memory) add(FindOtherProcesses(in_use));
+  add(FindPiledRanks(all, in_use));
+  // The message's own rows have no names, and it knows which of them ran out.
+  if (!readings.out_of_memory || readings.process_list == Readings::ProcessList::kComplete) {
+    add(FindOtherProcesses(in_use));
+  }
   if (readings.process_list == Readings::ProcessList::kComplete &&
       readings.scope == Readings::Scope::kDevice) {
     add(FindUnownedMemory(in_use));
   }
   add(FindHeavyGpu(in_use));
+  std::optional<Finding> ended = in_use.empty() ? JudgeEndedJob(readings) : std::nullopt;
+  if (ended && ended->cause == Cause::kOneGpuHeavy) add(std::exchange(ended, {}));
   const bool explained = !findings.empty() || readings.out_of_memory;
   add(FindGrowth(readings));
   add(ExplainOutOfMemory(readings));
@@ -162,7 +185,7 @@ Diagnosis Diagnose(const Readings& readings) {
 
   const auto apart = [](const Holders& h) { return h.job.empty() && !h.others.empty(); };
   const bool shared = in_use.size() > 1 && std::ranges::any_of(in_use, apart);
-  add(shared ? SummarizeApart(in_use, diagnosis) : Summarize(all, in_use));
+  add(shared ? SummarizeApart(in_use, diagnosis) : ended.value_or(Summarize(all, in_use)));
   return diagnosis;
 }
 

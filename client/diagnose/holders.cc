@@ -12,11 +12,10 @@ namespace {
 // A launcher starts its ranks together, but each one's threads take process ids too.
 constexpr std::int64_t kSiblingPids = 2000;
 
-constexpr double kLeastContextMib = 64;
-
 struct Row {
   const Process* process;
   std::size_t gpu;  // A position in the readings.
+  std::string stem;
   int family = 0;
   const Row* home = nullptr;  // The same process's largest row.
   bool computes = false;      // On any GPU.
@@ -24,26 +23,35 @@ struct Row {
   double mib() const { return process->used_mib.value_or(0); }
 };
 
-// A family is the processes of one name whose ids lie close together.
+// Ranks may differ in their program's path, and have their number in their name.
+std::string Stem(std::string_view name) {
+  const std::size_t slash = name.substr(0, name.find(' ')).find_last_of("/\\");
+  std::string stem(name.substr(slash == std::string_view::npos ? 0 : slash + 1));
+  std::erase_if(stem, [](char c) { return (c >= '0' && c <= '9') || c == '.'; });
+  return stem;
+}
+
+// A family is the processes of one stem whose ids lie close together.
 std::vector<Row> ListRows(const Readings& readings) {
   std::vector<Row> rows;
   for (std::size_t gpu = 0; gpu < readings.gpus.size(); ++gpu) {
-    for (const Process& process : readings.gpus[gpu].processes) rows.push_back({&process, gpu});
+    for (const Process& process : readings.gpus[gpu].processes)
+      rows.push_back({&process, gpu, Stem(process.name)});
   }
-  std::ranges::stable_sort(
-      rows, {}, [](const Row& row) { return std::tie(row.process->name, row.process->pid); });
+  std::ranges::stable_sort(rows, {},
+                           [](const Row& row) { return std::tie(row.stem, row.process->pid); });
   for (std::size_t i = 1; i < rows.size(); ++i) {
     const Process& last = *rows[i - 1].process;
     const Process& next = *rows[i].process;
-    const bool related =
-        last.name == next.name && next.pid.value_or(0) - last.pid.value_or(0) <= kSiblingPids;
+    const bool related = rows[i - 1].stem == rows[i].stem &&
+                         next.pid.value_or(0) - last.pid.value_or(0) <= kSiblingPids;
     rows[i].family = rows[i - 1].family + (related ? 0 : 1);
   }
 
   std::map<std::int64_t, std::pair<const Row*, bool>> by_pid;
   for (Row& row : rows) {
     row.home = &row;
-    row.computes = row.process->type != Process::Type::kGraphics;
+    row.computes = Computes(*row.process);
     if (!row.process->pid) continue;
     auto& [home, computes] = by_pid[row.process->pid.value_or(0)];
     if (home == nullptr || row.mib() >= home->mib()) home = &row;
@@ -56,22 +64,21 @@ std::vector<Row> ListRows(const Readings& readings) {
 }
 
 int FindJob(const std::vector<Row>& rows) {
-  std::map<int, std::pair<std::set<std::size_t>, double>> families;
+  std::map<int, std::pair<double, int>> families;  // Their memory, and then their rows.
   for (const Row& row : rows) {
     if (!row.computes) continue;
-    families[row.family].first.insert(row.gpu);
-    families[row.family].second += row.mib();
+    families[row.family].first += row.mib();
+    ++families[row.family].second;
   }
-  const auto largest = std::ranges::max_element(families, {}, [](const auto& family) {
-    return std::pair(family.second.first.size(), family.second.second);
-  });
+  const auto largest =
+      std::ranges::max_element(families, {}, [](const auto& family) { return family.second; });
   return largest == families.end() ? -1 : largest->first;
 }
 
 // One process that drives many GPUs is on them all by design, and so is each of several such. A
 // stray has a sibling at home where it visits, or has only a context on the default GPU.
 bool IsStray(const Row& row, const std::set<std::size_t>& homes, const Readings& readings) {
-  if (row.home->gpu == row.gpu || !row.process->used_mib) return false;
+  if (row.home->gpu == row.gpu || row.mib() < kLeastContextMib) return false;
   const bool context = row.mib() <= kMostContextMib;
   if (homes.contains(row.gpu)) return context || row.mib() <= row.home->mib() / 2;
   return readings.gpus[row.gpu].index == 0 && context && row.mib() <= row.home->mib() / 4;
@@ -112,7 +119,7 @@ std::vector<Holders> FindHolders(const Readings& readings) {
     Holders& holders = all[row.gpu];
     if (row.family != job || !row.computes) {
       holders.others.push_back(row.process);
-    } else {
+    } else if (row.process->used_mib != 0.0) {  // Peer access alone lists a rank with nothing.
       (IsStray(row, homes, readings) ? holders.strays : holders.job).push_back(row.process);
     }
   }

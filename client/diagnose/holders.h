@@ -8,6 +8,13 @@ namespace gradkv::diagnose {
 
 // A context with cuDNN and NCCL loaded, and a little that was put there by mistake.
 inline constexpr double kMostContextMib = 3072;
+inline constexpr double kLeastContextMib = 64;
+
+// False for a desktop's programs, and for the few MiB that a daemon has on every GPU.
+inline bool Computes(const Process& process) {
+  return process.type != Process::Type::kGraphics &&
+         process.used_mib.value_or(kLeastContextMib) >= kLeastContextMib;
+}
 
 // One GPU's processes, by why they are there.
 struct Holders {
@@ -18,7 +25,7 @@ struct Holders {
   bool strays_by_shape = false;             // No process id shows where they are at home.
 };
 
-// One entry for each GPU, in order. The job is the family of processes that has the most GPUs.
+// One entry for each GPU, in order. The job is the family of processes that holds the most.
 std::vector<Holders> FindHolders(const Readings& readings);
 
 double SumMib(const std::vector<const Process*>& processes);  // Of those that have a figure.

@@ -9,6 +9,11 @@
 
 namespace gradkv::diagnose {
 
+inline constexpr std::string_view kShardTheState =
+    "Shard the optimizer's state over all GPUs (gradkv's \"device\" store, or PyTorch's "
+    "ZeroRedundancyOptimizer), or move it to the CPU (gradkv's \"local\" store). `gradkv plan` "
+    "gives the bytes for each.";
+
 inline std::string Mib(double mib) { return fmt::format("{:.0f} MiB", mib); }
 
 // "GPU 0", "GPUs 0, 1 and 3".

@@ -43,6 +43,11 @@ struct OutOfMemory {
   int gpu = 0;
   std::optional<double> asked_mib = {};
   std::optional<double> free_mib = {};
+  std::optional<double> total_mib = {};
+  std::optional<double> allowed_mib = {};  // Under set_per_process_memory_fraction.
+  std::optional<double> allocated_mib = {};
+  std::optional<double> reserved_mib = {};
+  std::optional<double> own_mib = {};  // The process's, in its allocator and outside.
 };
 
 struct Readings {

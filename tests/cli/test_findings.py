@@ -78,6 +78,8 @@ HEALTHY_JOBS = {
     "a display on a GPU of its own": table(
         [700, 9010, 9010], (0, 900, 690, "Xorg", "G"), (1, 5001, 9000), (2, 5002, 9000)
     ),
+    "a daemon on every GPU": table([9040, 34], (0, 77, 9000), (0, 9, 30, "mps"), (1, 9, 30, "mps")),
+    "peers listed with nothing": rows(*ranks(1700, 1700), (0, 5001, 0), (1, 5000, 0)),
     "one process, evenly": rows((0, 77, 8000), (1, 77, 7900), (2, 77, 7900)),
     "two ranks on each GPU": rows((0, 10, 5000), (0, 11, 5000), (1, 12, 5000), (1, 13, 5000)),
     "memory that varies with the batch": loop(noisy(9000, 300, 1500)),
@@ -209,3 +211,69 @@ def test_out_of_memory_tells_tensors_from_cache_and_from_others(tensors, cache, 
     )
     assert finding["cause"] == cause
     assert phrase in finding["fix"]
+
+
+@pytest.mark.parametrize(
+    ("rest", "phrase"),
+    [
+        ("256.00 GiB (GPU 0; 24.00 GiB total capacity; 23.00 GiB free)", "in pieces"),
+        (
+            "2.00 GiB (GPU 0; 24.00 GiB total capacity; 10.60 GiB already allocated; "
+            "11.50 GiB free; 12.00 GiB allowed; 10.70 GiB reserved in total by PyTorch)",
+            "memory_fraction",
+        ),
+        (
+            "1.00 GiB. GPU 0 has a total capacity of 24.00 GiB of which 9.00 MiB is free. "
+            "Including non-PyTorch memory, this process has 23.90 GiB memory in use. Of the "
+            "allocated memory 2.00 GiB is allocated by PyTorch, and 9.00 MiB is reserved by "
+            "PyTorch but unallocated.",
+            "another library",
+        ),
+    ],
+)
+def test_out_of_memory_that_no_placement_would_cure(rest, phrase):
+    assert phrase in first(f"CUDA out of memory. Tried to allocate {rest}\n")["fix"]
+
+
+def steps(*mib):
+    return "".join(f"Device 0: {amount} MB.\n" for amount in mib)
+
+
+def two_gpus(*samples):
+    lines = (f"{gpu}, {mib} MiB\n" for sample in samples for gpu, mib in enumerate(sample))
+    return "index, memory.used [MiB]\n" + "".join(lines)
+
+
+SICK_JOBS = {
+    "ranks with numbered names": (
+        "one-gpu-heavy",
+        rows(*((gpu, 50 + gpu, 9000 if gpu else 15000, f"Worker_TP{gpu}") for gpu in range(3))),
+    ),
+    "ranks started by another path": (
+        "one-gpu-heavy",
+        rows((0, 50, 15000, "python"), (1, 51, 9000, "/opt/env/bin/python3.11")),
+    ),
+    "a job that has ended": ("one-gpu-heavy", two_gpus(*[(9000, 4000)] * 20, *[(4, 4)] * 3)),
+    "all ranks on GPU 0": ("stray-contexts", table([8010, 4], (0, 50, 4000), (0, 51, 4000))),
+    "one light GPU": ("unknown", rows(*ranks(9000, 9000, 9000, 500))),
+    "a late leak": ("growing", loop([6000] * 200 + [6000 + 50 * n for n in range(200)])),
+    "a leak, restarted": (
+        "growing",
+        loop([*range(3000, 9000, 100), 0, 0, *range(3000, 6000, 100)]),
+    ),
+    "a leak in four steps": ("growing", steps(1000, 3000, 5000, 7000)),
+    "a cache that runs away": (
+        "growing",
+        monitor([(2000, 3000 + 500 * n, 2500) for n in range(40)]),
+    ),
+    "a peak after a slow start": ("first-step-peak", loop([400] * 40 + [14000] + [6000] * 60)),
+    "a peak after the weights": ("first-step-peak", steps(300, 9294, 3000, 3000, 3000)),
+    "a steady low load": ("starved", loop([9000] * 60, noisy(32, 60, 13))),
+    "a GPU that has stopped": ("starved", loop([9000] * 300, [95] * 100 + [0] * 200)),
+}
+
+
+@pytest.mark.parametrize("case", SICK_JOBS)
+def test_a_sick_job_gets_its_cause(case):
+    cause, text = SICK_JOBS[case]
+    assert causes(text)[0] == cause

@@ -118,7 +118,16 @@ class Message final : public Format {
     const int index = GpuIndex(number.value_or(0));
     if (report.cut && (gpus_.contains(index) || (!number && first_))) return;
     if (!number) collector_.Note("The message does not say which GPU, so it is shown as GPU 0.");
-    if (!first_ || first_->gpu == index) first_ = {index, asked, free};
+    if (!first_ || first_->gpu == index) {
+      first_ = {index,
+                asked,
+                free,
+                report.total_mib,
+                SizeBefore(text, " allowed;"),
+                sample.allocated_mib,
+                sample.reserved_mib,
+                LeadingSize(After(text, "this process has"))};
+    }
     gpus_[index] = std::move(report);
     std::size_t processes = 0;
     for (const auto& [other, gpu] : gpus_) processes += gpu.processes.size();
