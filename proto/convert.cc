@@ -1,6 +1,7 @@
 #include "proto/convert.h"
 
 #include <utility>
+#include <vector>
 
 #include "common/core/text.h"
 #include "common/optim/optimizer.h"
@@ -37,12 +38,24 @@ DType Decode(v1::DType dtype) {
 v1::Optimizer Encode(const Optimizer& optimizer) {
   v1::Optimizer message;
   message.set_rule(std::string(RuleName(optimizer)));
-  const auto add = [&message](std::string_view name, auto value) {
+  std::vector<double> defaults;
+  const auto note = [&defaults](std::string_view /*name*/, auto value) {
+    defaults.push_back(static_cast<double>(value));
+  };
+  std::size_t field = 0;
+  const auto add = [&](std::string_view name, auto value) {
+    if (static_cast<double>(value) == defaults[field++]) return;
     v1::Optimizer::Setting& setting = *message.add_settings();
     setting.set_name(std::string(name));
     setting.set_value(static_cast<double>(value));
   };
-  std::visit([&add](const auto& rule) { ForEachField(rule, add); }, optimizer);
+  std::visit(
+      [&]<typename Rule>(const Rule& rule) {
+        const Rule plain{};
+        ForEachField(plain, note);
+        ForEachField(rule, add);
+      },
+      optimizer);
   return message;
 }
 
@@ -81,6 +94,8 @@ Error FromServer(std::string_view address, const std::exception& problem) {
                    "everywhere.",
                    address, problem.what());
 }
+
+std::string FormatId(std::uint64_t id) { return fmt::format("{:016x}", id); }
 
 ErrorCode DecodeCode(std::uint32_t number) {
   const bool known = number >= 1 && number <= 14 && number != 2 && number != 11;

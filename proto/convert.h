@@ -2,6 +2,9 @@
 // know, so that a newer peer's meaning is never guessed.
 #pragma once
 
+#include <cstdint>
+#include <string>
+
 #include "gradkv/error.h"
 #include "gradkv/optimizer.h"
 #include "gradkv/tensor.h"
@@ -20,6 +23,9 @@ Error Decode(const v1::Failure& message);  // Escapes the text, which another pr
 
 // For a worker that cannot make sense of what a server sent.
 Error FromServer(std::string_view address, const std::exception& problem);
+
+// An attempt's or a server instance's, as text, JSON and metrics all show it.
+std::string FormatId(std::uint64_t id);
 
 // kInternal for a gRPC code that the store has no use for.
 ErrorCode DecodeCode(std::uint32_t number);

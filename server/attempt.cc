@@ -77,7 +77,7 @@ void Attempt::Handle(int rank, const WorkerMessage& message, wire::Payload& payl
     HandleRequest(rank, message.request(), payload);
   } else if (const auto lock = LockRunning(); message.has_gather()) {
     gathering_.Take(rank, message.gather(), payload);
-    if (roster_->leaver()) RefuseIfAbandoned(gathering_.Waiting());
+    if (roster_->leaver()) RefuseAbandonedGather();
   } else if (message.has_stuck()) {
     waves_.Take(rank, message.stuck());
   } else if (message.has_goodbye()) {
@@ -173,7 +173,7 @@ void Attempt::Goodbye(int rank) {
     Log().info("{} has finished", roster_->store());
     return End();
   }
-  RefuseIfAbandoned(gathering_.Waiting());
+  RefuseAbandonedGather();
   Answers answers;
   for (const auto& [id, key] : keys_.all()) {
     roster_->async() ? key->Release(answers) : RefuseIfAbandoned(key->Waiting());
@@ -184,6 +184,15 @@ void Attempt::Goodbye(int rank) {
 
 void Attempt::RefuseIfAbandoned(const std::optional<Wait>& wait) const {
   if (wait) throw LeftEarly(roster_->leaver().value_or(0), wait->waiter, wait->what);
+}
+
+// A rank that arrived and then left has done its part, and needs nobody.
+void Attempt::RefuseAbandonedGather() const {
+  const std::optional<Wait> wait = gathering_.Waiting();
+  if (!wait || roster_->left(wait->waiter)) return;
+  for (const int rank : wait->missing) {
+    if (roster_->left(rank)) throw LeftEarly(rank, wait->waiter, wait->what);
+  }
 }
 
 void Attempt::Lose(int rank) {

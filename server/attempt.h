@@ -55,6 +55,7 @@ class Attempt {
   void Welcome();
   void Goodbye(int rank);
   void RefuseIfAbandoned(const std::optional<Wait>& wait) const;
+  void RefuseAbandonedGather() const;
   std::vector<Wait> Waits(std::size_t most, Clock::time_point begun_by) const;  // Oldest first.
   void FailLocked(const Error& cause);
   void End();

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <charconv>
 #include <set>
 #include <sstream>
 #include <string>
@@ -33,6 +34,17 @@ Error BadInput(fmt::format_string<Args...> format, Args&&... args) {
   return MakeError(ErrorCode::kInvalidArgument, format, std::forward<Args>(args)...);
 }
 
+// CLI11 alone would read 010 as octal.
+std::string AsDecimal(const std::string& text) {
+  int number = 0;
+  const char* const end = text.data() + text.size();
+  const auto [rest, error] = std::from_chars(text.data(), end, number);
+  if (error == std::errc() && rest == end) return std::to_string(number);
+  throw CLI::ValidationError(Quote(text) + (error == std::errc::result_out_of_range
+                                                ? " is out of range"
+                                                : " is not a whole decimal number"));
+}
+
 void Declare(CLI::App& app, Typed& typed) {
   // An unset shell variable, as in --token-file "$FILE", must not turn a guard off.
   const auto filled = [](const std::string& value) { return value.empty() ? "it is empty" : ""; };
@@ -40,7 +52,10 @@ void Declare(CLI::App& app, Typed& typed) {
     return app.add_option(flag, value, help)->type_name(kind)->check(filled);
   };
   const auto count = [&](const char* flag, int& value, const char* help) {
-    app.add_option(flag, value, help)->option_text("N")->check(CLI::Range(1, 4096));
+    app.add_option(flag, value, help)
+        ->option_text("N")
+        ->transform(AsDecimal)
+        ->check(CLI::Range(1, 4096));
   };
   app.get_help_ptr()->configurable(false);
   app.set_version_flag("--version", "gradkv-server " GRADKV_VERSION, "Print the version and exit");

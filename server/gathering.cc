@@ -63,6 +63,7 @@ std::optional<Wait> Gathering::Waiting() const {
   for (int rank = 0; rank < roster_.size(); ++rank) {
     const auto message = messages_.find(rank);
     if (message == messages_.end() || !message->second.whole) wait.missing.push_back(rank);
+    if (message != messages_.end() && roster_.left(wait.waiter)) wait.waiter = rank;
   }
   return wait;
 }

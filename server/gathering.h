@@ -18,7 +18,7 @@ class Gathering {
   explicit Gathering(Roster& roster) : roster_(roster) {}
 
   void Take(int rank, const v1::Gather& piece, wire::Payload& payload);
-  std::optional<Wait> Waiting() const;
+  std::optional<Wait> Waiting() const;  // Its waiter has left only if all that came have.
   void Clear();
 
  private:

@@ -88,6 +88,7 @@ void Jobs::Sweep() {
     v1::StatusReply::FailedJob& kept = failed_.emplace_back(Failed{{}, Clock::now()}).job;
     kept.set_job(job.job());
     kept.set_name(job.name());
+    kept.set_attempt(job.attempt());
     kept.set_code(std::string(ErrorCodeName(failure->code())));
     kept.set_message(Printable(failure->what()));
     return true;
@@ -122,6 +123,7 @@ v1::StatusReply Jobs::Status() {
   v1::StatusReply status = totals_;
   status.set_version(GRADKV_VERSION);
   status.set_protocol(wire::kProtocol);
+  status.set_instance(instance_);
   status.set_uptime_seconds(Seconds(Clock::now() - started_).count());
   status.set_memory_limit(budget_->limit());
   for (const std::weak_ptr<Pool>& held : pools_) {

@@ -12,6 +12,7 @@
 
 #include "common/core/error.h"
 #include "gradkv/v1/store.pb.h"
+#include "proto/convert.h"
 
 namespace gradkv::server {
 namespace {
@@ -55,8 +56,11 @@ class Page {
 };
 
 void AddServer(Page& page, const v1::StatusReply& status) {
+  // Prometheus keeps the label "instance" for itself.
   page.Add("gradkv_build_info", "Always 1.", 1,
-           {{"version", status.version()}, {"protocol", std::to_string(status.protocol())}});
+           {{"version", status.version()},
+            {"protocol", std::to_string(status.protocol())},
+            {"server_instance", wire::FormatId(status.instance())}});
   page.Add("gradkv_uptime_seconds", "Time since the server started.", status.uptime_seconds());
   page.AddMemory("gradkv_memory_bytes", status.memory());
   page.Add("gradkv_memory_peak_bytes", "The most memory held so far.", status.memory().peak());
@@ -99,7 +103,7 @@ class Collector : public prometheus::Collectable {
       // Prometheus keeps the label "job" for itself.
       Labels labels = {{"job_name", job.job()},
                        {"store", job.name()},
-                       {"attempt", fmt::format("{:016x}", job.attempt())}};
+                       {"attempt", wire::FormatId(job.attempt())}};
       // Jobs that are joining may have no attempt id yet, and two names may be escaped alike.
       if (const int copies = ++seen[labels]; copies > 1) {
         labels.back().value += fmt::format("-{}", copies);

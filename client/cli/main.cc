@@ -1,6 +1,7 @@
 // The gradkv program. CLI11 is slow to compile, so only this file includes it: each command has a
 // header with a plain struct of options and a function that runs it.
 #include <CLI/CLI.hpp>
+#include <charconv>
 #include <exception>
 #include <iostream>
 #include <memory>
@@ -14,6 +15,17 @@
 
 namespace gradkv::cli {
 namespace {
+
+// CLI11 alone would read 010 as octal.
+std::string AsDecimal(const std::string& text) {
+  int number = 0;
+  const char* const end = text.data() + text.size();
+  const auto [rest, error] = std::from_chars(text.data(), end, number);
+  if (error == std::errc() && rest == end) return std::to_string(number);
+  throw CLI::ValidationError(Quote(text) + (error == std::errc::result_out_of_range
+                                                ? " is out of range"
+                                                : " is not a whole decimal number"));
+}
 
 void AddMem(CLI::App& app, ExitStatus& result) {
   const auto options = std::make_shared<MemOptions>();
@@ -34,7 +46,8 @@ void AddMem(CLI::App& app, ExitStatus& result) {
   command.add_option("--interval", options->interval_seconds, "Between samples. Default: 1")
       ->type_name("SECONDS");
   command.add_option("--samples", options->samples, "Stop watching after this many")
-      ->type_name("N");
+      ->type_name("N")
+      ->transform(AsDecimal);
   command.add_option("--record", options->record, "Save the samples, to be read as a FILE")
       ->type_name("CSV");
   command.footer(
@@ -54,7 +67,7 @@ void AddPlan(CLI::App& app, ExitStatus& result) {
   add("model", options->model_file, "FILE",
       "A .safetensors or MXNet .params file, or a sharded model's index.json or folder");
   add("--params", options->params, "COUNT", "Instead of a file: 350M, 1.5B, 1e9 or 7,000,000");
-  add("--gpus", options->gpus, "N", "How many train the model")->required();
+  add("--gpus", options->gpus, "N", "How many train the model")->required()->transform(AsDecimal);
   add("--optimizer", options->optimizer, "NAME",
       "sgd, sgd-momentum, rmsprop, adam, adamw or adagrad")
       ->required();

@@ -3,7 +3,9 @@
 #include <algorithm>
 #include <future>
 #include <iostream>
+#include <map>
 
+#include "client/backends/distributed/server_list.h"
 #include "client/backends/distributed/status.h"
 #include "client/cli/survey.h"
 #include "common/core/error.h"
@@ -12,14 +14,12 @@
 namespace gradkv::cli {
 namespace {
 
-std::vector<wire::Address> FindServers(const std::vector<std::string>& words) {
-  const char* const source = words.empty() ? "GRADKV_SERVERS" : "the command line";
-  std::string list = words.empty() ? GetEnv(source).value_or("") : "";
+std::vector<wire::Address> FindServers(const std::vector<std::string>& words, const char* source) {
+  std::string list;
   for (const std::string& word : words) list += word + ',';
-  std::ranges::replace_if(list, [](char c) { return c == ' ' || c == '\n'; }, ',');
 
   std::vector<wire::Address> servers;
-  for (const std::string& text : SplitList(list)) {
+  for (const std::string& text : words.empty() ? ServersInEnvironment() : SplitServers(list)) {
     const wire::Address server = wire::Address::Parse(text, source);
     if (std::ranges::count(servers, server.text(), &wire::Address::text) > 0) {
       throw MakeError(ErrorCode::kInvalidArgument, "{} has {} twice. Name each server once.",
@@ -57,6 +57,19 @@ std::vector<Answer> AskAll(const std::vector<wire::Address>& servers,
   return answers;
 }
 
+// Its memory and jobs would count twice in the sums.
+void RefuseOneServerTwice(const std::vector<Answer>& answers, const char* source) {
+  std::map<std::uint64_t, std::string> addresses;
+  for (const Answer& answer : answers) {
+    if (answer.status.instance() == 0) continue;  // It did not say.
+    const auto [first, fresh] = addresses.emplace(answer.status.instance(), answer.address);
+    if (fresh) continue;
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "{} has one server twice, as {} and as {}. Name each once.", source,
+                    first->second, answer.address);
+  }
+}
+
 }  // namespace
 
 ExitStatus RunStatus(const StatusOptions& options) {
@@ -66,7 +79,9 @@ ExitStatus RunStatus(const StatusOptions& options) {
                     options.timeout_seconds);
   }
   const std::chrono::duration<double> timeout(options.timeout_seconds);
-  const Survey survey = Combine(AskAll(FindServers(options.servers), timeout));
+  const char* const source = options.servers.empty() ? kServersVariable : "the command line";
+  const Survey survey = Combine(AskAll(FindServers(options.servers, source), timeout));
+  RefuseOneServerTwice(survey.servers, source);
   std::cout << (options.json ? FormatJson(survey) : FormatText(survey));
 
   ExitStatus result = kDone;

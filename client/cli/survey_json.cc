@@ -3,6 +3,7 @@
 #include "client/cli/survey.h"
 #include "common/core/error.h"
 #include "common/core/text.h"
+#include "proto/convert.h"
 
 namespace gradkv::cli {
 namespace {
@@ -23,6 +24,9 @@ Json ToJson(const Message& message, const FieldDescriptor* field, int index) {
     case FieldDescriptor::CPPTYPE_UINT32:
       return list ? from.GetRepeatedUInt32(message, field, index) : from.GetUInt32(message, field);
     case FieldDescriptor::CPPTYPE_UINT64:
+      if (!list && field->type() == FieldDescriptor::TYPE_FIXED64) {  // A double would round an id.
+        return wire::FormatId(from.GetUInt64(message, field));
+      }
       return list ? from.GetRepeatedUInt64(message, field, index) : from.GetUInt64(message, field);
     case FieldDescriptor::CPPTYPE_DOUBLE:
       return list ? from.GetRepeatedDouble(message, field, index) : from.GetDouble(message, field);

@@ -6,6 +6,7 @@
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/text.h"
+#include "proto/convert.h"
 
 namespace gradkv::cli {
 namespace {
@@ -28,21 +29,24 @@ std::string FormatSeconds(double seconds) {
 }
 
 std::string NameJob(const std::string& job, const std::string& name) {
-  return fmt::format(R"(job "{}", store "{}")", Printable(job), Printable(name));
+  const auto show = [](const std::string& text) {
+    return text.empty() ? "(unnamed)" : '"' + Printable(text) + '"';
+  };
+  return fmt::format("job {}, store {}", show(job), show(name));
 }
 
 std::string ServerTable(const Survey& survey) {
   std::vector<Row> rows = {
-      {"server", "version", "up", "jobs", "finished", "failed", "received", "sent"}};
+      {"server", "instance", "version", "up", "jobs", "finished", "failed", "received", "sent"}};
   for (const auto& [address, status, error] : survey.servers) {
     if (error) {
       rows.push_back({address, "no answer"});
       continue;
     }
-    rows.push_back({address, Printable(status.version()), FormatSeconds(status.uptime_seconds()),
-                    std::to_string(status.jobs_size()), std::to_string(status.jobs_finished()),
-                    std::to_string(status.jobs_failed()), FormatBytes(status.received_bytes()),
-                    FormatBytes(status.sent_bytes())});
+    rows.push_back({address, wire::FormatId(status.instance()), Printable(status.version()),
+                    FormatSeconds(status.uptime_seconds()), std::to_string(status.jobs_size()),
+                    std::to_string(status.jobs_finished()), std::to_string(status.jobs_failed()),
+                    FormatBytes(status.received_bytes()), FormatBytes(status.sent_bytes())});
   }
   return FormatTable(rows);
 }
@@ -124,6 +128,7 @@ std::string JobLines(const WholeJob& whole) {
   std::string text =
       fmt::format("{}: {}, {}, started {} ago\n", NameJob(job.job(), job.name()), NameMode(job),
                   job.running() ? "running" : "joining", FormatSeconds(job.age_seconds()));
+  text += Line("attempt", wire::FormatId(job.attempt()));
   text += WorkerLines(job);
   text += Line("rounds", std::to_string(job.rounds()));
   if (job.mode() == "async")
@@ -147,7 +152,8 @@ std::string FailureLines(const Survey& survey) {
   std::string text = "\nrecent failures, the newest first\n";
   std::set<std::string> shown;  // Each of a job's servers reports its failure.
   for (const FailedJob& failure : failures) {
-    const std::string name = NameJob(failure.job(), failure.name());
+    const std::string name = fmt::format("{}, attempt {}", NameJob(failure.job(), failure.name()),
+                                         wire::FormatId(failure.attempt()));
     const std::string cause = Printable(failure.code() + ": " + failure.message());
     if (!shown.insert(name + cause).second) continue;
     if (shown.size() > kMostFailures) return text + "  and more, which --json shows\n";

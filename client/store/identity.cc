@@ -6,6 +6,7 @@
 #include <atomic>
 #include <map>
 #include <mutex>
+#include <string_view>
 #include <tuple>
 
 #include "common/core/error.h"
@@ -109,6 +110,11 @@ std::optional<Identity> FromLauncher(const Launcher& launcher) {
   if (!size && !launcher.rank_means_launched) return std::nullopt;
   const std::optional<int> rank = Number(rank_name);
   if (!size && !rank) return std::nullopt;
+  if (!rank && size != 1 && std::string_view(launcher.name) == "dmlc") {
+    throw Error(ErrorCode::kInvalidArgument,
+                "DMLC_NUM_WORKER is set but DMLC_RANK is not, and gradkv has no scheduler to "
+                "assign ranks. Set DMLC_RANK on each worker, counting from 0.");
+  }
   if (!size || (!rank && size != 1)) {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "{} is set but {} is not. Set both or neither, or pass rank and world_size.",
@@ -127,7 +133,7 @@ std::optional<Identity> FromLauncher(const Launcher& launcher) {
   return identity;
 }
 
-Identity FindRank(const StoreOptions& options) {
+Identity FindRank(const StoreOptions& options, bool across_hosts) {
   if (options.rank && options.world_size) {
     Identity identity{*options.rank, *options.world_size, "", std::nullopt};
     CheckRange(identity, "rank", "world_size");
@@ -138,6 +144,11 @@ Identity FindRank(const StoreOptions& options) {
   }
   for (const Launcher& launcher : kLaunchers) {
     if (const std::optional<Identity> identity = FromLauncher(launcher)) return *identity;
+  }
+  if (across_hosts && GetEnv("DMLC_ROLE")) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "DMLC_ROLE is worker, but nothing gives the number of workers, so each would train "
+                "alone. Set DMLC_NUM_WORKER and DMLC_RANK, or pass rank and world_size.");
   }
   return {};
 }
@@ -165,7 +176,7 @@ Identity FindIdentity(const StoreOptions& options, bool across_hosts) {
                     "server's role; there is no scheduler.",
                     Quote(role));
   }
-  Identity identity = FindRank(options);
+  Identity identity = FindRank(options, across_hosts);
   identity.job = options.job.empty() ? GetEnv("GRADKV_JOB").value_or(identity.job) : options.job;
   for (const Launcher& launcher : kLaunchers) {
     if (identity.job.empty()) identity.job = RunName(launcher).value_or("");

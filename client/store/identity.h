@@ -18,7 +18,8 @@ struct Identity {
 };
 
 // Throws kInvalidArgument rather than guess, so several workers never end up working alone.
-// With `across_hosts`, a launcher's name for the run also differs from any other host's.
+// With `across_hosts`, a launcher's name for the run also differs from any other host's,
+// and DMLC_ROLE needs a world size.
 Identity FindIdentity(const StoreOptions& options, bool across_hosts);
 
 // The default name of this worker's next store, and the call that moves it on after a join.

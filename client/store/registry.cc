@@ -13,6 +13,7 @@
 #include "client/backends/auto/auto_backend.h"
 #include "client/backends/device/device_backend.h"
 #include "client/backends/distributed/distributed_backend.h"
+#include "client/backends/distributed/server_list.h"
 #include "client/backends/local/local_backend.h"
 #include "client/store/checks.h"
 #include "client/store/identity.h"
@@ -102,10 +103,9 @@ std::string Choose(std::string_view type, StoreOptions& options) {
   const Spelling* const spelling = FindSpelling(name);
   if (spelling == nullptr) return name;
   if (spelling->async || options.staleness) options.mode = "async";
-  if (options.servers.empty() && (name == "auto" || spelling->backend == "distributed")) {
-    options.servers = SplitList(GetEnv("GRADKV_SERVERS").value_or(""));
+  if (name != "auto" || (options.servers.empty() && ServersInEnvironment().empty())) {
+    return std::string(spelling->backend);
   }
-  if (name != "auto" || options.servers.empty()) return std::string(spelling->backend);
   Log().info(R"(auto chose "distributed": servers are named)");
   return "distributed";
 }

@@ -198,3 +198,15 @@ def test_bad_options_name_the_fix():
     assert "not both" in refusal(*MODEL, "model.safetensors")
     for gpus in (0, -1, 1025):
         assert "1 to 1024" in refusal(*MODEL, gpus=gpus)
+
+
+def test_integers_are_decimal():
+    assert len(per_gpu(plan(*MODEL, gpus="010"))["device"]) == 10
+    assert '--gpus: "0x8" is not a whole decimal number' in refusal(*MODEL, gpus="0x8")
+
+
+@pytest.mark.parametrize(("memory", "warned"), [(19 * GIB - 1, True), (19 * GIB, False)])
+def test_replicated_warns_if_ddps_buckets_would_not_fit(memory, warned):
+    answer = plan(*MODEL, "--activations", "6GiB", "--gpu-memory", memory, optimizer="sgd")
+    assert answer["recommended"] == "replicated"
+    assert ("gradient_as_bucket_view" in answer["reason"]) == warned

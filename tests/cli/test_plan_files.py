@@ -79,6 +79,12 @@ def test_safetensors_agrees_with_its_own_library(tmp_path):
     assert (cast["weights"], cast["buffers"]) == (2 * answer["parameters"], 8 * 512 + 64 + 2 * 70)
 
 
+@pytest.mark.parametrize(("packed", "warned"), [(50, False), (51, True)])
+def test_more_buffers_than_weights_suggest_a_quantised_model(write, packed, warned):
+    tensors = {"scales": np.zeros(100, np.float16), "qweight": np.zeros(packed, np.int32)}
+    assert any("quantised" in note for note in plan(write(save(tensors)))["notes"]) == warned
+
+
 @pytest.mark.parametrize("length", [0x7B, 0x112, 0x280])
 def test_a_header_length_that_looks_like_another_format(write, length):
     body = json.dumps({"w": entry([3], 0, 12)}).encode().ljust(length)

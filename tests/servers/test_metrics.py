@@ -66,9 +66,11 @@ def test_they_follow_a_job_from_start_to_finish(server):
         for _ in range(3):
             on_each(stores, lambda kv: kv.pushpull("w", ONES, out=np.empty_like(ONES)))
         during = Scrape(server)
-        total = server.status()["memory"]["total"]
+        status = server.status()
+        total = status["memory"]["total"]
 
-    job = {"job_name": "digits", "store": "main"}
+    job = {"job_name": "digits", "store": "main", "attempt": status["jobs"][0]["attempt"]}
+    assert during("build_info", server_instance=status["instance"]) == 1
     assert during("jobs") == 1
     assert during("job_workers", **job) == during("job_world_size", **job) == 2
     assert during("job_rounds_total", **job) == 3

@@ -86,6 +86,12 @@ def test_a_bad_address_is_named(address):
     assert f'--listen has "{address}". Write HOST:PORT' in refusal(SERVER, "--listen", address)
 
 
+def test_counts_are_decimal(start_server, config):
+    server = start_server("--max-jobs", "010", "--config", config("threads = 09"))
+    assert "max jobs 10, threads 9," in server.log()
+    assert "--threads" in refusal(SERVER, *ANY_PORT, "--threads", "0x2")
+
+
 def test_the_limits_reach_the_server(start_server):
     server = start_server("--memory-limit", "1MiB", "--max-jobs", "1")
     with job_on(server) as [kv]:

@@ -48,6 +48,7 @@ def test_an_idle_server(start_server):
     assert status["memory"] == dict.fromkeys(fields, 0) | {"place": "host"}
     assert (status["jobs"], status["failures"]) == ([], [])
     assert (status["version"], status["memory_limit"]) == (gradkv.__version__, 6 << 30)
+    assert re.search(rf"{server.address} +{status['instance']} ", text(server))
     assert re.search(r"6\.0 GiB +0%\n\nno jobs\n$", text(server))
 
 
@@ -65,10 +66,24 @@ def test_a_running_job(servers):
     assert {field: job[field] for field in expected} == expected
     assert [worker["rank"] for worker in job["workers"]] == [0, 1]
     assert (job["memory"]["weights"], job["memory"]["optimizer_state"]) == (1 << 20, 2 << 20)
+    assert re.fullmatch("[0-9a-f]{16}", job["attempt"])
+    assert re.search(rf"attempt +{job['attempt']}\n", shown)
     assert 'job "digits", store "main": sync, running' in shown
     assert re.search(r"workers +2 of 2\n +rank 0 at .*127\.0\.0\.1", shown)
     assert re.search(r"rounds +3\n", shown)
     assert re.search(rf"{server.address} +1\.0 MiB +2\.0 MiB .* 128\.0 MiB +4%\n", shown)
+
+
+def test_empty_names_are_shown_as_such(servers):
+    with job_on(servers[0], job="", name=""):
+        assert "job (unnamed), store (unnamed): " in text(servers[0])
+
+
+def test_one_server_under_two_names_is_refused(servers):
+    address = servers[0].address
+    alias = address.replace("127.0.0.1", "localhost")
+    message = refusal(GRADKV, "status", alias, servers[1].address, address)
+    assert f"one server twice, as {alias} and as {address}" in message
 
 
 def test_a_bound_on_staleness_of_zero_is_not_none(servers):
@@ -111,7 +126,7 @@ def test_a_failure_is_kept_with_its_cause_and_names_cannot_drive_the_terminal(se
     with job_on(*servers, workers=2, job=name) as stores:
         on_each(stores, lambda kv: kv.init(name, ONES))
         stores[0].push(name, ONES)
-        servers[0].wait_for(lambda status: status["jobs"][0]["waits"])
+        [job] = servers[0].wait_for(lambda status: status["jobs"][0]["waits"])["jobs"]
         running = text(*servers)
         stores[1].close()
         with pytest.raises(gradkv.Error) as caught:
@@ -121,6 +136,8 @@ def test_a_failure_is_kept_with_its_cause_and_names_cannot_drive_the_terminal(se
 
     assert (failure["job"], failure["code"]) == (r"\x1b[2Jjob\x0ano jobs", caught.value.code)
     assert "rank 1" in failure["message"]
+    assert failure["attempt"] == job["attempt"]
+    assert f"attempt {job['attempt']}, " in failed
     assert f"{failure['code']}: {failure['message']}\n" in failed
     for shown in (running, failed):
         assert failure["job"] in shown
@@ -200,7 +217,7 @@ def test_bad_input_is_named(dead_address):
     assert "set GRADKV_SERVERS" in refusal(GRADKV, "status")
     assert 'GRADKV_SERVERS has "node"' in refusal(GRADKV, "status", env={"GRADKV_SERVERS": "node"})
     assert f"{dead_address} twice" in refusal(GRADKV, "status", dead_address, dead_address)
-    assert dead_address in refusal(GRADKV, "status", dead_address)
+    assert refusal(GRADKV, "status", dead_address).count(dead_address) == 1
     for timeout in ("0", "nan", "soon"):
         assert "--timeout" in refusal(GRADKV, "status", dead_address, "--timeout", timeout)
 

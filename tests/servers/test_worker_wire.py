@@ -29,7 +29,7 @@ def applied(parts):
 
 
 @contextlib.contextmanager
-def scripted_server(on_parts, protocol=1):
+def scripted_server(on_parts, protocol=1, on_optimizers=lambda _: None):
     """Serves one worker, and answers its pushes and pulls with what `on_parts` gives."""
 
     def exchange(messages, _):
@@ -45,6 +45,7 @@ def scripted_server(on_parts, protocol=1):
                         gathered={"sizes": [len(message.payload)]}, payload=message.payload
                     )
                 case "parts":
+                    on_optimizers(message.parts.optimizers)
                     yield on_parts(message.parts.parts)
                 case "goodbye" | "failure":
                     return
@@ -77,6 +78,20 @@ def test_a_higher_priority_passes_what_has_yet_to_leave():
         all_queued.set()
     assert arrivals[-1] == 1
     assert arrivals.index(2) < len(arrivals) / 2
+
+
+def test_only_settings_that_differ_from_the_defaults_are_sent():
+    sent, value = [], np.zeros(8, "float32")
+    with (
+        scripted_server(applied, on_optimizers=sent.extend) as address,
+        gradkv.create("dist", servers=address) as kv,
+    ):
+        kv.init("w", value)
+        kv.set_optimizer(gradkv.AdamW(lr=0.5, weight_decay=0, amsgrad=True))
+        kv.push("w", value)
+    [optimizer] = sent
+    settings = {setting.name: setting.value for setting in optimizer.settings}
+    assert settings == {"lr": 0.5, "weight_decay": 0, "amsgrad": 1}
 
 
 VALUE = {"kind": "KIND_VALUE"}

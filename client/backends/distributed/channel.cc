@@ -53,11 +53,16 @@ bool Mentions(const grpc::Status& status, std::string_view phrase) {
   return Lower(status.error_message()).find(phrase) != std::string::npos;
 }
 
-// gRPC wraps a cause in "failed to connect to all addresses; last error: UNKNOWN: ".
+// gRPC wraps a cause in "failed to connect to all addresses; last error: UNKNOWN: ", and
+// then repeats the address, as "ipv4:127.0.0.1:29600: ".
 std::string CauseOf(const grpc::Status& status) {
   std::string cause = status.error_message();
   if (const std::size_t last = cause.find("last error: "); last != std::string::npos) {
     cause.erase(0, cause.find(": ", last + 12) + 2);
+  }
+  if (const std::size_t end = cause.find(": ");
+      end != std::string::npos && (cause.starts_with("ipv4:") || cause.starts_with("ipv6:"))) {
+    cause.erase(0, end + 2);
   }
   return Printable(cause.substr(0, wire::kMaxFailureBytes));
 }

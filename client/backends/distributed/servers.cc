@@ -79,8 +79,9 @@ class Servers::Join {
     if (const auto first = std::ranges::find(instances_, instances_.back()) - instances_.begin();
         first != server) {
       throw MakeError(ErrorCode::kInvalidArgument,
-                      "servers has one server twice, as {} and as {}. Name each once.",
-                      servers_.address(static_cast<int>(first)), servers_.address(server));
+                      "{} has one server twice, as {} and as {}. Name each once.",
+                      NameServerList(options_), servers_.address(static_cast<int>(first)),
+                      servers_.address(server));
     }
   }
 

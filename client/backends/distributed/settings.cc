@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <fstream>
 
+#include "client/backends/distributed/server_list.h"
 #include "common/core/error.h"
 #include "common/core/hash.h"
 #include "common/core/text.h"
@@ -58,14 +59,20 @@ bool WantsHostSum(const StoreOptions& options) {
 
 }  // namespace
 
+const char* NameServerList(const StoreOptions& options) {
+  return options.servers.empty() ? kServersVariable : "servers";
+}
+
 std::vector<wire::Address> FindServers(const StoreOptions& options) {
-  if (options.servers.size() > wire::kMaxServers) {
-    throw MakeError(ErrorCode::kResourceExhausted, "servers has {} entries, and the limit is {}.",
-                    options.servers.size(), wire::kMaxServers);
+  const std::vector<std::string> texts =
+      options.servers.empty() ? ServersInEnvironment() : options.servers;
+  if (texts.size() > wire::kMaxServers) {
+    throw MakeError(ErrorCode::kResourceExhausted, "{} has {} entries, and the limit is {}.",
+                    NameServerList(options), texts.size(), wire::kMaxServers);
   }
   std::vector<wire::Address> servers;
-  for (const std::string& text : options.servers) {
-    servers.push_back(wire::Address::Parse(text, "servers"));
+  for (const std::string& text : texts) {
+    servers.push_back(wire::Address::Parse(text, NameServerList(options)));
   }
   if (servers.empty()) {
     servers.push_back(wire::Address::Parse(DmlcServer(), "DMLC_PS_ROOT_URI:DMLC_PS_ROOT_PORT"));

@@ -1,4 +1,4 @@
-// What `distributed` makes of its options and the environment. Both throw for what it cannot use.
+// What `distributed` makes of its options and the environment. What it cannot use throws.
 #pragma once
 
 #include <string>
@@ -10,6 +10,7 @@
 namespace gradkv {
 
 std::vector<wire::Address> FindServers(const StoreOptions& options);
+const char* NameServerList(const StoreOptions& options);  // Where they came from, for errors.
 
 // Equal for the workers that will sum through shared memory. Empty for one that sends alone.
 std::string FindHost(const StoreOptions& options);

@@ -310,7 +310,7 @@ void Session::WaitToClose(Goal goal, bool haste) {
       if (Clock::now() < deadline) return false;
       Fail(MakeError(ErrorCode::kCancelled,
                      "rank {} closed the store, after an error or under a blocked call, while it "
-                     "still waited for {}. See its log.",
+                     "still waited for {}. Fix that error, or let calls end before closing.",
                      peers_->rank(), DescribeFirst(slow.stalls())));
     };
   }

@@ -108,6 +108,12 @@ void NotePrecision(const Plan& plan, std::vector<std::string>& notes) {
 std::vector<std::string> Notes(const Plan& plan) {
   std::vector<std::string> notes;
   if (!plan.job.gpu_memory) notes.emplace_back("Add --gpu-memory to see what fits.");
+  if (plan.replica.buffers > plan.replica.weights) {
+    notes.push_back(fmt::format(
+        "Most of this model is not trained here: {} of buffers, against {} of weights. It may be "
+        "quantised. To plan for training all of it, count its parameters and use --params.",
+        FormatBytes(plan.replica.buffers), FormatBytes(plan.replica.weights)));
+  }
   NotePrecision(plan, notes);
   if (std::ranges::any_of(plan.job.tensors, &ModelTensor::sparse)) {
     notes.emplace_back("Sparse arrays are counted at their full, dense size.");
@@ -163,6 +169,13 @@ Advice Advise(const Plan& plan) {
   const bool one_host_only = recommended == &plan.device || recommended == &plan.local;
   if (one_host_only && plan.job.gpus > kMostGpusOfAHost) {
     reason += " If this many GPUs are on several hosts, use distributed.";
+  }
+  if (recommended == &plan.replicated && plan.job.gpus > 1 && plan.job.gpu_memory &&
+      plan.Need(plan.replicated) + plan.replica.gradients > *plan.job.gpu_memory) {
+    reason += fmt::format(
+        " But DistributedDataParallel's default buckets take {} more on each GPU, and would not "
+        "fit: give it gradient_as_bucket_view=True.",
+        FormatBytes(plan.replica.gradients));
   }
   return {recommended, std::move(reason), Notes(plan), LeftOut(plan)};
 }

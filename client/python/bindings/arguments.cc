@@ -4,6 +4,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "client/backends/distributed/server_list.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/text.h"
@@ -58,12 +59,11 @@ Key ToKey(nb::handle object) {
   return ToInteger<std::int64_t>(object, "a key");
 }
 
-std::vector<std::string> ToTexts(nb::handle object, std::string_view what) {
-  if (nb::isinstance<nb::str>(object)) return SplitList(ToText(object, what));
-  if (!IsSequence(object)) throw WrongType(object, what, "a list of str");
+std::vector<std::string> ToServers(nb::handle object) {
+  if (nb::isinstance<nb::str>(object)) return SplitServers(ToText(object, "servers"));
+  if (!IsSequence(object)) throw WrongType(object, "servers", "a list of str");
   std::vector<std::string> texts;
-  for (const nb::handle item : object)
-    texts.push_back(ToText(item, fmt::format("one of {}", what)));
+  for (const nb::handle item : object) texts.push_back(ToText(item, "one of servers"));
   return texts;
 }
 
@@ -116,7 +116,13 @@ std::string ToText(nb::handle object, std::string_view what) {
   if (!nb::isinstance<nb::str>(object)) throw WrongType(object, what, "a str");
   Py_ssize_t size = 0;
   const char* const text = PyUnicode_AsUTF8AndSize(object.ptr(), &size);
-  if (text == nullptr) throw WrongType(object, what, "one that can be written as UTF-8");
+  if (text == nullptr) {
+    PyErr_Clear();
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "{} holds a lone surrogate, which UTF-8 cannot write. Python makes one of each "
+                    "undecodable byte in a file name or argument. Remove it.",
+                    what);
+  }
   return {text, static_cast<std::size_t>(size)};
 }
 
@@ -187,7 +193,7 @@ StoreOptions ToStoreOptions(const nb::kwargs& arguments) {
     if (name == "job") options.job = ToText(value, name);
     if (name == "name") options.name = ToText(value, name);
     if (name == "devices") options.devices = ToDeviceNames(value);
-    if (name == "servers") options.servers = ToTexts(value, name);
+    if (name == "servers") options.servers = ToServers(value);
     if (name == "staleness") options.staleness = ToInt(value, name);
     if (name == "host_sum") options.host_sum = ToBool(value, name);
     if (name == "compression") options.compression = ToText(value, name);
