@@ -171,6 +171,13 @@ def test_a_pid_from_outside_the_container_gives_a_note():
     assert note(mem(machine(NO_PID)), "container").startswith(f"Process {NO_PID}:")
 
 
+def test_a_note_names_eight_of_many_pids():
+    pids = range(NO_PID, NO_PID + 12)
+    report = mem(["count 1", *gpu(0, 900, compute=rows(*((pid, 75) for pid in pids)))])
+    named = ", ".join(map(str, pids[:8]))
+    assert note(report, "container").startswith(f"Processes {named} and 4 more:")
+
+
 def test_a_process_that_may_not_be_inspected_gives_a_note():
     # PR_SET_DUMPABLE closes it to its own user, and root's reader drops CAP_SYS_PTRACE.
     prctl = ctypes.CDLL(None).prctl

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cmath>
+#include <iterator>
 #include <map>
 #include <set>
 #include <span>
@@ -51,13 +52,20 @@ class Notes {
   std::vector<std::string> Sentences() const {
     std::vector<std::string> sentences;
     for (const Note& note : notes_) {
-      sentences.push_back(fmt::format("{} {}: {}", note.subjects.size() == 1 ? note.one : note.many,
-                                      fmt::join(note.subjects, ", "), note.text));
+      const std::size_t count = note.subjects.size();
+      const std::size_t named = count > kMostNamed + 1 ? kMostNamed : count;
+      const auto first = note.subjects.begin();
+      sentences.push_back(
+          fmt::format("{} {}{}: {}", count == 1 ? note.one : note.many,
+                      fmt::join(first, std::next(first, static_cast<std::ptrdiff_t>(named)), ", "),
+                      named == count ? "" : fmt::format(" and {} more", count - named), note.text));
     }
     return sentences;
   }
 
  private:
+  static constexpr std::size_t kMostNamed = 8;
+
   struct Note {
     std::string_view one, many;
     std::string text;

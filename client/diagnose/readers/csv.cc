@@ -235,8 +235,26 @@ class Csv final : public Format {
         last_.push_back({cell.size(), cell.ends_with('B') || cell.ends_with('%')});
       }
     }
+    AddOrigin(row, layout);
     Add(std::move(row), layout, tally, cut);
     return true;
+  }
+
+  void AddOrigin(const Row& row, const Layout& layout) {
+    const std::size_t host = layout.Find(Field::kHost);
+    const std::string_view first = cells_.front();
+    const std::string_view bare = WithoutPrefix(first);
+    if (host < cells_.size()) {
+      const std::string_view cell = WithoutPrefix(cells_[host]);
+      if (!IsMissing(cell)) origins().AddHost(cell);
+    }
+    // A UUID is the same for every rank that reports it.
+    if (row.uuid.empty() || row.index) {
+      const int gpu = std::min(row.index.value_or(0), kMostGpus);
+      if (layout.columns.front().field != Field::kName || !layout.has(Field::kPid)) {
+        origins().AddRankOf(Before(first, bare), gpu, row.line);
+      }
+    }
   }
 
   // Either another program's line, or a row whose cells have shifted.

@@ -11,6 +11,7 @@ namespace {
 // A shape's letters.
 constexpr char kTime = 't', kUuid = 'u', kBus = 'b', kModel = 'g', kSize = 's', kPercent = '%';
 constexpr char kSmall = 'i', kLarge = 'I', kMissing = '-', kText = 'x', kOtherNumber = '.';
+constexpr char kHost = 'h';
 
 constexpr double kMostPercent = 100;   // Also more than a temperature or an index.
 constexpr double kLeastTotal = 1900;   // Of a GPU, in MiB.
@@ -183,6 +184,9 @@ Layout GuessGpuLayout(std::span<const Cells> rows, std::string& assumed) {
       if (shape[i] == kMissing || (shape[i] == kSmall && letter == kLarge)) shape[i] = letter;
     }
   }
+  // A script may put the host first. nvidia-smi's own words start with a capital.
+  const std::string_view start = WithoutPrefix(rows.front().front());
+  if (shape[0] == kText && IsHostName(start) && start.front() >= 'a') shape[0] = kHost;
   const bool units = shape.find(kSize) != kNowhere;
   const std::size_t model = shape.find(kModel);
   Layout layout;
@@ -190,12 +194,13 @@ Layout GuessGpuLayout(std::span<const Cells> rows, std::string& assumed) {
   std::vector<Figures> percents;
   for (std::size_t i = 0; i < shape.size(); ++i) {
     Field field = i == model ? Field::kName : TextField(shape[i]);
+    if (shape[i] == kHost) field = Field::kHost;
     if (shape[i] == (units ? kSize : kLarge)) sizes.push_back(Gather(rows, i, model));
     if (shape[i] == kPercent) percents.push_back(Gather(rows, i, model));
     // Further on, a column of zeros is more likely an idle GPU's figure.
-    if (shape[i] == kSmall && shape.find_first_not_of("tubg") == i) {
+    if (shape[i] == kSmall && shape.find_first_not_of("htubg") == i) {
       const Figures figures = Gather(rows, i, model);
-      const bool first = shape.find_first_not_of(kTime) == i;
+      const bool first = shape.find_first_not_of("ht") == i;
       if (CountsGpus(figures) && (first || figures.range.most > 0)) field = Field::kIndex;
     }
     layout.columns.push_back({field});

@@ -16,6 +16,15 @@ constexpr std::size_t kLongestHeader = 32 << 10;
 // With dots for underscores and spaces.
 constexpr auto kFieldNames = std::to_array<std::pair<std::string_view, Field>>({
     {"timestamp", Field::kTime},
+    {"host", Field::kHost},
+    {"hostname", Field::kHost},
+    {"host.name", Field::kHost},
+    {"node", Field::kHost},
+    {"nodename", Field::kHost},
+    {"node.name", Field::kHost},
+    {"machine", Field::kHost},
+    {"server", Field::kHost},
+    {"instance", Field::kHost},
     {"uuid", Field::kUuid},
     {"gpu.uuid", Field::kUuid},
     {"pci.bus.id", Field::kBus},

@@ -17,6 +17,7 @@ enum class Field : std::uint8_t {
   kOther,
   // Text.
   kTime,
+  kHost,
   kUuid,
   kBus,
   kName,

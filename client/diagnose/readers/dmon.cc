@@ -87,6 +87,7 @@ class Dmon final : public Format {
                      .pcie_rx_mib_s = figure(columns_.rx),
                      .pcie_tx_mib_s = figure(columns_.tx)};
     report.cut = last_is_cut && columns_.memory + 1 == columns_.count;
+    origins().AddRankOf(Before(line.text, words_[first]), GpuIndex(*index), line.number);
     collector_.Add(GpuIndex(*index), std::move(report));
     return true;
   }

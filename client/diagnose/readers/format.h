@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 
+#include "client/diagnose/readers/origins.h"
 #include "client/diagnose/readings.h"
 
 namespace gradkv::diagnose {
@@ -28,6 +29,7 @@ struct Refusal : std::runtime_error {
 
 class Format {
  public:
+  explicit Format(Origins::Writer writer = Origins::Writer::kTool) : origins_(writer) {}
   virtual ~Format() = default;
 
   // True if the line is surely this format's alone.
@@ -35,6 +37,11 @@ class Format {
 
   // Has no GPUs if the format was not seen.
   virtual Readings Finish() = 0;
+
+  Origins& origins() { return origins_; }
+
+ private:
+  Origins origins_;
 };
 
 std::unique_ptr<Format> TableFormat();

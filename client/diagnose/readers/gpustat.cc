@@ -40,15 +40,14 @@ class Gpustat final : public Format {
     bool taken = false;
     for (std::size_t at = FindLabel(text, 0); at != kNowhere;) {
       const std::size_t next = FindLabel(text, at + 1);
-      taken |= Row(text.substr(at + 1, next - at - 1), line.ended || next != kNowhere);
+      const auto gpu = Row(text.substr(at + 1, next - at - 1), line.ended || next != kNowhere);
+      if (gpu && !taken) origins().AddRankOf(text.substr(0, at), *gpu, line.number);
+      taken |= gpu.has_value();
       at = next;
     }
-    // The header is the host, the time and the driver's version.
-    if (const std::size_t space = text.rfind(' '); !taken && space != kNowhere) {
-      const auto seconds =
-          StartsWithDigit(text.substr(space + 1)) ? ParseTime(text.substr(0, space)) : std::nullopt;
-      if (seconds) next_seconds_ = seconds;
-    }
+    if (taken) origins().AddHost(host_);
+    if (!text.empty()) host_.clear();
+    if (!taken) Header(text);
     return taken;
   }
 
@@ -59,7 +58,22 @@ class Gpustat final : public Format {
   }
 
  private:
-  bool Row(std::string_view row, bool ended) {
+  // The host, the time in five words and, except in old versions, the driver's version.
+  void Header(std::string_view text) {
+    const std::size_t space = text.rfind(' ');
+    if (space == kNowhere || !StartsWithDigit(text.substr(space + 1))) return;
+    if (const auto seconds = ParseTime(text.substr(0, space))) {
+      next_seconds_ = seconds;
+      text = text.substr(0, space);
+    } else if (!ParseTime(text)) {
+      return;
+    }
+    words_.Split(text);
+    if (const std::string_view host = words_[words_.size() - 6]; IsHostName(host)) host_ = host;
+  }
+
+  // Returns the row's GPU, if it is a row.
+  std::optional<int> Row(std::string_view row, bool ended) {
     const auto bars = std::ranges::count(row, '|');
     const std::optional<std::int64_t> number = ParseWhole(TakeUntil(row, ']'));
     const std::string_view name = TakeUntil(row, '|');
@@ -68,7 +82,7 @@ class Gpustat final : public Format {
     const bool known =
         Has(state, "%") && (Has(state, "C,") || (Has(state, ",") && memory.ends_with("MB")));
     const bool cut = !ended && bars < 2 && !snapshot_.gpus.empty();
-    if (!number || !(known || cut)) return false;
+    if (!number || !(known || cut)) return std::nullopt;
 
     const int index = GpuIndex(*number);
     if (snapshot_.gpus.contains(index)) {
@@ -87,7 +101,7 @@ class Gpustat final : public Format {
     if (!gpu.cut) gpu.sample.used_mib = ParseNumber(TakeUntil(memory, '/'), Marks::kEnglish);
     gpu.total_mib = TakeSize(memory, Marks::kEnglish);
     all_listed_ &= Processes(index, row) && bars > 2 && ended;
-    return true;
+    return index;
   }
 
   // True if the text is nothing but processes.
@@ -104,7 +118,7 @@ class Gpustat final : public Format {
         process.pid = ParseWhole(name.substr(slash + 1));
         if (process.pid) name = name.substr(0, slash);
       }
-      process.name = Name(name.substr(name.find(':') + 1));  // The command, or else the user.
+      process.name = Name(name);  // With the user, which tells two people's "python" apart.
       snapshot_.AddProcess(gpu, std::move(process));
     }
     return Trim(text).empty();
@@ -116,6 +130,8 @@ class Gpustat final : public Format {
 
   Collector collector_{"gpustat"};
   Snapshot snapshot_;
+  Words words_;
+  std::string host_;  // If the line before was a header.
   std::optional<double> next_seconds_;
   bool all_listed_ = false;
 };

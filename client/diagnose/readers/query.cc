@@ -26,6 +26,7 @@ class Query final : public Format {
       Next();
       attached_ = ParseWhole(value).value_or(0);
     } else if (gpu_ != nullptr) {
+      if (section_ == Section::kMemory) origins().AddRankOf(key, index_, line.number);
       return Field(key, value, line.ended);
     }
     return false;

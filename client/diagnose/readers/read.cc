@@ -87,11 +87,20 @@ void AddLost(Readings& readings, Readings lost) {
   }
 }
 
+bool ListsWork(const Readings& readings) {
+  return std::ranges::any_of(readings.gpus, [](const Gpu& gpu) {
+    return std::ranges::any_of(gpu.processes, [](const Process& process) {
+      return process.type != Process::Type::kGraphics;
+    });
+  });
+}
+
 void AddOutOfMemory(Readings& readings, Readings message) {
   if (message.gpus.empty()) return;
   const bool steps = readings.scope == Readings::Scope::kProgram;
   // A job's log often starts with a table of idle GPUs, which says nothing about its end.
-  if (readings.gpus.empty() || (!steps && MostUsed(readings) < MostUsed(message) / 2)) {
+  const bool idle = !steps && !ListsWork(readings) && MostUsed(readings) < MostUsed(message) / 2;
+  if (readings.gpus.empty() || idle) {
     if (!readings.gpus.empty()) NoteLeftOut(message, readings);
     readings = std::move(message);
     return;
@@ -115,6 +124,19 @@ void AddOutOfMemory(Readings& readings, Readings message) {
   }
 }
 
+bool Offer(Format& format, const Line& line) {
+  try {
+    if (!format.Take(line)) return false;
+  } catch (const Refusal&) {
+    // Mixed hosts would be the cause of whatever else is wrong.
+    format.origins().AddHostOf(line.text);
+    format.origins().CheckHosts();
+    throw;
+  }
+  format.origins().AddHostOf(line.text);
+  return true;
+}
+
 // `line` follows the reading, for the error.
 Readings ReadAll(std::istream& input, std::size_t& line) {
   // Of two with as many samples, the earlier is kept.
@@ -124,6 +146,7 @@ Readings ReadAll(std::istream& input, std::size_t& line) {
   LostGpus lost;
   const LineCounts counts = ForEachLine(input, [&](const Line& next) {
     line = next.number;
+    if (Has(next.text, "CUDA out of memory")) message->origins().AddHostOf(next.text);
     if (message->Take(next) || lost.Take(next)) return;
     // A line this short can only be XML's or a CSV's, and a log may have millions.
     if (!next.text.empty() && next.text.size() < 3) {
@@ -131,7 +154,7 @@ Readings ReadAll(std::istream& input, std::size_t& line) {
       return;
     }
     for (const auto& format : formats) {
-      if (format->Take(next)) return;
+      if (Offer(*format, next)) return;
     }
   });
   line = 0;
@@ -144,16 +167,21 @@ Readings ReadAll(std::istream& input, std::size_t& line) {
 
   Readings best;
   std::optional<Refusal> refusal;  // Counts only if nothing else can be read.
+  Origins origins = message->origins();
   for (const auto& format : formats) {
     try {
       Readings found = format->Finish();
       if (found.gpus.empty()) continue;
+      origins.AddHosts(format->origins());
+      format->origins().CheckRanks();
       if (Samples(found) > Samples(best)) std::swap(best, found);
       if (!found.gpus.empty()) NoteLeftOut(best, found);
     } catch (const Refusal& error) {
+      if (best.gpus.empty()) origins.AddHosts(format->origins());
       if (!refusal) refusal = error;
     }
   }
+  origins.CheckHosts();
   AddOutOfMemory(best, message->Finish());
   if (refusal && best.gpus.empty()) throw Refusal(refusal->what(), refusal->line);
   if (refusal) {

@@ -29,6 +29,11 @@ inline bool IsAnyOf(std::string_view word, std::initializer_list<std::string_vie
   return false;
 }
 
+// What comes before `part`, which must lie within `text`.
+inline std::string_view Before(std::string_view text, std::string_view part) {
+  return {text.begin(), part.begin()};
+}
+
 // True if `text` ends with the whole words `words`, whatever prefix a log put before them.
 bool EndsWithWords(std::string_view text, std::string_view words);
 

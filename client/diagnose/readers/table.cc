@@ -52,6 +52,9 @@ class Table final : public Format {
         if (words_[i] == "|") row_start = words_.size() + kMostPrefixWords;
         Landmark(i++);
       } else {
+        const std::optional<std::int64_t> index = ParseIndex(words_[i]);
+        if (index && words_[i + 1] != "MiB" && *index < kMostGpus) row_gpu_ = GpuIndex(*index);
+        if (!taken) origins().AddRankOf(Before(text, words_[i]), row_gpu_, line.number);
         taken = true;
         row_start = i = next;
       }
@@ -284,6 +287,7 @@ class Table final : public Format {
 
   Collector collector_{"nvidia-smi's table"};
   Words words_;
+  int row_gpu_ = 0;  // Of the last row that gave an index.
   std::optional<double> next_seconds_;
 
   Snapshot snapshot_;

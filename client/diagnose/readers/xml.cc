@@ -30,6 +30,7 @@ class Xml final : public Format {
       // A paste may leave out the root.
       const std::size_t start = std::min(text.find(kRootStart), text.find(kGpuStart));
       if (start == kNowhere) return false;
+      origins().AddRankOf(text.substr(0, start), 0, line.number);
       text.remove_prefix(start);
     }
     while (!text.empty()) {
