@@ -2,13 +2,13 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
-#include <charconv>
 #include <set>
 #include <sstream>
 #include <string>
 #include <vector>
 
 #include "common/core/bytes.h"
+#include "common/core/decimal_flag.h"
 #include "common/core/error.h"
 #include "common/core/log.h"
 #include "common/core/text.h"
@@ -32,17 +32,6 @@ struct Typed {
 template <typename... Args>
 Error BadInput(fmt::format_string<Args...> format, Args&&... args) {
   return MakeError(ErrorCode::kInvalidArgument, format, std::forward<Args>(args)...);
-}
-
-// CLI11 alone would read 010 as octal.
-std::string AsDecimal(const std::string& text) {
-  int number = 0;
-  const char* const end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number);
-  if (error == std::errc() && rest == end) return std::to_string(number);
-  throw CLI::ValidationError(Quote(text) + (error == std::errc::result_out_of_range
-                                                ? " is out of range"
-                                                : " is not a whole decimal number"));
 }
 
 void Declare(CLI::App& app, Typed& typed) {

@@ -1,7 +1,6 @@
 // The gradkv program. CLI11 is slow to compile, so only this file includes it: each command has a
 // header with a plain struct of options and a function that runs it.
 #include <CLI/CLI.hpp>
-#include <charconv>
 #include <exception>
 #include <iostream>
 #include <memory>
@@ -10,22 +9,12 @@
 #include "client/cli/mem.h"
 #include "client/cli/plan.h"
 #include "client/cli/status.h"
+#include "common/core/decimal_flag.h"
 #include "common/core/error.h"
 #include "common/core/text.h"
 
 namespace gradkv::cli {
 namespace {
-
-// CLI11 alone would read 010 as octal.
-std::string AsDecimal(const std::string& text) {
-  int number = 0;
-  const char* const end = text.data() + text.size();
-  const auto [rest, error] = std::from_chars(text.data(), end, number);
-  if (error == std::errc() && rest == end) return std::to_string(number);
-  throw CLI::ValidationError(Quote(text) + (error == std::errc::result_out_of_range
-                                                ? " is out of range"
-                                                : " is not a whole decimal number"));
-}
 
 void AddMem(CLI::App& app, ExitStatus& result) {
   const auto options = std::make_shared<MemOptions>();

@@ -158,7 +158,15 @@ Diagnosis Diagnose(const Readings& readings) {
   Weigh(in_use.empty() ? all : in_use, diagnosis);
   std::vector<Finding>& findings = diagnosis.findings;
   const auto add = [&findings](std::optional<Finding> finding) {
-    if (finding) findings.push_back(std::move(*finding));
+    if (!finding) return;
+    const auto same = std::ranges::find_if(findings, [&finding](const Finding& earlier) {
+      return earlier.cause == finding->cause && earlier.gpus == finding->gpus;
+    });
+    if (same == findings.end() || same->cause == Cause::kUnknown) {
+      findings.push_back(std::move(*finding));
+    } else {
+      AddSentence(same->evidence, finding->evidence);
+    }
   };
 
   // Who else is there comes before the job's own shares, which it may have distorted.

@@ -1,5 +1,7 @@
 #include "client/diagnose/holders.h"
 
+#include <spdlog/fmt/fmt.h>
+
 #include <algorithm>
 #include <map>
 #include <set>
@@ -28,7 +30,10 @@ std::string Stem(std::string_view name) {
   const std::size_t slash = name.substr(0, name.find(' ')).find_last_of("/\\");
   std::string stem(name.substr(slash == std::string_view::npos ? 0 : slash + 1));
   std::erase_if(stem, [](char c) { return (c >= '0' && c <= '9') || c == '.'; });
-  return stem;
+  // gpustat gives "user:command", and user1 is not user2. "VLLM::Worker0" has no user.
+  const std::size_t colon = name.find(':');
+  const bool has_user = colon != std::string_view::npos && name.substr(colon, 2) != "::";
+  return has_user ? fmt::format("{}:{}", name.substr(0, colon), stem) : stem;
 }
 
 // A family is the processes of one stem whose ids lie close together.

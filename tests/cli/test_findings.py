@@ -145,6 +145,12 @@ def test_another_job_is_not_taken_for_this_ones_imbalance():
     assert "91234" in first(text)["evidence"]
 
 
+def test_numbered_users_are_not_one_job():
+    line = "[{}] A10 | 40'C, 90 % | {} / 24576 MB | user1:python/50(9000M){}\n"
+    text = line.format(0, 14000, " user2:python/60(5000M)") + line.format(1, 9000, "")
+    assert causes(text.replace("50(", "51(", 1)) == ["other-process"]
+
+
 def test_a_desktop_does_not_hide_a_heavy_gpu():
     text = table([9810, 4010], (0, 77, 9000), (1, 77, 4000), (0, 900, 800, "Xorg", "G"))
     assert set(causes(text)) == {"other-process", "one-gpu-heavy"}
