@@ -245,8 +245,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   std::deque<grpc::ByteBuffer> ahead_;
   std::map<int, std::deque<Parcel>, std::greater<>> parcels_;  // By priority.
   std::size_t parcel_bytes_ = 0;
-  std::size_t position_ =
-      0;  // In bytes sent, from where the rear was when it last had none to send.
+  std::size_t position_ = 0;  // In bytes sent. After a pause it starts level with the rear.
   MessageSizer sizer_;
   int unsent_ = 0;
   std::deque<grpc::ByteBuffer> behind_;
