@@ -95,6 +95,7 @@ constexpr Mutator::Methods kMethods = {
 void PrepareProcess() {
   QuietenGrpc();
   KeepReceiveBuffers();
+  grpc_init();  // For good: shutting gRPC down can wait 10 s for one of its pollers.
 }
 
 void SetUpTransport(grpc::ChannelArguments& arguments, std::chrono::duration<double> keepalive,

@@ -1,6 +1,5 @@
 #include "client/backends/distributed/channel.h"
 
-#include <grpc/grpc.h>
 #include <grpcpp/create_channel.h>
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
@@ -72,7 +71,6 @@ std::string CauseOf(const grpc::Status& status) {
 void StartGrpc() {
   static const pid_t owner = [] {
     wire::PrepareProcess();
-    grpc_init();  // For good: shutting down between stores takes long, and races with exit.
     return getpid();
   }();
   if (getpid() == owner) return;
