@@ -63,15 +63,12 @@ class DeviceBackend final : public HostBackend {
     try {
       board->Join(addresses);
       FillValues(keys, new_keys);
-      {
-        const std::scoped_lock lock(submit_mu());
-        const auto pause = session().Pause();
+      AdmitKeys(keys.size(), [&] {
         partition_ = std::move(partition);
         costs_.insert(costs_.end(), costs.begin(), costs.end());
         exchange_.set_block_bytes(BlockBytes(partition_, growth_, most_block_bytes_));
-        session().queue().AddLanes(keys.size());
         std::ranges::move(keys, std::back_inserter(keys_));
-      }
+      });
       collectives().Barrier("init");  // From here on a peer may need this worker for these keys.
     } catch (const Error& error) {
       session().Fail(error);

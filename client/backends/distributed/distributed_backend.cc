@@ -81,19 +81,20 @@ class DistributedBackend final : public HostBackend {
 
     try {
       FindValues(*board, addresses, keys);
-      if (leads) keeping.Conclude(/*commit=*/true);
-      if (leads) keeping.Fill(first, new_keys, remote_keys, gpus());
+      if (leads) {
+        keeping.Conclude(/*commit=*/true);
+        keeping.Fill(first, new_keys, remote_keys, gpus());
+      }
       collectives().Barrier("init");
     } catch (const Error& error) {
       session().Fail(error);
     }
 
-    const std::scoped_lock lock(submit_mu());
-    const auto pause = session().Pause();
-    partition_ = std::move(partition);
-    session().queue().AddLanes(keys.size());
-    std::ranges::move(keys, std::back_inserter(keys_));
-    std::ranges::move(remote_keys, std::back_inserter(remote_keys_));
+    AdmitKeys(keys.size(), [&] {
+      partition_ = std::move(partition);
+      std::ranges::move(keys, std::back_inserter(keys_));
+      std::ranges::move(remote_keys, std::back_inserter(remote_keys_));
+    });
   }
 
   void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {

@@ -33,6 +33,13 @@ void HostBackend::AddPlace(std::shared_ptr<Pool> pool, Device device) {
   places_.push_back({std::move(pool), device});
 }
 
+void HostBackend::AdmitKeys(std::size_t count, const std::function<void()>& keep) {
+  const std::scoped_lock lock(submit_mu_);
+  const auto pause = session_->Pause();
+  keep();
+  session_->queue().AddLanes(count);
+}
+
 std::vector<std::string> HostBackend::AllGather(std::string_view call, std::string_view message) {
   session_->Enter();
   return collectives_.AllGather(call, message);

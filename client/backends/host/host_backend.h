@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -42,6 +43,9 @@ class HostBackend : public Backend {
 
   // Lists a pool in Memory, and lets Empty use it for tensors on `device`.
   void AddPlace(std::shared_ptr<Pool> pool, Device device);
+
+  // Gives `count` new keys their lanes, and runs `keep` while nothing else can read the keys.
+  void AdmitKeys(std::size_t count, const std::function<void()>& keep);
 
   // The next three are called with submit_mu held, on a store that is open.
 

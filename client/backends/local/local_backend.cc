@@ -74,11 +74,10 @@ class LocalBackend final : public HostBackend {
       session().Fail(error);
     }
 
-    const std::scoped_lock lock(submit_mu());
-    const auto pause = session().Pause();
-    partition_ = std::move(partition);
-    session().queue().AddLanes(keys.size());
-    std::ranges::move(keys, std::back_inserter(keys_));
+    AdmitKeys(keys.size(), [&] {
+      partition_ = std::move(partition);
+      std::ranges::move(keys, std::back_inserter(keys_));
+    });
   }
 
   // With nobody to wait for, a push's round is cheaper than its copy.
