@@ -14,14 +14,9 @@ namespace {
 static_assert(static_cast<int>(DType::kFloat32) + 1 == v1::DTYPE_FLOAT32 &&
               static_cast<int>(DType::kUInt64) + 1 == v1::DTYPE_UINT64);
 
-template <std::size_t kIndex = 0>
 Optimizer DefaultsOf(std::string_view rule) {
-  if constexpr (kIndex == std::variant_size_v<Optimizer>) {
-    throw Malformed("{} is not a rule", Quote(rule.substr(0, 64)));
-  } else {
-    const Optimizer optimizer(std::in_place_index<kIndex>);
-    return RuleName(optimizer) == rule ? optimizer : DefaultsOf<kIndex + 1>(rule);
-  }
+  if (const auto optimizer = RuleNamed(rule)) return *optimizer;
+  throw Malformed("{} is not a rule", Quote(rule.substr(0, 64)));
 }
 
 }  // namespace

@@ -6,6 +6,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <utility>
 #include <vector>
 
 #include "common/core/error.h"
@@ -15,7 +16,7 @@ namespace {
 
 // What the field must be, or nothing if it is in range. Comparisons are false for NaN.
 std::string_view Requirement(std::string_view field, double value) {
-  if (field == "clip_gradient") return value > 0 ? "" : "above 0";
+  if (field.starts_with("clip_")) return value > 0 ? "" : "above 0";
   if (field == "beta1" || field == "beta2") return value >= 0 && value < 1 ? "" : "in [0, 1)";
   const bool finite = std::abs(value) <= std::numeric_limits<float>::max();
   if (field == "rescale_grad" || field == "dampening") return finite ? "" : "finite";
@@ -32,7 +33,7 @@ Step CommonStep(Rule rule, const T& o) {
   step.rescale = Round(o.rescale_grad);
   step.clips = o.clip_gradient <= std::numeric_limits<float>::max();
   step.clip = step.clips ? Round(o.clip_gradient) : 0;
-  step.sign = o.maximize ? -1 : 1;
+  if constexpr (requires { o.maximize; }) step.sign = o.maximize ? -1 : 1;
   step.weight_decay = Round(o.weight_decay);
   step.lr = Round(o.lr);
   if constexpr (requires { o.eps; }) {
@@ -56,6 +57,13 @@ Step AdamStep(const T& o, double t) {
   step.squares_gain = Round(1 - o.beta2);
   step.squares_bias = Round(std::sqrt(1 - std::pow(o.beta2, t)));
   step.lr = Round(o.lr / (1 - std::pow(o.beta1, t)));
+  return step;
+}
+
+template <typename T>
+Step MxnetStep(MxnetRule rule, const T& o) {
+  Step step = CommonStep(Rule::kMxnet, o);
+  step.mxnet_rule = rule;
   return step;
 }
 
@@ -94,6 +102,39 @@ struct StepMaker {
     step.lr = Round(o.lr / (1 + (t - 1) * o.lr_decay));
     return step;
   }
+
+  Step operator()(const mxnet::SGD& o) const {
+    Step step = MxnetStep(o.decay_late ? MxnetRule::kSgdDecayingLate : MxnetRule::kSgd, o);
+    step.nesterov = o.nesterov;
+    return step;
+  }
+
+  // MXNet rounds a decay before it takes it from 1, which moves 1 - 0.999 in the fifth digit.
+  Step operator()(const mxnet::RMSProp& o) const {
+    Step step = MxnetStep(MxnetRule::kRmsProp, o);
+    step.uses[slot::kMomentum] = step.uses[slot::kExtra] = o.centered;
+    step.momentum = Round(o.gamma2);
+    step.squares_keep = Round(o.gamma1);
+    step.squares_gain = 1 - step.squares_keep;
+    step.clips_weights = o.clip_weights <= std::numeric_limits<float>::max();
+    step.weight_clip = step.clips_weights ? Round(o.clip_weights) : 0;
+    return step;
+  }
+
+  Step operator()(const mxnet::Adam& o) const {
+    Step step = MxnetStep(MxnetRule::kAdam, o);
+    step.uses[slot::kMomentum] = true;
+    step.momentum = Round(o.beta1);
+    step.momentum_gain = 1 - step.momentum;
+    step.squares_keep = Round(o.beta2);
+    step.squares_gain = 1 - step.squares_keep;
+    if (o.correct_bias) {
+      step.lr = Round(o.lr * std::sqrt(1 - std::pow(o.beta2, t)) / (1 - std::pow(o.beta1, t)));
+    }
+    return step;
+  }
+
+  Step operator()(const mxnet::AdaGrad& o) const { return MxnetStep(MxnetRule::kAdaGrad, o); }
 };
 
 template <typename T>
@@ -105,12 +146,27 @@ std::vector<std::string> Fields(const T& o) {
   return fields;
 }
 
+template <std::size_t... kIndex>
+constexpr auto EachRule(std::index_sequence<kIndex...> /*unused*/) {
+  return std::array{Optimizer(std::in_place_index<kIndex>)...};
+}
+
 }  // namespace
 
 std::string_view RuleName(const Optimizer& optimizer) {
   constexpr std::array<std::string_view, std::variant_size_v<Optimizer>> kNames = {
-      "Sum", "SGD", "RMSProp", "Adam", "AdamW", "AdaGrad"};
+      "Sum",     "SGD",       "RMSProp",       "Adam",       "AdamW",
+      "AdaGrad", "mxnet.SGD", "mxnet.RMSProp", "mxnet.Adam", "mxnet.AdaGrad"};
   return kNames[optimizer.index()];
+}
+
+std::optional<Optimizer> RuleNamed(std::string_view name) {
+  static constexpr auto kRules =
+      EachRule(std::make_index_sequence<std::variant_size_v<Optimizer>>());
+  for (const Optimizer& rule : kRules) {
+    if (RuleName(rule) == name) return rule;
+  }
+  return std::nullopt;
 }
 
 std::string Describe(const Optimizer& optimizer) {

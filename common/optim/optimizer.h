@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -21,15 +22,20 @@ void ForEachField(T& o, Visitor&& visit) {
   GRADKV_FIELD(alpha);
   GRADKV_FIELD(beta1);
   GRADKV_FIELD(beta2);
+  GRADKV_FIELD(gamma1);
+  GRADKV_FIELD(gamma2);
   GRADKV_FIELD(eps);
   GRADKV_FIELD(momentum);
   GRADKV_FIELD(dampening);
   GRADKV_FIELD(weight_decay);
   GRADKV_FIELD(initial_accumulator_value);
   GRADKV_FIELD(nesterov);
+  GRADKV_FIELD(decay_late);
   GRADKV_FIELD(centered);
   GRADKV_FIELD(amsgrad);
+  GRADKV_FIELD(correct_bias);
   GRADKV_FIELD(maximize);
+  GRADKV_FIELD(clip_weights);
   GRADKV_FIELD(rescale_grad);
   GRADKV_FIELD(clip_gradient);
   GRADKV_FIELD(master_weights);
@@ -37,6 +43,9 @@ void ForEachField(T& o, Visitor&& visit) {
 }
 
 std::string_view RuleName(const Optimizer& optimizer);
+
+// The rule that has this RuleName, with its defaults.
+std::optional<Optimizer> RuleNamed(std::string_view name);
 
 // "SGD(lr=0.1, momentum=0.9)": the rule, and each field that is not at its default.
 std::string Describe(const Optimizer& optimizer);

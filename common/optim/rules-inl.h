@@ -9,7 +9,7 @@
 //   V IfLess(V a, V b, V yes, V no)   `no` if either is NaN
 //   V IfEqual(V a, V b, V yes, V no)  likewise
 //
-// Operations follow torch.optim's order, and nothing is fused or approximated, so every
+// torch.optim's rules follow its order of operations. Nothing is fused or approximated, so every
 // processor gives the same bits.
 
 // torch.lerp, whose choice of form decides between inf and NaN.
@@ -19,17 +19,25 @@ GRADKV_RULE_FN V Lerp(V from, V to, float weight) {
                        : to - Math::Splat(1 - weight) * (to - from);
 }
 
-// The gradient that a rule sees. Min and max would hide a NaN, so clipping compares and selects.
+// Min and max would hide a NaN, so this compares and selects.
+template <class Math, class V>
+GRADKV_RULE_FN V Clamp(V value, float limit) {
+  const V high = Math::Splat(limit);
+  const V low = Math::Splat(-limit);
+  return Math::IfLess(high, value, high, Math::IfLess(value, low, low, value));
+}
+
+template <class Math, class V>
+GRADKV_RULE_FN V Decay(const Step& step, V gradient, V weight) {
+  return step.weight_decay == 0 ? gradient : gradient + Math::Splat(step.weight_decay) * weight;
+}
+
+// The gradient that one of torch's rules sees.
 template <class Math, class V>
 GRADKV_RULE_FN V Condition(const Step& step, V sum, V weight) {
   V gradient = sum * Math::Splat(step.rescale);
-  if (step.clips) {
-    const V high = Math::Splat(step.clip);
-    const V low = Math::Splat(-step.clip);
-    gradient = Math::IfLess(high, gradient, high, Math::IfLess(gradient, low, low, gradient));
-  }
-  gradient = gradient * Math::Splat(step.sign);
-  return step.weight_decay == 0 ? gradient : gradient + Math::Splat(step.weight_decay) * weight;
+  if (step.clips) gradient = Clamp<Math>(gradient, step.clip);
+  return Decay<Math>(step, gradient * Math::Splat(step.sign), weight);
 }
 
 template <class Math, class V>
@@ -85,19 +93,88 @@ GRADKV_RULE_FN V AdaGradRule(const Step& step, V gradient, V weight, V& squares)
   return weight - Math::Splat(step.lr) * gradient / (Math::Sqrt(squares) + Math::Splat(step.eps));
 }
 
+// MXNet's momentum holds the last move of the weight, lr included.
+template <class Math, class V>
+GRADKV_RULE_FN V MxnetSgdRule(const Step& step, V gradient, V weight, V& momentum) {
+  const V descent = Math::Splat(step.lr) * Decay<Math>(step, gradient, weight);
+  if (!step.uses[slot::kMomentum]) return weight - descent;
+  const V mu = Math::Splat(step.momentum);
+  const V kept = mu * momentum;
+  momentum = kept - descent;
+  weight = weight + (step.nesterov ? mu * momentum - descent : momentum);
+  if (step.mxnet_rule == MxnetRule::kSgdDecayingLate) {
+    momentum = kept - Math::Splat(step.lr) * Decay<Math>(step, gradient, weight);
+  }
+  return weight;
+}
+
+template <class Math, class V>
+GRADKV_RULE_FN V MxnetRmsPropRule(const Step& step, V gradient, V weight, V& squares, V& momentum,
+                                  V& mean) {
+  const bool centered = step.uses[slot::kExtra];
+  squares = AverageSquares<Math>(step, squares, gradient);
+  V variance = squares;
+  if (centered) {
+    mean = mean * Math::Splat(step.squares_keep) + Math::Splat(step.squares_gain) * gradient;
+    variance = squares - mean * mean;
+  }
+  const V descent =
+      Math::Splat(step.lr) * (gradient / Math::Sqrt(variance + Math::Splat(step.eps)));
+  if (centered) momentum = Math::Splat(step.momentum) * momentum - descent;
+  weight = centered ? weight + momentum : weight - descent;
+  return step.clips_weights ? Clamp<Math>(weight, step.weight_clip) : weight;
+}
+
+template <class Math, class V>
+GRADKV_RULE_FN V MxnetAdamRule(const Step& step, V gradient, V weight, V& squares, V& momentum) {
+  momentum = Math::Splat(step.momentum) * momentum + Math::Splat(step.momentum_gain) * gradient;
+  squares = AverageSquares<Math>(step, squares, gradient);
+  return weight - Math::Splat(step.lr) * momentum / (Math::Sqrt(squares) + Math::Splat(step.eps));
+}
+
+template <class Math, class V>
+GRADKV_RULE_FN V MxnetAdaGradRule(const Step& step, V gradient, V weight, V& squares) {
+  squares = squares + gradient * gradient;
+  const V scaled = gradient / Math::Sqrt(squares + Math::Splat(step.eps));
+  return weight - Math::Splat(step.lr) * Decay<Math>(step, scaled, weight);
+}
+
+template <class Math, class V>
+GRADKV_RULE_FN V ApplyMxnetRule(const Step& step, V sum, V weight, V& squares, V& momentum,
+                                V& extra) {
+  const MxnetRule rule = step.mxnet_rule;
+  V gradient = sum * Math::Splat(step.rescale);
+  if (rule == MxnetRule::kRmsProp || rule == MxnetRule::kAdam) {
+    gradient = Decay<Math>(step, gradient, weight);  // The others decay after clipping.
+  }
+  if (step.clips) gradient = Clamp<Math>(gradient, step.clip);
+  if (rule == MxnetRule::kRmsProp) {
+    return MxnetRmsPropRule<Math>(step, gradient, weight, squares, momentum, extra);
+  }
+  if (rule == MxnetRule::kAdam) {
+    return MxnetAdamRule<Math>(step, gradient, weight, squares, momentum);
+  }
+  if (rule == MxnetRule::kAdaGrad) return MxnetAdaGradRule<Math>(step, gradient, weight, squares);
+  return MxnetSgdRule<Math>(step, gradient, weight, momentum);
+}
+
 // Returns the new weight, and updates the state.
 template <Rule kRule, class Math, class V>
 GRADKV_RULE_FN V ApplyRule(const Step& step, V sum, V weight, V& squares, V& momentum, V& extra) {
-  const V gradient = Condition<Math>(step, sum, weight);
-  if constexpr (kRule == Rule::kSgd) {
-    return SgdRule<Math>(step, gradient, weight, momentum);
-  } else if constexpr (kRule == Rule::kRmsProp) {
-    return RmsPropRule<Math>(step, gradient, weight, squares, momentum, extra);
-  } else if constexpr (kRule == Rule::kAdam) {
-    return AdamRule<Math>(step, gradient, weight, squares, momentum, extra);
+  if constexpr (kRule == Rule::kMxnet) {
+    return ApplyMxnetRule<Math>(step, sum, weight, squares, momentum, extra);
   } else {
-    static_assert(kRule == Rule::kAdaGrad);
-    return AdaGradRule<Math>(step, gradient, weight, squares);
+    const V gradient = Condition<Math>(step, sum, weight);
+    if constexpr (kRule == Rule::kSgd) {
+      return SgdRule<Math>(step, gradient, weight, momentum);
+    } else if constexpr (kRule == Rule::kRmsProp) {
+      return RmsPropRule<Math>(step, gradient, weight, squares, momentum, extra);
+    } else if constexpr (kRule == Rule::kAdam) {
+      return AdamRule<Math>(step, gradient, weight, squares, momentum, extra);
+    } else {
+      static_assert(kRule == Rule::kAdaGrad);
+      return AdaGradRule<Math>(step, gradient, weight, squares);
+    }
   }
 }
 

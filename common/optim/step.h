@@ -6,7 +6,10 @@
 namespace gradkv {
 
 // AdamW is Adam with `weight_factor` in place of `weight_decay`.
-enum class Rule : std::uint8_t { kSum, kSgd, kRmsProp, kAdam, kAdaGrad };
+enum class Rule : std::uint8_t { kSum, kSgd, kRmsProp, kAdam, kAdaGrad, kMxnet };
+
+// Each Rule has a kernel for every format and instruction set, so MXNet's formulas share one.
+enum class MxnetRule : std::uint8_t { kSgd, kSgdDecayingLate, kRmsProp, kAdam, kAdaGrad };
 
 // A rule keeps up to three fp32 tensors of state, each in a slot of its own.
 inline constexpr int kStateSlots = 3;
@@ -26,10 +29,13 @@ struct Step {
   bool fresh_master = false;
   float initial_squares = 0;
 
+  MxnetRule mxnet_rule = MxnetRule::kSgd;
   bool nesterov = false;
   bool clips = false;
+  bool clips_weights = false;
   float rescale = 1;
   float clip = 0;
+  float weight_clip = 0;
   float sign = 1;  // -1 to maximize.
   float weight_decay = 0;
   float weight_factor = 1;

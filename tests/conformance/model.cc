@@ -90,6 +90,8 @@ double Blend(double average, double sample, double keep) {
   return (keep * average) + ((1 - keep) * sample);
 }
 
+double Clipped(double x, double limit) { return std::abs(x) > limit ? std::copysign(limit, x) : x; }
+
 }  // namespace
 
 Values Pattern(std::uint64_t seed, std::size_t length) {
@@ -140,10 +142,13 @@ void Model::Step(const Optimizer& optimizer, const Values& sum) {
       [&]<typename Rule>(const Rule& rule) {
         if constexpr (std::is_same_v<Rule, Sum>) {
           weights = sum;
+        } else if constexpr (!requires { rule.maximize; }) {
+          for (std::size_t i = 0; i < weights.size(); ++i) {
+            weights[i] = Update(rule, weights[i], sum[i] * rule.rescale_grad, state_[i]);
+          }
         } else {
           for (std::size_t i = 0; i < weights.size(); ++i) {
-            double g = sum[i] * rule.rescale_grad;
-            if (std::abs(g) > rule.clip_gradient) g = std::copysign(rule.clip_gradient, g);
+            const double g = Clipped(sum[i] * rule.rescale_grad, rule.clip_gradient);
             weights[i] = Update(rule, weights[i], rule.maximize ? -g : g, state_[i]);
           }
         }
@@ -198,6 +203,44 @@ double Model::Update(const AdaGrad& rule, double w, double g, State& state) cons
   state.square += g * g;
   const double lr = rule.lr / (1 + ((step_ - 1) * rule.lr_decay));
   return w - (lr * g / (std::sqrt(state.square) + rule.eps));
+}
+
+double Model::Update(const mxnet::SGD& rule, double w, double g, State& state) {
+  const auto descent = [&](double from) {
+    return rule.lr * Decayed(Clipped(g, rule.clip_gradient), from, rule.weight_decay);
+  };
+  if (rule.momentum == 0) return w - descent(w);
+  const double kept = rule.momentum * state.velocity;
+  const double next = rule.nesterov
+                          ? w + (rule.momentum * kept) - ((1 + rule.momentum) * descent(w))
+                          : w + kept - descent(w);
+  state.velocity = kept - descent(rule.decay_late ? next : w);
+  return next;
+}
+
+double Model::Update(const mxnet::RMSProp& rule, double w, double g, State& state) {
+  g = Clipped(Decayed(g, w, rule.weight_decay), rule.clip_gradient);
+  state.square = Blend(state.square, g * g, rule.gamma1);
+  if (rule.centered) state.mean = Blend(state.mean, g, rule.gamma1);
+  const double move = -rule.lr * g / std::sqrt(state.square - (state.mean * state.mean) + rule.eps);
+  state.velocity = rule.centered ? (rule.gamma2 * state.velocity) + move : move;
+  return Clipped(w + state.velocity, rule.clip_weights);
+}
+
+double Model::Update(const mxnet::Adam& rule, double w, double g, State& state) const {
+  g = Clipped(Decayed(g, w, rule.weight_decay), rule.clip_gradient);
+  state.mean = Blend(state.mean, g, static_cast<float>(rule.beta1));
+  state.square = Blend(state.square, g * g, static_cast<float>(rule.beta2));
+  const double correction =
+      std::sqrt(1 - std::pow(rule.beta2, step_)) / (1 - std::pow(rule.beta1, step_));
+  const double lr = rule.correct_bias ? rule.lr * correction : rule.lr;
+  return w - (lr * state.mean / (std::sqrt(state.square) + rule.eps));
+}
+
+double Model::Update(const mxnet::AdaGrad& rule, double w, double g, State& state) {
+  g = Clipped(g, rule.clip_gradient);
+  state.square += g * g;
+  return w - (rule.lr * Decayed(g / std::sqrt(state.square + rule.eps), w, rule.weight_decay));
 }
 
 }  // namespace gradkv::conformance

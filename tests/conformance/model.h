@@ -28,7 +28,7 @@ Values Rounded(Values values, DType dtype);
 Bytes Encode(const Values& values, DType dtype);
 Values Decode(const Bytes& bytes, DType dtype);
 
-// One key, following the algorithms in torch.optim's manual.
+// One key, following the algorithms in torch.optim's manual and MXNet's.
 class Model {
  public:
   explicit Model(Values initial) : weights(std::move(initial)) { Reset(); }
@@ -52,6 +52,12 @@ class Model {
   double Update(const Adam& rule, double w, double g, State& state) const;
   double Update(const AdamW& rule, double w, double g, State& state) const;
   double Update(const AdaGrad& rule, double w, double g, State& state) const;
+
+  // These take the gradient unclipped, as MXNet's rules differ in when they clip.
+  static double Update(const mxnet::SGD& rule, double w, double g, State& state);
+  static double Update(const mxnet::RMSProp& rule, double w, double g, State& state);
+  double Update(const mxnet::Adam& rule, double w, double g, State& state) const;
+  static double Update(const mxnet::AdaGrad& rule, double w, double g, State& state);
 
   std::vector<State> state_;
   int step_ = 0;

@@ -46,6 +46,15 @@ inline std::vector<Optimizer> EveryOption() {
               .initial_accumulator_value = 2,
               .eps = 0.1},
       AdaGrad{.lr = 0.1, .maximize = true, .rescale_grad = 0.5, .clip_gradient = 1},
+      mxnet::SGD{.lr = 0.1, .weight_decay = 0.1, .rescale_grad = 0.5, .clip_gradient = 1},
+      mxnet::SGD{.lr = 0.1, .momentum = 0.8},
+      mxnet::SGD{
+          .lr = 0.1, .momentum = 0.8, .weight_decay = 0.1, .nesterov = true, .decay_late = true},
+      mxnet::RMSProp{.lr = 0.1, .eps = 0.1, .weight_decay = 0.1, .clip_gradient = 1},
+      mxnet::RMSProp{.lr = 0.1, .gamma1 = 0.8, .gamma2 = 0.6, .centered = true, .clip_weights = 3},
+      mxnet::Adam{.lr = 0.1, .beta1 = 0.6, .eps = 0.1, .weight_decay = 0.1, .clip_gradient = 1},
+      mxnet::Adam{.lr = 0.1, .beta2 = 0.7, .correct_bias = false},
+      mxnet::AdaGrad{.lr = 0.1, .eps = 0.1, .weight_decay = 0.1, .clip_gradient = 1},
   };
 }
 

@@ -86,17 +86,15 @@ nb::object Field(nb::handle optimizer, std::string_view name) {
 }
 
 template <typename Rule>
-Optimizer ReadFields(nb::handle object) {
-  Rule rule;
+void ReadFields(nb::handle object, Rule& rule) {
   ForEachField(rule, [&]<typename T>(std::string_view name, T& field) {
     const nb::object value = Field(object, name);
     if constexpr (std::is_same_v<T, bool>) {
       field = ToBool(value, name);
-    } else if (name != "clip_gradient" || !value.is_none()) {
+    } else if (!name.starts_with("clip_") || !value.is_none()) {
       field = ToDouble(value, name);
     }
   });
-  return rule;
 }
 
 }  // namespace
@@ -171,14 +169,10 @@ Optimizer ToOptimizer(nb::handle object) {
                     "one of gradkv's, such as gradkv.SGD(lr=0.1). One of torch.optim's goes to "
                     "gradkv.torch.DistributedOptimizer");
   }
-  const std::string name = ToText(rule, "_rule");
-  if (name == "SGD") return ReadFields<SGD>(object);
-  if (name == "RMSProp") return ReadFields<RMSProp>(object);
-  if (name == "Adam") return ReadFields<Adam>(object);
-  if (name == "AdamW") return ReadFields<AdamW>(object);
-  if (name == "AdaGrad") return ReadFields<AdaGrad>(object);
-  if (name == "Sum") return Sum{};
-  throw WrongType(object, "the optimizer", "one of gradkv's own");
+  std::optional<Optimizer> optimizer = RuleNamed(ToText(rule, "_rule"));
+  if (!optimizer) throw WrongType(object, "the optimizer", "one of gradkv's own");
+  std::visit([object](auto& fields) { ReadFields(object, fields); }, *optimizer);
+  return *optimizer;
 }
 
 StoreOptions ToStoreOptions(const nb::kwargs& arguments) {

@@ -97,7 +97,68 @@ struct AdaGrad {
 using RMSprop = RMSProp;
 using Adagrad = AdaGrad;
 
+// Experimental: the formulas and defaults of MXNet 1.9, which docs/from-mxnet.md sets beside
+// torch's. Its RMSProp and Adam add the weight decay before they clip.
+namespace mxnet {
+
+struct SGD {
+  double lr = 1e-2;
+  double momentum = 0;
+  double weight_decay = 0;
+  bool nesterov = false;  // MXNet's NAG.
+  // The momentum takes its decay from the new weight, as NAG's does where MXNet runs it in place.
+  bool decay_late = false;
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const SGD&) const = default;
+};
+
+struct RMSProp {
+  double lr = 1e-3;
+  double gamma1 = 0.9;
+  double gamma2 = 0.9;  // The momentum, which counts only when centered.
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool centered = false;
+  double clip_weights = kNoClip;
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const RMSProp&) const = default;
+};
+
+struct Adam {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  bool correct_bias = true;  // False for a caller who counts steps itself, and corrects lr.
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const Adam&) const = default;
+};
+
+struct AdaGrad {
+  double lr = 1e-2;
+  double eps = 1e-7;
+  double weight_decay = 0;
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const AdaGrad&) const = default;
+};
+
+}  // namespace mxnet
+
 // Later releases may add alternatives.
-using Optimizer = std::variant<Sum, SGD, RMSProp, Adam, AdamW, AdaGrad>;
+using Optimizer = std::variant<Sum, SGD, RMSProp, Adam, AdamW, AdaGrad, mxnet::SGD, mxnet::RMSProp,
+                               mxnet::Adam, mxnet::AdaGrad>;
 
 }  // namespace gradkv

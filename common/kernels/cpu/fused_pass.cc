@@ -126,6 +126,8 @@ SweepFn ChooseUpdate(Rule rule) {
       return Sweep<Update<Format, Rule::kAdam>>;
     case Rule::kAdaGrad:
       return Sweep<Update<Format, Rule::kAdaGrad>>;
+    case Rule::kMxnet:
+      return Sweep<Update<Format, Rule::kMxnet>>;
     case Rule::kSum:
       break;
   }

@@ -1,9 +1,10 @@
 // What one thread of each GPU kernel does. nvcc compiles it for the GPU, and the host's compiler
-// for the emulated devices. Threads share nothing, so they may run in any order.
+// for the emulated devices. No thread waits for another, so they may run in any order.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "common/kernels/cuda/launch.h"
 
@@ -172,6 +173,9 @@ GRADKV_RULE_FN void RunFour(const UpdateTask& task, Cursor<kVector> at) {
     case Rule::kAdaGrad:
       result = Apply<Rule::kAdaGrad>(task, at, result);
       break;
+    case Rule::kMxnet:
+      result = Apply<Rule::kMxnet>(task, at, result);
+      break;
     case Rule::kSum:
       break;
   }
@@ -217,11 +221,29 @@ GRADKV_RULE_FN unsigned FindTask(const Launch<Task, kTasks>& launch, unsigned bl
   return low;
 }
 
+// Every thread of the block must come here. The order of the additions varies on a GPU.
+GRADKV_RULE_FN void AddSquares(const MoveTask& task, std::uint64_t first, std::uint64_t end) {
+  double sum = 0;
+  for (std::uint64_t i = first; i < end; i += kBlockThreads) {
+    const double value = static_cast<const float*>(task.from)[i];
+    sum += value * value;
+  }
+#ifdef __CUDACC__
+  for (unsigned apart = 16; apart > 0; apart /= 2) sum += __shfl_down_sync(~0U, sum, apart);
+  if (threadIdx.x % 32 == 0) atomicAdd(static_cast<double*>(task.to), sum);
+#else
+  *static_cast<double*>(task.to) += sum;
+#endif
+}
+
 // Neighbouring threads take neighbouring elements, so a warp's loads are contiguous.
 template <typename Task>
 GRADKV_RULE_FN void RunTile(const Task& task, unsigned tile, unsigned thread) {
   const std::uint64_t begin = std::uint64_t{tile} * kTileElements;
   const std::uint64_t end = begin + kTileElements < task.size ? begin + kTileElements : task.size;
+  if constexpr (std::is_same_v<Task, MoveTask>) {
+    if (task.to_lane == Lane::kSquares) return AddSquares(task, begin + thread, end);
+  }
   for (std::uint64_t i = begin + (4 * thread); i < end; i += 4 * kBlockThreads) {
     if (task.aligned && i + 4 <= end) {
       RunFour(task, Cursor<true>{i, 4});
