@@ -3,7 +3,10 @@ add_library(gradkv STATIC
   backends/device/buckets.cc
   backends/device/device_backend.cc
   backends/device/device_exchange.cc
+  backends/device/device_key.cc
+  backends/device/device_rows.cc
   backends/device/dispatcher.cc
+  backends/device/errands.cc
   backends/device/footprint.cc
   backends/device/pipeline.cc
   backends/device/placement.cc
@@ -14,14 +17,18 @@ add_library(gradkv STATIC
   backends/host/group.cc
   backends/host/host_backend.cc
   backends/host/rendezvous.cc
+  backends/host/row_exchange.cc
+  backends/host/row_stager.cc
   backends/host/session.cc
   backends/host/shared_heap.cc
   backends/host/socket.cc
   backends/host/usage_file.cc
   backends/local/local_backend.cc
   backends/local/local_exchange.cc
+  backends/local/local_rows.cc
   backends/local/stager.cc
   store/agreement.cc
+  store/backend.cc
   store/checks.cc
   store/identity.cc
   store/key_table.cc
@@ -40,6 +47,7 @@ if(GRADKV_WITH_GRPC)
     backends/distributed/keeping.cc
     backends/distributed/link.cc
     backends/distributed/relay.cc
+    backends/distributed/remote_rows.cc
     backends/distributed/servers.cc
     backends/distributed/settings.cc
     backends/distributed/sockets.cc)

@@ -12,8 +12,10 @@ add_library(gradkv_common STATIC
   device/emulated/timeline.cc
   device/launcher.cc
   device/stream_pool.cc
+  engine/initializer.cc
   engine/partition.cc
   engine/round.cc
+  engine/rows.cc
   engine/shard.cc
   engine/waits.cc
   kernels/cpu/batch.cc
@@ -30,7 +32,8 @@ target_link_libraries(gradkv_common
   PRIVATE gradkv_highway gradkv_warnings)
 
 # No fused multiply-add, so that every instruction set gives the same bits.
-set_source_files_properties(kernels/cpu/fused_pass.cc device/emulated/stream.cc PROPERTIES
+set_source_files_properties(
+  kernels/cpu/fused_pass.cc device/emulated/stream.cc engine/initializer.cc PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 
 include(device/cuda/cuda.cmake)

@@ -11,7 +11,7 @@
 
 namespace gradkv::wire {
 
-inline constexpr std::uint32_t kProtocol = 1;
+inline constexpr std::uint32_t kProtocol = 2;
 
 // A round ends one chunk after its last gradient has left, so on a slow link this is its overhead.
 inline constexpr std::size_t kChunkBytes = std::size_t{128} << 10;
@@ -22,6 +22,7 @@ inline constexpr std::size_t kMaxPayloadBytes = std::size_t{2} << 20;  // What s
 // Parsed, what is outside the payload can take fifty times its size.
 inline constexpr std::size_t kMaxWorkerHeaderBytes = std::size_t{512} << 10;
 inline constexpr int kMaxPartsPerMessage = 4096;
+inline constexpr std::size_t kMaxRunsPerMessage = 32768;  // What senders keep to.
 inline constexpr int kMaxOptimizersPerMessage = 512;  // What senders keep to, in Parts and AddKeys.
 
 inline constexpr std::size_t kMaxGatherBytes = std::size_t{64} << 20;  // Of all ranks together.

@@ -13,6 +13,8 @@ namespace {
 
 static_assert(static_cast<int>(DType::kFloat32) + 1 == v1::DTYPE_FLOAT32 &&
               static_cast<int>(DType::kUInt64) + 1 == v1::DTYPE_UINT64);
+static_assert(static_cast<int>(Array::kMaster) == v1::Runs::ARRAY_MASTER &&
+              static_cast<int>(Stage::kApplyHeld) == v1::Part::STAGE_APPLY);
 
 Optimizer DefaultsOf(std::string_view rule) {
   if (const auto optimizer = RuleNamed(rule)) return *optimizer;
@@ -70,6 +72,51 @@ Optimizer Decode(const v1::Optimizer& message) {
   }
   Validate(optimizer);
   return optimizer;
+}
+
+v1::Initializer Encode(const Initializer& initializer) {
+  v1::Initializer message;
+  if (const auto* const normal = std::get_if<Normal>(&initializer)) {
+    message.set_kind(v1::Initializer::KIND_NORMAL);
+    message.set_center(normal->mean);
+    message.set_spread(normal->std);
+    message.set_seed(normal->seed);
+  } else if (const auto* const uniform = std::get_if<Uniform>(&initializer)) {
+    message.set_kind(v1::Initializer::KIND_UNIFORM);
+    message.set_spread(uniform->scale);
+    message.set_seed(uniform->seed);
+  } else {
+    message.set_kind(v1::Initializer::KIND_CONSTANT);
+    message.set_center(std::get<Constant>(initializer).value);
+  }
+  return message;
+}
+
+Initializer Decode(const v1::Initializer& message) {
+  switch (message.kind()) {
+    case v1::Initializer::KIND_CONSTANT:
+      return Constant{message.center()};
+    case v1::Initializer::KIND_UNIFORM:
+      return Uniform{message.spread(), message.seed()};
+    case v1::Initializer::KIND_NORMAL:
+      return Normal{message.spread(), message.center(), message.seed()};
+    default:
+      throw Malformed("{} is not an initializer", static_cast<int>(message.kind()));
+  }
+}
+
+v1::Runs::Array Encode(Array array) { return static_cast<v1::Runs::Array>(array); }
+
+Array Decode(v1::Runs::Array array) {
+  if (v1::Runs::Array_IsValid(array)) return static_cast<Array>(array);
+  throw Malformed("{} is not an array", static_cast<int>(array));
+}
+
+v1::Part::Stage Encode(Stage stage) { return static_cast<v1::Part::Stage>(stage); }
+
+Stage Decode(v1::Part::Stage stage) {
+  if (v1::Part::Stage_IsValid(stage)) return static_cast<Stage>(stage);
+  throw Malformed("{} is not a stage", static_cast<int>(stage));
 }
 
 v1::Failure Encode(const Error& error) {

@@ -6,6 +6,8 @@
 #include <string>
 
 #include "gradkv/error.h"
+#include "gradkv/experimental.h"
+#include "gradkv/initializer.h"
 #include "gradkv/optimizer.h"
 #include "gradkv/tensor.h"
 #include "gradkv/v1/store.pb.h"
@@ -17,6 +19,15 @@ DType Decode(v1::DType dtype);
 
 v1::Optimizer Encode(const Optimizer& optimizer);
 Optimizer Decode(const v1::Optimizer& message);
+
+v1::Initializer Encode(const Initializer& initializer);
+Initializer Decode(const v1::Initializer& message);
+
+v1::Runs::Array Encode(Array array);
+Array Decode(v1::Runs::Array array);
+
+v1::Part::Stage Encode(Stage stage);  // Not kApplyAgreed, which never reaches a server.
+Stage Decode(v1::Part::Stage stage);
 
 v1::Failure Encode(const Error& error);
 Error Decode(const v1::Failure& message);  // Escapes the text, which another process wrote.

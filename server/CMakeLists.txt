@@ -9,6 +9,7 @@ add_library(gradkv_server STATIC
   key_set.cc
   roster.cc
   served_key.cc
+  served_rows.cc
   server.cc
   sockets.cc)
 target_compile_definitions(gradkv_server PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")

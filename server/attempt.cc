@@ -1,7 +1,9 @@
 #include "server/attempt.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
+#include <set>
 #include <utility>
 
 #include "common/core/log.h"
@@ -132,6 +134,8 @@ void Attempt::Deliver(Answers answers) {
 }
 
 void Attempt::HandleRequest(int rank, const Request& request, wire::Payload& payload) {
+  if (request.has_push_rows()) return HandlePushRows(rank, request, payload);
+  if (request.has_pull_rows() || request.has_measure()) return HandleRead(rank, request);
   if (rank != 0 && !request.has_ping() && !request.has_extend_rule()) {
     throw Malformed("only rank 0 may make that request");
   }
@@ -163,7 +167,48 @@ void Attempt::HandleFill(const v1::Fill& fill, wire::Payload& payload) {
   if (const auto lock = LockRunning()) {
     for (const v1::Fill::Chunk& chunk : fill.chunks()) keys.push_back(keys_.Find(chunk.key()));
   }
-  for (int i = 0; i < fill.chunks_size(); ++i) keys[i]->Fill(fill.chunks(i).chunk(), payload);
+  for (int i = 0; i < fill.chunks_size(); ++i) {
+    const v1::Fill::Chunk& chunk = fill.chunks(i);
+    if (fill.has_initializer()) {
+      keys[i]->Fill(chunk.chunk(), wire::Decode(fill.initializer()), chunk.first_element());
+    } else {
+      keys[i]->Fill(chunk.chunk(), payload);
+    }
+  }
+}
+
+std::shared_ptr<ServedKey> Attempt::FindKey(std::uint32_t id) {
+  const auto lock = LockRunning();
+  return keys_.Find(id);
+}
+
+void Attempt::HandlePushRows(int rank, const Request& request, wire::Payload& payload) {
+  const std::shared_ptr<ServedKey> key = FindKey(request.push_rows().runs().key());
+  Acknowledge(key->rows().Push(rank, request.id(), request.push_rows(), payload));
+  if (roster_->leaver() && !roster_->async()) RefuseIfAbandoned(key->Waiting());
+}
+
+void Attempt::Acknowledge(const std::vector<ServedRows::Done>& pushes) {
+  for (const auto [rank, request] : pushes) {
+    v1::ServerMessage message;
+    message.mutable_reply()->set_id(request);
+    roster_->Send(rank, message);
+  }
+}
+
+void Attempt::HandleRead(int rank, const Request& request) {
+  v1::ServerMessage message;
+  v1::Reply& reply = *message.mutable_reply();
+  reply.set_id(request.id());
+  std::string values;
+  if (request.has_pull_rows()) {
+    values = FindKey(request.pull_rows().key())->rows().Pull(request.pull_rows());
+  }
+  const auto& measured = request.measure().keys();
+  for (const std::uint32_t id : std::set(measured.begin(), measured.end())) {
+    reply.set_squares(reply.squares() + FindKey(id)->HeldSquares());
+  }
+  roster_->Send(rank, message, std::array{wire::Piece::Owning(std::move(values))});
 }
 
 // A worker leaves only once its own rounds have closed, so in sync mode no other ever will.
@@ -177,13 +222,15 @@ void Attempt::Goodbye(int rank) {
   Answers answers;
   for (const auto& [id, key] : keys_.all()) {
     roster_->async() ? key->Release(answers) : RefuseIfAbandoned(key->Waiting());
+    Acknowledge(key->rows().Release());
   }
   Deliver(std::move(answers));
   waves_.Forget(rank);
 }
 
 void Attempt::RefuseIfAbandoned(const std::optional<Wait>& wait) const {
-  if (wait) throw LeftEarly(roster_->leaver().value_or(0), wait->waiter, wait->what);
+  if (wait && !wait->guess)
+    throw LeftEarly(roster_->leaver().value_or(0), wait->waiter, wait->what);
 }
 
 // A rank that arrived and then left has done its part, and needs nobody.
@@ -284,7 +331,9 @@ void Attempt::AnnounceStalls() try {
       stall = stalls.add_stalls();
       stall->mutable_missing()->Assign(wait.missing.begin(), wait.missing.end());
     }
-    if (wait.key) {
+    if (wait.key && wait.rows) {
+      stall->add_row_keys(*wait.key);
+    } else if (wait.key) {
       stall->add_keys(*wait.key);
       stall->add_rounds(wait.number);
     } else {

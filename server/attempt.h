@@ -44,6 +44,10 @@ class Attempt {
  private:
   void HandleParts(int rank, const v1::Parts& parts, wire::Payload& payload);
   void HandleFill(const v1::Fill& fill, wire::Payload& payload);
+  void HandlePushRows(int rank, const v1::Request& request, wire::Payload& payload);
+  void HandleRead(int rank, const v1::Request& request);
+  void Acknowledge(const std::vector<ServedRows::Done>& pushes);
+  std::shared_ptr<ServedKey> FindKey(std::uint32_t id);
   void HandleRequest(int rank, const v1::Request& request, wire::Payload& payload);
   void Deliver(Answers answers);
   void Fail(const Error& cause);

@@ -47,7 +47,8 @@ void KeySet::Add(const v1::AddKeys& request) {
       throw Malformed("key {} is past the limit on keys or on names", key.id());
     }
     const ServedKey::Layout layout{key.id(), key.name(), wire::Decode(key.dtype()),
-                                   std::min<std::size_t>(key.elements(), kMaxElements)};
+                                   std::min<std::size_t>(key.elements(), kMaxElements),
+                                   key.table()};
     const Optimizer rule = wire::Decode(key.optimizer());
     CheckRule(layout, rule);
     if (keys_.contains(key.id()) || new_keys_.contains(key.id()) ||

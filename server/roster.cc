@@ -128,6 +128,12 @@ std::optional<int> Roster::leaver() const {
   return rank < 0 ? std::nullopt : std::optional(rank);
 }
 
+Error Roster::NoRoomFor(std::string_view what) const {
+  return MakeError(ErrorCode::kResourceExhausted,
+                   "{} has no room for {}. Raise its --memory-limit, or use more servers.", server_,
+                   what);
+}
+
 void Roster::Send(int rank, const v1::ServerMessage& message,
                   std::span<const wire::Piece> payload) {
   const auto peer = seats_[rank].peer.lock();

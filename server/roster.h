@@ -43,6 +43,8 @@ class Roster {
   const std::string& store() const { return store_; }
   const std::string& server() const { return server_; }
 
+  Error NoRoomFor(std::string_view what) const;  // In the middle of a round.
+
   void Send(int rank, const v1::ServerMessage& message, std::span<const wire::Piece> payload = {});
   void SendToAll(const v1::ServerMessage& message, std::span<const wire::Piece> payload = {});
   void EndAll(const Error& failure) const;

@@ -7,10 +7,13 @@
 
 #include "common/core/hash.h"
 #include "common/core/tensor.h"
+#include "common/engine/initializer.h"
 #include "common/engine/round.h"
 #include "common/kernels/cpu/fused_pass.h"
+#include "common/kernels/cpu/squares.h"
 #include "common/optim/optimizer.h"
 #include "proto/contract.h"
+#include "proto/convert.h"
 
 // NOLINTBEGIN(*-unchecked-optional-access): every chunk has its shard from the constructor on.
 namespace gradkv::server {
@@ -44,7 +47,7 @@ std::size_t ServedKey::RecordBytes(std::size_t chunks, std::size_t sources) {
 std::size_t ServedKey::BytesNeeded(const Layout& layout, const Optimizer& rule,
                                    std::size_t sources) {
   return (layout.elements * Shard::BytesPerElement(layout.dtype, rule)) +
-         (sources * SlotBytes(layout.dtype, layout.elements)) +
+         (layout.table ? 0 : sources * SlotBytes(layout.dtype, layout.elements)) +
          RecordBytes(CountChunks(layout), sources);
 }
 
@@ -56,11 +59,11 @@ ServedKey::ServedKey(Layout layout, const Optimizer& rule, std::shared_ptr<Pool>
       async_(roster_->async()),
       records_(pool_->Allocate(RecordBytes(CountChunks(layout_), roster_->sources().size()),
                                Purpose::kStaging)),
-      slots_(pool_->Allocate(roster_->sources().size() * SlotBytes(layout_.dtype, layout_.elements),
-                             Purpose::kStaging)),
       arena_(records_.data(), records_.size()),
       posts_(CountChunks(layout_) * roster_->sources().size(), &arena_),
-      chunks_(CountChunks(layout_), &arena_) {
+      chunks_(CountChunks(layout_), &arena_),
+      rows_(*this, *pool_, *roster_) {
+  if (!layout_.table) ReserveSlots();
   const std::size_t sources = roster_->sources().size();
   const std::size_t whole = wire::ChunkElements(DTypeSize(layout_.dtype));
   for (std::size_t index = 0; index < chunks_.size(); ++index) {
@@ -70,7 +73,6 @@ ServedKey::ServedKey(Layout layout, const Optimizer& rule, std::shared_ptr<Pool>
     chunk.rule = rule;
     chunk.shard.emplace(*pool_, layout_.dtype, chunk.size, rule);
     chunk.posts = std::span(posts_).subspan(index * sources, sources);
-    chunk.slots = slots_.data() + (index * sources * SlotBytes(layout_.dtype, whole));
   }
 }
 
@@ -83,24 +85,58 @@ std::size_t ServedKey::ValueBytes(const Chunk& chunk) const {
   return chunk.size * DTypeSize(layout_.dtype);
 }
 
-std::byte* ServedKey::Slot(const Chunk& chunk, std::size_t source) const {
-  return chunk.slots + (source * SlotBytes(layout_.dtype, chunk.size));
+void ServedKey::ReserveSlots() {
+  const std::scoped_lock lock(slots_mu_);
+  if (has_slots_) return;
+  slots_ = pool_->Allocate(roster_->sources().size() * SlotBytes(layout_.dtype, layout_.elements),
+                           Purpose::kStaging);
+  has_slots_ = true;
+}
+
+std::byte* ServedKey::Slot(const Chunk& chunk, std::size_t source) {
+  try {
+    if (!has_slots_) ReserveSlots();
+  } catch (const Error&) {
+    throw roster_->NoRoomFor(fmt::format("whole gradients of {}", Quote(layout_.name)));
+  }
+  const std::size_t whole = SlotBytes(layout_.dtype, wire::ChunkElements(DTypeSize(layout_.dtype)));
+  return slots_.data() + (chunk.index * chunk.posts.size() * whole) +
+         (source * SlotBytes(layout_.dtype, chunk.size));
+}
+
+// Until then it holds what another job left in that memory.
+std::unique_lock<std::mutex> ServedKey::LockFilled(Chunk& chunk) const {
+  std::unique_lock lock(chunk.mu);
+  if (!chunk.filled) throw Malformed("{} has not been filled", Quote(layout_.name));
+  return lock;
+}
+
+std::unique_lock<std::mutex> ServedKey::LockUnfilled(Chunk& chunk) const {
+  std::unique_lock lock(chunk.mu);
+  if (!chunk.filled) return lock;
+  throw Malformed("it fills chunk {} of {} again", chunk.index, Quote(layout_.name));
 }
 
 void ServedKey::Fill(std::uint64_t index, wire::Payload& payload) {
   Chunk& chunk = Find(index);
-  const std::scoped_lock lock(chunk.mu);
-  if (chunk.filled) throw Malformed("it fills chunk {} of {} again", index, Quote(layout_.name));
+  const auto lock = LockUnfilled(chunk);
   payload.CopyTo(chunk.shard->value(), ValueBytes(chunk));
+  chunk.filled = true;
+}
+
+void ServedKey::Fill(std::uint64_t index, const Initializer& initializer,
+                     std::uint64_t first_element) {
+  Validate(initializer, layout_.dtype);
+  Chunk& chunk = Find(index);
+  const auto lock = LockUnfilled(chunk);
+  Generate(initializer, layout_.dtype, first_element, chunk.size, chunk.shard->value());
   chunk.filled = true;
 }
 
 void ServedKey::Take(int rank, const Part& part, std::span<const Optimizer> optimizers,
                      wire::Payload& payload, Answers& answers) {
   Chunk& chunk = Find(part.chunk());
-  const std::scoped_lock lock(chunk.mu);
-  // Until then it holds what another job left in that memory.
-  if (!chunk.filled) throw Malformed("{} has not been filled", Quote(layout_.name));
+  const auto lock = LockFilled(chunk);
   if (part.kind() == Part::KIND_PULL) return SendValue(chunk, rank, answers);
 
   if (part.kind() == Part::KIND_WEIGHTS) {
@@ -131,10 +167,14 @@ void ServedKey::Accept(Chunk& chunk, int rank, const Part& part, const Optimizer
     throw Malformed("it pushes {} after round {}{}", DescribeRound(layout_.name, part.round()),
                     post.round, post.open ? ", which is still open" : "");
   }
-  if (!SameRule(optimizer, chunk.rule) || (async_ && std::holds_alternative<Sum>(optimizer))) {
-    throw Malformed("it pushes {} with {}, which is not that key's optimizer", Quote(layout_.name),
-                    Describe(optimizer));
+  const Stage stage = wire::Decode(part.stage());
+  if ((async_ && stage != Stage::kWhole) ||
+      (stage != Stage::kWhole && !IsTrainable(layout_.dtype)) ||
+      (stage == Stage::kApplyHeld && part.kind() != Part::KIND_PUSH_NOTHING)) {
+    throw Malformed("{} takes no such part at stage {}", Quote(layout_.name), +part.stage());
   }
+  if (stage != Stage::kReduce) CheckRule(chunk, optimizer);
+  if (stage != Stage::kApplyHeld) chunk.holds = false;
   if (part.kind() == Part::KIND_PUSH) {
     payload.CopyTo(Slot(chunk, source), ValueBytes(chunk));
   } else if (part.kind() == Part::KIND_PUSH_FLOAT32 && IsTrainable(layout_.dtype)) {
@@ -146,7 +186,8 @@ void ServedKey::Accept(Chunk& chunk, int rank, const Part& part, const Optimizer
     chunk.keeper = rank;
     chunk.weights_hash = part.weights_hash();
   }
-  post = {optimizer, part.round(), post.version_seen, rank, part.kind(), part.wants_value(), true};
+  const Part::Kind kind = stage == Stage::kApplyHeld ? post.kind : part.kind();
+  post = {optimizer, part.round(), post.version_seen, rank, kind, stage, part.wants_value(), true};
   ++chunk.open_posts;
   last_push_ = Clock::now();
   ++open_posts_;
@@ -175,9 +216,36 @@ void ServedKey::Answer(Chunk& chunk, Post& post, bool skipped, Answers& answers)
       {post.rank, skipped ? Result::KIND_SKIPPED : Result::KIND_APPLIED, layout_.id, chunk.index});
 }
 
-// One pass over the slots of `count` sources from `first` on.
+void ServedKey::CheckRule(const Chunk& chunk, const Optimizer& optimizer) const {
+  if (SameRule(optimizer, chunk.rule) && !(async_ && std::holds_alternative<Sum>(optimizer)))
+    return;
+  throw Malformed("it pushes {} with {}, which is not that key's optimizer", Quote(layout_.name),
+                  Describe(optimizer));
+}
+
+void ServedKey::CheckRule(const Optimizer& optimizer) {
+  const std::scoped_lock lock(chunks_.front().mu);
+  CheckRule(chunks_.front(), optimizer);
+}
+
+void ServedKey::CountRowSteps(Chunk& chunk, std::uint64_t row_steps) {
+  if (row_steps <= chunk.row_steps) return;
+  chunk.shard->set_steps(chunk.shard->steps() + row_steps - chunk.row_steps);
+  chunk.row_steps = row_steps;
+}
+
+// After rows, a chunk that they missed has to act like those that they touched.
 void ServedKey::Apply(Chunk& chunk, const Optimizer& optimizer, std::size_t first,
                       std::size_t count) {
+  CountRowSteps(chunk, row_steps_);
+  SumSlots(chunk,
+           chunk.row_steps > 0 ? chunk.shard->NextPass(RowTerms{optimizer}, Shard::FillOnCpu)
+                               : chunk.shard->NextPass(optimizer),
+           first, count);
+}
+
+// Runs the pass with the slots of `count` sources from `first` on as its gradients.
+void ServedKey::SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t count) {
   const bool wide = std::ranges::count(chunk.posts.subspan(first, count), Part::KIND_PUSH_FLOAT32,
                                        &Post::kind) > 0;
   thread_local std::vector<const void*> gradients;
@@ -187,15 +255,64 @@ void ServedKey::Apply(Chunk& chunk, const Optimizer& optimizer, std::size_t firs
     if (kind == Part::KIND_PUSH && wide) Widen(chunk, source);
     if (kind != Part::KIND_PUSH_NOTHING) gradients.push_back(Slot(chunk, source));
   }
-  Pass pass = chunk.shard->NextPass(optimizer);
-  if (wide) pass.gradient_dtype = DType::kFloat32;
+  pass.gradient_dtype = wide ? DType::kFloat32 : layout_.dtype;
   pass.gradients = gradients.data();
   pass.num_gradients = gradients.size();
   RunPassOnCpu(pass, 0, chunk.size);
 }
 
+double ServedKey::HeldSquares() {
+  double total = 0;
+  std::vector<float> sum;
+  for (Chunk& chunk : chunks_) {
+    const std::scoped_lock lock(chunk.mu);
+    if (!chunk.holds) continue;
+    sum.resize(chunk.size);
+    Pass pass;
+    pass.value = sum.data();
+    SumSlots(chunk, pass, 0, chunk.posts.size());
+    total += SumOfSquares(sum);
+  }
+  return total;
+}
+
+void ServedKey::ApplyRuns(const RowTerms& terms, std::span<const RunMerger::Merged> runs) {
+  const std::size_t whole = wire::ChunkElements(DTypeSize(layout_.dtype));
+  const std::uint64_t earlier = row_steps_;
+  for (std::size_t i = 0; terms.steps && i < chunks_.size(); ++i) {
+    const std::scoped_lock lock(chunks_[i].mu);
+    chunks_[i].shard->set_steps(*terms.steps);
+    chunks_[i].row_steps = earlier;
+  }
+  while (!runs.empty()) {
+    Chunk& chunk = chunks_[runs.front().begin / whole];
+    const auto elsewhere = std::ranges::find_if(
+        runs, [&](const RunMerger::Merged& run) { return run.begin / whole != chunk.index; });
+    const auto lock = LockFilled(chunk);
+    CountRowSteps(chunk, earlier);
+    RunOnCpu(chunk.shard->NextPass(terms, Shard::FillOnCpu), {runs.begin(), elsewhere},
+             chunk.index * whole);
+    if (!terms.overwrites) ++chunk.row_steps;
+    runs = {elsewhere, runs.end()};
+  }
+  if (!terms.overwrites) ++row_steps_;
+}
+
+void ServedKey::ReadRun(Array array, std::size_t begin, std::size_t size, void* to) {
+  const std::size_t whole = wire::ChunkElements(DTypeSize(layout_.dtype));
+  const std::size_t width = DTypeSize(DTypeOf(array, layout_.dtype));
+  Chunk& chunk = chunks_[begin / whole];
+  const auto lock = LockFilled(chunk);
+  if (const std::byte* const data = chunk.shard->Find(array)) {
+    std::memcpy(to, data + (begin % whole * width), size * width);
+  } else {
+    Shard::FillOnCpu(static_cast<float*>(to), size, InitialValue(array, chunk.rule));
+  }
+}
+
 // A pass takes gradients of one dtype.
-void ServedKey::Widen(const Chunk& chunk, std::size_t source) const {
+void ServedKey::Widen(Chunk& chunk, std::size_t source) {
+  chunk.posts[source].kind = Part::KIND_PUSH_FLOAT32;
   std::byte* const slot = Slot(chunk, source);
   thread_local std::vector<std::byte> narrow;
   narrow.assign(slot, slot + ValueBytes(chunk));
@@ -214,9 +331,10 @@ void ServedKey::CloseRound(Chunk& chunk, Answers& answers) {
   for (std::size_t source = 0; source < chunk.posts.size(); ++source) {
     const Post& post = chunk.posts[source];
     round.Add(roster_->sources()[source].front(), post.optimizer,
-              post.kind != Part::KIND_PUSH_NOTHING);
+              post.kind != Part::KIND_PUSH_NOTHING, post.stage);
   }
-  if (!round.skipped()) {
+  if (round.stage() == Stage::kApplyHeld && !chunk.holds) throw NothingHeld(layout_.name);
+  if (!round.skipped() && round.stage() != Stage::kReduce) {
     if (chunk.keeper && chunk.weights_hash != HashBytes(chunk.shard->value(), ValueBytes(chunk))) {
       chunk.awaits_weights = true;
       answers.push_back({*chunk.keeper, Result::KIND_SEND_WEIGHTS, layout_.id, chunk.index});
@@ -224,6 +342,7 @@ void ServedKey::CloseRound(Chunk& chunk, Answers& answers) {
     }
     Apply(chunk, round.optimizer(), 0, chunk.posts.size());
   }
+  chunk.holds = round.stage() == Stage::kReduce && !round.skipped();
   chunk.keeper.reset();
   RaiseTo(rounds_, ++chunk.version);
   for (Post& post : chunk.posts) Answer(chunk, post, round.skipped(), answers);
@@ -273,7 +392,9 @@ void ServedKey::Reset(const Optimizer& rule, State reserved) {
     if (chunk.open_posts > 0) throw Malformed("{} has an open round", Quote(layout_.name));
     chunk.shard->Reset(rule, std::move(reserved[chunk.index]));
     chunk.rule = rule;
+    chunk.row_steps = 0;
   }
+  row_steps_ = 0;
 }
 
 void ServedKey::Extend(State reserved) {
@@ -284,10 +405,11 @@ void ServedKey::Extend(State reserved) {
 }
 
 std::optional<Clock::time_point> ServedKey::waiting_since() const {
-  return open_posts_ > 0 ? std::optional(last_push_.load()) : std::nullopt;
+  return open_posts_ > 0 ? std::optional(last_push_.load()) : rows_.waiting_since();
 }
 
 std::optional<Wait> ServedKey::Waiting() {
+  if (std::optional<Wait> wait = rows_.Waiting()) return wait;
   for (std::size_t i = 0; open_posts_ > 0 && i < chunks_.size(); ++i) {
     Chunk& chunk = chunks_[i];
     const std::scoped_lock lock(chunk.mu);
@@ -299,6 +421,7 @@ std::optional<Wait> ServedKey::Waiting() {
               last_push_,
               layout_.id,
               post->round};
+    wait.guess = post->stage == Stage::kReduce;
     for (int rank = 0; rank < roster_->size(); ++rank) {
       const std::uint64_t round = chunk.posts[roster_->source_of(rank)].round;
       if (round + roster_->terms().staleness() < post->round && !(async_ && roster_->left(rank))) {

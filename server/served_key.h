@@ -12,7 +12,9 @@
 #include <vector>
 
 #include "common/engine/shard.h"
+#include "gradkv/initializer.h"
 #include "server/roster.h"
+#include "server/served_rows.h"
 #include "server/wait.h"
 
 namespace gradkv::server {
@@ -32,7 +34,8 @@ using Answers = std::vector<Answer>;
 // threads work on one key side by side. Thread-safe.
 //
 // A chunk has a *slot* for each source, in which its gradient waits for the others', since sums go
-// in order whatever the order of arrival. So a push never allocates, and is never held back.
+// in order whatever the order of arrival. So a push is never held back, and only a table's first
+// allocates. Stage::kReduce just leaves the gradients there.
 //
 // In sync mode a value is sent from where it lies: it cannot change until its receiver has pushed
 // again. In async mode it can, so it is sent from a copy in the receiver's slot.
@@ -43,6 +46,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     std::string name;
     DType dtype;
     std::size_t elements;
+    bool table = false;
   };
 
   // All that the constructor would take from its pool.
@@ -56,6 +60,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   std::size_t num_chunks() const { return chunks_.size(); }
 
   void Fill(std::uint64_t index, wire::Payload& payload);
+  void Fill(std::uint64_t index, const Initializer& initializer, std::uint64_t first_element);
 
   // Takes one part of a message, and its tensor from the payload.
   void Take(int rank, const v1::Part& part, std::span<const Optimizer> optimizers,
@@ -63,6 +68,15 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
 
   // Answers what was held back only for a rank that has since left.
   void Release(Answers& answers);
+
+  double HeldSquares();
+
+  ServedRows& rows() { return rows_; }
+
+  // For `rows`, which has checked the runs, and applies one round at a time.
+  void CheckRule(const Optimizer& optimizer);
+  void ApplyRuns(const RowTerms& terms, std::span<const RunMerger::Merged> runs);
+  void ReadRun(Array array, std::size_t begin, std::size_t size, void* to);
 
   // As Shard's, with an entry for each chunk.
   using State = std::vector<Shard::State>;
@@ -72,7 +86,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
 
   std::optional<Clock::time_point> waiting_since() const;  // Cheap, unlike the next.
   std::optional<Wait> Waiting();
-  std::uint64_t rounds() const { return rounds_; }
+  std::uint64_t rounds() const { return rounds_ + rows_.rounds(); }
   std::uint64_t max_staleness() const { return max_staleness_; }
 
  private:
@@ -82,7 +96,8 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     std::uint64_t round = 0;
     std::uint64_t version_seen = 0;
     int rank = 0;
-    v1::Part::Kind kind = v1::Part::KIND_PUSH_NOTHING;
+    v1::Part::Kind kind = v1::Part::KIND_PUSH_NOTHING;  // Of what is in its slot.
+    Stage stage = Stage::kWhole;
     bool wants_value = false;
     bool open = false;  // Not yet answered.
   };
@@ -94,9 +109,10 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     std::uint64_t index = 0;
     std::size_t size = 0;
     std::span<Post> posts;  // By source.
-    std::byte* slots = nullptr;
     bool filled = false;
-    std::uint64_t version = 0;  // Rounds closed, or in async mode pushes applied.
+    bool holds = false;           // Its slots have the gradients of Stage::kReduce.
+    std::uint64_t row_steps = 0;  // Those of the key's that its shard has counted.
+    std::uint64_t version = 0;    // Rounds closed, or in async mode pushes applied.
     std::size_t open_posts = 0;
 
     std::optional<int> keeper;  // The rank whose weights this round starts from.
@@ -108,14 +124,20 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
 
   Chunk& Find(std::uint64_t index);
   std::size_t ValueBytes(const Chunk& chunk) const;
-  std::byte* Slot(const Chunk& chunk, std::size_t source) const;
+  std::unique_lock<std::mutex> LockFilled(Chunk& chunk) const;
+  std::unique_lock<std::mutex> LockUnfilled(Chunk& chunk) const;
+  void CheckRule(const Chunk& chunk, const Optimizer& optimizer) const;
+  void ReserveSlots();
+  std::byte* Slot(const Chunk& chunk, std::size_t source);
   void SendValue(Chunk& chunk, int rank, Answers& answers);
   void Accept(Chunk& chunk, int rank, const v1::Part& part, const Optimizer& optimizer,
               wire::Payload& payload);
   void Answer(Chunk& chunk, Post& post, bool skipped, Answers& answers);
 
   void Apply(Chunk& chunk, const Optimizer& optimizer, std::size_t first, std::size_t count);
-  void Widen(const Chunk& chunk, std::size_t source) const;
+  void SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t count);
+  void Widen(Chunk& chunk, std::size_t source);
+  static void CountRowSteps(Chunk& chunk, std::uint64_t row_steps);
   void CloseRound(Chunk& chunk, Answers& answers);
   void ApplyAlone(Chunk& chunk, std::size_t source);
   void ReleaseHeld(Chunk& chunk, Answers& answers);
@@ -127,10 +149,16 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
 
   // The records come from the pool too, so that the limit bounds a job of many tiny keys.
   Buffer records_;
+  std::mutex slots_mu_;
   Buffer slots_;
+  std::atomic<bool> has_slots_ = false;
   std::pmr::monotonic_buffer_resource arena_;
   std::pmr::vector<Post> posts_;
   std::pmr::vector<Chunk> chunks_;
+
+  // A round of rows is a step of every chunk, but tells only those that it touches.
+  ServedRows rows_;
+  std::atomic<std::uint64_t> row_steps_ = 0;
 
   std::atomic<std::size_t> open_posts_ = 0;
   std::atomic<Clock::time_point> last_push_;

@@ -16,6 +16,8 @@ using Role = Argument::Role;
 
 std::string_view RoleName(Role role) {
   if (role == Role::kValue) return "the value";
+  if (role == Role::kIds) return "row_ids";
+  if (role == Role::kRows) return "rows";
   return role == Role::kGradient ? "the gradient" : "out";
 }
 
@@ -85,6 +87,37 @@ void CheckAlike(const Argument& argument, const Tensors& tensors) {
   const TensorView first = tensors.empty() ? TensorView() : tensors.front();
   CheckShape(first.dtype, first.shape);
   CheckTensors(argument, tensors, first.dtype, first.shape, "the first device's is");
+}
+
+Shape ShapeOfRows(std::string_view call, std::string_view key, const Shape& shape,
+                  const TensorView& ids) {
+  if (shape.empty()) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "{} of {}: the key is a scalar, which has no rows. Use push and pull.", call,
+                    Quote(key));
+  }
+  const Argument argument{call, key, Role::kIds};
+  CheckAlike(argument, ids);
+  if (ids.size() > 0 && !IsInteger(ids.dtype)) {  // NumPy's empty list is float64.
+    throw Refusal(argument, fmt::format("holds {}. Pass integers.", DTypeName(ids.dtype)));
+  }
+  Shape rows = ids.shape;
+  rows.insert(rows.end(), shape.begin() + 1, shape.end());
+  return rows;
+}
+
+void CheckRows(const Argument& argument, const Tensors& ids, const Tensors& rows, DType dtype,
+               const Shape& shape) {
+  if (ids.empty() || ids.size() != rows.size() || ids.size() > kMaxDevices) {
+    throw Refusal(argument, fmt::format("and row_ids have {} and {} tensors. Pass one of each, or "
+                                        "one of each for every device, up to {}.",
+                                        rows.size(), ids.size(), kMaxDevices));
+  }
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    const Shape wanted = ShapeOfRows(argument.call, argument.key, shape, ids[i]);
+    if (ids[i].size() == 0 && rows[i].size() == 0) continue;
+    CheckTensors(argument, rows[i], dtype, wanted, "those ids name");
+  }
 }
 
 // Sweeps the extents by address, so the cost is a sort's and not that of comparing every pair.

@@ -11,7 +11,7 @@ namespace gradkv {
 
 // Names an argument in errors: `push of "w": the gradient ...`.
 struct Argument {
-  enum class Role : std::uint8_t { kValue, kGradient, kOut };
+  enum class Role : std::uint8_t { kValue, kGradient, kOut, kIds, kRows };
 
   std::string_view call;
   std::string_view key;
@@ -27,6 +27,14 @@ void CheckTensors(const Argument& argument, const Tensors& tensors, DType dtype,
 
 // The same, with the first tensor setting the dtype and shape.
 void CheckAlike(const Argument& argument, const Tensors& tensors);
+
+// The shape of the rows that these ids name in a key of this shape.
+Shape ShapeOfRows(std::string_view call, std::string_view key, const Shape& shape,
+                  const TensorView& ids);
+
+// One tensor of `rows` for each of `ids`. It does not read the ids.
+void CheckRows(const Argument& argument, const Tensors& ids, const Tensors& rows, DType dtype,
+               const Shape& shape);
 
 // An out may be exactly one of its own key's tensors, and may overlap nothing else.
 void CheckOverlap(std::string_view call, std::span<const Entry> entries);

@@ -8,6 +8,8 @@
 #include "common/core/error.h"
 #include "common/core/limits.h"
 #include "common/core/tensor.h"
+#include "common/engine/initializer.h"
+#include "common/engine/rows.h"
 #include "common/optim/optimizer.h"
 
 namespace gradkv {
@@ -30,34 +32,58 @@ Error Repeated(std::string_view call, std::string_view key) {
 
 }  // namespace
 
-std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries) const {
-  if (keys_.size() + entries.size() > kMaxKeys) {
-    throw MakeError(
-        ErrorCode::kResourceExhausted,
-        "init would make {} keys, and the limit is {}. Join small tensors into one key.",
-        keys_.size() + entries.size(), kMaxKeys);
+void KeyTable::CheckRoom(std::size_t new_keys) const {
+  if (keys_.size() + new_keys <= kMaxKeys) return;
+  throw MakeError(ErrorCode::kResourceExhausted,
+                  "init would make {} keys, and the limit is {}. Join small tensors into one key.",
+                  keys_.size() + new_keys, kMaxKeys);
+}
+
+void KeyTable::CheckUnused(const std::string& name) const {
+  CheckNameLength("key", name);
+  if (!ids_.contains(name)) return;
+  throw MakeError(ErrorCode::kAlreadyExists,
+                  "init of {}: that key exists. Init each key once, or choose another name.",
+                  Quote(name));
+}
+
+NewKey KeyTable::PlanKey(const std::string& name, const TensorView& value) const {
+  if (!IsSummable(value.dtype)) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "init of {}: {} cannot be summed. Use a real or integer dtype, or broadcast.",
+                    Quote(name), DTypeName(value.dtype));
   }
+  return {name, value, IsTrainable(value.dtype) ? for_all_.value_or(Sum{}) : Sum{}, {}};
+}
+
+std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries) const {
+  CheckRoom(entries.size());
   std::vector<NewKey> made;
   std::unordered_set<std::string_view> seen;
   for (const Entry& entry : entries) {
     const std::string& name = entry.key.name();
-    CheckNameLength("key", name);
-    if (ids_.contains(name)) {
-      throw MakeError(ErrorCode::kAlreadyExists,
-                      "init of {}: that key exists. Init each key once, or choose another name.",
-                      Quote(name));
-    }
+    CheckUnused(name);
     if (!seen.insert(name).second) throw Repeated("init", name);
     CheckAlike({"init", name, Role::kValue}, entry.value);
-    const TensorView& value = entry.value.front();
-    if (!IsSummable(value.dtype)) {
-      throw MakeError(ErrorCode::kInvalidArgument,
-                      "init of {}: {} cannot be summed. Use a real or integer dtype, or broadcast.",
-                      Quote(name), DTypeName(value.dtype));
-    }
-    made.push_back({name, value, IsTrainable(value.dtype) ? for_all_.value_or(Sum{}) : Sum{}, {}});
+    made.push_back(PlanKey(name, entry.value.front()));
     for (const TensorView& each : entry.value) made.back().devices.push_back(each.device);
   }
+  return made;
+}
+
+NewKey KeyTable::PlanBuild(const Key& key, const Shape& shape, DType dtype,
+                           const Initializer& initializer) const {
+  CheckRoom(1);
+  CheckUnused(key.name());
+  CheckShape(dtype, shape);
+  NewKey made = PlanKey(key.name(), {.dtype = dtype, .shape = shape});
+  if (made.value.size() > kMaxBuiltElements) {
+    throw MakeError(ErrorCode::kResourceExhausted,
+                    "init of {}: {} has over {} elements, which is the limit. Split the key.",
+                    Quote(key.name()), Describe(dtype, shape), kMaxBuiltElements);
+  }
+  Validate(initializer, dtype);
+  made.initializer = initializer;
   return made;
 }
 
@@ -146,10 +172,15 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
                               CallOptions options) const {
   const std::string_view call = CallName(kind);
   const bool pushes = kind != Request::Kind::kPull;
-  const bool pulls = kind != Request::Kind::kPush;
-  if (options.training_step && (!pushes || !pulls)) {
+  if (options.training_step && (!pushes || kind == Request::Kind::kPush)) {
     throw MakeError(ErrorCode::kInvalidArgument, "{} takes no training_step. Use pushpull.", call);
   }
+  const bool staged = options.stage != Stage::kWhole;
+  if (staged && !options.training_step) {
+    throw Error(ErrorCode::kInvalidArgument, "only a training step has stages. Set training_step.");
+  }
+  const bool reduces = options.stage == Stage::kReduce;
+  const bool pulls = kind != Request::Kind::kPush && !reduces;
 
   std::vector<KeyId> ids;
   ids.reserve(entries.size());
@@ -158,7 +189,12 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
     const auto check = [&](Role role, const Tensors& tensors) {
       CheckTensors({call, info.name, role}, tensors, info.dtype, info.shape, "the key holds");
     };
-    if (!pushes) entry.value.clear();
+    if (staged && !IsTrainable(info.dtype)) {
+      throw MakeError(ErrorCode::kInvalidArgument,
+                      "step of {}: a key of {} has no stages. Use float32, float16 or bfloat16.",
+                      Quote(info.name), DTypeName(info.dtype));
+    }
+    if (!pushes || options.stage == Stage::kApplyHeld) entry.value.clear();
     if (!pulls) entry.out.clear();
     if (pushes && (!options.training_step || !entry.value.empty())) {
       check(Role::kGradient, entry.value);
@@ -169,12 +205,48 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
   if (pulls) CheckOverlap(call, entries);
 
   Request request{kind, {}, options};
+  request.options.training_step &= !reduces;  // To a backend it means that outs hold weights.
   request.transfers.reserve(entries.size());
   for (std::size_t i = 0; i < entries.size(); ++i) {
     request.transfers.push_back({ids[i], std::move(entries[i].value), std::move(entries[i].out),
-                                 pushes ? RuleOfPush(call, keys_[ids[i]]) : Sum{}});
+                                 pushes && !reduces ? RuleOfPush(call, keys_[ids[i]]) : Sum{}});
   }
   return request;
+}
+
+RowRequest KeyTable::PlanRows(bool pushes, const Key& key, Tensors ids, Tensors rows) const {
+  const std::string_view call = pushes ? "push_rows" : "pull_rows";
+  const KeyId id = Find(call, key);
+  const Info& info = keys_[id];
+  CheckRows({call, info.name, pushes ? Role::kRows : Role::kOut}, ids, rows, info.dtype,
+            info.shape);
+  return {.key = id,
+          .label = fmt::format("{} of {}", call, Quote(info.name)),
+          .width = TensorView{.shape = Shape(info.shape.begin() + 1, info.shape.end())}.size(),
+          .num_rows = info.shape.front(),
+          .ids = std::move(ids),
+          .rows = std::move(rows),
+          .optimizer = pushes ? RuleOfPush(call, info) : Sum{}};
+}
+
+RowRequest KeyTable::PlanArray(bool overwrites, const Key& key, Array array,
+                               const Tensors& tensors) const {
+  const std::string_view call = overwrites ? "write" : "read";
+  const KeyId id = Find(call, key);
+  const Info& info = keys_[id];
+  if (!tensors.empty()) {
+    CheckTensors({call, info.name, overwrites ? Role::kValue : Role::kOut}, tensors,
+                 DTypeOf(array, info.dtype), info.shape, "that array is");
+  }
+  return {.key = id,
+          .label = fmt::format("{} of {}", call, Quote(info.name)),
+          .array = array,
+          .width = TensorView{.shape = info.shape}.size(),
+          .num_rows = 1,
+          .ids = {},
+          .rows = tensors,
+          .optimizer = overwrites ? Sum{} : info.optimizer.value_or(Sum{}),
+          .overwrites = overwrites};
 }
 
 Optimizer KeyTable::RuleOfPush(std::string_view call, const Info& info) const {
@@ -189,8 +261,8 @@ void KeyTable::CountPushes(std::span<const KeyId> keys) {
   for (const KeyId id : keys) ++keys_[id].pushes;
 }
 
-TensorView KeyTable::Layout(const Key& key) const {
-  const Info& info = keys_[Find("pull", key)];
+TensorView KeyTable::Layout(std::string_view call, const Key& key) const {
+  const Info& info = keys_[Find(call, key)];
   return {.dtype = info.dtype, .shape = info.shape};
 }
 

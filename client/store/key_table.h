@@ -29,16 +29,24 @@ class KeyTable {
   };
 
   std::vector<NewKey> PlanInit(std::span<const Entry> entries) const;
+  NewKey PlanBuild(const Key& key, const Shape& shape, DType dtype,
+                   const Initializer& initializer) const;
   void Commit(std::span<const NewKey> keys);
 
   RulePlan PlanRule(const Optimizer& optimizer, const OptimizerOptions& options) const;
   void Commit(const RulePlan& plan);
 
   Request PlanRequest(Request::Kind kind, std::vector<Entry> entries, CallOptions options) const;
+  RowRequest PlanRows(bool pushes, const Key& key, Tensors ids, Tensors rows) const;
+
+  // For a whole array of the key, as one row. `tensors` may be empty if it overwrites.
+  RowRequest PlanArray(bool overwrites, const Key& key, Array array, const Tensors& tensors) const;
   void CountPushes(std::span<const KeyId> keys);
 
   // The key's dtype and shape, with no memory.
-  TensorView Layout(const Key& key) const;
+  TensorView Layout(std::string_view call, const Key& key) const;
+
+  KeyId Find(std::string_view call, const Key& key) const;
 
  private:
   struct Info {
@@ -50,7 +58,9 @@ class KeyTable {
     std::uint64_t pushes = 0;
   };
 
-  KeyId Find(std::string_view call, const Key& key) const;
+  void CheckRoom(std::size_t new_keys) const;
+  void CheckUnused(const std::string& name) const;
+  NewKey PlanKey(const std::string& name, const TensorView& value) const;
   std::vector<KeyId> Cover(const Optimizer& optimizer, const OptimizerOptions& options) const;
   Optimizer RuleOfPush(std::string_view call, const Info& info) const;
   void RefuseRepeats(std::string_view call, std::vector<KeyId> keys) const;

@@ -3,6 +3,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <mutex>
 #include <tuple>
@@ -15,6 +16,7 @@
 #include "common/core/limits.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
+#include "common/engine/initializer.h"
 #include "common/memory/report.h"
 
 namespace gradkv {
@@ -59,6 +61,25 @@ std::string Term(const std::string& key, const TensorView& tensor) {
   return fmt::format("{} as {}", Quote(key), Describe(tensor.dtype, tensor.shape));
 }
 
+// Cuts a request for a whole array, so that what is copied on the way stays bounded.
+void ForEachWindow(const RowRequest& whole, const std::function<void(const RowRequest&)>& visit) {
+  constexpr std::size_t kWindow = std::size_t{4} << 20;
+  static constexpr std::int64_t kOnlyRow = 0;
+  RowRequest window = whole;
+  do {
+    window.width = std::min(kWindow, whole.width - window.first);
+    if (!whole.rows.empty()) {
+      TensorView part = whole.rows.front();
+      part.data = Advance(part.data, window.first * DTypeSize(part.dtype));
+      part.shape = {static_cast<std::int64_t>(window.width)};
+      window.ids = View(&kOnlyRow, {});
+      window.rows = std::move(part);
+    }
+    visit(window);
+    window.first += window.width;
+  } while (window.first < whole.width);
+}
+
 }  // namespace
 
 class Store::Impl {
@@ -79,6 +100,16 @@ class Store::Impl {
     Table()->Commit(keys);
   }
 
+  void Build(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer) {
+    const Turn turn(*this);
+    const NewKey made = Table()->PlanBuild(key, shape, dtype, initializer);
+    RequireAgreement(
+        backend(), joined_.rank, "init",
+        {fmt::format("{} from {}", Term(made.name, made.value), Describe(initializer))});
+    backend().Build(made);
+    Table()->Commit({&made, 1});
+  }
+
   void SetOptimizer(const Optimizer& optimizer, const OptimizerOptions& options) {
     {
       const LockedTable table = Table();
@@ -96,6 +127,10 @@ class Store::Impl {
   }
 
   std::shared_ptr<Pending> Submit(Kind kind, std::vector<Entry> entries, CallOptions options) {
+    if (options.stage != Stage::kWhole && joined_.mode == "async") {
+      throw Error(ErrorCode::kFailedPrecondition,
+                  R"(in async mode there is no sum to hold or agree on. Use mode="sync".)");
+    }
     Request request = Table()->PlanRequest(kind, std::move(entries), options);
     std::vector<KeyId> pushed;
     if (kind != Kind::kPull) {
@@ -107,7 +142,52 @@ class Store::Impl {
     return pending;
   }
 
-  TensorView Layout(const Key& key) { return Table()->Layout(key); }
+  void PushRows(const Key& key, Tensors ids, Tensors rows) {
+    const RowRequest request = Table()->PlanRows(true, key, std::move(ids), std::move(rows));
+    backend().PushRows(request);
+    const std::scoped_lock lock(table_mu_);
+    table_.CountPushes({&request.key, 1});
+  }
+
+  void PullRows(const Key& key, Tensors ids, Tensors out) {
+    const RowRequest request = Table()->PlanRows(false, key, std::move(ids), std::move(out));
+    backend().PullRows(request);
+  }
+
+  double HeldSquares(const std::vector<Key>& keys) {
+    std::vector<KeyId> ids;
+    ids.reserve(keys.size());
+    for (const Key& key : keys) ids.push_back(Table()->Find("norm", key));
+    return backend().HeldSquares(ids);
+  }
+
+  void Read(const Key& key, Array array, const TensorView& out) {
+    const RowRequest whole = Table()->PlanArray(false, key, array, out);
+    ForEachWindow(whole, [this](const RowRequest& window) { backend().PullRows(window); });
+  }
+
+  void Write(const Key& key, Array array, const Tensors& value,
+             std::optional<std::uint64_t> steps) {
+    const Turn turn(*this);
+    const bool leads = joined_.rank == 0;
+    if (leads) CheckAlike({"write", key.name(), Argument::Role::kValue}, value);
+    RowRequest whole = Table()->PlanArray(true, key, array, leads ? value : Tensors());
+    whole.steps = steps;
+    const std::string term =
+        fmt::format("array {} of {} at step {}", static_cast<int>(array), Quote(key.name()),
+                    steps ? std::to_string(*steps) : "unchanged");
+    RequireAgreement(backend(), joined_.rank, "write", {term});
+    ForEachWindow(whole, [this](const RowRequest& window) { backend().PushRows(window)->Wait(); });
+    if (joined_.mode == "async") backend().AllGather("write", {});  // Its rounds wait for nobody.
+  }
+
+  std::vector<std::string> AllGather(std::string_view label, std::string_view message) {
+    const Turn turn(*this);
+    RequireAgreement(backend(), joined_.rank, label, {});
+    return backend().AllGather(label, message);
+  }
+
+  TensorView Layout(std::string_view call, const Key& key) { return Table()->Layout(call, key); }
 
   void Broadcast(const std::vector<Entry>& entries) {
     const Turn turn(*this);
@@ -265,6 +345,10 @@ void Store::Broadcast(std::vector<Entry> entries) { impl().Broadcast(entries); }
 
 void Store::Init(Key key, Tensors value) { Init(One(std::move(key), std::move(value), {})); }
 
+void Store::Init(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer) {
+  impl().Build(key, shape, dtype, initializer);
+}
+
 void Store::Broadcast(Key key, Tensors value, Tensors out) {
   Broadcast(One(std::move(key), std::move(value), std::move(out)));
 }
@@ -290,7 +374,7 @@ void Store::Pull(Key key, Tensors out, CallOptions options) {
 }
 
 Tensor Store::Pull(Key key) {
-  const TensorView layout = impl().Layout(key);
+  const TensorView layout = impl().Layout("pull", key);
   Tensor tensor = NewHostTensor(layout.shape, layout.dtype);
   Pull(std::move(key), tensor);
   return tensor;
@@ -307,6 +391,37 @@ void Store::PushPull(Key key, Tensors value, Tensors out, CallOptions options) {
 Handle Store::PushPullAsync(std::vector<Entry> entries, CallOptions options) {
   return Handle(std::make_shared<OwnedPending>(
       impl().Submit(Kind::kPushPullAsync, std::move(entries), options)));
+}
+
+void Store::PushRows(const Key& key, Tensors ids, Tensors rows) {
+  impl().PushRows(key, std::move(ids), std::move(rows));
+}
+
+void Store::PullRows(const Key& key, Tensors ids, Tensors out) {
+  impl().PullRows(key, std::move(ids), std::move(out));
+}
+
+Tensor Store::PullRows(const Key& key, const TensorView& ids) {
+  const TensorView layout = impl().Layout("pull_rows", key);
+  Tensor rows =
+      NewHostTensor(ShapeOfRows("pull_rows", key.name(), layout.shape, ids), layout.dtype);
+  PullRows(key, ids, rows);
+  return rows;
+}
+
+double Store::HeldSquares(const std::vector<Key>& keys) { return impl().HeldSquares(keys); }
+
+void Store::Read(const Key& key, Array array, const TensorView& out) {
+  impl().Read(key, array, out);
+}
+
+void Store::Write(const Key& key, Array array, const Tensors& value,
+                  std::optional<std::uint64_t> steps) {
+  impl().Write(key, array, value, steps);
+}
+
+std::vector<std::string> Store::AllGather(std::string_view label, std::string_view message) {
+  return impl().AllGather(label, message);
 }
 
 void Store::Barrier() { impl().Barrier(); }

@@ -10,6 +10,7 @@ inline constexpr int kMaxWorkers = 1024;
 inline constexpr std::size_t kMaxKeys = 65536;
 inline constexpr std::size_t kMaxNameBytes = 256;
 inline constexpr std::size_t kMaxDimensions = 16;
+inline constexpr std::size_t kMaxBuiltElements = std::size_t{1} << 38;  // Of a key that is built.
 inline constexpr std::size_t kMaxDevices = 32;  // Tensors that one worker gives for one key.
 
 // What may wait behind earlier calls of the same keys.

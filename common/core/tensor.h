@@ -18,6 +18,8 @@ constexpr bool IsTrainable(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat16 || dtype == DType::kBFloat16;
 }
 
+constexpr bool IsInteger(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUInt64; }
+
 constexpr bool IsSummable(DType dtype) {
   return dtype != DType::kBool && dtype != DType::kComplex64 && dtype != DType::kComplex128;
 }

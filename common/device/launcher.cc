@@ -97,6 +97,10 @@ void Launcher::AddFromWire(void* to, const void* from, std::size_t size, DType d
   AddMove({from, to, size, Lane::kBits32, Lane::kBits16, false});
 }
 
+void Launcher::AddSquares(double* total, const float* values, std::size_t size) {
+  Add(*moves_, MoveTask{values, total, size, Lane::kBits32, Lane::kSquares, false});
+}
+
 void Launcher::Flush() {
   const auto flush = [this](auto& table) {
     if (table.count > 0) stream_->Launch(table);

@@ -28,6 +28,9 @@ class Launcher {
   // The reverse, for the dtypes that no optimizer takes.
   void AddFromWire(void* to, const void* from, std::size_t size, DType dtype);
 
+  // Adds the squares of the values to `*total`.
+  void AddSquares(double* total, const float* values, std::size_t size);
+
   void Flush();
 
  private:

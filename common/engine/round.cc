@@ -9,11 +9,22 @@ std::string DescribeRound(std::string_view key, std::uint64_t round) {
   return fmt::format("round {} of {}", round, Quote(key));
 }
 
-void Round::Add(int rank, const Optimizer& optimizer, bool has_gradient) {
-  if (has_gradient) skipped_ = false;
+Error NothingHeld(std::string_view key) {
+  return MakeError(ErrorCode::kFailedPrecondition,
+                   "step of {}: no sum is held for it. Reduce a gradient in the round before.",
+                   Quote(key));
+}
+
+void Round::Add(int rank, const Optimizer& optimizer, bool has_gradient, Stage stage) {
   if (!first_rank_) {
     first_rank_ = rank;
     optimizer_ = optimizer;
+    stage_ = stage;
+  } else if (stage != stage_ || (stage == Stage::kApplyAgreed && has_gradient == skipped_)) {
+    throw MakeError(ErrorCode::kFailedPrecondition,
+                    "ranks disagree in {}: ranks {} and {} are at different stages of a step. Wrap "
+                    "the optimizer with the same arguments on every rank.",
+                    DescribeRound(key_, number_), *first_rank_, rank);
   } else if (optimizer != optimizer_) {
     throw MakeError(ErrorCode::kFailedPrecondition,
                     "ranks disagree in {}: rank {} pushed with {} and rank {} with {}. Set the "
@@ -22,6 +33,7 @@ void Round::Add(int rank, const Optimizer& optimizer, bool has_gradient) {
                     DescribeRound(key_, number_), *first_rank_, Describe(optimizer_), rank,
                     Describe(optimizer));
   }
+  if (has_gradient || stage == Stage::kApplyHeld) skipped_ = false;
 }
 
 }  // namespace gradkv

@@ -1,6 +1,7 @@
 #include "common/engine/shard.h"
 
 #include <algorithm>
+#include <tuple>
 #include <utility>
 
 #include "common/optim/optimizer.h"
@@ -10,6 +11,16 @@ namespace {
 
 bool NeedsMaster(DType dtype, const Optimizer& optimizer) {
   return HasMasterWeights(optimizer) && dtype != DType::kFloat32;
+}
+
+constexpr Array ArrayOf(int state_slot) { return static_cast<Array>(state_slot + 1); }
+
+static_assert(ArrayOf(slot::kSquares) == Array::kSquares &&
+              ArrayOf(slot::kMomentum) == Array::kMomentum &&
+              ArrayOf(slot::kExtra) == Array::kExtra);
+
+auto& BufferOf(auto& state, Array array) {
+  return array == Array::kMaster ? state.master : state.slots[static_cast<int>(array) - 1];
 }
 
 }  // namespace
@@ -59,23 +70,80 @@ void Shard::Extend(State reserved) {
   }
 }
 
-Pass Shard::NextPass(const Optimizer& optimizer) {
+std::pair<float*, bool> Shard::Use(Array array) {
+  Buffer& buffer = BufferOf(state_, array);
+  if (!buffer) {
+    const Purpose purpose = array == Array::kMaster ? Purpose::kWeights : Purpose::kOptimizerState;
+    buffer = pool_->Allocate(size_ * sizeof(float), purpose);
+  }
+  return {reinterpret_cast<float*>(buffer.data()),
+          !std::exchange(written_[static_cast<int>(array)], true)};
+}
+
+Pass Shard::PassTo(void* value, DType dtype) const {
   Pass pass;
-  pass.step = MakeStep(optimizer, ++steps_);
-  pass.step.fresh_master = steps_ == 1;
   pass.size = size_;
-  pass.dtype = pass.gradient_dtype = dtype_;
-  pass.weights = pass.value = value_.data();
-  pass.master = reinterpret_cast<float*>(state_.master.data());
-  for (std::size_t i = 0; i < kStateSlots; ++i) {
-    if (!pass.step.uses[i]) continue;
-    if (!state_.slots[i]) {  // Nobody extended the state beforehand.
-      state_.slots[i] = pool_->Allocate(size_ * sizeof(float), Purpose::kOptimizerState);
-    }
-    pass.state[i] = reinterpret_cast<float*>(state_.slots[i].data());
-    pass.step.fresh[i] = !std::exchange(written_[i], true);
+  pass.dtype = pass.gradient_dtype = dtype;
+  pass.weights = pass.value = value;
+  return pass;
+}
+
+Pass Shard::NextPass(const Optimizer& optimizer) {
+  holds_ = false;
+  Pass pass = PassTo(value_.data(), dtype_);
+  pass.step = MakeStep(optimizer, ++steps_);
+  if (NeedsMaster(dtype_, optimizer)) {
+    std::tie(pass.master, pass.step.fresh_master) = Use(Array::kMaster);
+  }
+  for (int i = 0; i < kStateSlots; ++i) {
+    if (pass.step.uses[i]) std::tie(pass.state[i], pass.step.fresh[i]) = Use(ArrayOf(i));
   }
   return pass;
+}
+
+void Shard::FillOnCpu(float* array, std::size_t size, float value) {
+  std::fill_n(array, size, value);
+}
+
+Pass Shard::NextPass(const RowTerms& terms, const Fill& fill) {
+  if (terms.overwrites) {
+    steps_ = terms.steps.value_or(steps_);
+    if (terms.overwrites == Array::kValue) return PassTo(value_.data(), dtype_);
+    const auto [array, fresh] = Use(terms.array());
+    if (fresh) fill(array, size_, 0);
+    return PassTo(array, DType::kFloat32);
+  }
+  Pass pass = NextPass(terms.optimizer);
+  if (pass.step.fresh_master) fill(pass.master, size_, 0);  // No weight but zero will take it.
+  for (int i = 0; i < kStateSlots; ++i) {
+    if (!pass.step.fresh[i]) continue;
+    fill(pass.state[i], size_, InitialValue(ArrayOf(i), terms.optimizer));
+    // SGD's first step differs from a step from zero, and that goes by the key, not by the shard.
+    pass.step.fresh[i] = steps_ == 1;
+  }
+  return pass;
+}
+
+const std::byte* Shard::Find(Array array) const {
+  if (array == Array::kValue) return value_.data();
+  return written_[static_cast<int>(array)] ? BufferOf(state_, array).data() : nullptr;
+}
+
+void Shard::ReserveHeld() {
+  if (!held_) held_ = pool_->Allocate(size_ * sizeof(float), Purpose::kStaging);
+}
+
+Pass Shard::HoldingPass() {
+  holds_ = true;
+  Pass pass = PassTo(held_.data(), DType::kFloat32);
+  pass.gradient_dtype = dtype_;
+  return pass;
+}
+
+void Shard::Abandon() {
+  value_.Abandon();
+  state_.master.Abandon();
+  for (Buffer& buffer : state_.slots) buffer.Abandon();
 }
 
 }  // namespace gradkv

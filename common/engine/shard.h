@@ -3,7 +3,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
+#include <utility>
 
+#include "common/engine/rows.h"
 #include "common/kernels/pass.h"
 #include "common/memory/pool.h"
 #include "gradkv/optimizer.h"
@@ -26,6 +29,7 @@ class Shard {
   static std::size_t BytesPerElement(DType dtype, const Optimizer& optimizer);
 
   std::byte* value() const { return value_.data(); }
+  std::size_t size() const { return size_; }
 
   // Changing the rule takes two calls, so that owners can agree between them. Reserve allocates
   // what the new rule needs beyond what is here, and changes nothing. Reset cannot fail.
@@ -38,16 +42,40 @@ class Shard {
   // Counts a step and describes it. The caller adds the gradients and outs, and must run it.
   Pass NextPass(const Optimizer& optimizer);
 
-  // Leaves the value in place for the other workers when the shard goes.
-  void AbandonValue() { value_.Abandon(); }
+  // The same for a round of rows, of which the caller runs only some elements. The others may then
+  // no longer count as fresh, so `fill` first gives new arrays their initial value.
+  using Fill = std::function<void(float* array, std::size_t size, float value)>;
+  static void FillOnCpu(float* array, std::size_t size, float value);
+  Pass NextPass(const RowTerms& terms, const Fill& fill);
+
+  std::uint64_t steps() const { return steps_; }
+  void set_steps(std::uint64_t steps) { steps_ = steps; }
+
+  // Null for state that nothing has written.
+  const std::byte* Find(Array array) const;
+
+  // Stage::kReduce is a pass that leaves its fp32 sum here, until the next round.
+  void ReserveHeld();
+  Pass HoldingPass();
+  const float* held() const { return holds_ ? reinterpret_cast<float*>(held_.data()) : nullptr; }
+  void DropHeld() { holds_ = false; }
+
+  // Leaves the arrays in place for the other workers when the shard goes.
+  void Abandon();
 
  private:
+  // Allocates the array if nobody has, and says whether this is its first use.
+  std::pair<float*, bool> Use(Array array);
+  Pass PassTo(void* value, DType dtype) const;
+
   Pool* pool_;
   DType dtype_;
   std::size_t size_;
   Buffer value_;
   State state_;
-  std::array<bool, kStateSlots> written_ = {};
+  Buffer held_;
+  bool holds_ = false;
+  std::array<bool, kNumArrays> written_ = {};
   std::uint64_t steps_ = 0;
 };
 

@@ -129,6 +129,8 @@ class AutoBackend final : public Backend {
     current().Init(keys);
   }
 
+  void Build(const NewKey& key) override { Init({&key, 1}); }
+
   std::string Delegate() override {
     const bool device = decided_ ? device_.load() : !options_.devices.empty();
     return device ? "device" : "local";
@@ -147,6 +149,11 @@ class AutoBackend final : public Backend {
   std::shared_ptr<Pending> Submit(Request request) override {
     return current().Submit(std::move(request));
   }
+  std::shared_ptr<Pending> PushRows(const RowRequest& request) override {
+    return current().PushRows(request);
+  }
+  void PullRows(const RowRequest& request) override { current().PullRows(request); }
+  double HeldSquares(std::span<const KeyId> keys) override { return current().HeldSquares(keys); }
   Tensor Empty(const Shape& shape, DType dtype, std::string_view place) override {
     return current().Empty(shape, dtype, place);
   }

@@ -12,6 +12,7 @@
 #include "common/core/error.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
+#include "common/engine/initializer.h"
 
 namespace gradkv {
 namespace {
@@ -35,8 +36,12 @@ class DeviceBackend final : public HostBackend {
         records_(std::make_shared<Pool>("host", group().heap(), std::nullopt)),
         desks_(*records_, heap(), 1),
         partition_(FormRing(options)),
-        exchange_(group(), session().queue(), keys_, ring_, desks_, options.timeout) {
-    session().Attach(exchange_);
+        rows_(group(), keys_, ring_),
+        errands_(session(), desks_, rows_, records_),
+        exchange_(group(), session().queue(), keys_, ring_, desks_, rows_, errands_,
+                  options.timeout),
+        row_exchange_(group(), session().queue(), rows_) {
+    session().Attach(exchange_, row_exchange_);
   }
 
   void Init(std::span<const NewKey> new_keys) override {
@@ -81,6 +86,12 @@ class DeviceBackend final : public HostBackend {
     SetRule(costs_, keys, optimizer);
   }
 
+  double HeldSquares(std::span<const KeyId> keys) override {
+    session().Enter();
+    const auto pause = session().Pause();
+    return rows_.HeldSquares(keys);
+  }
+
   // Freeing waits for the whole GPU, and so for any collective that is running.
   std::size_t Trim() override {
     const std::scoped_lock lock(submit_mu());
@@ -98,12 +109,23 @@ class DeviceBackend final : public HostBackend {
   }
 
   Attachments Attach(Request& request) override try {
+    for (const Transfer& transfer : request.transfers) {
+      if (request.options.stage != Stage::kReduce) break;
+      for (DeviceKey::Own& own : keys_[transfer.key].own) own.shard.ReserveHeld();
+    }
     return PlaceTensors(request, keys_, ring_, gpus());
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kResourceExhausted || request.kind != Request::Kind::kPush)
       throw;
     throw MakeError(error.code(), "{} push copies its gradients, and pushpull does not.",
                     error.what());
+  }
+
+  Pool& RowPool() override { return *records_; }
+
+  void ReadRows(const RowRequest& request, const Rows& rows, std::size_t bytes,
+                void* out) override {
+    errands_.Read(request, rows, bytes, out);
   }
 
   void ReserveForRounds() override { ReserveBlock(block_bytes_); }
@@ -225,7 +247,10 @@ class DeviceBackend final : public HostBackend {
   // Through the host, so that no GPU ever holds a whole key.
   void FillValues(const std::vector<DeviceKey>& keys, std::span<const NewKey> new_keys) {
     std::vector<std::size_t> sizes;
-    for (const NewKey& key : new_keys) sizes.push_back(key.value.bytes());
+    for (const NewKey& key : new_keys) {
+      if (key.initializer) BuildValue(keys[sizes.size()], *key.initializer);
+      sizes.push_back(key.initializer ? 0 : key.value.bytes());
+    }
     const auto read = [&](const Collectives::Part& part, void* window) {
       gpus().Read(new_keys[part.block].value, part.offset, window, part.size);
     };
@@ -242,6 +267,15 @@ class DeviceBackend final : public HostBackend {
       }
     };
     collectives().Broadcast("init", sizes, read, write);
+  }
+
+  void BuildValue(const DeviceKey& key, const Initializer& initializer) {
+    for (const DeviceKey::Own& own : key.own) {
+      Upload(*ring_.members[own.gpu].side, own.shard.value(), own.slice.size, DTypeSize(key.dtype),
+             [&](std::size_t first, std::size_t count, void* window) {
+               Generate(initializer, key.dtype, own.slice.begin + first, count, window);
+             });
+    }
   }
 
   // Adds to a shortage what would fit instead.
@@ -278,7 +312,7 @@ class DeviceBackend final : public HostBackend {
     FreeCache();
   }
 
-  const std::shared_ptr<Pool> records_;  // The schedule's host memory.
+  const std::shared_ptr<Pool> records_;  // Host memory, for the schedule and for rows.
   Desks desks_;
   Ring ring_;
   std::size_t most_block_bytes_ = kNoLimit;
@@ -288,7 +322,10 @@ class DeviceBackend final : public HostBackend {
   std::vector<KeyCost> costs_;  // By key.
   Partition partition_;
   std::deque<DeviceKey> keys_;
+  DeviceRows rows_;
+  Errands errands_;
   DeviceExchange exchange_;
+  RowExchange row_exchange_;
 };
 
 }  // namespace

@@ -15,7 +15,7 @@
 namespace gradkv {
 
 DeviceExchange::DeviceExchange(Group& group, CallQueue& queue, std::deque<DeviceKey>& keys,
-                               Ring& ring, const Desks& desks,
+                               Ring& ring, const Desks& desks, DeviceRows& rows, Errands& errands,
                                std::chrono::duration<double> timeout)
     : group_(group),
       queue_(queue),
@@ -23,6 +23,8 @@ DeviceExchange::DeviceExchange(Group& group, CallQueue& queue, std::deque<Device
       ring_(ring),
       desks_(desks),
       desk_(desks.own(0)),
+      rows_(rows),
+      errands_(errands),
       pipeline_(ring) {
   if (group.rank() == 0) dispatcher_.emplace(group, desks, keys);
   if (group.size() > 1) {
@@ -73,6 +75,10 @@ Exchange::Outcome DeviceExchange::Progress() {
   worked |= pipeline_.Reap(finished);
   publish_bucket();
   Finish(finished);
+  worked |= errands_.Serve([this] {
+    return phase_ != Phase::kEnded && pipeline_.idle() &&
+           desk_.batches_taken == desks_.at(0, 0).batches;
+  });
   worked |= End();
   worked |= PullFromHost();
   if (worked) return Outcome::kWorked;
@@ -92,6 +98,7 @@ bool DeviceExchange::Announce() {
     const DeviceKey& key = keys_[transfer.key];
     Announcement& own = key.announcement(group_.rank());
     own.optimizer = transfer.optimizer;
+    own.stage = operation->call->options.stage;
     own.has_gradient = !transfer.gradients.empty();
     own.wants_result = !transfer.outs.empty();
     own.round = operation->round;
@@ -139,6 +146,7 @@ bool DeviceExchange::TakeBatch() {
       operation = unscheduled_.extract(open).mapped();
     }
     if (task.kind == Task::Kind::kSkip) {
+      for (DeviceKey::Own& own : keys_[task.key].own) own.shard.DropHeld();
       skipped.push_back(operation);
     } else {
       jobs.push_back({task, &keys_[task.key], operation});
@@ -172,29 +180,11 @@ bool DeviceExchange::End() {
     return true;
   }
   if (phase_ != Phase::kFinishing || !ring_.communicator->Ready()) return false;
-  for (DeviceKey& key : keys_) {
-    if (spills_ && !key.own.empty()) Spill(key);
-  }
+  for (KeyId key = 0; spills_ && key < keys_.size(); ++key) rows_.Spill(key);
   phase_ = Phase::kEnded;
   desk_.ended = true;
   group_.RingAll();
   return true;
-}
-
-// Where the host has no room, only a later pull of this key fails.
-void DeviceExchange::Spill(DeviceKey& key) {
-  const std::size_t width = DTypeSize(key.dtype);
-  const std::size_t begin = key.own.front().slice.begin;
-  const std::size_t bytes = (key.own.back().slice.end() - begin) * width;
-  void* const copy = group_.heap()->Allocate(bytes);
-  if (copy == nullptr) return;
-  for (const DeviceKey::Own& own : key.own) {
-    Stream& side = *ring_.members[own.gpu].side;
-    side.Copy(Advance(copy, (own.slice.begin - begin) * width), own.shard.value(),
-              own.slice.size * width);
-    side.Synchronize();
-  }
-  key.announcement(group_.rank()).spilled = group_.heap()->Locate(copy, bytes);
 }
 
 bool DeviceExchange::PullFromHost() {
@@ -217,25 +207,17 @@ void DeviceExchange::PullFromHost(const Operation& pull) {
   const DeviceKey& key = keys_[pull.transfer.key];
   const auto& placement = static_cast<const Placement&>(*pull.attachment);
   const std::size_t width = DTypeSize(key.dtype);
-  int rank = -1;
-  Ref next = 0;
-  for (const Slice& slice : key.slices) {
-    if (slice.size == 0) continue;
-    while (slice.owner >= ring_.starts[rank + 1]) next = key.announcement(++rank).spilled;
-    if (next == 0) {
-      throw MakeError(ErrorCode::kResourceExhausted,
-                      "pull of {}: a worker has closed the store, and the host had no room to keep "
-                      "rank {}'s part. Pull before any worker closes, with a barrier between.",
-                      Quote(key.name), rank);
-    }
-    const std::size_t bytes = slice.size * width;
-    const void* const value = group_.heap()->Resolve(std::exchange(next, next + bytes), bytes);
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    const auto [begin, end] = key.RangeOf(ring_.starts[rank], ring_.starts[rank + 1]);
+    if (begin == end) continue;
+    const std::size_t bytes = (end - begin) * width;
+    const void* const value = key.Spilled(*group_.heap(), rank, Array::kValue, bytes);
     for (void* const out : placement.host_outs)
-      std::memcpy(Advance(out, slice.begin * width), value, bytes);
+      std::memcpy(Advance(out, begin * width), value, bytes);
     for (const Placement::Out& out : placement.outs) {
       const Member& member = ring_.members[out.gpu];
       placement.fence->Order(member.gpu.get(), *member.side);
-      member.side->Copy(Advance(out.data, slice.begin * width), value, bytes);
+      member.side->Copy(Advance(out.data, begin * width), value, bytes);
       member.side->Synchronize();
     }
   }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "client/backends/device/dispatcher.h"
+#include "client/backends/device/errands.h"
 #include "client/backends/device/pipeline.h"
 
 namespace gradkv {
@@ -19,7 +20,8 @@ namespace gradkv {
 class DeviceExchange final : public Exchange {
  public:
   DeviceExchange(Group& group, CallQueue& queue, std::deque<DeviceKey>& keys, Ring& ring,
-                 const Desks& desks, std::chrono::duration<double> timeout);
+                 const Desks& desks, DeviceRows& rows, Errands& errands,
+                 std::chrono::duration<double> timeout);
 
   // The size of the block that buckets go through. Rank 0's counts, from its next batch.
   void set_block_bytes(std::size_t bytes) { block_bytes_ = bytes; }
@@ -44,7 +46,6 @@ class DeviceExchange final : public Exchange {
   bool Finish(const std::vector<Operation*>& operations);
 
   bool End();
-  void Spill(DeviceKey& key);
   bool PullFromHost();
   void PullFromHost(const Operation& pull);
 
@@ -57,6 +58,8 @@ class DeviceExchange final : public Exchange {
   Ring& ring_;
   const Desks& desks_;
   Desk& desk_;
+  DeviceRows& rows_;
+  Errands& errands_;
   std::optional<Dispatcher> dispatcher_;
   Pipeline pipeline_;
   std::size_t block_bytes_ = 0;

@@ -1,13 +1,16 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "client/backends/host/board.h"
+#include "client/backends/host/row_exchange.h"
 #include "common/engine/partition.h"
 #include "common/engine/shard.h"
 
@@ -18,11 +21,13 @@ struct alignas(64) Announcement {
   std::atomic<std::uint64_t> arrivals = 0;  // Rank 0's counts everyone's pushes, of all rounds.
   std::atomic<std::uint64_t> round = 0;
   Optimizer optimizer;
+  Stage stage = Stage::kWhole;
   bool has_gradient = false;
   bool wants_result = false;
 
-  // Once the ring has ended: where this worker's slices of the value are, one after another.
-  Ref spilled = 0;
+  // Its arrays are there only once the ring has ended, and hold all of this worker's slices.
+  RowPost rows;
+  std::array<bool, kNumArrays> lost = {};  // The host had no room for that one.
 };
 
 // What one worker knows about a key. The owners are GPUs, numbered by rank and then by device.
@@ -43,6 +48,12 @@ struct DeviceKey {
   std::size_t index = 0;
 
   Announcement& announcement(int rank) const { return board->at(rank, index); }
+
+  // The elements that these owners keep between them.
+  std::pair<std::size_t, std::size_t> RangeOf(int first_owner, int end_owner) const;
+
+  // A rank's part of an array once the ring has ended. Null for state that nothing has written.
+  const std::byte* Spilled(SharedHeap& heap, int rank, Array array, std::size_t bytes) const;
 };
 
 }  // namespace gradkv

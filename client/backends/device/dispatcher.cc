@@ -14,6 +14,13 @@ constexpr std::size_t kMostTasks = std::tuple_size_v<decltype(Desk::tasks)>;
 constexpr std::chrono::milliseconds kAwaitOtherPulls{1};
 constexpr std::chrono::milliseconds kAwaitOtherLeavers{100};
 
+Task::Kind KindOf(const Round& round, bool wanted) {
+  if (round.skipped()) return Task::Kind::kSkip;
+  if (round.stage() == Stage::kReduce) return Task::Kind::kHold;
+  if (round.stage() != Stage::kWhole) return Task::Kind::kApply;
+  return wanted ? Task::Kind::kPushPull : Task::Kind::kPush;
+}
+
 }  // namespace
 
 Exchange::Outcome Dispatcher::Run(std::size_t block_bytes) {
@@ -67,12 +74,10 @@ void Dispatcher::AddRounds(std::vector<Task>& tasks) {
     bool wanted = false;
     for (int rank = 0; rank < group_.size(); ++rank) {
       const Announcement& announced = key.announcement(rank);
-      round.Add(rank, announced.optimizer, announced.has_gradient);
+      round.Add(rank, announced.optimizer, announced.has_gradient, announced.stage);
       wanted |= announced.wants_result;
     }
-    const Task::Kind kind = wanted ? Task::Kind::kPushPull : Task::Kind::kPush;
-    tasks.push_back({static_cast<std::uint32_t>(push->transfer.key),
-                     round.skipped() ? Task::Kind::kSkip : kind});
+    tasks.push_back({static_cast<std::uint32_t>(push->transfer.key), KindOf(round, wanted)});
   }
   pushes_.erase(ready, taken);
 }

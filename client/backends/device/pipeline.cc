@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/core/tensor.h"
+#include "common/engine/round.h"
 
 namespace gradkv {
 namespace {
@@ -41,7 +42,7 @@ void Pipeline::AddRun(std::vector<Job> jobs, std::size_t block_bytes) {
   std::vector<std::span<const Slice>> slices;
   for (const Job& job : run->jobs) {
     slices.emplace_back(job.key->slices);
-    run->passes.push_back(StartRound(job));
+    run->work.push_back(StartRound(job));
   }
   const std::size_t most_column =
       ring_.communicator ? block_bytes / ring_.size() / BucketBytesPerElement(run->dtype)
@@ -51,40 +52,52 @@ void Pipeline::AddRun(std::vector<Job> jobs, std::size_t block_bytes) {
   }
 }
 
-// A pull gets passes too, which say only where the value is.
-std::vector<Pass> Pipeline::StartRound(const Job& job) const {
-  std::vector<Pass> passes(ring_.members.size());
+std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job) const {
+  std::vector<Work> work(ring_.members.size());
   for (DeviceKey::Own& own : job.key->own) {
-    Pass& pass = passes[own.gpu];
+    auto& [pass, gradient] = work[own.gpu];
     pass.value = own.shard.value();
-    if (!job.task.reduces()) continue;
-    pass = own.shard.NextPass(job.operation->transfer.optimizer);
-    if (ring_.communicator) pass.gradient_dtype = DType::kFloat32;
-    if (job.operation->call->options.training_step) {
+    if (!job.task.runs_pass()) continue;
+
+    const CallOptions& options = job.operation->call->options;
+    const std::size_t offset = own.slice.begin * DTypeSize(job.key->dtype);
+    const float* const held = own.shard.held();
+    pass = options.stage == Stage::kReduce ? own.shard.HoldingPass()
+                                           : own.shard.NextPass(job.operation->transfer.optimizer);
+    if (options.stage == Stage::kApplyHeld) {
+      if (held == nullptr) throw NothingHeld(job.key->name);
+      gradient = held;
+      pass.gradient_dtype = DType::kFloat32;
+    } else if (options.stage == Stage::kApplyAgreed || !ring_.communicator) {
+      gradient = At(PlacementOf(job).gradients[own.gpu], offset);
+    } else {
+      pass.gradient_dtype = DType::kFloat32;
+    }
+    if (options.training_step) {
       const auto weights = std::ranges::find(PlacementOf(job).outs, own.gpu, &Placement::Out::gpu);
-      pass.weights = At(weights->data, own.slice.begin * DTypeSize(pass.dtype));
+      pass.weights = At(weights->data, offset);
     }
   }
-  return passes;
+  return work;
 }
 
 bool Pipeline::Issue() {
   bool worked = false;
   for (; !waiting_.empty(); worked = true) {
     Trip& trip = waiting_.front();
-    if (trip.next == Stage::kPack && !MayStart(trip)) break;
+    if (trip.next == Leg::kPack && !MayStart(trip)) break;
     if (ring_.communicator && !ring_.communicator->Ready()) break;
     if (!ring_.communicator) {
       Start(trip);
       UpdateInPlace(trip);
       End(trip);
-    } else if (trip.next == Stage::kPack) {
+    } else if (trip.next == Leg::kPack) {
       Start(trip);
       Pack(trip);
-      trip.next = Stage::kUpdate;
-    } else if (trip.next == Stage::kUpdate) {
+      trip.next = Leg::kUpdate;
+    } else if (trip.next == Leg::kUpdate) {
       Update(trip);
-      trip.next = Stage::kUnpack;
+      trip.next = Leg::kUnpack;
     } else {
       Unpack(trip);
       End(trip);
@@ -95,8 +108,8 @@ bool Pipeline::Issue() {
 
 bool Pipeline::MayStart(const Trip& trip) const {
   // A peer may pull a round whose update is still queued here, on the other stream.
-  const auto updates = [](const Trip& earlier) { return earlier.run->task.reduces(); };
-  if (!trip.run->task.reduces() && std::ranges::any_of(running_, updates)) return false;
+  const auto updates = [](const Trip& earlier) { return earlier.run->task.runs_pass(); };
+  if (!trip.run->task.runs_pass() && std::ranges::any_of(running_, updates)) return false;
 
   // A bucket that keeps its block must give it back before another is taken.
   const auto holds = [](const Trip& earlier) { return !earlier.held.empty(); };
@@ -135,9 +148,9 @@ void Pipeline::Pack(const Trip& trip) {
       const void* const gradient = PlacementOf(run.jobs[piece.key]).gradients[gpu];
       launcher_.AddToWire(SumOf(trip, gpu, piece), At(gradient, piece.in_key * width), piece.size,
                           run.dtype);
-    } else if (Owns(gpu, piece)) {
+    } else if (!run.task.runs_pass() && Owns(gpu, piece)) {
       launcher_.AddCopy(ResultOf(trip, gpu, piece),
-                        At(run.passes[piece.key][gpu].value, piece.in_slice * width),
+                        At(run.work[piece.key][gpu].pass.value, piece.in_slice * width),
                         piece.size * width);
     }
   });
@@ -150,9 +163,11 @@ void Pipeline::Update(const Trip& trip) {
   const Run& run = *trip.run;
   const std::size_t width = DTypeSize(run.dtype);
   ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
-    if (!run.task.reduces() || !Owns(gpu, piece)) return;
-    const Pass& pass = run.passes[piece.key][gpu];
-    const void* const sum = SumOf(trip, gpu, piece);
+    if (!run.task.runs_pass() || !Owns(gpu, piece)) return;
+    const auto& [pass, gradient] = run.work[piece.key][gpu];
+    const void* const sum = run.task.reduces()
+                                ? SumOf(trip, gpu, piece)
+                                : At(gradient, piece.in_slice * DTypeSize(pass.gradient_dtype));
     void* const result = run.task.gathers() ? ResultOf(trip, gpu, piece) : nullptr;
     if (IsTrainable(run.dtype))
       return launcher_.AddUpdate(pass, piece.in_slice, piece.size, sum, result);
@@ -185,16 +200,15 @@ void Pipeline::UpdateInPlace(Trip& trip) {
   const Run& run = *trip.run;
   ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
     const Placement& placement = PlacementOf(run.jobs[piece.key]);
-    const Pass& pass = run.passes[piece.key][gpu];
+    const auto& [pass, gradient] = run.work[piece.key][gpu];
     const std::size_t bytes = piece.size * DTypeSize(run.dtype);
     std::span outs = placement.outs;
     const void* result = pass.value;
-    if (run.task.reduces() && IsTrainable(run.dtype)) {
-      launcher_.AddUpdate(pass, 0, piece.size, placement.gradients[gpu],
-                          outs.empty() ? nullptr : outs[0].data);
+    if (run.task.runs_pass() && IsTrainable(run.dtype)) {
+      launcher_.AddUpdate(pass, 0, piece.size, gradient, outs.empty() ? nullptr : outs[0].data);
       outs = outs.subspan(outs.empty() ? 0 : 1);
     } else if (run.task.reduces()) {
-      result = placement.gradients[gpu];  // The value is written by the same launch.
+      result = gradient;  // The value is written by the same launch.
       launcher_.AddCopy(pass.value, result, bytes);
     }
     for (const Placement::Out& out : outs) launcher_.AddCopy(out.data, result, bytes);

@@ -48,7 +48,13 @@ class Pipeline {
   void Clear();
 
  private:
-  enum class Stage : std::uint8_t { kPack, kUpdate, kUnpack };
+  enum class Leg : std::uint8_t { kPack, kUpdate, kUnpack };
+
+  // One GPU's part in a job. For a pull the pass says only where the value is.
+  struct Work {
+    Pass pass;
+    const void* gradient = nullptr;  // For its slice, unless that comes from the bucket.
+  };
 
   // Jobs of one kind and dtype, which can share buckets.
   struct Run {
@@ -56,7 +62,7 @@ class Pipeline {
     DType dtype;
     std::size_t block_bytes;
     std::vector<Job> jobs;
-    std::vector<std::vector<Pass>> passes;  // By job, then by GPU.
+    std::vector<std::vector<Work>> work;  // By job, then by GPU.
   };
 
   struct HostCopy {
@@ -68,7 +74,7 @@ class Pipeline {
   struct Trip {
     std::shared_ptr<const Run> run;
     Bucket bucket;
-    Stage next = Stage::kPack;
+    Leg next = Leg::kPack;
     std::vector<Communicator::Member> blocks = {};  // By GPU, like the two below.
     std::vector<Buffer> held = {};
     std::vector<std::shared_ptr<Event>> ends = {};
@@ -76,7 +82,7 @@ class Pipeline {
   };
 
   void AddRun(std::vector<Job> jobs, std::size_t block_bytes);
-  std::vector<Pass> StartRound(const Job& job) const;
+  std::vector<Work> StartRound(const Job& job) const;
 
   bool MayStart(const Trip& trip) const;
   void Start(Trip& trip);

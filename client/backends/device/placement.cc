@@ -20,6 +20,13 @@ class Placer {
     PlaceOuts(transfer, key, *placement);
     placement->gradients.resize(members_.size());
     const std::vector<const TensorView*> gradients = GradientsByGpu(transfer, key);
+    if (request_.options.stage == Stage::kApplyAgreed && !transfer.gradients.empty() &&
+        transfer.gradients.size() < members_.size()) {
+      throw MakeError(ErrorCode::kInvalidArgument,
+                      "step of {}: each GPU reads its own part of an agreed gradient. Pass a copy "
+                      "for each of the worker's devices.",
+                      Quote(key.name));
+    }
     for (std::size_t gpu = 0; gpu < members_.size(); ++gpu) {
       const TensorView* const gradient = gradients[gpu];
       if (gradient == nullptr || key.size == 0) continue;

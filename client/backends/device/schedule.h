@@ -10,6 +10,8 @@
 #include <cstdint>
 
 #include "client/backends/host/board.h"
+#include "common/core/limits.h"
+#include "gradkv/experimental.h"
 
 namespace gradkv {
 
@@ -18,6 +20,8 @@ struct Task {
     kPushPull,  // A round whose result somebody wants.
     kPush,      // One whose result nobody does.
     kPull,      // The value, for whoever is pulling it. All must take part.
+    kHold,      // The first half of a round: Stage::kReduce.
+    kApply,     // The second half, whose owners have the gradient already.
     kSkip,      // A round to which nobody gave a gradient.
 
     // A worker is leaving, so no later round can close, and the ring ends here. If some stay, all
@@ -29,11 +33,26 @@ struct Task {
   std::uint32_t key = 0;
   Kind kind = Kind::kSkip;
 
-  bool reduces() const { return kind == Kind::kPushPull || kind == Kind::kPush; }
-  bool gathers() const { return kind == Kind::kPushPull || kind == Kind::kPull; }
+  bool reduces() const {
+    return kind == Kind::kPushPull || kind == Kind::kPush || kind == Kind::kHold;
+  }
+  bool runs_pass() const { return reduces() || kind == Kind::kApply; }
+  bool gathers() const {
+    return kind == Kind::kPushPull || kind == Kind::kPull || kind == Kind::kApply;
+  }
 };
 
-// One worker's part of the schedule. Only that worker writes to it, apart from `pulls_heard`.
+// A worker's wish to read rows, which needs no place in the order. See Errands.
+struct Errand {
+  std::size_t key = 0;
+  Array array = Array::kValue;
+  Ref block = 0;  // A RowBlock, whose rows are to be filled in.
+  std::size_t block_bytes = 0;
+  std::array<std::atomic<bool>, kMaxWorkers> open = {};  // Each rank clears its own.
+};
+
+// One worker's part of the schedule. Only that worker writes to it, apart from the answers
+// in `pulls_heard` and `errand`.
 struct alignas(64) Desk {
   std::atomic<std::uint64_t> batches_taken = 0;
   std::atomic<std::uint64_t> buckets_issued = 0;
@@ -45,6 +64,8 @@ struct alignas(64) Desk {
   std::atomic<std::uint64_t> pulls_asked = 0;
   std::atomic<std::uint64_t> pulls_heard = 0;
   std::array<std::uint32_t, 1024> pulls = {};
+
+  Errand errand;
 
   // Rank 0's only. The next batch replaces this one once all have taken it.
   std::atomic<std::uint64_t> batches = 0;

@@ -43,7 +43,7 @@ void Cluster::OnMessage(int server, v1::ServerMessage message, wire::Payload pay
     results_.push_back({server, std::move(message), std::move(payload)});
     news = true;
   } else if (message.has_reply()) {
-    news = OnReply(server, message.reply());
+    news = OnReply(server, message.reply(), std::move(payload));
   } else if (message.has_gathered() && server == 0) {
     news = OnGathered(message.gathered(), payload);
   } else if (message.has_stalls()) {
@@ -74,11 +74,21 @@ std::shared_ptr<const Cluster::Ticket> Cluster::Ask(int server, v1::Request requ
   return ticket;
 }
 
-bool Cluster::OnReply(int server, const v1::Reply& reply) {
+Session::Goal Cluster::AnswerTo(const Ticket& ticket, std::string_view call) {
+  return {[&ticket] { return ticket.answered.load(); },
+          [this, &ticket, call] {
+            return std::vector<Stall>{
+                {std::string(call), {}, servers_.Name(std::array{ticket.server})}};
+          }};
+}
+
+bool Cluster::OnReply(int server, const v1::Reply& reply, wire::Payload payload) {
   const auto node = tickets_.extract(reply.id());
   if (!node || node.mapped()->server != server) throw wire::Malformed("nobody asked for it");
   Ticket& ticket = *node.mapped();
   if (reply.has_refusal()) ticket.refusal = wire::Decode(reply.refusal());
+  ticket.squares = reply.squares();
+  ticket.payload = std::move(payload);
   ticket.answered = true;
   return ticket.rings;
 }
@@ -136,6 +146,7 @@ void Cluster::OnStalls(int server, const v1::Stalls& stalls) {
   for (const v1::Stalls::Stall& stall : stalls.stalls()) {
     std::vector<int> ranks(stall.missing().begin(), stall.missing().end());
     if (stall.gather() > 0) known.by_gather[stall.gather()] = NameRanks(ranks);
+    for (const KeyId key : stall.row_keys()) known.by_rows[key] = NameRanks(ranks);
     // A server knows only that a host is late. This one's own posts say which of its ranks is.
     std::erase_if(ranks, [this](int rank) { return std::ranges::binary_search(source_, rank); });
     const std::string names = ranks.empty() ? "" : NameRanks(ranks);
@@ -149,6 +160,13 @@ std::optional<std::string> Cluster::Stragglers(int server, KeyId key, std::uint6
   const std::scoped_lock lock(mu_);
   const auto found = stalls_[server].by_round.find({key, round});
   if (found == stalls_[server].by_round.end()) return std::nullopt;
+  return found->second;
+}
+
+std::optional<std::string> Cluster::RowStragglers(int server, KeyId key) const {
+  const std::scoped_lock lock(mu_);
+  const auto found = stalls_[server].by_rows.find(key);
+  if (found == stalls_[server].by_rows.end()) return std::nullopt;
   return found->second;
 }
 

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "client/backends/distributed/servers.h"
-#include "client/backends/host/group.h"
+#include "client/backends/host/session.h"
 
 namespace gradkv {
 
@@ -20,11 +20,13 @@ namespace gradkv {
 // sorts what the servers send, and rings the worker's bell for whatever may end a wait.
 class Cluster final : public Peers {
  public:
-  // A request on its way. `refusal` may be read once it is answered.
+  // A request on its way. The reply's fields may be read once it is answered.
   struct Ticket {
     int server = 0;
     bool rings = true;
     std::optional<Error> refusal = {};
+    double squares = 0;
+    wire::Payload payload = {};
     std::atomic<bool> answered = false;
   };
 
@@ -42,10 +44,12 @@ class Cluster final : public Peers {
 
   std::shared_ptr<const Ticket> Ask(int server, v1::Request request,
                                     std::vector<wire::Piece> payload = {});
+  Session::Goal AnswerTo(const Ticket& ticket, std::string_view call);
   std::optional<Arrival> TakeResults();
 
   // The ranks of other hosts that a server says the round waits for. Nothing if it has not said.
   std::optional<std::string> Stragglers(int server, KeyId key, std::uint64_t round) const;
+  std::optional<std::string> RowStragglers(int server, KeyId key) const;  // Of any host.
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
@@ -64,6 +68,7 @@ class Cluster final : public Peers {
   // One server's latest Stalls, in words.
   struct Stalls {
     std::map<std::pair<KeyId, std::uint64_t>, std::string> by_round;
+    std::map<KeyId, std::string> by_rows;
     std::map<std::uint64_t, std::string> by_gather;
   };
 
@@ -80,7 +85,7 @@ class Cluster final : public Peers {
 
   // Those that return true have news worth a ring.
   void OnMessage(int server, v1::ServerMessage message, wire::Payload payload);
-  bool OnReply(int server, const v1::Reply& reply);
+  bool OnReply(int server, const v1::Reply& reply, wire::Payload payload);
   bool OnGathered(const v1::Gathered& piece, wire::Payload& payload);
   void OnStalls(int server, const v1::Stalls& stalls);
 

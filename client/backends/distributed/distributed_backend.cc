@@ -6,6 +6,7 @@
 
 #include "client/backends/distributed/keeping.h"
 #include "client/backends/distributed/relay.h"
+#include "client/backends/distributed/remote_rows.h"
 #include "client/backends/host/host_backend.h"
 #include "client/backends/local/local_exchange.h"
 #include "proto/contract.h"
@@ -40,10 +41,11 @@ class DistributedBackend final : public HostBackend {
         partition_(cluster_.servers().size()),
         stager_(*pool_, heap(), gpus(), session().queue(), keys_),
         relay_(cluster_, remote_keys_),
-        exchange_(group(), session().queue(), keys_, relay_) {
+        exchange_(group(), session().queue(), keys_, relay_),
+        rows_(cluster_, session(), keys_, remote_keys_) {
     gpus().Open(options.devices);
     AddPlace(pool_, {});
-    session().Attach(exchange_);
+    session().Attach(exchange_, rows_);
   }
 
   // In async mode a barrier is the only way to know that the others' pushes have been applied.
@@ -80,7 +82,7 @@ class DistributedBackend final : public HostBackend {
     }
 
     try {
-      FindValues(*board, addresses, keys);
+      JoinBoard(*board, addresses);
       if (leads) {
         keeping.Conclude(/*commit=*/true);
         keeping.Fill(first, new_keys, remote_keys, gpus());
@@ -115,8 +117,35 @@ class DistributedBackend final : public HostBackend {
     Keeping(cluster_, session(), "set_optimizer").ExtendRule(keys, optimizer, SlicesByKey());
   }
 
+  std::shared_ptr<Pending> PushRows(const RowRequest& request) override {
+    if (!request.overwrites && LacksRule(request.optimizer)) throw NoRule(request.label);
+    return HostBackend::PushRows(request);
+  }
+
+  double HeldSquares(std::span<const KeyId> keys) override {
+    session().Enter();
+    return Keeping(cluster_, session(), "norm").HeldSquares(keys, SlicesByKey());
+  }
+
  private:
   std::vector<Shard*> ShardsOf(std::span<const KeyId> /*keys*/) override { return {}; }
+  Pool& RowPool() override { return *pool_; }
+
+  void ReadRows(const RowRequest& request, const Rows& rows, std::size_t /*bytes*/,
+                void* out) override {
+    rows_.Read(request, rows, out);
+  }
+
+  bool LacksRule(const Optimizer& optimizer) const {
+    return async_ && std::holds_alternative<Sum>(optimizer);
+  }
+
+  static Error NoRule(std::string_view label) {
+    return MakeError(ErrorCode::kFailedPrecondition,
+                     "{}: in async mode there are no rounds to sum, so a key needs an optimizer. "
+                     R"(Call set_optimizer, or use mode="sync".)",
+                     label);
+  }
 
   Keeping::Slices SlicesByKey() {
     return [this](KeyId key) {
@@ -126,20 +155,27 @@ class DistributedBackend final : public HostBackend {
   }
 
   Attachments Attach(Request& request) override {
+    GiveAgreedOnce(request);
     for (const Transfer& transfer : request.transfers) {
+      if (request.kind == Request::Kind::kPull) break;
       const LocalKey& key = keys_[transfer.key];
-      if (async_ && request.kind != Request::Kind::kPull &&
-          std::holds_alternative<Sum>(transfer.optimizer)) {
-        throw MakeError(ErrorCode::kFailedPrecondition,
-                        "push of {}: in async mode there are no rounds to sum, so a key needs an "
-                        R"(optimizer. Call set_optimizer, or use mode="sync".)",
-                        Quote(key.name));
-      }
+      if (LacksRule(transfer.optimizer)) throw NoRule(fmt::format("push of {}", Quote(key.name)));
+      ReserveForHost(key, remote_keys_[transfer.key]);
       if (key.owned && transfer.gradients.size() > 1) {
         Relay::ReserveSum(remote_keys_[transfer.key], key, *pool_);
       }
     }
     return stager_.Stage(request);
+  }
+
+  // Room for the sum of the host's workers, and for the result that they collect.
+  void ReserveForHost(const LocalKey& key, RemoteKey& remote) {
+    if (!key.owned || group().size() == 1) return;
+    if (!remote.value) {
+      remote.value = pool_->Allocate(key.own.bytes, Purpose::kStaging);
+      key.board->own(key.index).value = heap().Locate(remote.value.data(), key.own.bytes);
+    }
+    Relay::ReserveSum(remote, key, *pool_);
   }
 
   // Deals the key's chunks out to this host's workers in even runs. If there are too few to go
@@ -152,6 +188,7 @@ class DistributedBackend final : public HostBackend {
     const std::size_t width = DTypeSize(remote.dtype);
     LocalKey key;
     key.name = new_key.name;
+    key.dtype = remote.dtype;
     key.bytes = new_key.value.bytes();
     key.board = board;
     key.index = index;
@@ -171,26 +208,16 @@ class DistributedBackend final : public HostBackend {
     for (int rank = 0; rank < group().size(); ++rank) {
       remote.vouches |= !async_ && std::cmp_equal(group().JobRank(rank), id % cluster_.size());
     }
-    if (key.owned && workers > 1) {
-      remote.value = pool_->Allocate(key.own.bytes, Purpose::kStaging);
-      Relay::ReserveSum(remote, key, *pool_);
-      board->own(index).value = heap().Locate(remote.value.data(), key.own.bytes);
-    }
+    if (!new_key.initializer) ReserveForHost(key, remote);  // A table may never need it.
     return key;
   }
 
-  void FindValues(Board<Post>& board, const std::vector<std::string>& addresses,
-                  std::span<LocalKey> keys) {
+  void JoinBoard(Board<Post>& board, const std::vector<std::string>& addresses) {
     std::vector<std::string> here;
+    here.reserve(static_cast<std::size_t>(group().size()));
     for (int rank = 0; rank < group().size(); ++rank)
       here.push_back(addresses[group().JobRank(rank)]);
     board.Join(here);
-    if (group().size() == 1) return;
-    for (LocalKey& key : keys) {
-      for (LocalKey::Part& part : key.parts) {
-        part.value = heap().Resolve(key.post(part.owner).value, part.bytes);
-      }
-    }
   }
 
   void FreeKeys(bool last) override {
@@ -212,6 +239,7 @@ class DistributedBackend final : public HostBackend {
   Stager stager_;
   Relay relay_;
   LocalExchange exchange_;
+  RemoteRows rows_;
 };
 
 }  // namespace

@@ -1,6 +1,5 @@
 #include "client/backends/distributed/keeping.h"
 
-#include <array>
 #include <map>
 #include <utility>
 
@@ -18,11 +17,8 @@ std::optional<Error> Keeping::Await(std::size_t open) {
   std::optional<Error> refusal;
   for (; tickets_.size() > open; tickets_.pop_front()) {
     const Cluster::Ticket& ticket = *tickets_.front();
-    const auto stalls = [&] {
-      return std::vector<Stall>{
-          {std::string(call_), {}, cluster_.servers().Name(std::array{ticket.server})}};
-    };
-    session_.Wait({[&ticket] { return ticket.answered.load(); }, stalls});
+    session_.Wait(cluster_.AnswerTo(ticket, call_));
+    squares_ += ticket.squares;
     if (!refusal) refusal = ticket.refusal;
   }
   return refusal;
@@ -55,6 +51,7 @@ void Keeping::AddKeys(KeyId first, std::span<const NewKey> keys,
       key.set_name(keys[i].name);
       key.set_dtype(wire::Encode(placed[i].dtype));
       key.set_elements(slice.size);
+      key.set_table(keys[i].initializer.has_value());
       *key.mutable_optimizer() = wire::Encode(keys[i].optimizer);
       if (request.keys_size() < wire::kMaxOptimizersPerMessage) continue;
       tickets_.push_back(cluster_.Ask(slice.owner, by_server.extract(slice.owner).mapped()));
@@ -90,11 +87,25 @@ void Keeping::ExtendRule(std::span<const KeyId> keys, const Optimizer& optimizer
   if (const std::optional<Error> refusal = Await()) throw Error(*refusal);
 }
 
+double Keeping::HeldSquares(std::span<const KeyId> keys, const Slices& slices) {
+  std::map<int, v1::Request> by_server;
+  for (const KeyId key : keys) {
+    for (const Slice& slice : slices(key)) {
+      if (slice.owner % cluster_.size() != cluster_.rank()) continue;
+      by_server[slice.owner].mutable_measure()->add_keys(static_cast<std::uint32_t>(key));
+    }
+  }
+  for (auto& [server, request] : by_server) tickets_.push_back(cluster_.Ask(server, request));
+  Await();
+  return squares_;
+}
+
 void Keeping::Fill(KeyId first, std::span<const NewKey> keys, std::span<const RemoteKey> placed,
                    GpuSet& gpus) {
   struct Window {
     v1::Request request;
     std::string values;
+    std::size_t bytes = 0;  // With those that the server is to make.
   };
   std::map<int, Window> by_server;
   const auto send = [&](int server) {
@@ -106,14 +117,19 @@ void Keeping::Fill(KeyId first, std::span<const NewKey> keys, std::span<const Re
   for (std::size_t i = 0; i < keys.size(); ++i) {
     const std::size_t width = DTypeSize(placed[i].dtype);
     for (const RemoteKey::Chunk& chunk : placed[i].chunks) {
-      auto& [request, values] = by_server[chunk.server];
+      auto& [request, values, bytes] = by_server[chunk.server];
       v1::Fill::Chunk& listed = *request.mutable_fill()->add_chunks();
       listed.set_key(static_cast<std::uint32_t>(first + i));
       listed.set_chunk(chunk.index);
-      const std::size_t used = values.size();
-      values.resize(used + (chunk.size * width));
-      gpus.Read(keys[i].value, chunk.begin * width, values.data() + used, chunk.size * width);
-      if (values.size() >= wire::kMaxPayloadBytes) send(chunk.server);
+      const std::size_t used = std::exchange(bytes, bytes + (chunk.size * width));
+      if (const std::optional<Initializer>& initializer = keys[i].initializer) {
+        listed.set_first_element(chunk.begin);
+        *request.mutable_fill()->mutable_initializer() = wire::Encode(*initializer);
+      } else {
+        values.resize(bytes);
+        gpus.Read(keys[i].value, chunk.begin * width, values.data() + used, chunk.size * width);
+      }
+      if (bytes >= wire::kMaxPayloadBytes) send(chunk.server);
     }
   }
   while (!by_server.empty()) send(by_server.begin()->first);

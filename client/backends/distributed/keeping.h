@@ -14,7 +14,7 @@
 
 namespace gradkv {
 
-// One call's requests to the servers that keep its keys: to make them, or to change their rule.
+// One call's requests to the servers that keep its keys: to make, change or measure them.
 class Keeping {
  public:
   using Slices = std::function<std::vector<Slice>(KeyId)>;
@@ -28,6 +28,9 @@ class Keeping {
   void Conclude(bool commit);
 
   void ExtendRule(std::span<const KeyId> keys, const Optimizer& optimizer, const Slices& slices);
+
+  // Ranks share the servers out, so that each is counted once.
+  double HeldSquares(std::span<const KeyId> keys, const Slices& slices);
 
   // Sends the first values, a bounded number of copies at a time.
   void Fill(KeyId first, std::span<const NewKey> keys, std::span<const RemoteKey> placed,
@@ -44,6 +47,7 @@ class Keeping {
   Cluster& cluster_;
   Session& session_;
   std::string_view call_;
+  double squares_ = 0;  // Of the replies so far.
   std::deque<std::shared_ptr<const Cluster::Ticket>> tickets_;
 };
 

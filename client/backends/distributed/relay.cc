@@ -37,7 +37,9 @@ bool Relay::Apply(const Work& work, CpuBatch& batch) {
   Flight& flight = Board(work.operation, work.key, key.first, key.end);
   flight.outs.assign(work.outs.begin(), work.outs.end());
   if (work.value_needed) flight.outs.push_back(key.value.data());
-  flight.kind = work.round.skipped() ? Part::KIND_PUSH_NOTHING : Part::KIND_PUSH;
+  flight.kind = work.round.skipped() || work.round.stage() == Stage::kApplyHeld
+                    ? Part::KIND_PUSH_NOTHING
+                    : Part::KIND_PUSH;
   if (work.gradients.size() == 1) flight.gradient = work.gradients.front();
   if (work.gradients.size() <= 1) return false;
 
@@ -74,6 +76,7 @@ void Relay::Launch(KeyId id, const Flight& flight) {
   if (operation.call->pushes()) {
     parcel.round = operation.round;
     parcel.optimizer = operation.transfer.optimizer;
+    parcel.stage = wire::Encode(operation.call->options.stage);
     parcel.wants_value = !flight.outs.empty();
   }
   for (const auto& chunk : std::span(key.chunks).subspan(flight.first, flight.answered.size())) {

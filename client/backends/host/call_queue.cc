@@ -11,7 +11,7 @@ namespace gradkv {
 namespace {
 
 std::size_t CopiedBytes(Request::Kind kind, const Transfer& transfer) {
-  if (kind != Request::Kind::kPush) return 0;
+  if (kind != Request::Kind::kPush && kind != Request::Kind::kPushRows) return 0;
   return transfer.gradients.size() * transfer.gradients.front().bytes();
 }
 
@@ -36,20 +36,26 @@ std::shared_ptr<Call> CallQueue::Add(Request request, Attachments attachments) {
   unfinished_ += request.transfers.size();
   for (Transfer& transfer : request.transfers) {
     Lane& lane = lanes_[transfer.key];
-    if (call->pushes()) ++lane.pushes;
-    call->bytes += (transfer.outs.empty() ? transfer.gradients : transfer.outs).front().bytes();
+    std::uint64_t& round = call->rows() ? lane.row_pushes : lane.pushes;
+    if (call->pushes()) ++round;
+    const Tensors& tensors = transfer.outs.empty() ? transfer.gradients : transfer.outs;
+    if (!tensors.empty()) call->bytes += tensors.front().bytes();
     const std::size_t position = call->keys.size();
     call->keys.push_back(transfer.key);
-    Operation& operation = lane.operations.emplace_back(Operation{
-        std::move(transfer), lane.pushes, call, position, std::move(attachments[position])});
+    Operation& operation = lane.operations.emplace_back(
+        Operation{std::move(transfer), round, call, position, std::move(attachments[position])});
     if (lane.operations.size() == 1) {
-      opened_.push_back(&operation);
+      Open(operation);
     } else {
       if (call->queued++ == 0) ++queued_calls_;
       queued_bytes_ += CopiedBytes(call->kind, operation.transfer);
     }
   }
   return call;
+}
+
+void CallQueue::Open(Operation& operation) {
+  (operation.call->rows() ? opened_rows_ : opened_).push_back(&operation);
 }
 
 bool CallQueue::HasRoomFor(const Request& request) const {
@@ -70,9 +76,21 @@ bool CallQueue::Idle(KeyId key) const {
   return lanes_[key].operations.empty();
 }
 
+bool CallQueue::Settled(KeyId key) const {
+  const std::scoped_lock lock(mu_);
+  return std::ranges::all_of(lanes_[key].operations, [](const Operation& operation) {
+    return operation.call->options.stage == Stage::kReduce;
+  });
+}
+
 std::vector<Operation*> CallQueue::TakeOpened() {
   const std::scoped_lock lock(mu_);
   return std::exchange(opened_, {});
+}
+
+std::vector<Operation*> CallQueue::TakeOpenedRows() {
+  const std::scoped_lock lock(mu_);
+  return std::exchange(opened_rows_, {});
 }
 
 void CallQueue::Finish(const Operation& operation) {
@@ -84,7 +102,7 @@ void CallQueue::Finish(const Operation& operation) {
     Operation& next = lane.front();
     if (--next.call->queued == 0) --queued_calls_;
     queued_bytes_ -= CopiedBytes(next.call->kind, next.transfer);
-    opened_.push_back(&next);
+    Open(next);
   }
   --call->unfinished;
   --unfinished_;
@@ -97,7 +115,7 @@ std::vector<CallQueue::OpenRound> CallQueue::OpenRounds(const std::vector<KeyId>
   for (const KeyId key : keys) {
     const std::list<Operation>& lane = lanes_[key].operations;
     if (!lane.empty() && lane.front().call->sequence <= sequence) {
-      rounds.push_back({key, lane.front().round});
+      rounds.push_back({key, lane.front().round, lane.front().call->rows()});
     }
   }
   return rounds;
@@ -124,6 +142,7 @@ void CallQueue::Drop(const Error& cause) {
     lane.operations.clear();
   }
   opened_.clear();
+  opened_rows_.clear();
 }
 
 bool GoesBefore(const Operation& a, const Operation& b) {

@@ -29,6 +29,7 @@ struct Call {
   std::optional<Error> lost;  // Set when a failed store closes.
 
   bool pushes() const { return kind != Request::Kind::kPull; }
+  bool rows() const { return kind == Request::Kind::kPushRows; }
 };
 
 // What a backend keeps with an operation, such as copies of its tensors.
@@ -42,7 +43,7 @@ using Attachments = std::vector<std::unique_ptr<Attachment>>;
 // One key's part in a call.
 struct Operation {
   Transfer transfer;
-  std::uint64_t round = 0;  // The one that it pushes to, or that it pulls.
+  std::uint64_t round = 0;  // The one that it pushes to, or pulls. Rows count their own.
   std::shared_ptr<Call> call;
   std::size_t position = 0;  // In its call.
   std::unique_ptr<Attachment> attachment;
@@ -56,6 +57,7 @@ class CallQueue {
   struct OpenRound {
     KeyId key;
     std::uint64_t round;
+    bool rows;
   };
 
   void AddLanes(std::size_t count);
@@ -66,10 +68,12 @@ class CallQueue {
   // False if the request would have to wait behind others, and too much does already.
   bool HasRoomFor(const Request& request) const;
   bool Idle(KeyId key) const;
+  bool Settled(KeyId key) const;  // Nothing but Stage::kReduce, which changes nothing, is left.
   bool Empty() const { return unfinished_ == 0; }
 
   // The operations that have opened since the last look. Each lives until it is finished.
   std::vector<Operation*> TakeOpened();
+  std::vector<Operation*> TakeOpenedRows();
   void Finish(const Operation& operation);
 
   // The rounds that the first operations of these lanes wait for, up to call `sequence`.
@@ -86,11 +90,15 @@ class CallQueue {
   struct Lane {
     std::list<Operation> operations;
     std::uint64_t pushes = 0;
+    std::uint64_t row_pushes = 0;
   };
+
+  void Open(Operation& operation);
 
   mutable std::mutex mu_;
   std::deque<Lane> lanes_;
   std::vector<Operation*> opened_;
+  std::vector<Operation*> opened_rows_;
   std::atomic<std::size_t> unfinished_ = 0;
   std::uint64_t next_sequence_ = 0;
   std::size_t queued_calls_ = 0;

@@ -1,18 +1,36 @@
 #include "client/backends/host/descriptor.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <map>
 #include <mutex>
+#include <tuple>
 #include <vector>
 
 namespace gradkv {
 namespace {
 
+struct Mapping {
+  int fd;
+  off_t offset;
+  std::size_t bytes;
+};
+
 struct OpenDescriptors {
   std::mutex mu;
   std::vector<int> fds;
+  std::map<void*, Mapping> mappings;
+
+  void LetGoInChild() {
+    for (const auto& [base, mapping] : std::exchange(mappings, {})) {
+      std::ignore = mmap(base, mapping.bytes, PROT_READ | PROT_WRITE,
+                         MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE, mapping.fd, mapping.offset);
+    }
+    for (const int fd : std::exchange(fds, {})) close(fd);
+  }
 };
 
 OpenDescriptors& All() {
@@ -20,8 +38,7 @@ OpenDescriptors& All() {
   static OpenDescriptors* const all = [] {
     pthread_atfork([] { All().mu.lock(); }, [] { All().mu.unlock(); },
                    [] {
-                     for (const int fd : All().fds) close(fd);
-                     All().fds.clear();
+                     All().LetGoInChild();
                      All().mu.unlock();
                    });
     return new OpenDescriptors;
@@ -46,6 +63,21 @@ Descriptor Descriptor::Open(const std::function<int()>& open) {
   made.fd_ = open();
   if (made) All().fds.push_back(made.fd_);
   return made;
+}
+
+std::byte* Descriptor::Map(std::size_t offset, std::size_t bytes) const {
+  const Mapping mapping{fd_, static_cast<off_t>(offset), bytes};
+  const std::scoped_lock lock(All().mu);
+  void* const base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd_, mapping.offset);
+  if (base == MAP_FAILED) return nullptr;
+  All().mappings.emplace(base, mapping);
+  return static_cast<std::byte*>(base);
+}
+
+void Descriptor::Unmap(void* base, std::size_t bytes) noexcept {
+  const std::scoped_lock lock(All().mu);
+  All().mappings.erase(base);
+  munmap(base, bytes);
 }
 
 void Descriptor::Close() noexcept {

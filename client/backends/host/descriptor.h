@@ -2,6 +2,7 @@
 
 #include <sys/types.h>
 
+#include <cstddef>
 #include <functional>
 #include <utility>
 
@@ -23,6 +24,11 @@ class Descriptor {
   int get() const { return fd_; }
   explicit operator bool() const { return fd_ >= 0; }
   void Close() noexcept;
+
+  // Maps a part of the file, shared. In a forked child it becomes private, so that the child's
+  // writes do not reach a model's weights. Null on failure. Unmap it before the file is closed.
+  std::byte* Map(std::size_t offset, std::size_t bytes) const;
+  static void Unmap(void* base, std::size_t bytes) noexcept;
 
  private:
   int fd_ = -1;

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "common/core/error.h"
+#include "common/core/tensor.h"
 
 namespace gradkv {
 
@@ -19,7 +20,7 @@ void CheckHostOptions(std::string_view backend, const StoreOptions& options) {
   if (options.staleness) refuse("staleness");
   if (options.host_sum) refuse("host_sum");
   if (options.mode != "sync") refuse(fmt::format("mode={}", Quote(options.mode)));
-  if (!options.compression.empty()) refuse("compression");
+  if (!options.compression.empty() || options.compression_threshold) refuse("compression");
   GpuSet::CheckNames(options.devices);
 }
 
@@ -106,6 +107,50 @@ std::shared_ptr<Pending> HostBackend::Submit(Request request) {
   return TrySubmit(request);
 }
 
+void HostBackend::GiveAgreedOnce(Request& request) const {
+  if (request.options.stage != Stage::kApplyAgreed) return;
+  request.options.stage = Stage::kWhole;
+  const Peers& peers = session_->peers();
+  for (Transfer& transfer : request.transfers) {
+    const bool gives = std::cmp_equal(transfer.key % peers.size(), peers.rank());
+    transfer.gradients.resize(gives && !transfer.gradients.empty() ? 1 : 0);
+  }
+}
+
+std::shared_ptr<Pending> HostBackend::PushRows(const RowRequest& request) {
+  session_->Enter();
+  const std::vector<std::int64_t> ids = CollectIds(request, gpus_);
+  Request queued = RowStager::Describe(request, ids.size());
+  session_->MakeRoomFor(queued);
+  const auto lock = LockOpen();
+  try {
+    return session_->Submit(std::move(queued), row_stager_.Stage(request, ids, RowPool(), gpus_));
+  } catch (const Error& error) {
+    if (request.overwrites) session_->Fail(error);  // The others are in the middle of it.
+    throw;
+  }
+}
+
+void HostBackend::PullRows(const RowRequest& request) {
+  session_->Enter();
+  const std::vector<std::int64_t> ids = CollectIds(request, gpus_);
+  session_->Settle(request.key);
+  std::size_t bytes = 0;
+  for (const TensorView& out : request.rows) bytes += out.bytes();
+  if (bytes == 0) return;
+  const Rows rows{request.first, request.width, ids};
+  if (request.rows.size() == 1 && request.rows.front().device.kind == Device::Kind::kHost) {
+    return ReadRows(request, rows, bytes, request.rows.front().data);
+  }
+  const Tensor all = NewHostTensor({static_cast<std::int64_t>(bytes)}, DType::kUInt8);
+  ReadRows(request, rows, bytes, all.data);
+  std::size_t offset = 0;
+  for (const TensorView& out : request.rows) {
+    gpus_.Write(out, 0, Advance(all.data, offset), out.bytes());
+    offset += out.bytes();
+  }
+}
+
 void HostBackend::Broadcast(std::span<const Entry> entries) {
   std::vector<std::size_t> sizes;
   collectives_.Agree("broadcast", [&] {
@@ -173,6 +218,7 @@ void HostBackend::Leave(bool haste) {
     lost = std::current_exception();
   }
   const std::scoped_lock lock(submit_mu_);
+  row_stager_.Clear();
   FreeKeys(/*last=*/std::ssize(group().Departed()) == group().size());
   if (lost) std::rethrow_exception(lost);
 }

@@ -10,6 +10,7 @@
 
 #include "client/backends/host/collectives.h"
 #include "client/backends/host/gpu_set.h"
+#include "client/backends/host/row_stager.h"
 #include "client/backends/host/session.h"
 #include "common/engine/shard.h"
 #include "gradkv/backend.h"
@@ -26,6 +27,9 @@ class HostBackend : public Backend {
   void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override;
   void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) override;
   std::shared_ptr<Pending> Submit(Request request) override;
+  void Build(const NewKey& key) final { Init({&key, 1}); }
+  std::shared_ptr<Pending> PushRows(const RowRequest& request) override;
+  void PullRows(const RowRequest& request) final;
   void Broadcast(std::span<const Entry> entries) final;
   Tensor Empty(const Shape& shape, DType dtype, std::string_view place) final;
   std::vector<MemoryUsage> Memory() final;
@@ -46,6 +50,17 @@ class HostBackend : public Backend {
 
   // Gives `count` new keys their lanes, and runs `keep` while nothing else can read the keys.
   void AdmitKeys(std::size_t count, const std::function<void()>& keep);
+
+  // Shared memory for the copies of rows.
+  virtual Pool& RowPool() = 0;
+
+  // Fills `out`, which has `bytes` on the host. This worker's pushes of the key have ended.
+  virtual void ReadRows(const RowRequest& request, const Rows& rows, std::size_t bytes,
+                        void* out) = 0;
+
+  // For a backend that has no better way with Stage::kApplyAgreed: makes it a whole round, to
+  // which one worker gives the gradient. They take turns by key.
+  void GiveAgreedOnce(Request& request) const;
 
   // The next three are called with submit_mu held, on a store that is open.
 
@@ -93,6 +108,7 @@ class HostBackend : public Backend {
   const std::shared_ptr<Session> session_;
   Collectives collectives_;
   std::vector<Place> places_;
+  RowStager row_stager_;
   std::mutex submit_mu_;
 };
 

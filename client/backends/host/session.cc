@@ -32,6 +32,10 @@ std::chrono::nanoseconds NapAfter(Exchange::Outcome outcome) {
   return kPoll;
 }
 
+bool CallerWaits(Request::Kind kind) {
+  return kind == Request::Kind::kPull || kind == Request::Kind::kPushPull;
+}
+
 std::string DescribeFirst(const std::vector<Stall>& stalls) {
   for (const Stall& stall : stalls) {
     if (!stall.missing.empty())
@@ -71,7 +75,8 @@ Session::Session(StoreOptions options, std::unique_ptr<Peers> peers)
       group_(peers_->host()),
       spins_(group_.size() <= UsableCores()) {}
 
-void Session::Attach(Exchange& exchange) {
+void Session::Attach(Exchange& exchange, Exchange& rows) {
+  rows_ = &rows;
   exchange_ = &exchange;
   serves_peers_ = exchange.ServesPeers();
   HandOver();
@@ -101,7 +106,7 @@ std::unique_lock<std::mutex> Session::Pause() {
 
 void Session::MakeRoomFor(const Request& request) {
   const bool async = request.kind == Request::Kind::kPushPullAsync;
-  if ((!async && request.kind != Request::Kind::kPush) || queue_.HasRoomFor(request)) return;
+  if (CallerWaits(request.kind) || queue_.HasRoomFor(request)) return;
   if (async) {
     throw MakeError(ErrorCode::kResourceExhausted,
                     "{} calls already wait behind earlier calls of their keys, which is the "
@@ -116,7 +121,7 @@ void Session::MakeRoomFor(const Request& request) {
 
 std::shared_ptr<Pending> Session::Submit(Request request, Attachments attachments) {
   std::shared_ptr<Call> call = queue_.Add(std::move(request), std::move(attachments));
-  if (call->kind == Request::Kind::kPush || call->kind == Request::Kind::kPushPullAsync) HandOver();
+  if (!CallerWaits(call->kind)) HandOver();
   return std::make_shared<PendingCall>(weak_from_this(), std::move(call));
 }
 
@@ -150,7 +155,9 @@ Exchange::Outcome Session::DriveOnce() {
   if (!lock) return Outcome::kBusy;
   if (closed_ || group_.failed() || !HasWork()) return Outcome::kIdle;
   try {
-    if (const Outcome outcome = exchange_->Progress(); outcome != Outcome::kWorked) return outcome;
+    const bool moved_rows = rows_->Progress() == Outcome::kWorked;
+    const Outcome outcome = exchange_->Progress();
+    if (!moved_rows && outcome != Outcome::kWorked) return outcome;
   } catch (const Error& error) {
     peers_->Fail(error);
   } catch (const std::exception& error) {
@@ -169,21 +176,27 @@ std::vector<Stall> Session::Explain(const std::vector<KeyId>& keys, std::uint64_
   const std::scoped_lock lock(drive_mu_);
   std::vector<Stall> stalls;
   if (closed_) return stalls;
-  for (const auto [key, round] : queue_.OpenRounds(keys, sequence)) {
-    stalls.push_back(exchange_->Explain(key, round));
+  for (const auto [key, round, rows] : queue_.OpenRounds(keys, sequence)) {
+    stalls.push_back((rows ? rows_ : exchange_)->Explain(key, round));
   }
   return stalls;
 }
 
-Session::Goal Session::Draining(const std::vector<KeyId>& keys) {
-  const auto drained = [this, &keys, idle = std::size_t{0}]() mutable {
-    while (idle < keys.size() && queue_.Idle(keys[idle])) ++idle;
+Session::Goal Session::Draining(const std::vector<KeyId>& keys,
+                                bool (CallQueue::*done)(KeyId) const) {
+  const auto drained = [this, &keys, done, idle = std::size_t{0}]() mutable {
+    while (idle < keys.size() && (queue_.*done)(keys[idle])) ++idle;
     return idle == keys.size();
   };
   return {drained, [this, &keys] { return Explain(keys, kAnyCall); }};
 }
 
-void Session::Drain(const std::vector<KeyId>& keys) { Wait(Draining(keys)); }
+void Session::Drain(const std::vector<KeyId>& keys) { Wait(Draining(keys, &CallQueue::Idle)); }
+
+void Session::Settle(KeyId key) {
+  const std::vector keys{key};
+  Wait(Draining(keys, &CallQueue::Settled));
+}
 
 void Session::Wait(const Goal& goal) {
   NoteCaller();
@@ -338,10 +351,13 @@ void Session::Close(bool haste) {
     haste |= waiters_ > 0;
   }
   const bool reported = reported_;
-  const std::vector<KeyId> busy = queue_.BusyKeys();
+  // The others may never match a guess. A lone worker's ends by itself, and may be on a GPU.
+  const auto done = peers_->size() > 1 ? &CallQueue::Settled : &CallQueue::Idle;
+  std::vector<KeyId> busy = queue_.BusyKeys();
+  std::erase_if(busy, [&](KeyId key) { return (queue_.*done)(key); });
   std::optional<Error> lost;
   try {
-    WaitToClose(Draining(busy), haste);
+    WaitToClose(Draining(busy, done), haste);
   } catch (const Error& error) {
     lost = error;
   }
@@ -359,7 +375,7 @@ void Session::Close(bool haste) {
   {
     const std::scoped_lock lock(drive_mu_);
     closed_ = true;
-    if (lost) queue_.Drop(*lost);
+    queue_.Drop(lost.value_or(StoreClosed()));
   }
   peers_->Leave();
   if (lost && !reported) throw Error(*lost);

@@ -39,8 +39,8 @@ class Session : public std::enable_shared_from_this<Session> {
   Group& group() { return group_; }
   CallQueue& queue() { return queue_; }
 
-  // `exchange` must live until Close returns.
-  void Attach(Exchange& exchange);
+  // One moves the pushes of rows along, and the other all else. They must outlive Close.
+  void Attach(Exchange& exchange, Exchange& rows);
 
   // Starts every call. Throws if the store has failed or is closed.
   void Enter();
@@ -57,6 +57,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   void Wait(const Goal& goal);
   void Drain(const std::vector<KeyId>& keys);
+  void Settle(KeyId key);  // As Drain, but see CallQueue::Settled.
 
   // Fails the store for every rank, and throws the first cause.
   [[noreturn]] void Fail(const Error& cause);
@@ -84,7 +85,7 @@ class Session : public std::enable_shared_from_this<Session> {
   bool HasLetGo(const Call& call);
   void Halt();
   [[noreturn]] void ThrowFailure();
-  Goal Draining(const std::vector<KeyId>& keys);
+  Goal Draining(const std::vector<KeyId>& keys, bool (CallQueue::*done)(KeyId) const);
   void WaitToClose(Goal goal, bool haste);
   void SayGoodbye(bool haste);
 
@@ -100,6 +101,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   std::mutex drive_mu_;  // Held while the exchange touches tensors; never while waiting.
   Exchange* exchange_ = nullptr;
+  Exchange* rows_ = nullptr;
 
   std::mutex mu_;
   std::condition_variable_any unattended_;

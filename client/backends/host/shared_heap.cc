@@ -37,11 +37,10 @@ std::size_t Padded(std::size_t bytes) {
   return RoundUp(std::max<std::size_t>(bytes, 1), kAlignment);
 }
 
-std::byte* MapFile(int file, std::size_t offset, std::size_t bytes) {
-  void* const base =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, static_cast<off_t>(offset));
-  if (base == MAP_FAILED) throw SystemError("map shared memory");
-  return static_cast<std::byte*>(base);
+std::byte* MapFile(const Descriptor& file, std::size_t offset, std::size_t bytes) {
+  std::byte* const base = file.Map(offset, bytes);
+  if (base == nullptr) throw SystemError("map shared memory");
+  return base;
 }
 
 // Takes the pages now, so that a shortage is an error here and not a SIGBUS at the first touch.
@@ -85,13 +84,13 @@ std::shared_ptr<SharedHeap> SharedHeap::Create() {
 
 SharedHeap::SharedHeap(Descriptor file)
     : file_(std::move(file)),
-      directory_(reinterpret_cast<Directory*>(MapFile(file_.get(), 0, sizeof(Directory)))) {}
+      directory_(reinterpret_cast<Directory*>(MapFile(file_, 0, sizeof(Directory)))) {}
 
 SharedHeap::~SharedHeap() {
   for (const Segment& segment : segments_) {
-    if (segment.base != nullptr) munmap(segment.base, segment.size);
+    if (segment.base != nullptr) Descriptor::Unmap(segment.base, segment.size);
   }
-  munmap(directory_, sizeof(Directory));
+  Descriptor::Unmap(directory_, sizeof(Directory));
 }
 
 void* SharedHeap::Allocate(std::size_t bytes) {
@@ -151,7 +150,7 @@ const SharedHeap::Segment& SharedHeap::Map(std::size_t index) {
   Segment& segment = segments_[index];
   const Directory::Entry& entry = directory_->entries[index];
   if (segment.base == nullptr && entry.size > 0) {
-    segment = {MapFile(file(), entry.file_offset, entry.size), entry.size, entry.file_offset};
+    segment = {MapFile(file_, entry.file_offset, entry.size), entry.size, entry.file_offset};
   }
   return segment;
 }

@@ -6,8 +6,11 @@
 
 #include "client/backends/host/host_backend.h"
 #include "client/backends/local/local_exchange.h"
+#include "client/backends/local/local_rows.h"
 #include "client/backends/local/stager.h"
 #include "common/core/tensor.h"
+#include "common/engine/initializer.h"
+#include "common/kernels/cpu/squares.h"
 
 namespace gradkv {
 namespace {
@@ -18,19 +21,34 @@ constexpr std::size_t kStreamFromBytes = std::size_t{16} << 20;
 // Keeps the shard, so that a round is one pass over memory.
 class ShardOwner final : public Owner {
  public:
+  explicit ShardOwner(const LocalRows& rows) : rows_(rows) {}
+
   bool Apply(const Work& work, CpuBatch& batch) override {
     const Operation& operation = work.operation;
+    Shard& shard = *work.key.shard;  // NOLINT(*-unchecked-optional-access): only an owner applies.
     if (work.round.skipped()) {
+      shard.DropHeld();
       work.key.tally().skipped_round = operation.round;
       return true;
     }
-    // NOLINTNEXTLINE(*-unchecked-optional-access): only an owner applies.
-    Pass pass = work.key.shard->NextPass(work.round.optimizer());
+    if (work.round.stage() == Stage::kReduce) {
+      batch.AddPass(shard.HoldingPass(), work.gradients, {});
+      return true;
+    }
+    const bool from_held = work.round.stage() == Stage::kApplyHeld;
+    const void* const held = shard.held();
+    if (from_held && held == nullptr) throw NothingHeld(work.key.name);
+
+    Pass pass = shard.NextPass(work.round.optimizer());
+    if (pass.step.fresh_master || std::ranges::count(pass.step.fresh, true) > 0) {
+      rows_.PublishArrays(work.key);
+    }
     if (operation.call->options.training_step) {
       pass.weights = Advance(operation.transfer.outs.front().data, work.key.own.offset);
     }
+    if (from_held) pass.gradient_dtype = DType::kFloat32;
     pass.stream_outs = operation.call->bytes >= kStreamFromBytes;
-    batch.AddPass(pass, work.gradients, work.outs);
+    batch.AddPass(pass, from_held ? std::span(&held, 1) : work.gradients, work.outs);
     return true;
   }
 
@@ -42,6 +60,9 @@ class ShardOwner final : public Owner {
     }
     return true;
   }
+
+ private:
+  const LocalRows& rows_;
 };
 
 class LocalBackend final : public HostBackend {
@@ -51,10 +72,13 @@ class LocalBackend final : public HostBackend {
         pool_(std::make_shared<Pool>("host", group().heap(), options.memory_limit)),
         partition_(group().size()),
         stager_(*pool_, heap(), gpus(), session().queue(), keys_),
-        exchange_(group(), session().queue(), keys_, owner_) {
+        rows_(group(), keys_),
+        owner_(rows_),
+        exchange_(group(), session().queue(), keys_, owner_),
+        row_exchange_(group(), session().queue(), rows_) {
     gpus().Open(options.devices);
     AddPlace(pool_, {});
-    session().Attach(exchange_);
+    session().Attach(exchange_, row_exchange_);
   }
 
   void Init(std::span<const NewKey> new_keys) override {
@@ -68,7 +92,7 @@ class LocalBackend final : public HostBackend {
     });
     try {
       board->Join(addresses);
-      for (LocalKey& key : keys) FindValues(key, new_keys[key.index].value);
+      for (LocalKey& key : keys) FillValues(key, new_keys[key.index]);
       collectives().Barrier("init");
     } catch (const Error& error) {
       session().Fail(error);
@@ -78,6 +102,25 @@ class LocalBackend final : public HostBackend {
       partition_ = std::move(partition);
       std::ranges::move(keys, std::back_inserter(keys_));
     });
+  }
+
+  // Nobody may read the old state's address once one worker has returned.
+  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
+    HostBackend::ChooseRule(keys, optimizer);
+    if (const auto pause = session().Pause()) {
+      for (const KeyId key : keys) rows_.PublishArrays(keys_[key]);
+    }
+    collectives().Barrier("set_optimizer");
+  }
+
+  double HeldSquares(std::span<const KeyId> keys) override {
+    session().Enter();
+    const auto pause = session().Pause();
+    double total = 0;
+    for (const Shard* const shard : ShardsOf(keys)) {
+      if (shard->held() != nullptr) total += SumOfSquares({shard->held(), shard->size()});
+    }
+    return total;
   }
 
   // With nobody to wait for, a push's round is cheaper than its copy.
@@ -98,7 +141,22 @@ class LocalBackend final : public HostBackend {
     return shards;
   }
 
-  Attachments Attach(Request& request) override { return stager_.Stage(request); }
+  Attachments Attach(Request& request) override {
+    GiveAgreedOnce(request);
+    for (const Transfer& transfer : request.transfers) {
+      auto& shard = keys_[transfer.key].shard;
+      if (shard && request.options.stage == Stage::kReduce) shard->ReserveHeld();
+    }
+    return stager_.Stage(request);
+  }
+
+  Pool& RowPool() override { return *pool_; }
+
+  void ReadRows(const RowRequest& request, const Rows& rows, std::size_t /*bytes*/,
+                void* out) override {
+    const auto pause = session().Pause();
+    rows_.Read(request, rows, out);
+  }
 
   // Works out who owns what, and makes this worker's shard.
   LocalKey Place(const NewKey& new_key, Partition& partition,
@@ -108,6 +166,7 @@ class LocalBackend final : public HostBackend {
     const std::size_t width = DTypeSize(dtype);
     LocalKey key;
     key.name = new_key.name;
+    key.dtype = dtype;
     key.bytes = new_key.value.bytes();
     key.board = board;
     key.index = index;
@@ -122,11 +181,18 @@ class LocalBackend final : public HostBackend {
     return key;
   }
 
-  // Rank 0 also fills them.
-  void FindValues(LocalKey& key, const TensorView& initial) {
+  // Rank 0 copies a value to every owner. With an initializer, each makes its own part.
+  void FillValues(LocalKey& key, const NewKey& new_key) {
+    rows_.PublishArrays(key);
+    const std::size_t width = DTypeSize(key.dtype);
     for (LocalKey::Part& part : key.parts) {
       part.value = heap().Resolve(key.post(part.owner).value, part.bytes);
-      if (group().rank() == 0) gpus().Read(initial, part.offset, part.value, part.bytes);
+      if (!new_key.initializer) {
+        if (group().rank() == 0) gpus().Read(new_key.value, part.offset, part.value, part.bytes);
+      } else if (part.owner == group().rank()) {
+        Generate(*new_key.initializer, key.dtype, part.offset / width, part.bytes / width,
+                 part.value);
+      }
     }
   }
 
@@ -134,7 +200,7 @@ class LocalBackend final : public HostBackend {
     for (LocalKey& key : keys_) {
       if (last) break;
       key.board->Abandon();
-      if (key.shard) key.shard->AbandonValue();
+      if (key.shard) key.shard->Abandon();
     }
     keys_.clear();
     stager_.Clear();
@@ -144,8 +210,10 @@ class LocalBackend final : public HostBackend {
   Partition partition_;
   std::deque<LocalKey> keys_;
   Stager stager_;
+  LocalRows rows_;
   ShardOwner owner_;
   LocalExchange exchange_;
+  RowExchange row_exchange_;
 };
 
 }  // namespace

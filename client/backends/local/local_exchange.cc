@@ -160,6 +160,7 @@ bool LocalExchange::Announce(Open& open) {
 void LocalExchange::PreparePost(const Operation& operation, const LocalKey& key) {
   Post& post = key.post(group_.rank());
   post.optimizer = operation.transfer.optimizer;
+  post.stage = operation.call->options.stage;
   post.num_gradients = static_cast<std::uint32_t>(operation.transfer.gradients.size());
   post.num_outs = 0;
   if (key.own.bytes == key.bytes) return;  // Nobody else reads or writes these tensors.
@@ -190,11 +191,12 @@ bool LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
   outs_.clear();
   bool value_needed = false;
   for (int rank = 0; rank < group_.size(); ++rank) {
-    round.Add(group_.JobRank(rank), key.post(rank).optimizer, key.post(rank).num_gradients > 0);
+    const Post& post = key.post(rank);
+    round.Add(group_.JobRank(rank), post.optimizer, post.num_gradients > 0, post.stage);
     if (key.bytes == 0) continue;
     if (rank != group_.rank()) {
       AddPeerTensors(rank, key);
-      value_needed |= key.post(rank).collects;
+      value_needed |= post.collects;
       continue;
     }
     for (const TensorView& gradient : transfer.gradients) {
@@ -224,7 +226,9 @@ void LocalExchange::PrepareCollect(const Operation& operation, const LocalKey& k
     if (heap_.Locate(out.data, key.bytes) != 0) continue;
     for (const LocalKey::Part& part : key.parts) {
       if (part.owner == group_.rank()) continue;
-      batch_.AddCopy(Advance(out.data, part.offset), part.value, part.bytes);
+      const std::byte* const value =
+          part.value ? part.value : heap_.Resolve(key.post(part.owner).value, part.bytes);
+      batch_.AddCopy(Advance(out.data, part.offset), value, part.bytes);
     }
   }
 }

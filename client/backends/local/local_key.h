@@ -15,7 +15,7 @@ namespace gradkv {
 
 // What one worker knows about a key.
 struct LocalKey {
-  // A slice in bytes, and where its owner keeps the value.
+  // A slice in bytes, and where its owner keeps the value. For a relay, see its post.
   struct Part {
     int owner = 0;
     std::size_t offset = 0;
@@ -24,6 +24,7 @@ struct LocalKey {
   };
 
   std::string name;
+  DType dtype = DType::kFloat32;
   std::size_t bytes = 0;
   std::vector<Part> parts;
   bool owned = false;  // This worker has a part,

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "client/backends/host/row_exchange.h"
 #include "client/backends/host/shared_heap.h"
 #include "common/core/limits.h"
 #include "gradkv/optimizer.h"
@@ -37,11 +38,14 @@ struct alignas(64) Post {
   alignas(64) std::atomic<std::uint64_t> posted_round = 0;
   std::atomic<std::uint64_t> applied_round = 0;
   Optimizer optimizer;
+  Stage stage = Stage::kWhole;
   std::uint32_t num_gradients = 0;
   std::uint32_t num_outs = 0;  // Those in shared memory, which the owners write.
   bool collects = false;       // It has others, which it fills from the owners' values.
   std::array<Gradient, kMaxDevices> gradients = {};
   std::array<Ref, kMaxDevices> outs = {};
+
+  RowPost rows;
 };
 
 static_assert(std::is_trivially_copyable_v<Optimizer>);

@@ -6,8 +6,10 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -24,7 +26,8 @@ struct NewKey {
   std::string name;
   TensorView value;  // Its contents count on rank 0 only.
   Optimizer optimizer;
-  std::vector<Device> devices;  // Of all the values that this worker gave.
+  std::vector<Device> devices;                  // Of all the values that this worker gave.
+  std::optional<Initializer> initializer = {};  // In Build only. Then `value` has no memory.
 };
 
 // One key's part in a request. A key appears at most once in a request.
@@ -41,11 +44,29 @@ struct Request {
     kPull,           // Outs only. The caller waits next.
     kPushPull,       // Both, borrowed. The caller waits next.
     kPushPullAsync,  // Both, borrowed. It must make progress while nobody waits.
+    kPushRows,       // Never given to Submit: a backend's own name for a queued PushRows.
   };
 
   Kind kind = Kind::kPushPull;
   std::vector<Transfer> transfers;
   CallOptions options;
+};
+
+// A call on some rows of one key. Row `id` is the `width` elements from `first + id * width` on.
+struct RowRequest {
+  KeyId key = 0;
+  std::string label;  // `push_rows of "emb"`.
+  Array array = Array::kValue;
+  std::size_t first = 0;
+  std::size_t width = 0;
+  std::int64_t num_rows = 0;  // The ids may be on a GPU, so the backend checks them against this.
+  Tensors ids;
+  Tensors rows;  // One for each of `ids`.
+  Optimizer optimizer;
+
+  // A push that replaces those rows of the array, and perhaps the step count.
+  bool overwrites = false;
+  std::optional<std::uint64_t> steps = {};
 };
 
 // What a Handle points to. It may outlive its backend.
@@ -80,6 +101,13 @@ class Backend {
   // Not collective. The keys' next pushes will keep more state, as when momentum is turned on.
   // Throws, and changes nothing, if there is no room for it.
   virtual void ExtendState(std::span<const KeyId> /*keys*/, const Optimizer& /*optimizer*/) {}
+
+  // A backend may leave out these four, which then throw kUnimplemented. Build is Init for a key
+  // that has an initializer. PushRows copies its tensors, and is ordered like Submit.
+  virtual void Build(const NewKey& key);
+  virtual std::shared_ptr<Pending> PushRows(const RowRequest& request);
+  virtual void PullRows(const RowRequest& request);
+  virtual double HeldSquares(std::span<const KeyId> keys);
 
   // Frees what is cached, and returns its bytes.
   virtual std::size_t Trim() { return 0; }

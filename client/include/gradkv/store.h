@@ -13,6 +13,7 @@
 #include <chrono>
 #include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <initializer_list>
 #include <memory>
@@ -23,6 +24,8 @@
 #include <vector>
 
 #include "gradkv/error.h"
+#include "gradkv/experimental.h"
+#include "gradkv/initializer.h"
 #include "gradkv/memory_usage.h"
 #include "gradkv/optimizer.h"
 #include "gradkv/tensor.h"
@@ -83,9 +86,10 @@ struct StoreOptions {
 
   // These are for "distributed", and the other backends refuse them. Its token and certificates
   // come from the environment: see docs/distributed.md.
-  std::vector<std::string> servers = {};  // "host:port"; defaults to GRADKV_SERVERS.
-  std::string mode = "sync";              // "async" applies each push on arrival.
-  std::string compression = {};           // Not implemented, and refused.
+  std::vector<std::string> servers = {};             // "host:port"; defaults to GRADKV_SERVERS.
+  std::string mode = "sync";                         // "async" applies each push on arrival.
+  std::string compression = {};                      // "fp16", "bf16" or "2bit", on the wire.
+  std::optional<double> compression_threshold = {};  // For "2bit"; defaults to 0.5.
 
   // Means "async", and holds back a worker that is more than this many rounds ahead of another.
   std::optional<int> staleness = {};
@@ -107,6 +111,7 @@ struct CallOptions {
   // it counts as zero, and a key to which no worker gave one is left as it is, state included.
   // In async mode the update starts from the servers' weights, which are newer.
   bool training_step = false;
+  Stage stage = Stage::kWhole;  // Of a training step, in sync mode.
 };
 
 struct OptimizerOptions {
@@ -159,6 +164,9 @@ class Store {
   void Init(std::vector<Entry> entries);
   void Init(Key key, Tensors value);
 
+  // Collective. The owners make their own parts of the key, so nobody needs room for the whole.
+  void Init(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer);
+
   // Collective when it chooses a rule or resets one. The same rule with other hyperparameters
   // keeps the state, costs no round trip, and holds from this worker's next push; workers that
   // push one round with different hyperparameters fail the store.
@@ -181,6 +189,15 @@ class Store {
   // Returns at once. The tensors must stay alive and untouched until the handle is done.
   // Refused with kResourceExhausted while 4,096 calls wait behind earlier ones of their keys.
   [[nodiscard]] Handle PushPullAsync(std::vector<Entry> entries, CallOptions options = {});
+
+  // Copies gradients for some rows of a key, and returns. `ids` are integers of any shape, and
+  // `rows` has that shape followed by a row's. Every worker's n-th PushRows of a key, which may be
+  // empty, is one round: duplicates add up, and only those rows and their state change.
+  void PushRows(const Key& key, Tensors ids, Tensors rows);
+
+  // Those rows as of this worker's latest push, in the order asked. Not collective.
+  void PullRows(const Key& key, Tensors ids, Tensors out);
+  Tensor PullRows(const Key& key, const TensorView& ids);  // Into new host memory.
 
   // Collective. Copies rank 0's `value` to every worker's `out`. The key only labels the call.
   void Broadcast(std::vector<Entry> entries);
@@ -212,6 +229,22 @@ class Store {
   // For when the worker is giving up: pushes that take over 2 s fail the store. Close does the same
   // while another call is blocked, and so does the destructor under an exception.
   void CloseInHaste();
+
+  // The rest are experimental, for frameworks.
+
+  // This worker's share of the sum of squares of the sums that Stage::kReduce has left. Ask between
+  // its end and any worker's next round. Not collective.
+  double HeldSquares(const std::vector<Key>& keys);
+
+  // One of a key's arrays, whole. Not collective, and the other workers may have left.
+  void Read(const Key& key, Array array, const TensorView& out);
+
+  // Collective. Overwrites it with rank 0's `value`, and sets the key's step count if one is given.
+  void Write(const Key& key, Array array, const Tensors& value,
+             std::optional<std::uint64_t> steps = {});
+
+  // Collective. Every worker's `message`; through servers, 64 MiB in all.
+  std::vector<std::string> AllGather(std::string_view label, std::string_view message);
 
  private:
   class Impl;

@@ -1,5 +1,8 @@
 #include "client/python/bindings/arguments.h"
 
+#include <spdlog/fmt/ranges.h>
+
+#include <algorithm>
 #include <limits>
 #include <type_traits>
 #include <utility>
@@ -97,6 +100,16 @@ void ReadFields(nb::handle object, Rule& rule) {
   });
 }
 
+template <typename Enum>
+Enum ToEnum(nb::handle object, std::string_view what,
+            std::initializer_list<std::string_view> names) {
+  const std::string name = ToText(object, what);
+  const auto* const found = std::ranges::find(names, name);
+  if (found != names.end()) return static_cast<Enum>(found - names.begin());
+  throw MakeError(ErrorCode::kInvalidArgument, "{} is {}. Pass one of {}.", what, Quote(name),
+                  fmt::join(names, ", "));
+}
+
 }  // namespace
 
 std::string TypeOf(nb::handle object) {
@@ -173,6 +186,27 @@ Optimizer ToOptimizer(nb::handle object) {
   if (!optimizer) throw WrongType(object, "the optimizer", "one of gradkv's own");
   std::visit([object](auto& fields) { ReadFields(object, fields); }, *optimizer);
   return *optimizer;
+}
+
+Initializer ToInitializer(nb::handle object) {
+  const nb::object kind = nb::getattr(object, "_initializer", nb::none());
+  if (object.is_type() || kind.is_none()) {
+    throw WrongType(object, "the initializer", "one of gradkv's, such as gradkv.Normal(0.1)");
+  }
+  const auto number = [&](const char* name) { return ToDouble(object.attr(name), name); };
+  const std::string name = ToText(kind, "_initializer");
+  if (name == "Constant") return Constant{number("value")};
+  const auto seed = ToInteger<std::uint64_t>(object.attr("seed"), "seed");
+  if (name == "Uniform") return Uniform{number("scale"), seed};
+  return Normal{number("std"), number("mean"), seed};
+}
+
+Stage ToStage(nb::handle object) {
+  return ToEnum<Stage>(object, "stage", {"whole", "reduce", "apply_held", "apply_agreed"});
+}
+
+Array ToArray(nb::handle object) {
+  return ToEnum<Array>(object, "array", {"value", "squares", "momentum", "extra", "master"});
 }
 
 StoreOptions ToStoreOptions(const nb::kwargs& arguments) {

@@ -36,6 +36,10 @@ DType ToDType(nb::handle object);
 std::string ToDeviceName(nb::handle object);  // From a name, a GPU's index or a torch.device.
 Optimizer ToOptimizer(nb::handle object);
 
+Initializer ToInitializer(nb::handle object);
+Stage ToStage(nb::handle object);
+Array ToArray(nb::handle object);
+
 // From the keyword arguments of gradkv.create.
 StoreOptions ToStoreOptions(const nb::kwargs& arguments);
 

@@ -1,10 +1,12 @@
 #include <nanobind/nanobind.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 
 #include <string_view>
 
 #include "client/python/bindings/py_store.h"
+#include "common/engine/initializer.h"
 #include "common/optim/optimizer.h"
 
 namespace gradkv::python {
@@ -37,6 +39,8 @@ void Define(nb::module_& module) {
 
   module.attr("__version__") = GRADKV_VERSION;
   module.def("check_optimizer", [](nb::handle optimizer) { Validate(ToOptimizer(optimizer)); });
+  module.def("check_initializer",
+             [](nb::handle made) { Validate(ToInitializer(made), DType::kFloat32); });
 
   nb::class_<PyHandle>(module, "Handle").def("wait", &PyHandle::Wait).def("done", &PyHandle::Done);
 
@@ -52,7 +56,15 @@ void Define(nb::module_& module) {
       .def("pull", &PyStore::Pull, Any("key"), Any("out"), Any("priority"))
       .def("pushpull", &PyStore::PushPull, Any("key"), Any("value"), Any("out"), Any("priority"),
            Any("wait"))
-      .def("training_step", &PyStore::TrainingStep, Any("key"), Any("gradients"), Any("weights"))
+      .def("training_step", &PyStore::TrainingStep, Any("key"), Any("gradients"), Any("weights"),
+           Any("stage"), Any("priority"), Any("wait"))
+      .def("build", &PyStore::Build, Any("key"), Any("shape"), Any("dtype"), Any("initializer"))
+      .def("push_rows", &PyStore::PushRows, Any("key"), Any("row_ids"), Any("rows"))
+      .def("pull_rows", &PyStore::PullRows, Any("key"), Any("row_ids"), Any("out"))
+      .def("held_squares", &PyStore::HeldSquares, Any("key"))
+      .def("read", &PyStore::Read, Any("key"), Any("array"), Any("out"))
+      .def("write", &PyStore::Write, Any("key"), Any("array"), Any("value"), Any("steps"))
+      .def("all_gather", &PyStore::AllGather, Any("label"), nb::arg("data"))
       .def("broadcast", &PyStore::Broadcast, Any("key"), Any("value"), Any("out"))
       .def("barrier", &PyStore::Barrier)
       .def("empty", &PyStore::Empty, Any("shape"), Any("dtype"), Any("device"))

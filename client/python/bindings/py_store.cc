@@ -6,6 +6,7 @@
 #include <optional>
 #include <utility>
 
+#include "common/core/error.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
 
@@ -73,6 +74,13 @@ nb::object ToPython(const Keys& keys, const std::vector<Tensor>& tensors) {
   return arrays;
 }
 
+Keys ToOneKey(nb::handle key, std::string_view call) {
+  Keys keys = ToKeys(key);
+  if (!keys.is_list) return keys;
+  throw MakeError(ErrorCode::kInvalidArgument, "{} takes one key, not a list. Call it for each.",
+                  call);
+}
+
 CallOptions Priority(nb::handle priority) { return {.priority = ToInt(priority, "priority")}; }
 
 }  // namespace
@@ -95,6 +103,14 @@ void PyStore::Init(nb::handle key, nb::handle value) {
   Loan loan("init");
   std::vector<Entry> entries = Entries(keys, loan.Borrow(keys, value, "the value"), {});
   WithoutGil([&] { store_.Init(std::move(entries)); });
+}
+
+void PyStore::Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer) {
+  const Keys keys = ToOneKey(key, "init with a shape");
+  const Shape extents = ToShape(shape);
+  const DType element = ToDType(dtype);
+  const Initializer first = initializer.is_none() ? Constant{} : ToInitializer(initializer);
+  WithoutGil([&] { store_.Init(keys.keys.front(), extents, element, first); });
 }
 
 void PyStore::SetOptimizer(nb::handle optimizer, nb::handle keys, nb::handle reset) {
@@ -139,6 +155,11 @@ std::shared_ptr<PyHandle> PyStore::PushPull(nb::handle key, nb::handle value, nb
   std::vector<Tensors> values = loan.Borrow(keys, value, "the gradient");
   std::vector<Tensors> outs = out.is_none() ? values : loan.Borrow(keys, out, "out");
   std::vector<Entry> entries = Entries(keys, std::move(values), std::move(outs));
+  return Exchange(std::move(entries), options, std::move(loan), waits);
+}
+
+std::shared_ptr<PyHandle> PyStore::Exchange(std::vector<Entry> entries, CallOptions options,
+                                            Loan loan, bool waits) {
   std::shared_ptr<PyHandle> started;
   std::optional<Handle> handle;
   WithoutGil([&] {
@@ -152,13 +173,77 @@ std::shared_ptr<PyHandle> PyStore::PushPull(nb::handle key, nb::handle value, nb
   return started;
 }
 
-void PyStore::TrainingStep(nb::handle key, nb::handle gradients, nb::handle weights) {
+void PyStore::PushRows(nb::handle key, nb::handle ids, nb::handle rows) {
+  const Keys keys = ToOneKey(key, "push_rows");
+  Loan loan("push_rows");
+  const Tensors which = loan.Borrow(keys, ids, "row_ids").front();
+  const Tensors values = loan.Borrow(keys, rows, "rows").front();
+  WithoutGil([&] { store_.PushRows(keys.keys.front(), which, values); });
+}
+
+nb::object PyStore::PullRows(nb::handle key, nb::handle ids, nb::handle out) {
+  const Keys keys = ToOneKey(key, "pull_rows");
+  Loan loan("pull_rows");
+  const Tensors which = loan.Borrow(keys, ids, "row_ids").front();
+  if (out.is_none() && !which.empty()) {
+    std::vector<Tensor> made;
+    WithoutGil([&] {
+      for (const TensorView& each : which) made.push_back(store_.PullRows(keys.keys.front(), each));
+    });
+    return ToPython({{}, IsList(ids)}, made);
+  }
+  const Tensors outs = loan.Borrow(keys, out, "out").front();
+  WithoutGil([&] { store_.PullRows(keys.keys.front(), which, outs); });
+  return nb::borrow(out);
+}
+
+std::shared_ptr<PyHandle> PyStore::TrainingStep(nb::handle key, nb::handle gradients,
+                                                nb::handle weights, nb::handle stage,
+                                                nb::handle priority, nb::handle wait) {
   const Keys keys = ToKeys(key);
+  const CallOptions options{ToInt(priority, "priority"), true, ToStage(stage)};
+  const bool waits = ToBool(wait, "wait");
   Loan loan("step");
-  std::vector<Tensors> values = loan.Borrow(keys, gradients, "the gradient");
-  std::vector<Entry> entries =
-      Entries(keys, std::move(values), loan.Borrow(keys, weights, "the parameter"));
-  WithoutGil([&] { store_.PushPull(std::move(entries), {.training_step = true}); });
+  const auto borrow = [&](nb::handle tensors, std::string_view role) {
+    return tensors.is_none() ? std::vector<Tensors>() : loan.Borrow(keys, tensors, role);
+  };
+  std::vector<Tensors> values = borrow(gradients, "the gradient");
+  std::vector<Entry> entries = Entries(keys, std::move(values), borrow(weights, "the parameter"));
+  return Exchange(std::move(entries), options, std::move(loan), waits);
+}
+
+double PyStore::HeldSquares(nb::handle key) {
+  const Keys keys = ToKeys(key);
+  double share = 0;
+  WithoutGil([&] { share = store_.HeldSquares(keys.keys); });
+  return share;
+}
+
+void PyStore::Read(nb::handle key, nb::handle array, nb::handle out) {
+  const Keys keys = ToOneKey(key, "read");
+  const Array which = ToArray(array);
+  Loan loan("read");
+  const Tensors outs = loan.Borrow(keys, out, "out").front();
+  WithoutGil([&] { store_.Read(keys.keys.front(), which, outs.empty() ? TensorView() : outs[0]); });
+}
+
+void PyStore::Write(nb::handle key, nb::handle array, nb::handle value,
+                    std::optional<std::uint64_t> steps) {
+  const Keys keys = ToOneKey(key, "write");
+  const Array which = ToArray(array);
+  Loan loan("write");
+  const Tensors values = loan.Borrow(keys, value, "the value").front();
+  WithoutGil([&] { store_.Write(keys.keys.front(), which, values, steps); });
+}
+
+nb::list PyStore::AllGather(nb::handle label, const nb::bytes& data) {
+  const std::string call = ToText(label, "label");
+  const std::string_view message(data.c_str(), data.size());
+  std::vector<std::string> messages;
+  WithoutGil([&] { messages = store_.AllGather(call, message); });
+  nb::list gathered;
+  for (const std::string& each : messages) gathered.append(nb::bytes(each.data(), each.size()));
+  return gathered;
 }
 
 nb::object PyStore::Broadcast(nb::handle key, nb::handle value, nb::handle out) {

@@ -5,7 +5,9 @@
 #include <unistd.h>
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "client/python/bindings/tensors.h"
@@ -38,12 +40,21 @@ class PyStore {
   const Store& store() const { return store_; }
 
   void Init(nb::handle key, nb::handle value);
+  void Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer);
   void SetOptimizer(nb::handle optimizer, nb::handle keys, nb::handle reset);
   void Push(nb::handle key, nb::handle value, nb::handle priority);
   nb::object Pull(nb::handle key, nb::handle out, nb::handle priority);
   std::shared_ptr<PyHandle> PushPull(nb::handle key, nb::handle value, nb::handle out,
                                      nb::handle priority, nb::handle wait);
-  void TrainingStep(nb::handle key, nb::handle gradients, nb::handle weights);
+  void PushRows(nb::handle key, nb::handle ids, nb::handle rows);
+  nb::object PullRows(nb::handle key, nb::handle ids, nb::handle out);
+  std::shared_ptr<PyHandle> TrainingStep(nb::handle key, nb::handle gradients, nb::handle weights,
+                                         nb::handle stage, nb::handle priority, nb::handle wait);
+  double HeldSquares(nb::handle key);
+  void Read(nb::handle key, nb::handle array, nb::handle out);
+  void Write(nb::handle key, nb::handle array, nb::handle value,
+             std::optional<std::uint64_t> steps);
+  nb::list AllGather(nb::handle label, const nb::bytes& data);
   nb::object Broadcast(nb::handle key, nb::handle value, nb::handle out);
   void Barrier();
   nb::object Empty(nb::handle shape, nb::handle dtype, nb::handle device);
@@ -54,6 +65,8 @@ class PyStore {
   void CloseAndLog(bool haste) noexcept;
 
  private:
+  std::shared_ptr<PyHandle> Exchange(std::vector<Entry> entries, CallOptions options, Loan loan,
+                                     bool waits);
   void ReturnFinishedLoans();
 
   const pid_t owner_ = getpid();

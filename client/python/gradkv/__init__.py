@@ -2,6 +2,7 @@
 
 from gradkv._core import __version__
 from gradkv._errors import Error
+from gradkv._initializers import Constant, Normal, Uniform
 from gradkv._optimizers import SGD, AdaGrad, Adagrad, Adam, AdamW, RMSProp, RMSprop, Sum
 from gradkv._store import Handle, Store, create
 
@@ -11,12 +12,15 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "Constant",
     "Error",
     "Handle",
+    "Normal",
     "RMSProp",
     "RMSprop",
     "Store",
     "Sum",
+    "Uniform",
     "__version__",
     "create",
 ]

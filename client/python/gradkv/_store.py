@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import atexit
 import multiprocessing.util
+import numbers
 import sys
 import threading
 import weakref
 from collections.abc import Sequence
 from typing import Any, Literal, TypeAlias, TypedDict, overload
 
+import numpy as np
+
 from gradkv import _core
+from gradkv._errors import Error
+from gradkv._initializers import Initializer
 from gradkv._optimizers import Optimizer
 
 Key: TypeAlias = str | int
@@ -91,9 +96,30 @@ class Store:
         """Either "sync" or "async"."""
         return self._native.mode
 
-    def init(self, key: Keys, value: Tensors) -> None:
-        """Collective. Makes each key from a copy of rank 0's value."""
-        self._native.init(key, value)
+    def init(
+        self,
+        key: Keys,
+        value: Tensors | None = None,
+        *,
+        shape: int | Sequence[int] | None = None,
+        dtype: Any = None,
+        initializer: Initializer | None = None,
+    ) -> None:
+        """Collective. Makes each key from a copy of rank 0's value.
+
+        With `shape` in place of a value, the owners make their own parts of one key, so nobody
+        needs room for the whole. By default it is float32, and zero.
+        """
+        if shape is None and dtype is None and initializer is None:
+            self._native.init(key, value)
+        elif shape is not None and value is None:
+            self._native.build(key, shape, "float32" if dtype is None else dtype, initializer)
+        else:
+            raise Error(
+                "invalid_argument",
+                "init takes either a value, or shape= with dtype= and initializer=. Pass one or "
+                "the other.",
+            )
 
     def set_optimizer(
         self, optimizer: Optimizer, keys: Keys | None = None, *, reset: bool = False
@@ -157,13 +183,21 @@ class Store:
         native = self._native.pushpull(key, value, out, priority, wait)
         return None if native is None else Handle(native, self)
 
-    def _training_step(self, keys: Sequence[Key], gradients: Tensors, weights: Tensors) -> None:
-        """`pushpull` for a framework that owns the weights: the update starts from `weights`.
+    def push_rows(self, key: Key, row_ids: Tensors, rows: Tensors) -> None:
+        """Copies this worker's gradients for some rows of a key, and returns.
 
-        A gradient may be None. It counts as zero, and a key to which no worker gave one is left
-        as it is, state included.
+        `row_ids` are integers of any shape, and `rows` has that shape followed by a row's. Every
+        worker's n-th `push_rows` of a key, which may be empty, is one round: duplicates add up,
+        and only those rows and their state change.
         """
-        self._native.training_step(keys, gradients, weights)
+        self._native.push_rows(key, _as_ids(row_ids), rows)
+
+    def pull_rows(self, key: Key, row_ids: Tensors, out: Tensors | None = None) -> Any:
+        """Gets those rows as of this worker's latest push, in the order asked.
+
+        Returns `out`, or without it a new array, of the kind that `empty` gives.
+        """
+        return self._native.pull_rows(key, _as_ids(row_ids), out)
 
     def broadcast(self, key: Keys, value: Tensors, out: Tensors | None = None) -> Any:
         """Collective. Copies rank 0's value, of any dtype, to every worker's `out`.
@@ -205,6 +239,42 @@ class Store:
         """Finishes this worker's pushes, then leaves. Exiting the program does the same."""
         self._native.close()
 
+    # The next five are for the framework adapters. gradkv/experimental.h has the stages and arrays.
+
+    def _training_step(
+        self,
+        keys: Sequence[Key],
+        gradients: Tensors | None,
+        weights: Tensors | None,
+        stage: str = "whole",
+        *,
+        priority: int = 0,
+        wait: bool = True,
+    ) -> Handle | None:
+        """`pushpull` for a framework that owns the weights: the update starts from `weights`.
+
+        A gradient may be None. It counts as zero, and a key to which no worker gave one is left
+        as it is, state included.
+        """
+        native = self._native.training_step(keys, gradients, weights, stage, priority, wait)
+        return None if native is None else Handle(native, self)
+
+    def _held_squares(self, keys: Sequence[Key]) -> float:
+        """This worker's share of the squared norm of the sums that the stage "reduce" has left."""
+        return self._native.held_squares(keys)
+
+    def _read(self, key: Key, array: str, out: Tensors) -> None:
+        """One of a key's arrays, whole. Not collective, and the other workers may have left."""
+        self._native.read(key, array, out)
+
+    def _write(self, key: Key, array: str, value: Tensors | None, steps: int | None = None) -> None:
+        """Collective. Overwrites it with rank 0's value, and perhaps sets the key's step count."""
+        self._native.write(key, array, value, steps)
+
+    def _all_gather(self, label: str, data: bytes) -> list[bytes]:
+        """Collective. Every worker's data; through servers, 64 MiB in all."""
+        return self._native.all_gather(label, data)
+
     def __enter__(self) -> Store:
         return self
 
@@ -216,6 +286,21 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<gradkv.Store {self.type!r}, rank {self.rank} of {self.num_workers}>"
+
+
+def _as_ids(row_ids: Any) -> Any:
+    """Plain numbers, in lists or alone, become an array. A list of tensors has one per device."""
+    first = row_ids
+    while isinstance(first, list | tuple | range) and first:
+        first = first[0]
+    if not isinstance(first, numbers.Number | list | tuple | range):
+        return row_ids
+    try:
+        return np.asarray(row_ids)
+    except ValueError:
+        raise Error(
+            "invalid_argument", "row_ids has lists of different lengths. Pass one flat list."
+        ) from None
 
 
 def create(

@@ -28,8 +28,9 @@ struct UpdateTask {
   bool aligned;  // Every array allows loads of four elements.
 };
 
-// How a move reads or writes an element. A narrower one keeps the low bits.
-enum class Lane : std::uint8_t { kZero, kBits8, kBits16, kBits32, kFloat16, kBFloat16 };
+// How a move reads or writes an element. A narrower one keeps the low bits. kSquares writes no
+// elements: it adds the squares of float32 ones to one double.
+enum class Lane : std::uint8_t { kZero, kBits8, kBits16, kBits32, kFloat16, kBFloat16, kSquares };
 
 // Packs or unpacks a bucket. The 16-bit floats are only read, and widen to float32.
 struct MoveTask {

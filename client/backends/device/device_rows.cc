@@ -1,0 +1,210 @@
+#include "client/backends/device/device_rows.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "common/core/error.h"
+#include "common/core/tensor.h"
+#include "common/kernels/cpu/fused_pass.h"
+
+namespace gradkv {
+namespace {
+
+constexpr std::size_t kWindowBytes = std::size_t{1} << 20;
+
+}  // namespace
+
+// A block of a GPU's memory and its twin on the host, so that many small runs cost one copy.
+class DeviceRows::Window {
+ public:
+  Window(const Member& member, std::size_t most_bytes)
+      : member_(member),
+        host_(std::min(RoundUp(most_bytes, sizeof(double)), kWindowBytes)),
+        gpu_(member.memory->Borrow(host_.size(), nullptr)) {}
+  Window(const Window&) = delete;
+  Window& operator=(const Window&) = delete;
+  ~Window() { member_.memory->Return(std::move(gpu_), nullptr); }
+
+  std::byte* host() { return host_.data(); }
+  std::byte* gpu() const { return gpu_.data(); }
+
+  // Calls take(done, count, offset) for each part of a run, and flush() whenever it is full.
+  template <typename Take, typename Flush>
+  void Add(std::size_t size, std::size_t element_bytes, const Take& take, const Flush& flush) {
+    for (std::size_t done = 0; done < size;) {
+      if (used_ == host_.size()) flush();
+      const std::size_t count = std::min(size - done, (host_.size() - used_) / element_bytes);
+      take(done, count, std::exchange(used_, used_ + (count * element_bytes)));
+      done += count;
+    }
+  }
+
+  void Upload() { member_.side->Copy(gpu(), host(), std::exchange(used_, 0)); }
+  void Download() { member_.side->Copy(host(), gpu(), std::exchange(used_, 0)); }
+
+ private:
+  const Member& member_;
+  std::vector<std::byte> host_;
+  Buffer gpu_;
+  std::size_t used_ = 0;
+};
+
+void Upload(Stream& stream, void* to, std::size_t size, std::size_t element_bytes,
+            const std::function<void(std::size_t, std::size_t, void*)>& make) {
+  const std::size_t most = kWindowBytes / element_bytes;
+  std::vector<std::byte> window(std::min(size, most) * element_bytes);
+  for (std::size_t first = 0; first < size; first += most) {
+    const std::size_t count = std::min(most, size - first);
+    make(first, count, window.data());
+    stream.Copy(Advance(to, first * element_bytes), window.data(), count * element_bytes);
+    stream.Synchronize();
+  }
+}
+
+// The host sums the duplicates, so each run is one task of the update kernel.
+void DeviceRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
+  DeviceKey& key = keys_[id];
+  for (DeviceKey::Own& own : key.own) {
+    const Member& member = ring_.members[own.gpu];
+    const auto fill = [&](float* array, std::size_t size, float value) {
+      Upload(*member.side, array, size, sizeof(float),
+             [value](std::size_t /*first*/, std::size_t count, void* window) {
+               Shard::FillOnCpu(static_cast<float*>(window), count, value);
+             });
+    };
+    Pass pass = own.shard.NextPass(blocks.front()->terms, fill);
+    const auto runs = Merge(blocks, own.slice.begin, own.slice.end(), key.dtype);
+    if (runs.empty()) continue;
+
+    Pass sum;
+    sum.gradient_dtype = pass.dtype;
+    sum.dtype = pass.gradient_dtype = IsTrainable(pass.dtype) ? DType::kFloat32 : pass.dtype;
+    const std::size_t width = DTypeSize(sum.dtype);
+    Window window(member, own.slice.size * width);
+    std::vector<Run> waiting;  // Their positions are bytes into the window.
+    const auto flush = [&] {
+      window.Upload();
+      launcher_.Target(*member.side);
+      for (const auto& [begin, size, position] : std::exchange(waiting, {})) {
+        const std::byte* const gradient = window.gpu() + position;
+        if (IsTrainable(pass.dtype)) {
+          launcher_.AddUpdate(pass, begin, size, gradient, nullptr);
+        } else {
+          launcher_.AddCopy(Advance(pass.value, begin * width), gradient, size * width);
+        }
+      }
+      launcher_.Flush();
+      member.side->Synchronize();
+    };
+    std::vector<const void*> gradients;
+    for (const RunMerger::Merged& run : runs) {
+      const auto take = [&](std::size_t done, std::size_t count, std::size_t offset) {
+        gradients.clear();
+        for (const void* const gradient : run.gradients) {
+          gradients.push_back(static_cast<const std::byte*>(gradient) +
+                              (done * DTypeSize(pass.dtype)));
+        }
+        sum.gradients = gradients.data();
+        sum.num_gradients = gradients.size();
+        sum.value = window.host() + offset;
+        RunPassOnCpu(sum, 0, count);
+        waiting.push_back({run.begin + done, count, offset});
+      };
+      window.Add(run.size, width, take, flush);
+    }
+    flush();
+  }
+}
+
+void DeviceRows::Read(KeyId id, Array array, float unwritten, const Rows& rows, void* out) {
+  const DeviceKey& key = keys_[id];
+  const std::size_t width = DTypeSize(DTypeOf(array, key.dtype));
+  for (const DeviceKey::Own& own : key.own) {
+    const std::byte* const shard = own.shard.Find(array);
+    if (shard == nullptr || own.slice.size == 0) {
+      GatherRuns(rows, own.slice.begin, own.slice.end(), nullptr, width, unwritten, out);
+      continue;
+    }
+    const Member& member = ring_.members[own.gpu];
+    Window window(member, own.slice.size * width);
+    std::vector<Run> waiting;  // They begin at a byte of the window.
+    const auto flush = [&] {
+      launcher_.Flush();
+      window.Download();
+      member.side->Synchronize();
+      for (const auto& [offset, size, position] : std::exchange(waiting, {})) {
+        std::memcpy(Advance(out, position * width), window.host() + offset, size * width);
+      }
+    };
+    launcher_.Target(*member.side);
+    ForEachRun(rows, own.slice.begin, own.slice.end(), [&](const Run& run) {
+      const auto take = [&](std::size_t done, std::size_t count, std::size_t offset) {
+        launcher_.AddCopy(window.gpu() + offset, shard + ((run.begin + done) * width),
+                          count * width);
+        waiting.push_back({offset, count, run.position + done});
+      };
+      window.Add(run.size, width, take, flush);
+    });
+    if (!waiting.empty()) flush();
+  }
+}
+
+// Where the host has no room, only a later read of that array fails.
+void DeviceRows::Spill(KeyId id) {
+  const DeviceKey& key = keys_[id];
+  if (key.own.empty()) return;
+  Announcement& announcement = key.announcement(group_.rank());
+  const std::size_t begin = key.own.front().slice.begin;
+  for (int index = 0; index < kNumArrays; ++index) {
+    const auto array = static_cast<Array>(index);
+    if (key.own.front().shard.Find(array) == nullptr) continue;
+    const std::size_t width = DTypeSize(DTypeOf(array, key.dtype));
+    const std::size_t bytes = (key.own.back().slice.end() - begin) * width;
+    void* const copy = group_.heap()->Allocate(bytes);
+    announcement.lost[index] = copy == nullptr;
+    if (copy == nullptr) continue;
+    for (const DeviceKey::Own& own : key.own) {
+      Stream& side = *ring_.members[own.gpu].side;
+      side.Copy(Advance(copy, (own.slice.begin - begin) * width), own.shard.Find(array),
+                own.slice.size * width);
+      side.Synchronize();
+    }
+    announcement.rows.arrays[index] = group_.heap()->Locate(copy, bytes);
+  }
+}
+
+void DeviceRows::ReadSpilled(int rank, KeyId id, Array array, float unwritten, const Rows& rows,
+                             void* out) const {
+  const DeviceKey& key = keys_[id];
+  const auto [begin, end] = key.RangeOf(ring_.starts[rank], ring_.starts[rank + 1]);
+  if (begin == end) return;
+  const std::size_t width = DTypeSize(DTypeOf(array, key.dtype));
+  GatherRuns(rows, begin, end, key.Spilled(*group_.heap(), rank, array, (end - begin) * width),
+             width, unwritten, out);
+}
+
+double DeviceRows::HeldSquares(std::span<const KeyId> ids) {
+  double total = 0;
+  for (std::size_t gpu = 0; gpu < ring_.members.size(); ++gpu) {
+    Stream& side = *ring_.members[gpu].side;
+    Window window(ring_.members[gpu], sizeof(double));
+    side.Copy(window.gpu(), window.host(), sizeof(double));  // Zero.
+    launcher_.Target(side);
+    for (const KeyId id : ids) {
+      for (const DeviceKey::Own& own : keys_[id].own) {
+        if (own.gpu != gpu || own.shard.held() == nullptr) continue;
+        launcher_.AddSquares(reinterpret_cast<double*>(window.gpu()), own.shard.held(),
+                             own.slice.size);
+      }
+    }
+    launcher_.Flush();
+    double share = 0;
+    side.Copy(&share, window.gpu(), sizeof(double));
+    side.Synchronize();
+    total += share;
+  }
+  return total;
+}
+
+}  // namespace gradkv

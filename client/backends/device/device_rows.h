@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "client/backends/device/device_key.h"
+#include "client/backends/device/ring.h"
+#include "client/backends/host/row_exchange.h"
+#include "common/device/launcher.h"
+
+namespace gradkv {
+
+// What a worker does with its own shards outside the ring. Rows differ in number from worker to
+// worker, and one worker may read alone, so they go through the host and not through NCCL.
+//
+// It uses the GPUs' side streams and waits for them. One thread at a time.
+class DeviceRows final : public RowKeeper {
+ public:
+  DeviceRows(Group& group, std::deque<DeviceKey>& keys, Ring& ring)
+      : group_(group), keys_(keys), ring_(ring) {}
+
+  std::string_view name(KeyId key) const override { return keys_[key].name; }
+  RowPost& post(KeyId key, int rank) const override { return keys_[key].announcement(rank).rows; }
+  void Apply(KeyId id, std::span<const RowBlock* const> blocks) override;
+
+  // Copies the runs that this worker owns to their places in `out`, on the host.
+  void Read(KeyId id, Array array, float unwritten, const Rows& rows, void* out);
+
+  // Copies this worker's shards to shared memory, for those that stay when the ring ends.
+  void Spill(KeyId id);
+
+  // As Read, from what another worker has spilled.
+  void ReadSpilled(int rank, KeyId id, Array array, float unwritten, const Rows& rows,
+                   void* out) const;
+
+  double HeldSquares(std::span<const KeyId> ids);
+
+ private:
+  class Window;
+
+  Group& group_;
+  std::deque<DeviceKey>& keys_;
+  Ring& ring_;
+  Launcher launcher_;
+};
+
+// Writes `size` elements to a GPU, a window at a time. `make` fills each window on the host.
+void Upload(Stream& stream, void* to, std::size_t size, std::size_t element_bytes,
+            const std::function<void(std::size_t first, std::size_t count, void* window)>& make);
+
+}  // namespace gradkv

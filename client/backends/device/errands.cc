@@ -1,0 +1,87 @@
+#include "client/backends/device/errands.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace gradkv {
+namespace {
+
+constexpr std::size_t kMostKeptBytes = std::size_t{8} << 20;
+
+}  // namespace
+
+void Errands::Read(const RowRequest& request, const Rows& rows, std::size_t bytes, void* out) {
+  Group& group = session_.group();
+  const float unwritten = InitialValue(request.array, request.optimizer);
+  if (group.size() == 1) {
+    const auto pause = session_.Pause();
+    return rows_.Read(request.key, request.array, unwritten, rows, out);
+  }
+
+  std::shared_ptr<void> turn;
+  const auto take_turn = [&] {
+    if (turn || asking_.exchange(true)) return turn != nullptr;
+    turn.reset(this, [this](void* /*self*/) { asking_ = false; });
+    return true;
+  };
+  session_.Wait({take_turn, [] { return std::vector<Stall>(); }, /*polled=*/true});
+  Ask(request, rows, bytes);
+  session_.Wait({[this] { return Awaited().empty(); },
+                 [&] { return std::vector{Stall{request.label, Awaited()}}; }});
+
+  std::byte* const result = block_.data() + RowBlock::RowsOffset(rows.ids.size());
+  const auto pause = session_.Pause();
+  for (int rank = 0; rank < group.size(); ++rank) {
+    if (desks_.own(0).errand.open[rank]) {
+      rows_.ReadSpilled(rank, request.key, request.array, unwritten, rows, result);
+    }
+  }
+  std::memcpy(out, result, bytes);
+  if (block_.size() > kMostKeptBytes) block_ = {};
+}
+
+void Errands::Ask(const RowRequest& request, const Rows& rows, std::size_t bytes) {
+  Group& group = session_.group();
+  if (const std::size_t needed = RowBlock::RowsOffset(rows.ids.size()) + bytes;
+      !block_ || block_.size() < needed) {
+    block_ = pool_->Allocate(needed + (needed / 8), Purpose::kStaging);
+  }
+  new (block_.data()) RowBlock{{request.optimizer}, rows.first, rows.width, rows.ids.size()};
+  std::ranges::copy(rows.ids, reinterpret_cast<std::int64_t*>(block_.data() + sizeof(RowBlock)));
+
+  Errand& errand = desks_.own(0).errand;
+  errand.key = request.key;
+  errand.array = request.array;
+  errand.block = group.heap()->Locate(block_.data(), block_.size());
+  errand.block_bytes = block_.size();
+  for (int rank = 0; rank < group.size(); ++rank) errand.open[rank] = true;
+  group.RingAll();
+}
+
+// A worker that has ended serves no more, but has spilled its shards.
+std::vector<int> Errands::Awaited() const {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < session_.group().size(); ++rank) {
+    if (!desks_.at(rank, 0).ended && desks_.own(0).errand.open[rank]) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+bool Errands::Serve(const std::function<bool()>& settled) {
+  Group& group = session_.group();
+  bool served = false;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    Errand& errand = desks_.at(rank, 0).errand;
+    if (!errand.open[group.rank()] || !settled()) continue;
+    std::byte* const base = group.heap()->Resolve(errand.block, errand.block_bytes);
+    const auto& block = *reinterpret_cast<const RowBlock*>(base);
+    rows_.Read(errand.key, errand.array, InitialValue(errand.array, block.terms.optimizer),
+               block.rows(), base + RowBlock::RowsOffset(block.count));
+    errand.open[group.rank()] = false;
+    group.Ring(rank);
+    served = true;
+  }
+  return served;
+}
+
+}  // namespace gradkv

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "client/backends/distributed/cluster.h"
+#include "client/backends/distributed/remote_key.h"
+#include "client/backends/host/row_stager.h"
+#include "client/backends/host/session.h"
+#include "client/backends/local/local_key.h"
+
+namespace gradkv {
+
+// Rows under `distributed`. Each worker sends its own, with no sum on its host, and only to the
+// servers that keep them. A server that gets none is told so, since it counts the round too.
+class RemoteRows final : public Exchange {
+ public:
+  RemoteRows(Cluster& cluster, Session& session, const std::deque<LocalKey>& keys,
+             const std::deque<RemoteKey>& remote_keys)
+      : cluster_(cluster), session_(session), keys_(keys), remote_keys_(remote_keys) {}
+
+  Outcome Progress() override;
+  Stall Explain(KeyId key, std::uint64_t round) override;
+  void Halt() noexcept override {}
+
+  // On the caller's thread.
+  void Read(const RowRequest& request, const Rows& rows, void* out);
+
+ private:
+  struct Push {
+    const Operation* operation;
+    std::vector<std::shared_ptr<const Cluster::Ticket>> tickets;  // Those still unanswered.
+  };
+
+  Push Send(const Operation& operation);
+
+  Cluster& cluster_;
+  Session& session_;
+  const std::deque<LocalKey>& keys_;
+  const std::deque<RemoteKey>& remote_keys_;
+  std::unordered_map<KeyId, Push> pushes_;
+};
+
+}  // namespace gradkv

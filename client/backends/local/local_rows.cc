@@ -1,0 +1,35 @@
+#include "client/backends/local/local_rows.h"
+
+namespace gradkv {
+
+void LocalRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
+  LocalKey& key = keys_[id];
+  if (!key.shard) return;
+  const std::size_t begin = key.own.offset / DTypeSize(key.dtype);
+  const Pass pass = key.shard->NextPass(blocks.front()->terms, Shard::FillOnCpu);
+  RunOnCpu(pass, Merge(blocks, begin, begin + pass.size, key.dtype));
+  PublishArrays(key);
+}
+
+void LocalRows::Read(const RowRequest& request, const Rows& rows, void* out) const {
+  const LocalKey& key = keys_[request.key];
+  const std::size_t width = DTypeSize(DTypeOf(request.array, key.dtype));
+  for (const LocalKey::Part& part : key.parts) {
+    const std::size_t begin = part.offset / DTypeSize(key.dtype);
+    const std::size_t size = part.bytes / DTypeSize(key.dtype);
+    const Ref ref = key.post(part.owner).rows.arrays[static_cast<int>(request.array)];
+    GatherRuns(rows, begin, begin + size,
+               ref == 0 ? nullptr : group_.heap()->Resolve(ref, size * width), width,
+               InitialValue(request.array, request.optimizer), out);
+  }
+}
+
+void LocalRows::PublishArrays(const LocalKey& key) const {
+  if (!key.shard) return;
+  for (int array = 0; array < kNumArrays; ++array) {
+    const std::byte* const data = key.shard->Find(static_cast<Array>(array));
+    key.post(group_.rank()).rows.arrays[array] = data ? group_.heap()->Locate(data, 0) : 0;
+  }
+}
+
+}  // namespace gradkv

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <deque>
+
+#include "client/backends/host/row_exchange.h"
+#include "client/backends/local/local_key.h"
+
+namespace gradkv {
+
+// Rows under `local`. Every shard is in shared memory, so a reader needs nothing from its owner.
+class LocalRows final : public RowKeeper {
+ public:
+  LocalRows(Group& group, std::deque<LocalKey>& keys) : group_(group), keys_(keys) {}
+
+  std::string_view name(KeyId key) const override { return keys_[key].name; }
+  RowPost& post(KeyId key, int rank) const override { return keys_[key].post(rank).rows; }
+  void Apply(KeyId id, std::span<const RowBlock* const> blocks) override;
+
+  void Read(const RowRequest& request, const Rows& rows, void* out) const;
+
+  // Call it whenever the shard may have written an array for the first time, or dropped one.
+  void PublishArrays(const LocalKey& key) const;
+
+ private:
+  Group& group_;
+  std::deque<LocalKey>& keys_;
+};
+
+}  // namespace gradkv

@@ -1,0 +1,23 @@
+#include "gradkv/backend.h"
+
+#include "common/core/error.h"
+
+namespace gradkv {
+namespace {
+
+Error Lacks(std::string_view what) {
+  return MakeError(ErrorCode::kUnimplemented,
+                   R"(this backend has no {}. Use "local", "device" or "distributed".)", what);
+}
+
+}  // namespace
+
+void Backend::Build(const NewKey& /*key*/) { throw Lacks("initializers"); }
+
+std::shared_ptr<Pending> Backend::PushRows(const RowRequest& /*request*/) { throw Lacks("rows"); }
+
+void Backend::PullRows(const RowRequest& /*request*/) { throw Lacks("rows"); }
+
+double Backend::HeldSquares(std::span<const KeyId> /*keys*/) { throw Lacks("stages"); }
+
+}  // namespace gradkv

@@ -1,0 +1,111 @@
+#include "common/engine/rows.h"
+
+#include <cstring>
+
+#include "common/core/error.h"
+#include "common/core/tensor.h"
+#include "common/engine/round.h"
+#include "common/kernels/cpu/fused_pass.h"
+#include "common/optim/optimizer.h"
+
+namespace gradkv {
+namespace {
+
+// Rows lie far apart, so each one's first touch would wait for memory. This asks for it early.
+constexpr std::size_t kRunsAhead = 4;
+
+void Prefetch(const void* array, std::size_t begin, std::size_t size, std::size_t element_bytes) {
+  constexpr std::size_t kLine = 64;
+  if (array == nullptr) return;
+  const std::byte* const first = static_cast<const std::byte*>(array) + (begin * element_bytes);
+  for (std::size_t offset = 0; offset < std::min(size * element_bytes, 8 * kLine);
+       offset += kLine) {
+    __builtin_prefetch(first + offset);
+  }
+}
+
+}  // namespace
+
+void GatherRuns(const Rows& rows, std::size_t begin, std::size_t end, const std::byte* slice,
+                std::size_t element_bytes, float unwritten, void* out) {
+  std::vector<Run> runs;
+  ForEachRun(rows, begin, end, [&](const Run& run) { runs.push_back(run); });
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    if (const std::size_t ahead = i + (2 * kRunsAhead); ahead < runs.size()) {
+      Prefetch(slice, runs[ahead].begin, runs[ahead].size, element_bytes);
+    }
+    void* const to = Advance(out, runs[i].position * element_bytes);
+    if (slice == nullptr) {
+      std::fill_n(static_cast<float*>(to), runs[i].size, unwritten);
+    } else {
+      std::memcpy(to, slice + (runs[i].begin * element_bytes), runs[i].size * element_bytes);
+    }
+  }
+}
+
+float InitialValue(Array array, const Optimizer& optimizer) {
+  return array == Array::kSquares ? MakeStep(optimizer, 1).initial_squares : 0;
+}
+
+std::string DescribeRowRound(std::string_view key, std::uint64_t round) {
+  return fmt::format("round {} of rows of {}", round, Quote(key));
+}
+
+void RequireSameTerms(std::string_view key, std::uint64_t round, const RowTerms& of_rank_0,
+                      int rank, const RowTerms& terms) {
+  if (terms == of_rank_0) return;
+  if (!terms.overwrites && !of_rank_0.overwrites) {
+    Round pushes(key, round);
+    pushes.Add(0, of_rank_0.optimizer, true);
+    pushes.Add(rank, terms.optimizer, true);
+  }
+  throw MakeError(ErrorCode::kFailedPrecondition,
+                  "ranks 0 and {} disagree in {}: one loads a value or state while the other does "
+                  "something else. Load on every rank, between the same two steps.",
+                  rank, DescribeRowRound(key, round));
+}
+
+std::span<const RunMerger::Merged> RunMerger::Take() {
+  std::ranges::stable_sort(added_, {}, &Added::begin);
+  gradients_.resize(added_.size());
+  merged_.clear();
+  for (std::size_t i = 0; i < added_.size(); ++i) {
+    const Added& run = added_[i];
+    gradients_[i] = run.gradient;
+    if (merged_.empty() || merged_.back().begin + merged_.back().size <= run.begin) {
+      merged_.push_back({run.begin, run.size, {&gradients_[i], 1}});
+    } else if (Merged& last = merged_.back(); last.begin == run.begin && last.size == run.size) {
+      last.gradients = {last.gradients.data(), last.gradients.size() + 1};
+    } else {
+      added_.clear();
+      throw Error(ErrorCode::kInvalidArgument, "two of a round's rows partly overlap");
+    }
+  }
+  added_.clear();
+  return merged_;
+}
+
+void RunOnCpu(const Pass& pass, std::span<const RunMerger::Merged> runs, std::size_t shard_begin) {
+  const std::size_t width = DTypeSize(pass.dtype);
+  Pass part = pass;
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    if (i + kRunsAhead < runs.size()) {
+      const auto& [begin, size, gradients] = runs[i + kRunsAhead];
+      Prefetch(gradients.front(), 0, size, width);
+      Prefetch(pass.value, begin - shard_begin, size, width);
+      for (const float* const state : pass.state) {
+        Prefetch(state, begin - shard_begin, size, sizeof(float));
+      }
+    }
+    const std::size_t begin = runs[i].begin - shard_begin;
+    const auto from_begin = [begin](float* array) { return array ? array + begin : array; };
+    part.gradients = runs[i].gradients.data();
+    part.num_gradients = runs[i].gradients.size();
+    part.weights = part.value = Advance(pass.value, begin * width);
+    part.master = from_begin(pass.master);
+    std::ranges::transform(pass.state, part.state, from_begin);
+    RunPassOnCpu(part, 0, runs[i].size);
+  }
+}
+
+}  // namespace gradkv

@@ -1,0 +1,174 @@
+#include "server/served_rows.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "proto/contract.h"
+#include "proto/convert.h"
+#include "server/served_key.h"
+
+namespace gradkv::server {
+
+using wire::Malformed;
+
+Buffer ServedRows::Allocate(std::size_t bytes) {
+  if (Buffer buffer = pool_.TryAllocate(bytes, Purpose::kStaging)) return buffer;
+  throw roster_.NoRoomFor(fmt::format("a round's rows of {}", Quote(key_.layout().name)));
+}
+
+// Returns their bytes.
+std::size_t ServedRows::CheckRuns(const v1::Runs& runs) const {
+  const ServedKey::Layout& layout = key_.layout();
+  const std::size_t chunk = wire::ChunkElements(DTypeSize(layout.dtype));
+  const Array array = wire::Decode(runs.array());
+  if (array != Array::kValue && !IsTrainable(layout.dtype)) {
+    throw Malformed("{} has no state", Quote(layout.name));
+  }
+  if (runs.begins_size() != runs.sizes_size()) throw Malformed("its runs are incomplete");
+  std::size_t bytes = 0;
+  for (int i = 0; i < runs.begins_size(); ++i) {
+    const std::size_t begin = runs.begins(i);
+    const std::size_t size = runs.sizes(i);
+    if (size == 0 || begin >= layout.elements ||
+        size > std::min(layout.elements - begin, chunk - (begin % chunk))) {
+      throw Malformed("a run is not inside one chunk of {}", Quote(layout.name));
+    }
+    bytes += size * DTypeSize(DTypeOf(array, layout.dtype));
+  }
+  if (bytes > wire::kMaxPayloadBytes) throw Malformed("its runs have too many bytes");
+  return bytes;
+}
+
+RowTerms ServedRows::TermsOf(const v1::PushRows& push) const {
+  const Array array = wire::Decode(push.runs().array());
+  if (!push.has_optimizer()) {
+    return {Sum{}, array, push.has_steps() ? std::optional(push.steps()) : std::nullopt};
+  }
+  if (array != Array::kValue) throw Malformed("it applies an optimizer to state");
+  RowTerms terms{wire::Decode(push.optimizer())};
+  key_.CheckRule(terms.optimizer);
+  return terms;
+}
+
+std::vector<ServedRows::Done> ServedRows::Push(int rank, std::uint64_t request,
+                                               const v1::PushRows& push, wire::Payload& payload) {
+  const std::size_t bytes = CheckRuns(push.runs());
+  const RowTerms terms = TermsOf(push);
+  const auto count = static_cast<std::size_t>(push.runs().begins_size());
+  Piece piece{Allocate((count * sizeof(Span)) + bytes), count};
+  for (int i = 0; i < push.runs().begins_size(); ++i) {
+    piece.spans()[i] = {push.runs().begins(i), push.runs().sizes(i)};
+  }
+  payload.CopyTo(piece.data(), bytes);
+
+  const std::scoped_lock lock(mu_);
+  if (posts_.empty()) {
+    records_ = Allocate(roster_.size() * sizeof(Post));
+    posts_.resize(static_cast<std::size_t>(roster_.size()));
+  }
+  Post& post = posts_[rank];
+  if (post.request || push.round() != post.round + 1 ||
+      (!post.pieces.empty() && terms != post.terms) || (push.more() && count == 0)) {
+    throw Malformed("it pushes {} out of turn", DescribeRowRound(key_.layout().name, push.round()));
+  }
+  post.terms = terms;
+  post.pieces.push_back(std::move(piece));
+  if (push.more()) return {{rank, request}};
+
+  ++post.round;
+  post.request = request;
+  last_push_ = Clock::now();
+  ++open_posts_;
+  if (roster_.async()) {
+    Apply({&post, 1});
+  } else if (open_posts_ == roster_.size()) {
+    for (int other = 1; other < roster_.size(); ++other) {
+      RequireSameTerms(key_.layout().name, post.round, posts_[0].terms, other, posts_[other].terms);
+    }
+    Apply(posts_);
+  }
+  std::vector<Done> done;
+  Answer(done);
+  return done;
+}
+
+void ServedRows::Apply(std::span<Post> posts) {
+  const RowTerms& terms = posts.front().terms;
+  const std::size_t width = DTypeSize(DTypeOf(terms.array(), key_.layout().dtype));
+  thread_local RunMerger merger;
+  for (const Post& post : posts) {
+    for (const Piece& piece : post.pieces) {
+      const std::byte* next = piece.data();
+      for (const auto [begin, size] : piece.spans()) {
+        merger.Add(begin, size, std::exchange(next, next + (size * width)));
+      }
+    }
+  }
+  key_.ApplyRuns(terms, merger.Take());
+  for (Post& post : posts) post.pieces.clear();
+}
+
+// Sync mode is a staleness of zero, in which a rank that has left still counts.
+void ServedRows::Answer(std::vector<Done>& done) {
+  std::uint64_t slowest = std::numeric_limits<std::uint64_t>::max();
+  for (int rank = 0; rank < roster_.size(); ++rank) {
+    if (!roster_.async() || !roster_.left(rank)) slowest = std::min(slowest, posts_[rank].round);
+  }
+  const bool unbounded = roster_.async() && !roster_.terms().has_staleness();
+  for (int rank = 0; rank < roster_.size(); ++rank) {
+    Post& post = posts_[rank];
+    if (!post.request) continue;
+    if (!unbounded && post.round > slowest + roster_.terms().staleness()) continue;
+    done.push_back({rank, *post.request});
+    post.request.reset();
+    --open_posts_;
+    rounds_ = std::max(rounds_.load(), std::min(slowest, post.round));
+  }
+}
+
+std::vector<ServedRows::Done> ServedRows::Release() {
+  std::vector<Done> done;
+  if (const std::scoped_lock lock(mu_); open_posts_ > 0) Answer(done);
+  return done;
+}
+
+std::string ServedRows::Pull(const v1::Runs& runs) {
+  std::string values(CheckRuns(runs), '\0');
+  const Array array = wire::Decode(runs.array());
+  const std::size_t width = DTypeSize(DTypeOf(array, key_.layout().dtype));
+  char* next = values.data();
+  for (int i = 0; i < runs.begins_size(); ++i) {
+    key_.ReadRun(array, runs.begins(i), runs.sizes(i), next);
+    next += runs.sizes(i) * width;
+  }
+  return values;
+}
+
+std::optional<Clock::time_point> ServedRows::waiting_since() const {
+  return open_posts_ > 0 ? std::optional(last_push_.load()) : std::nullopt;
+}
+
+std::optional<Wait> ServedRows::Waiting() {
+  if (open_posts_ == 0) return std::nullopt;
+  const std::scoped_lock lock(mu_);
+  const auto open =
+      std::ranges::find_if(posts_, [](const Post& p) { return p.request.has_value(); });
+  if (open == posts_.end()) return std::nullopt;
+  Wait wait{.what = DescribeRowRound(key_.layout().name, open->round),
+            .waiter = static_cast<int>(open - posts_.begin()),
+            .missing = {},
+            .since = last_push_,
+            .key = key_.layout().id,
+            .number = open->round,
+            .rows = true};
+  for (int rank = 0; rank < roster_.size(); ++rank) {
+    if (posts_[rank].round + roster_.terms().staleness() < open->round &&
+        !(roster_.async() && roster_.left(rank))) {
+      wait.missing.push_back(rank);
+    }
+  }
+  return wait;
+}
+
+}  // namespace gradkv::server
