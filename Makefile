@@ -5,7 +5,7 @@ JOBS ?= $(shell nproc)
 CMAKE_SETTINGS ?=  # Such as GRADKV_CUDA_ARCHITECTURES=90.
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
-.PHONY: build demo test bench bench-network deploy-check gpu-check lint format clean
+.PHONY: build demo demo-gpt2 test test-mxnet bench bench-embedding bench-network deploy-check gpu-check lint format clean
 
 build: .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
@@ -22,12 +22,42 @@ build: .venv/ready
 demo: build
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 client/examples/digits.py
 
+# It downloads distilgpt2, 350 MB. The text comes with the --dev packages.
+demo-gpt2: FINETUNE = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 \
+  client/examples/finetune_gpt2.py
+demo-gpt2: build
+	deploy/install-deps.sh --dev
+	$(FINETUNE) --ddp --report build/gpt2-ddp.json
+	$(FINETUNE) --compare build/gpt2-ddp.json
+
 test: build
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --timeout 600
 	$(BIN)/pytest -q
+	$(MAKE) --no-print-directory -o build test-mxnet
+
+# MXNet has its own environment, for its old NumPy. Links give it the gradkv that .venv has.
+test-mxnet: build
+ifeq ($(shell python3 -c 'import sys; print(sys.version_info < (3, 12))')-$(shell uname -m),True-x86_64)
+	$(MAKE) --no-print-directory build/mxnet/ready
+	ln -sf $(CURDIR)/$(BIN)/gradkv $(CURDIR)/$(BIN)/gradkv-server build/mxnet/bin
+	cd build/mxnet/lib/python3*/site-packages && rm -rf gradkv && \
+	  cp -rs $(CURDIR)/client/python/gradkv . && \
+	  ln -s $(CURDIR)/.venv/lib/python3*/site-packages/gradkv/_core*.so gradkv
+	build/mxnet/bin/pytest -q -o pythonpath="tests/cli tests/python tests/servers" tests/mxnet
+else
+	@echo "Skipped MXNet's tests, which need x86-64 and Python 3.11 or older."
+endif
+
+build/mxnet/ready: tests/mxnet/requirements.txt
+	python3 -m venv --clear --without-pip build/mxnet
+	$(BIN)/pip --python build/mxnet/bin/python install --quiet --no-compile -r $<
+	touch $@
 
 bench: build
 	$(BIN)/python tests/bench/exchange.py
+
+bench-embedding: build
+	$(BIN)/python tests/bench/embedding.py
 
 bench-network: build
 	$(BIN)/python tests/bench/network.py
