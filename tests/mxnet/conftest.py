@@ -1,6 +1,7 @@
 """These tests run in build/mxnet, by `make test-mxnet`."""
 
 import os
+import warnings
 
 import pytest
 
@@ -13,7 +14,9 @@ os.environ |= {"OMP_NUM_THREADS": "1", "MXNET_STORAGE_FALLBACK_LOG_VERBOSE": "0"
 
 pytest.register_assert_rewrite("gluon_support", "store_support")
 
-import gradkv.mxnet  # noqa: E402
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)  # MXNet's own, on import.
+    import gradkv.mxnet
 
 
 @pytest.fixture
