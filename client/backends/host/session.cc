@@ -287,6 +287,7 @@ void Session::CheckDeadlock(const Goal& goal, std::uint32_t bell) {
 
 // Polling is a wait too, so it has the same ends.
 bool Session::HasLetGo(const Call& call) {
+  if (closed_) return true;
   NoteCaller();
   const Goal goal = CallGoal(call);
   if (!group_.failed()) CheckDepartures(goal);
