@@ -43,6 +43,7 @@ if(GRADKV_WITH_GRPC)
   target_sources(gradkv PRIVATE
     backends/distributed/channel.cc
     backends/distributed/cluster.cc
+    backends/distributed/compressor.cc
     backends/distributed/distributed_backend.cc
     backends/distributed/keeping.cc
     backends/distributed/link.cc

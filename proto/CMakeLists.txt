@@ -18,7 +18,8 @@ add_custom_command(
     --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} gradkv/v1/store.proto
   DEPENDS gradkv/v1/store.proto)
 
-add_library(gradkv_wire STATIC access.cc convert.cc frame.cc transport.cc ${stem}.pb.cc)
+add_library(gradkv_wire STATIC
+  access.cc compression.cc convert.cc frame.cc transport.cc ${stem}.pb.cc)
 target_include_directories(gradkv_wire SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(gradkv_wire PUBLIC gradkv_common PkgConfig::GRPC PRIVATE gradkv_warnings)
 target_link_options(gradkv_wire INTERFACE LINKER:--as-needed)

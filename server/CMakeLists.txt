@@ -8,6 +8,7 @@ add_library(gradkv_server STATIC
   jobs.cc
   key_set.cc
   roster.cc
+  rounding.cc
   served_key.cc
   served_rows.cc
   server.cc

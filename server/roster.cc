@@ -19,6 +19,11 @@ std::string DescribeMode(const v1::Hello& hello) {
   return "mode " + hello.mode();
 }
 
+wire::Compression CompressionOf(const v1::Hello& hello) {
+  return {hello.compression(),
+          hello.has_threshold() ? std::optional<double>(hello.threshold()) : std::nullopt};
+}
+
 std::string DescribeServers(const v1::Hello& hello) {
   std::vector<std::string> addresses;
   for (const auto& server : hello.servers()) addresses.push_back(Printable(server.address()));
@@ -50,11 +55,17 @@ void Roster::Check(const v1::Hello& hello) {
   std::size_t longest = std::max({hello.job().size(), hello.name().size(), hello.host().size()});
   for (const auto& server : hello.servers()) longest = std::max(longest, server.address().size());
   if (longest > 2 * kMaxNameBytes) throw wire::Malformed("it has a name of {} bytes", longest);
+  try {
+    CompressionOf(hello);
+  } catch (const Error&) {
+    throw wire::Malformed("its compression is unknown, or does not take that threshold");
+  }
 }
 
 Roster::Roster(const v1::Hello& first)
     : terms_(first),
       async_(first.mode() == "async"),
+      compression_(CompressionOf(first)),
       store_(fmt::format("store {} of job {}", Quote(first.name()), Quote(first.job()))),
       server_("server " +
               Printable(first.servers(static_cast<int>(first.server_index())).address())),
@@ -73,6 +84,9 @@ void Roster::CheckTerms(const v1::Hello& hello) const {
   }
   if (DescribeMode(hello) != DescribeMode(terms_)) {
     refuse(DescribeMode(terms_), DescribeMode(hello));
+  }
+  if (const std::string other = CompressionOf(hello).Describe(); other != compression_.Describe()) {
+    refuse(compression_.Describe(), other);
   }
   constexpr auto kInstance = &v1::Hello::Server::instance;
   if (!std::ranges::equal(hello.servers(), terms_.servers(), {}, kInstance, kInstance)) {

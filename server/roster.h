@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "proto/compression.h"
 #include "server/peer.h"
 
 namespace gradkv::server {
@@ -28,6 +29,7 @@ class Roster {
 
   const v1::Hello& terms() const { return terms_; }
   bool async() const { return async_; }
+  const wire::Compression& compression() const { return compression_; }
   int size() const { return static_cast<int>(seats_.size()); }
   bool full() const { return !sources_.empty(); }
   std::vector<int> Absent() const;  // Those that have yet to join.
@@ -70,6 +72,7 @@ class Roster {
 
   const v1::Hello terms_;
   const bool async_;
+  const wire::Compression compression_;
   const std::string store_;
   const std::string server_;
   std::vector<Place> seats_;

@@ -9,11 +9,14 @@
 #include "common/core/tensor.h"
 #include "common/engine/initializer.h"
 #include "common/engine/round.h"
+#include "common/kernels/cpu/convert.h"
 #include "common/kernels/cpu/fused_pass.h"
 #include "common/kernels/cpu/squares.h"
+#include "common/kernels/cpu/two_bit.h"
 #include "common/optim/optimizer.h"
 #include "proto/contract.h"
 #include "proto/convert.h"
+#include "server/rounding.h"
 
 // NOLINTBEGIN(*-unchecked-optional-access): every chunk has its shard from the constructor on.
 namespace gradkv::server {
@@ -57,6 +60,7 @@ ServedKey::ServedKey(Layout layout, const Optimizer& rule, std::shared_ptr<Pool>
       pool_(std::move(pool)),
       roster_(std::move(roster)),
       async_(roster_->async()),
+      narrow_(layout_.dtype == DType::kFloat32 ? roster_->compression().narrow() : std::nullopt),
       records_(pool_->Allocate(RecordBytes(CountChunks(layout_), roster_->sources().size()),
                                Purpose::kStaging)),
       arena_(records_.data(), records_.size()),
@@ -83,6 +87,10 @@ ServedKey::Chunk& ServedKey::Find(std::uint64_t index) {
 
 std::size_t ServedKey::ValueBytes(const Chunk& chunk) const {
   return chunk.size * DTypeSize(layout_.dtype);
+}
+
+std::span<float> ServedKey::Floats(const Chunk& chunk) {
+  return {reinterpret_cast<float*>(chunk.shard->value()), chunk.size};
 }
 
 void ServedKey::ReserveSlots() {
@@ -137,13 +145,13 @@ void ServedKey::Take(int rank, const Part& part, std::span<const Optimizer> opti
                      wire::Payload& payload, Answers& answers) {
   Chunk& chunk = Find(part.chunk());
   const auto lock = LockFilled(chunk);
-  if (part.kind() == Part::KIND_PULL) return SendValue(chunk, rank, answers);
+  if (part.kind() == Part::KIND_PULL) return SendValue(chunk, rank, std::nullopt, answers);
 
   if (part.kind() == Part::KIND_WEIGHTS) {
     if (!chunk.awaits_weights || chunk.keeper != rank) {
       throw Malformed("the weights of {} were not asked for", Quote(layout_.name));
     }
-    payload.CopyTo(chunk.shard->value(), ValueBytes(chunk));
+    TakeWeights(chunk, payload);
     chunk.awaits_weights = false;
     chunk.keeper.reset();
     return CloseRound(chunk, answers);
@@ -170,12 +178,17 @@ void ServedKey::Accept(Chunk& chunk, int rank, const Part& part, const Optimizer
   const Stage stage = wire::Decode(part.stage());
   if ((async_ && stage != Stage::kWhole) ||
       (stage != Stage::kWhole && !IsTrainable(layout_.dtype)) ||
+      (stage == Stage::kReduce && part.wants_value()) ||
       (stage == Stage::kApplyHeld && part.kind() != Part::KIND_PUSH_NOTHING)) {
     throw Malformed("{} takes no such part at stage {}", Quote(layout_.name), +part.stage());
   }
   if (stage != Stage::kReduce) CheckRule(chunk, optimizer);
   if (stage != Stage::kApplyHeld) chunk.holds = false;
-  if (part.kind() == Part::KIND_PUSH) {
+  Part::Kind kind = stage == Stage::kApplyHeld ? post.kind : part.kind();
+  if (part.kind() == Part::KIND_PUSH_COMPRESSED && roster_->compression().Covers(layout_.dtype)) {
+    Expand(chunk, source, payload);
+    kind = Part::KIND_PUSH;
+  } else if (part.kind() == Part::KIND_PUSH) {
     payload.CopyTo(Slot(chunk, source), ValueBytes(chunk));
   } else if (part.kind() == Part::KIND_PUSH_FLOAT32 && IsTrainable(layout_.dtype)) {
     payload.CopyTo(Slot(chunk, source), chunk.size * sizeof(float));
@@ -186,32 +199,57 @@ void ServedKey::Accept(Chunk& chunk, int rank, const Part& part, const Optimizer
     chunk.keeper = rank;
     chunk.weights_hash = part.weights_hash();
   }
-  const Part::Kind kind = stage == Stage::kApplyHeld ? post.kind : part.kind();
   post = {optimizer, part.round(), post.version_seen, rank, kind, stage, part.wants_value(), true};
   ++chunk.open_posts;
   last_push_ = Clock::now();
   ++open_posts_;
 }
 
-void ServedKey::SendValue(Chunk& chunk, int rank, Answers& answers) {
-  const std::byte* value = chunk.shard->value();
-  if (async_) {
-    const int source = roster_->source_of(rank);
-    value = static_cast<std::byte*>(std::memcpy(Slot(chunk, source), value, ValueBytes(chunk)));
-    chunk.posts[source].version_seen = chunk.version;
+void ServedKey::Expand(Chunk& chunk, std::size_t source, wire::Payload& payload) {
+  const wire::Compression& compression = roster_->compression();
+  thread_local std::vector<std::byte> packed;
+  packed.resize(compression.GradientBytes(chunk.size));
+  payload.CopyTo(packed.data(), packed.size());
+  auto* const slot = reinterpret_cast<float*>(Slot(chunk, source));
+  if (narrow_) return Convert(packed.data(), *narrow_, slot, DType::kFloat32, chunk.size);
+  DecodeTwoBit(packed.data(), chunk.size, compression.threshold(), slot);
+}
+
+bool ServedKey::Edited(const Chunk& chunk) const {
+  if (chunk.sent_rounded && chunk.weights_hash == HashRounded(Floats(chunk), *narrow_)) {
+    return false;
   }
-  answers.push_back({rank,
-                     Result::KIND_VALUE,
-                     layout_.id,
-                     chunk.index,
-                     {{value, ValueBytes(chunk)}, shared_from_this()}});
+  return chunk.weights_hash != HashBytes(chunk.shard->value(), ValueBytes(chunk));
+}
+
+void ServedKey::TakeWeights(Chunk& chunk, wire::Payload& payload) {
+  if (!chunk.sent_rounded) return payload.CopyTo(chunk.shard->value(), ValueBytes(chunk));
+  std::vector<float> edited(chunk.size);
+  payload.CopyTo(edited.data(), ValueBytes(chunk));
+  MergeEdits(Floats(chunk), *narrow_, edited);
+}
+
+void ServedKey::SendValue(Chunk& chunk, int rank, std::optional<DType> narrow, Answers& answers) {
+  const int source = roster_->source_of(rank);
+  wire::Bytes value(chunk.shard->value(), ValueBytes(chunk));
+  if (narrow) {
+    Convert(value.data(), layout_.dtype, Slot(chunk, source), *narrow, chunk.size);
+    value = {Slot(chunk, source), chunk.size * DTypeSize(*narrow)};
+    chunk.sent_rounded = true;
+  } else if (async_) {
+    std::memcpy(Slot(chunk, source), value.data(), value.size());
+    value = {Slot(chunk, source), value.size()};
+  }
+  if (async_) chunk.posts[source].version_seen = chunk.version;
+  answers.push_back(
+      {rank, Result::KIND_VALUE, layout_.id, chunk.index, {value, shared_from_this()}});
 }
 
 void ServedKey::Answer(Chunk& chunk, Post& post, bool skipped, Answers& answers) {
   post.open = false;
   --chunk.open_posts;
   --open_posts_;
-  if (post.wants_value && !skipped) return SendValue(chunk, post.rank, answers);
+  if (post.wants_value && !skipped) return SendValue(chunk, post.rank, narrow_, answers);
   answers.push_back(
       {post.rank, skipped ? Result::KIND_SKIPPED : Result::KIND_APPLIED, layout_.id, chunk.index});
 }
@@ -237,6 +275,7 @@ void ServedKey::CountRowSteps(Chunk& chunk, std::uint64_t row_steps) {
 // After rows, a chunk that they missed has to act like those that they touched.
 void ServedKey::Apply(Chunk& chunk, const Optimizer& optimizer, std::size_t first,
                       std::size_t count) {
+  chunk.sent_rounded = false;
   CountRowSteps(chunk, row_steps_);
   SumSlots(chunk,
            chunk.row_steps > 0 ? chunk.shard->NextPass(RowTerms{optimizer}, Shard::FillOnCpu)
@@ -289,6 +328,7 @@ void ServedKey::ApplyRuns(const RowTerms& terms, std::span<const RunMerger::Merg
     const auto elsewhere = std::ranges::find_if(
         runs, [&](const RunMerger::Merged& run) { return run.begin / whole != chunk.index; });
     const auto lock = LockFilled(chunk);
+    if (terms.overwrites == Array::kValue) chunk.sent_rounded = false;
     CountRowSteps(chunk, earlier);
     RunOnCpu(chunk.shard->NextPass(terms, Shard::FillOnCpu), {runs.begin(), elsewhere},
              chunk.index * whole);
@@ -316,14 +356,7 @@ void ServedKey::Widen(Chunk& chunk, std::size_t source) {
   std::byte* const slot = Slot(chunk, source);
   thread_local std::vector<std::byte> narrow;
   narrow.assign(slot, slot + ValueBytes(chunk));
-  const void* const gradient = narrow.data();
-  Pass pass;
-  pass.size = chunk.size;
-  pass.gradient_dtype = layout_.dtype;
-  pass.gradients = &gradient;
-  pass.num_gradients = 1;
-  pass.value = slot;
-  RunPassOnCpu(pass, 0, chunk.size);
+  Convert(narrow.data(), layout_.dtype, slot, DType::kFloat32, chunk.size);
 }
 
 void ServedKey::CloseRound(Chunk& chunk, Answers& answers) {
@@ -335,7 +368,7 @@ void ServedKey::CloseRound(Chunk& chunk, Answers& answers) {
   }
   if (round.stage() == Stage::kApplyHeld && !chunk.holds) throw NothingHeld(layout_.name);
   if (!round.skipped() && round.stage() != Stage::kReduce) {
-    if (chunk.keeper && chunk.weights_hash != HashBytes(chunk.shard->value(), ValueBytes(chunk))) {
+    if (chunk.keeper && Edited(chunk)) {
       chunk.awaits_weights = true;
       answers.push_back({*chunk.keeper, Result::KIND_SEND_WEIGHTS, layout_.id, chunk.index});
       return;

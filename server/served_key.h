@@ -38,7 +38,9 @@ using Answers = std::vector<Answer>;
 // allocates. Stage::kReduce just leaves the gradients there.
 //
 // In sync mode a value is sent from where it lies: it cannot change until its receiver has pushed
-// again. In async mode it can, so it is sent from a copy in the receiver's slot.
+// again. In async mode it can, so it is sent from a copy in the receiver's slot. So is a value
+// that is rounded for the wire. A compressed gradient is float32 again by the time it is in its
+// slot.
 class ServedKey : public std::enable_shared_from_this<ServedKey> {
  public:
   struct Layout {
@@ -111,6 +113,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     std::span<Post> posts;  // By source.
     bool filled = false;
     bool holds = false;           // Its slots have the gradients of Stage::kReduce.
+    bool sent_rounded = false;    // Workers have its value, but only in 16 bits.
     std::uint64_t row_steps = 0;  // Those of the key's that its shard has counted.
     std::uint64_t version = 0;    // Rounds closed, or in async mode pushes applied.
     std::size_t open_posts = 0;
@@ -129,7 +132,11 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   void CheckRule(const Chunk& chunk, const Optimizer& optimizer) const;
   void ReserveSlots();
   std::byte* Slot(const Chunk& chunk, std::size_t source);
-  void SendValue(Chunk& chunk, int rank, Answers& answers);
+  static std::span<float> Floats(const Chunk& chunk);
+  void SendValue(Chunk& chunk, int rank, std::optional<DType> narrow, Answers& answers);
+  void Expand(Chunk& chunk, std::size_t source, wire::Payload& payload);
+  bool Edited(const Chunk& chunk) const;
+  void TakeWeights(Chunk& chunk, wire::Payload& payload);
   void Accept(Chunk& chunk, int rank, const v1::Part& part, const Optimizer& optimizer,
               wire::Payload& payload);
   void Answer(Chunk& chunk, Post& post, bool skipped, Answers& answers);
@@ -146,6 +153,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   const std::shared_ptr<Pool> pool_;
   const std::shared_ptr<const Roster> roster_;
   const bool async_;
+  const std::optional<DType> narrow_;  // Of the values that answer pushes, if they are rounded.
 
   // The records come from the pool too, so that the limit bounds a job of many tiny keys.
   Buffer records_;

@@ -46,6 +46,7 @@ RowTerms ServedRows::TermsOf(const v1::PushRows& push) const {
     return {Sum{}, array, push.has_steps() ? std::optional(push.steps()) : std::nullopt};
   }
   if (array != Array::kValue) throw Malformed("it applies an optimizer to state");
+  if (push.has_steps()) throw Malformed("it sets the step count and applies an optimizer");
   RowTerms terms{wire::Decode(push.optimizer())};
   key_.CheckRule(terms.optimizer);
   return terms;
@@ -61,6 +62,7 @@ std::vector<ServedRows::Done> ServedRows::Push(int rank, std::uint64_t request,
     piece.spans()[i] = {push.runs().begins(i), push.runs().sizes(i)};
   }
   payload.CopyTo(piece.data(), bytes);
+  payload.ExpectEnd();
 
   const std::scoped_lock lock(mu_);
   if (posts_.empty()) {

@@ -28,9 +28,12 @@ SHAPED_WORKERS = 4  # And as many servers.
 LINK_TARGET = 0.85
 GLOO_TARGET = 1.3
 TCP_TARGET = 1.75
+BF16_TARGET = 1.8
+COMPRESSIONS = ["bf16", "fp16", "2bit"]
 PEERS = str(Path(__file__).with_name("network_peers.py"))
 TITLES = {
     "round": "gradkv pushpull with SGD",
+    **{name: f"the same, with {name}" for name in COMPRESSIONS},
     "all-reduce": "gloo all-reduce, no update",
     "tcp in turn": "plain TCP, send then receive",
     "tcp overlapped": "plain TCP, overlapped echo",
@@ -72,7 +75,7 @@ class Peer:
 
 
 @contextlib.contextmanager
-def job(worker_hosts, server_hosts, sizes, rendezvous=None):
+def job(worker_hosts, server_hosts, sizes, rendezvous=None, compressions=()):
     """The workers. Each server's host also has an echo for plain TCP."""
     with contextlib.ExitStack() as stack:
         servers, echoes = [], []
@@ -81,6 +84,7 @@ def job(worker_hosts, server_hosts, sizes, rendezvous=None):
             servers.append(stack.enter_context(server).address)
             echoes.append(stack.enter_context(Peer(host, "echo", ip=host.ip)).answer())
         shared = {"sizes": sizes, "servers": servers, "echoes": echoes, "rendezvous": rendezvous}
+        shared["compressions"] = compressions
         workers = [
             stack.enter_context(Peer(host, "work", rank=rank, workers=len(worker_hosts), **shared))
             for rank, host in enumerate(worker_hosts)
@@ -121,8 +125,9 @@ def shaped(repeats):
     sizes = transformer_sizes(size // 4, width=256)
     with Network(MEGABITS) as network, tempfile.TemporaryDirectory() as folder:
         hosts = [[network.add_host() for _ in range(SHAPED_WORKERS)] for _ in range(2)]
-        with job(*hosts, sizes, f"file://{folder}/group") as workers:
-            times = take_turns(workers, ["round", "all-reduce", "tcp overlapped"], repeats)
+        with job(*hosts, sizes, f"file://{folder}/group", COMPRESSIONS) as workers:
+            ways = ["round", *COMPRESSIONS, "all-reduce", "tcp overlapped"]
+            times = take_turns(workers, ways, repeats)
 
     medians = report(
         f"{SHAPED_WORKERS} workers and {SHAPED_WORKERS} servers on {MEGABITS} Mbit/s links, "
@@ -131,11 +136,14 @@ def shaped(repeats):
     )
     once = size * 8 / MEGABITS / 1e3
     share, speed_up = once / medians["round"], medians["all-reduce"] / medians["round"]
+    gain = medians["round"] / medians["bf16"]
     print(
         f"  a round reaches {share:.1%} of the link's rate, at which it would take {once:.0f} ms "
         f"(target: at least {LINK_TARGET:.0%}, {VERDICT[share >= LINK_TARGET]})\n"
         f"  a round is {speed_up:.2f}x as fast as gloo's all-reduce "
-        f"(target: at least {GLOO_TARGET}x, {VERDICT[speed_up >= GLOO_TARGET]})",
+        f"(target: at least {GLOO_TARGET}x, {VERDICT[speed_up >= GLOO_TARGET]})\n"
+        f"  bf16 makes a round {gain:.2f}x as fast "
+        f"(target: at least {BF16_TARGET}x, {VERDICT[gain >= BF16_TARGET]})",
         flush=True,
     )
 

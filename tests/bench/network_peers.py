@@ -34,8 +34,15 @@ def gradient_of(rank, values):
     return np.random.default_rng(rank).integers(-100, 100, values, np.int8).astype(np.float32)
 
 
-def sum_of(workers, values):
-    return sum(gradient_of(rank, values) for rank in range(workers))
+def sum_of(workers, values, send=lambda gradient: gradient):
+    return sum(send(gradient_of(rank, values)) for rank in range(workers))
+
+
+def to_16_bits(values, compression):
+    if compression == "fp16":
+        return values.astype(np.float16)
+    fraction, exponent = np.frexp(values)
+    return np.ldexp(np.rint(fraction * 256) / 256, exponent)
 
 
 def require_equal(actual, expected, title):
@@ -54,8 +61,9 @@ def receive_all(connection, view):
 class Rounds:
     """`pushpull` with SGD, from and to the two flat arrays."""
 
-    def __init__(self, kv, sizes, gradient, weights):
+    def __init__(self, kv, sizes, gradient, weights, compression=None):
         self._kv, self._flat, self._rounds = kv, weights, 0
+        self._compression = compression
         self._keys = list(range(len(sizes)))
         edges = np.cumsum(sizes)[:-1]
         self._gradients, self._weights = np.split(gradient, edges), np.split(weights, edges)
@@ -68,8 +76,14 @@ class Rounds:
         self._rounds += 1
 
     def finish(self):
-        total = sum_of(self._kv.num_workers, len(self._flat))
-        require_equal(self._flat, -LR * self._rounds * total, self._kv.type)
+        shape = self._kv.num_workers, len(self._flat)
+        if self._compression == "2bit":  # Every gradient but zero reaches the threshold of 0.5.
+            expected = -LR * self._rounds * 0.5 * sum_of(*shape, np.sign)
+        else:
+            expected = -LR * self._rounds * sum_of(*shape)
+        if self._compression in ("fp16", "bf16"):
+            expected = to_16_bits(expected, self._compression)
+        require_equal(self._flat, expected, self._compression or self._kv.type)
         self._kv.close()
 
 
@@ -121,19 +135,20 @@ class Gloo:
         self._dist.destroy_process_group()
 
 
-def work(rank, workers, sizes, servers, echoes, rendezvous):
+def work(rank, workers, sizes, servers, echoes, rendezvous, compressions):
     gradient = gradient_of(rank, sum(sizes))
-    kv = gradkv.create(
-        "distributed", rank=rank, world_size=workers, job="bench", servers=servers, host_sum=False
-    )
-    rounds, tcp = Rounds(kv, sizes, gradient, np.empty_like(gradient)), Tcp(echoes, gradient)
-    peers = [rounds, tcp]
+    tcp = Tcp(echoes, gradient)
+    peers = [tcp]
     actions = {
-        "round": rounds.step,
         "tcp in turn": lambda: tcp.exchange(overlapped=False),
         "tcp overlapped": lambda: tcp.exchange(overlapped=True),
         "finish": lambda: [peer.finish() for peer in peers],
     }
+    options = {"rank": rank, "world_size": workers, "job": "bench", "servers": servers}
+    for compression in [None, *compressions]:
+        kv = gradkv.create("distributed", host_sum=False, compression=compression, **options)
+        peers.append(rounds := Rounds(kv, sizes, gradient, np.empty_like(gradient), compression))
+        actions[compression or "round"] = rounds.step
     if rendezvous:
         peers.append(gloo := Gloo(rendezvous, rank, workers, gradient))
         actions |= {"refill": gloo.refill, "all-reduce": gloo.step}

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import random
+import struct
 
 import grpc
 import pytest
@@ -164,6 +165,40 @@ def test_a_bad_message_fails_its_job_and_names_the_sender(join, rank, case):
     expect_failure(peers, "invalid_argument", "the-server", f"from rank {rank}", phrase)
 
 
+@pytest.mark.parametrize("case", cases.FROM_A_LONE_RANK)
+def test_a_message_that_breaks_the_terms_or_its_round_fails_its_job(join, case):
+    terms, phrase, message = cases.FROM_A_LONE_RANK[case]
+    (peer,) = join(1, **terms)
+    peer.send(message, GOODBYE)
+    expect_failure([peer], "invalid_argument", "from rank 0", phrase)
+
+
+def test_a_sum_is_applied_only_once(join):
+    (peer,) = join(1)
+    peer.send(cases.reduce(), cases.apply(round=2), cases.apply(round=3))
+    expect_failure([peer], "failed_precondition", "no sum is held")
+
+
+@pytest.mark.parametrize("message", [push(), cases.push_rows()], ids=["whole", "rows"])
+def test_nobody_is_answered_for_a_payload_that_is_too_long(join, message):
+    honest, other = join()
+    honest.send(message)
+    assert honest.request(cases.PING) is None
+    other.send(message | {"payload": b"x" + floats(1)})
+    with pytest.raises(grpc.RpcError, match="too many"):
+        honest.receive("results")
+
+
+def test_compressed_parts_are_as_the_contract_says(join):
+    (peer,) = join(1, compression="2bit", threshold=2)
+    peer.send(cases.compressed(bytes([0xE3, 0b01_10_01_11, 0xFF, 0xFF])))
+    assert peer.receive("results").payload == struct.pack("<8f", 8, 12, 10, 8, 10, 12, 10, 8)
+    (peer,) = join(1, compression="fp16")
+    peer.send(cases.compressed(struct.pack("<8e", *range(8))), pull())
+    assert peer.receive("results").payload == struct.pack("<8e", *range(10, 2, -1))
+    assert peer.receive("results").payload == struct.pack("<8f", *range(10, 2, -1))
+
+
 @pytest.mark.parametrize("mode", [{}, {"mode": "async"}], ids=["sync", "async"])
 def test_a_round_that_has_been_applied_cannot_be_sent_again(join, mode):
     (peer,) = join(1, **mode)
@@ -171,15 +206,6 @@ def test_a_round_that_has_been_applied_cannot_be_sent_again(join, mode):
     assert peer.receive("results").payload == floats(9)
     peer.send(push(), GOODBYE)
     expect_failure([peer], "invalid_argument", "round 1")
-
-
-def test_nobody_gets_a_result_from_a_payload_that_is_too_long(join):
-    honest, other = join()
-    honest.send(push())
-    assert honest.request(cases.PING) is None
-    other.send(push(b"x" + floats(1)))
-    with pytest.raises(grpc.RpcError, match="too many"):
-        honest.receive("results")
 
 
 def test_a_host_cannot_send_one_chunk_from_two_of_its_ranks(join):
@@ -296,7 +322,8 @@ def test_randomly_damaged_sessions_end_with_a_stated_cause(channel):
     for seed in range(400):
         rng = random.Random(seed)
         with Peer(channel) as peer:
-            messages = [encode(hello(peer, mode="async" if seed % 4 == 3 else "sync")), *good]
+            terms = [{}, cases.BF16, cases.TWO_BIT, {"mode": "async"}][seed % 4]
+            messages = [encode(hello(peer, **terms)), *good]
             for _ in range(rng.randint(1, 3) if seed else 0):
                 mutate(messages, rng)
             peer.send(*messages)

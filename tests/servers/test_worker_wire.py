@@ -125,7 +125,7 @@ def test_a_malformed_answer_names_the_server(case):
 def test_another_protocol_is_refused_with_both_versions():
     with (
         scripted_server(applied, protocol=3) as address,
-        pytest.raises(gradkv.Error, match=f"{address} speaks .* 2, and this worker speaks 1"),
+        pytest.raises(gradkv.Error, match=f"{address} speaks .* 3, and this worker speaks 2"),
     ):
         gradkv.create("dist", servers=address)
 

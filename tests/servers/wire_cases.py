@@ -58,6 +58,37 @@ def pull(copies=1, **fields):
     return {"parts": {"parts": [part | fields] * copies}}
 
 
+def runs(*spans, key=WEIGHTS, **fields):
+    """Each span is a begin and a size."""
+    begins, sizes = [span[0] for span in spans], [span[1] for span in spans]
+    return {"key": key, "begins": begins, "sizes": sizes, **fields}
+
+
+ROW = runs((0, TAIL))
+
+
+def push_rows(runs=ROW, payload=None, **fields):
+    payload = floats(1, sum(runs["sizes"])) if payload is None else payload
+    return request(payload, push_rows={"runs": runs, "round": 1, "optimizer": SGD, **fields})
+
+
+def build(key=UNFILLED, payload=b"", **initializer):
+    initializer = {"kind": pb.Initializer.KIND_NORMAL, "spread": 1} | initializer
+    return request(payload, fill={"chunks": [{"key": key}], "initializer": initializer})
+
+
+def reduce(**fields):
+    return push(**{"rules": [SUM], "stage": Part.STAGE_REDUCE, "wants_value": False} | fields)
+
+
+def apply(**fields):
+    return push(b"", kind=Part.KIND_PUSH_NOTHING, stage=Part.STAGE_APPLY, **fields)
+
+
+def compressed(payload, **fields):
+    return push(payload, kind=Part.KIND_PUSH_COMPRESSED, **fields)
+
+
 def gather(number, payload=b"", **fields):
     return {"gather": {"number": number, "call": b"barrier", **fields}, "payload": payload}
 
@@ -88,6 +119,11 @@ WHOLE_SESSION = [
     push(key=HALVES, chunk=0, kind=Part.KIND_PUSH_FLOAT32),
     push(key=COUNTS, chunk=0, rules=[SUM]),
     push(b"", chunk=0, kind=Part.KIND_PUSH_NOTHING),
+    push_rows(more=True),
+    push_rows(runs((0, TAIL), (CHUNK, TAIL))),
+    push_rows(runs((4, 4), array="ARRAY_MOMENTUM"), round=2, optimizer=None, steps=7),
+    request(pull_rows=runs((1, 2), key=HALVES, array="ARRAY_MASTER")),
+    build(),
     gather(1, b"one", more=True),
     gather(1, b"two"),
     add(key()),
@@ -96,6 +132,9 @@ WHOLE_SESSION = [
     COMMIT,
     set_rule("extend", rule("Adam", master_weights=1, amsgrad=1), UNFILLED),
     {"stuck": {"wave": 0, "ticket": 1, "waits_for": b"nothing"}},
+    reduce(round=2),  # Late, since async mode ends here.
+    request(measure={"keys": [WEIGHTS, HALVES]}),
+    apply(round=3),
     PING,
     GOODBYE,
 ]
@@ -119,6 +158,10 @@ BAD_HELLOS = {
     "an attempt for the first server": ("attempt", {"attempt": 1}),
     "no attempt for a later server": ("attempt", {"servers": [{}, {}], "server_index": 1}),
     "staleness without async": ("needs async", {"staleness": 1}),
+    "an unknown compression": ("compression", {"compression": "zip"}),
+    "a threshold without 2bit": ("threshold", {"compression": "bf16", "threshold": 1}),
+    "a threshold of zero": ("threshold", {"compression": "2bit", "threshold": 0}),
+    "a threshold that is no number": ("threshold", {"compression": "2bit", "threshold": np.nan}),
 }
 
 TOO_EARLY = {
@@ -197,6 +240,71 @@ FROM_RANK_0 = {
     "a skipped gather": ("out of turn", gather(2)),
     "a repeated gather": ("out of turn", gather(1), gather(1)),
     "a gather before the last one's result": ("out of turn", gather(1), gather(2)),
+    "compression that was not agreed": ("kind 6", compressed(bytes(2 * TAIL))),
+    "an unknown stage": ("not a stage", push(stage=3)),
+    "a reduce of integers": ("stage 1", reduce(key=COUNTS, chunk=0)),
+    "a reduce that wants a value": ("stage 1", reduce(wants_value=True)),
+    "an apply with a gradient": ("stage 2", push(stage=Part.STAGE_APPLY)),
+    "an apply with another rule": ("Adam", apply(rules=[rule("Adam")])),
+    "a measure of an unknown key": ("no key", request(measure={"keys": [WEIGHTS, UNKNOWN]})),
+    "a payload with a measure": ("too many", request(b"x", measure={"keys": [WEIGHTS]})),
+    "no kind of initializer": ("not an initializer", build(kind=0)),
+    "an unknown initializer": ("not an initializer", build(kind=99)),
+    "a negative spread": ("std", build(spread=-1)),
+    "a center that is no number": ("mean", build(center=np.nan)),
+    "random integers": (
+        "int32",
+        add(key(dtype=pb.DTYPE_INT32, optimizer=SUM)),
+        COMMIT,
+        build(UNKNOWN),
+    ),
+    "an initializer after the fill": ("again", build(HALVES)),
+    "an initializer and a payload": ("too many", build(payload=floats(0))),
+    "rows of an unknown key": ("no key", push_rows(runs((0, 1), key=UNKNOWN))),
+    "rows past the end": ("one chunk", push_rows(runs((CHUNK + TAIL, 1)))),
+    "rows over the end": ("one chunk", push_rows(runs((CHUNK, TAIL + 1)))),
+    "rows across two chunks": ("one chunk", push_rows(runs((CHUNK - 1, 2)))),
+    "rows whose end wraps": ("one chunk", push_rows(runs((MAX64, 2)))),
+    "a run of nothing": ("one chunk", push_rows(runs((0, 0)))),
+    "a run with no size": ("incomplete", push_rows(ROW | {"begins": [0, TAIL]})),
+    "too few rows": ("early", push_rows(payload=floats(1)[:-1])),
+    "too many rows": ("too many", push_rows(payload=floats(1) + b"x")),
+    "rows of an unknown array": ("not an array", push_rows(runs((0, 1), array=5))),
+    "an optimizer for state": ("to state", push_rows(runs((0, 1), array="ARRAY_SQUARES"))),
+    "an optimizer and a step count": ("step count", push_rows(steps=1)),
+    "rows with another rule": ("Adam", push_rows(optimizer=rule("Adam"))),
+    "a skipped round of rows": ("out of turn", push_rows(round=2)),
+    "rows before the last ones' reply": ("out of turn", push_rows(), push_rows(round=2)),
+    "an empty piece": ("out of turn", push_rows(runs(), more=True)),
+    "pieces with two rules": (
+        "out of turn",
+        push_rows(more=True),
+        push_rows(optimizer=rule("SGD", lr=2)),
+    ),
+    "a pull of rows past the end": ("one chunk", request(pull_rows=runs((MAX64, 1)))),
+    "a pull of too many rows": ("too many bytes", request(pull_rows=runs(*[(0, CHUNK)] * 17))),
+    "a pull of unfilled rows": ("not been filled", request(pull_rows=runs((0, 1), key=UNFILLED))),
+    "a pull of integers' state": ("no state", request(pull_rows=runs((0, 1), key=COUNTS, array=1))),
+}
+
+# In a job of one rank, whose rounds close at once. Each starts with what its Hello has.
+BF16, TWO_BIT = {"compression": "bf16"}, {"compression": "2bit"}
+FROM_A_LONE_RANK = {
+    "short halves": (BF16, "early", compressed(bytes(2 * TAIL - 1))),
+    "floats for halves": (BF16, "too many", compressed(floats(1))),
+    "codes with no padding": (TWO_BIT, "early", compressed(bytes(2))),
+    "too many codes": (TWO_BIT, "too many", compressed(bytes(8))),
+    "a compressed 16-bit key": (BF16, "kind 6", compressed(bytes(2 * TAIL), key=HALVES, chunk=0)),
+    "compressed integers": (
+        TWO_BIT,
+        "kind 6",
+        compressed(bytes(4), rules=[SUM], key=COUNTS, chunk=0),
+    ),
+    "a compressed apply": (TWO_BIT, "stage 2", compressed(bytes(4), stage=Part.STAGE_APPLY)),
+    "a stage in async mode": ({"mode": "async"}, "stage 1", reduce()),
+    "rows that partly overlap": ({}, "overlap", push_rows(runs((0, 4), (2, 4)))),
+    "rows of two lengths": ({}, "overlap", push_rows(runs((0, 4), (0, 2)))),
+    "rows before the fill": ({}, "not been filled", push_rows(runs((0, 1), key=UNFILLED))),
 }
 
 FROM_RANK_1 = {
@@ -208,6 +316,8 @@ FROM_RANK_1 = {
 
 # Of no use, and of no harm: a push that follows them must give the usual result.
 POINTLESS = {
+    "a measure with nothing held": [request(measure={"keys": [WEIGHTS, WEIGHTS, UNFILLED]})],
+    "a round of no rows": [push_rows(runs())],
     "a commit of nothing": [COMMIT],
     "a reservation upon another": [add(key()), add(key(UNKNOWN + 1))],
     "a rule that is never committed": [set_rule("reset", rule("Adam"), WEIGHTS, WEIGHTS)],

@@ -33,14 +33,14 @@ RemoteKey PlaceOnServers(const TensorView& value, Partition& partition) {
 // with this one alone. But where an owner would apply the rule, it relays its part to the servers.
 class DistributedBackend final : public HostBackend {
  public:
-  explicit DistributedBackend(const StoreOptions& options)
+  DistributedBackend(const StoreOptions& options, const wire::Compression& compression)
       : HostBackend(options, std::make_unique<Cluster>(options)),
         async_(options.mode == "async"),
         cluster_(static_cast<Cluster&>(session().peers())),
         pool_(std::make_shared<Pool>("host", group().heap(), options.memory_limit)),
         partition_(cluster_.servers().size()),
         stager_(*pool_, heap(), gpus(), session().queue(), keys_),
-        relay_(cluster_, remote_keys_),
+        relay_(cluster_, remote_keys_, compression),
         exchange_(group(), session().queue(), keys_, relay_),
         rows_(cluster_, session(), keys_, remote_keys_) {
     gpus().Open(options.devices);
@@ -155,27 +155,34 @@ class DistributedBackend final : public HostBackend {
   }
 
   Attachments Attach(Request& request) override {
+    const Stage stage = request.options.stage;
     GiveAgreedOnce(request);
     for (const Transfer& transfer : request.transfers) {
       if (request.kind == Request::Kind::kPull) break;
       const LocalKey& key = keys_[transfer.key];
       if (LacksRule(transfer.optimizer)) throw NoRule(fmt::format("push of {}", Quote(key.name)));
-      ReserveForHost(key, remote_keys_[transfer.key]);
+      ReserveForPushes(key, remote_keys_[transfer.key], stage);
       if (key.owned && transfer.gradients.size() > 1) {
-        Relay::ReserveSum(remote_keys_[transfer.key], key, *pool_);
+        relay_.ReserveSum(remote_keys_[transfer.key], key, *pool_);
       }
     }
-    return stager_.Stage(request);
+    Attachments attachments = stager_.Stage(request);
+    // An agreed gradient has been through the compression once, and only one worker sends it.
+    for (const auto& attachment : attachments) {
+      static_cast<Staging&>(*attachment).exact = stage == Stage::kApplyAgreed;
+    }
+    return attachments;
   }
 
-  // Room for the sum of the host's workers, and for the result that they collect.
-  void ReserveForHost(const LocalKey& key, RemoteKey& remote) {
+  // Room for compression, for the sum of the host's workers, and for the result that they collect.
+  void ReserveForPushes(const LocalKey& key, RemoteKey& remote, Stage stage) {
+    relay_.ReserveCompressor(remote, key, stage, *pool_);
     if (!key.owned || group().size() == 1) return;
     if (!remote.value) {
       remote.value = pool_->Allocate(key.own.bytes, Purpose::kStaging);
       key.board->own(key.index).value = heap().Locate(remote.value.data(), key.own.bytes);
     }
-    Relay::ReserveSum(remote, key, *pool_);
+    relay_.ReserveSum(remote, key, *pool_);
   }
 
   // Deals the key's chunks out to this host's workers in even runs. If there are too few to go
@@ -208,7 +215,8 @@ class DistributedBackend final : public HostBackend {
     for (int rank = 0; rank < group().size(); ++rank) {
       remote.vouches |= !async_ && std::cmp_equal(group().JobRank(rank), id % cluster_.size());
     }
-    if (!new_key.initializer) ReserveForHost(key, remote);  // A table may never need it.
+    // A table may never need it.
+    if (!new_key.initializer) ReserveForPushes(key, remote, Stage::kWhole);
     return key;
   }
 
@@ -245,12 +253,10 @@ class DistributedBackend final : public HostBackend {
 }  // namespace
 
 std::shared_ptr<Backend> MakeDistributedBackend(const StoreOptions& options) {
-  if (!options.compression.empty()) {
-    throw Error(ErrorCode::kUnimplemented, "compression is not implemented. Leave it out.");
-  }
+  const wire::Compression compression(options.compression, options.compression_threshold);
   GpuSet::CheckNames(options.devices);
   ThreadsPerWorker(1);  // A bad GRADKV_THREADS is refused before the others count on this rank.
-  return std::make_shared<DistributedBackend>(options);
+  return std::make_shared<DistributedBackend>(options, compression);
 }
 
 }  // namespace gradkv

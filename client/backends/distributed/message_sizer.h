@@ -26,7 +26,7 @@ class MessageSizer {
   std::size_t Next(Clock::time_point now = Clock::now()) {
     if (sent_ >= kMeasureFrom && now > since_) {
       const double bytes = static_cast<double>(sent_) * (kMessageTime / (now - since_));
-      size_ = static_cast<std::size_t>(std::clamp<double>(bytes, wire::kChunkBytes, kLargest));
+      size_ = static_cast<std::size_t>(std::clamp<double>(bytes, kSmallest, kLargest));
     }
     return size_;
   }
@@ -38,7 +38,8 @@ class MessageSizer {
  private:
   static constexpr std::chrono::duration<double, std::milli> kMessageTime{4};
   static constexpr std::size_t kMeasureFrom = std::size_t{4}
-                                              << 20;  // Buffers swallow less at once.
+                                              << 20;               // Buffers swallow less at once.
+  static constexpr std::size_t kSmallest = wire::kChunkBytes / 2;  // A chunk in 16 bits.
   static constexpr std::size_t kLargest = wire::kMaxPayloadBytes / 2;  // More outgrows the cache.
 
   Clock::time_point since_;

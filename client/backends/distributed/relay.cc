@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "client/backends/local/stager.h"
 #include "common/core/hash.h"
 #include "common/core/tensor.h"
 #include "proto/convert.h"
@@ -15,14 +16,30 @@ namespace {
 using v1::Part;
 using v1::Result;
 
-bool IsNarrow(DType dtype) { return IsTrainable(dtype) && dtype != DType::kFloat32; }
-
 }  // namespace
 
-void Relay::ReserveSum(RemoteKey& key, const LocalKey& local, Pool& pool) {
-  const bool narrow = IsNarrow(key.dtype);
-  Buffer& sum = narrow ? key.wide : key.value;
-  if (!sum) sum = pool.Allocate(local.own.bytes * (narrow ? 2 : 1), Purpose::kStaging);
+// Whoever has asked for 16 bits on the wire gets them for a 16-bit key's sum too.
+bool Relay::SumsWide(DType dtype) const {
+  return IsTrainable(dtype) && dtype != DType::kFloat32 && !compression_.narrow();
+}
+
+void Relay::ReserveSum(RemoteKey& key, const LocalKey& local, Pool& pool) const {
+  const bool wide = SumsWide(key.dtype);
+  Buffer& sum = wide ? key.wide : key.value;
+  if (!sum) sum = pool.Allocate(local.own.bytes * (wide ? 2 : 1), Purpose::kStaging);
+}
+
+void Relay::ReserveCompressor(RemoteKey& key, const LocalKey& local, Stage stage,
+                              Pool& pool) const {
+  if (!compression_.Covers(key.dtype) || local.own.bytes == 0) return;
+  if (!key.compressor) {
+    std::size_t bytes = 0;
+    for (std::size_t i = key.first; i < key.end; ++i) {
+      bytes += compression_.GradientBytes(key.chunks[i].size);
+    }
+    key.compressor.emplace(compression_, local.own.bytes / sizeof(float), bytes, pool);
+  }
+  if (stage == Stage::kReduce) key.compressor->ReserveForGuesses(pool);
 }
 
 Relay::Flight& Relay::Board(const Operation& operation, const LocalKey& local, std::size_t first,
@@ -33,23 +50,29 @@ Relay::Flight& Relay::Board(const Operation& operation, const LocalKey& local, s
 }
 
 bool Relay::Apply(const Work& work, CpuBatch& batch) {
-  const RemoteKey& key = keys_[work.operation.transfer.key];
+  RemoteKey& key = keys_[work.operation.transfer.key];
   Flight& flight = Board(work.operation, work.key, key.first, key.end);
   flight.outs.assign(work.outs.begin(), work.outs.end());
   if (work.value_needed) flight.outs.push_back(key.value.data());
   flight.kind = work.round.skipped() || work.round.stage() == Stage::kApplyHeld
                     ? Part::KIND_PUSH_NOTHING
                     : Part::KIND_PUSH;
+  if (key.compressor) {
+    flight.compressor = &*key.compressor;
+    flight.compressor->BeginRound(work.round.stage());
+    const bool exact = static_cast<const Staging&>(*work.operation.attachment).exact;
+    if (!work.gradients.empty() && !exact) flight.kind = Part::KIND_PUSH_COMPRESSED;
+  }
   if (work.gradients.size() == 1) flight.gradient = work.gradients.front();
   if (work.gradients.size() <= 1) return false;
 
-  const bool narrow = IsNarrow(key.dtype);
+  const bool wide = SumsWide(key.dtype);
   Pass sum;
   sum.size = work.key.own.bytes / DTypeSize(key.dtype);
-  sum.dtype = narrow ? DType::kFloat32 : key.dtype;
+  sum.dtype = wide ? DType::kFloat32 : key.dtype;
   sum.gradient_dtype = key.dtype;
-  flight.gradient = sum.value = (narrow ? key.wide : key.value).data();
-  if (narrow) flight.kind = Part::KIND_PUSH_FLOAT32;
+  flight.gradient = sum.value = (wide ? key.wide : key.value).data();
+  if (wide) flight.kind = Part::KIND_PUSH_FLOAT32;
   batch.AddPass(sum, work.gradients, {});
   return false;
 }
@@ -79,12 +102,16 @@ void Relay::Launch(KeyId id, const Flight& flight) {
     parcel.stage = wire::Encode(operation.call->options.stage);
     parcel.wants_value = !flight.outs.empty();
   }
+  std::size_t offset = 0;
   for (const auto& chunk : std::span(key.chunks).subspan(flight.first, flight.answered.size())) {
     parcel.chunk = chunk.index;
-    if (flight.gradient != nullptr) {
-      const std::size_t offset = (chunk.begin - key.chunks[flight.first].begin) * width;
+    if (flight.kind == Part::KIND_PUSH_COMPRESSED) {
+      const std::size_t begin = chunk.begin - key.chunks[flight.first].begin;
+      parcel.tensor = flight.compressor->Encode(flight.gradient, begin, chunk.size, offset);
+    } else if (flight.gradient != nullptr) {
       parcel.tensor = {static_cast<const std::byte*>(flight.gradient) + offset, chunk.size * width};
     }
+    offset += parcel.tensor.size();
     if (operation.call->options.training_step && key.vouches) {
       const wire::Bytes weights = Weights(flight, key, chunk);
       parcel.weights_hash = HashBytes(weights.data(), weights.size());
@@ -132,7 +159,10 @@ void Relay::Land(int server, const Result& result, wire::Payload& payload, CpuBa
                          .tensor = Weights(flight, key, *chunk)};
     return cluster_.servers().link(server).Queue(std::numeric_limits<int>::max(), weights);
   }
-  if (result.kind() == Result::KIND_VALUE) {
+  if (result.kind() == Result::KIND_VALUE && flight.compressor && compression_.narrow()) {
+    flight.compressor->AddValue(payload, chunk->begin - asked.front().begin, chunk->size,
+                                flight.outs, batch);
+  } else if (result.kind() == Result::KIND_VALUE) {
     const std::size_t width = DTypeSize(key.dtype);
     const std::size_t start = (chunk->begin - asked.front().begin) * width;
     payload.Read(chunk->size * width, [&](std::size_t offset, wire::Bytes run) {

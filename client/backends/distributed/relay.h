@@ -15,10 +15,12 @@ namespace gradkv {
 // servers' results to the outs as they come. A lone gradient is sent from where it lies.
 class Relay final : public Owner {
  public:
-  Relay(Cluster& cluster, std::deque<RemoteKey>& keys) : cluster_(cluster), keys_(keys) {}
+  Relay(Cluster& cluster, std::deque<RemoteKey>& keys, const wire::Compression& compression)
+      : cluster_(cluster), keys_(keys), compression_(compression) {}
 
-  // Allocates what Apply needs for more than one gradient.
-  static void ReserveSum(RemoteKey& key, const LocalKey& local, Pool& pool);
+  // They allocate what Apply needs: for more than one gradient, and for any at that stage.
+  void ReserveSum(RemoteKey& key, const LocalKey& local, Pool& pool) const;
+  void ReserveCompressor(RemoteKey& key, const LocalKey& local, Stage stage, Pool& pool) const;
 
   bool Apply(const Work& work, CpuBatch& batch) override;
   bool Pull(const Operation& operation, const LocalKey& key, CpuBatch& batch) override;
@@ -38,8 +40,10 @@ class Relay final : public Owner {
 
     v1::Part::Kind kind = v1::Part::KIND_PULL;
     const void* gradient = nullptr;
+    Compressor* compressor = nullptr;  // For a push of a key that has one.
   };
 
+  bool SumsWide(DType dtype) const;
   Flight& Board(const Operation& operation, const LocalKey& local, std::size_t first,
                 std::size_t end);
   void Launch(KeyId id, const Flight& flight);
@@ -49,6 +53,7 @@ class Relay final : public Owner {
 
   Cluster& cluster_;
   std::deque<RemoteKey>& keys_;
+  const wire::Compression compression_;
   std::unordered_map<KeyId, Flight> flights_;
 
   // What waits for the batch to run.

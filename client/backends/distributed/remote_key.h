@@ -2,8 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
+#include "client/backends/distributed/compressor.h"
 #include "common/engine/partition.h"
 #include "common/memory/pool.h"
 #include "gradkv/tensor.h"
@@ -30,9 +32,10 @@ struct RemoteKey {
 
   bool vouches = false;  // In a training step, this host's weights are the ones that count.
 
-  // Both are for its part, and made when first needed.
+  // These are for its part, and made when first needed.
   Buffer value;  // Shared with the host's other workers. It holds their sum, and then the result.
   Buffer wide;   // For a 16-bit key the sum is here instead, in fp32, to be rounded only once.
+  std::optional<Compressor> compressor;
 };
 
 }  // namespace gradkv

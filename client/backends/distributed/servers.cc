@@ -112,6 +112,10 @@ class Servers::Join {
     hello.set_mode(options_.mode);
     if (options_.staleness) hello.set_staleness(*options_.staleness);
     hello.set_host(host_);
+    hello.set_compression(options_.compression);
+    if (const std::optional<double> threshold = options_.compression_threshold) {
+      hello.set_threshold(static_cast<float>(*threshold));
+    }
     servers_.link(server).Send(message, {});
   }
 

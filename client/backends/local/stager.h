@@ -44,6 +44,7 @@ struct Staging final : Attachment {
   std::vector<Copy> uploads;    // After it.
   std::shared_ptr<const Fence> fence;
   std::vector<std::shared_ptr<Event>> copying;  // The next step waits for these.
+  bool exact = false;                           // Under `distributed`: not to be compressed.
 };
 
 // Finds each operation its staging. A key keeps its buffers for its operations to use in turn, so

@@ -70,6 +70,31 @@ std::vector<std::string> ToServers(nb::handle object) {
   return texts;
 }
 
+void ReadCompression(nb::handle object, StoreOptions& options) {
+  if (nb::isinstance<nb::str>(object)) {
+    options.compression = ToText(object, "compression");
+    return;
+  }
+  if (!nb::isinstance<nb::dict>(object)) {
+    throw WrongType(object, "compression", R"(a str, or a dict such as {"type": "2bit"})");
+  }
+  for (const auto [key, value] : nb::borrow<nb::dict>(object)) {
+    const std::string name = ToText(key, "a key of compression");
+    if (name == "type") {
+      options.compression = ToText(value, "compression's type");
+    } else if (name == "threshold") {
+      options.compression_threshold = ToDouble(value, "compression's threshold");
+    } else {
+      throw MakeError(ErrorCode::kInvalidArgument,
+                      R"(compression has {}. It takes "type" and "threshold".)", Quote(name));
+    }
+  }
+  if (options.compression.empty()) {
+    throw Error(ErrorCode::kInvalidArgument,
+                R"(compression has no "type". Use "fp16", "bf16" or "2bit".)");
+  }
+}
+
 std::vector<std::string> ToDeviceNames(nb::handle object) {
   if (nb::isinstance<nb::str>(object)) return SplitList(ToText(object, "devices"));
   if (!IsSequence(object)) throw WrongType(object, "devices", R"(a list, such as ["cuda:0"])");
@@ -224,7 +249,7 @@ StoreOptions ToStoreOptions(const nb::kwargs& arguments) {
     if (name == "servers") options.servers = ToServers(value);
     if (name == "staleness") options.staleness = ToInt(value, name);
     if (name == "host_sum") options.host_sum = ToBool(value, name);
-    if (name == "compression") options.compression = ToText(value, name);
+    if (name == "compression") ReadCompression(value, options);
     if (name == "memory_limit")
       options.memory_limit = ParseBytes(ToText(nb::str(value), name), name);
   }

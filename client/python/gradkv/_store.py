@@ -71,6 +71,7 @@ class Store:
 
     def __init__(self, native: _core.Store) -> None:
         self._native = native
+        self._keeps_residuals = False  # Then a push whose result is dropped still affects the next.
         _open_stores.add(self)
 
     @property
@@ -317,7 +318,7 @@ def create(
     mode: str = "sync",
     staleness: int | None = None,
     host_sum: bool | None = None,
-    compression: str | None = None,
+    compression: str | dict[str, Any] | None = None,
 ) -> Store:
     """Collective. Joins the other workers in a new store.
 
@@ -341,7 +342,8 @@ def create(
             of another.
         host_sum: Whether the workers of a host sum there first, so that it sends each gradient
             once. By default GRADKV_HOST_SUM, else whether the launcher put several on the host.
-        compression: Not implemented, and refused.
+        compression: How float32 gradients travel to servers: "fp16" or "bf16", which also round
+            what `pushpull` returns, or MXNet's "2bit", as in {"type": "2bit", "threshold": 0.5}.
     """
     store = Store(
         _core.Store(
@@ -360,6 +362,8 @@ def create(
             compression=compression,
         )
     )
+    kind = compression["type"] if isinstance(compression, dict) else compression
+    store._keeps_residuals = kind == "2bit"
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _close_after_threads, exitpriority=0)
     return store

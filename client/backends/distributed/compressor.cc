@@ -1,0 +1,67 @@
+#include "client/backends/distributed/compressor.h"
+
+#include <algorithm>
+#include <cstdint>
+
+#include "common/core/tensor.h"
+#include "common/kernels/cpu/convert.h"
+#include "common/kernels/cpu/two_bit.h"
+
+namespace gradkv {
+
+Compressor::Compressor(const wire::Compression& compression, std::size_t size, std::size_t bytes,
+                       Pool& pool)
+    : compression_(compression),
+      narrow_(compression.narrow().value_or(DType::kFloat32)),
+      size_(size),
+      packed_(pool.Allocate(bytes, Purpose::kStaging)) {
+  if (!compression_.two_bit()) return;
+  residuals_[0] = pool.Allocate(size_ * sizeof(float), Purpose::kStaging);
+  std::fill_n(Residual(0), size_, 0.0F);
+}
+
+float* Compressor::Residual(std::size_t index) const {
+  return reinterpret_cast<float*>(residuals_[index].data());
+}
+
+void Compressor::ReserveForGuesses(Pool& pool) {
+  if (!compression_.two_bit() || residuals_[1]) return;
+  residuals_[1] = pool.Allocate(size_ * sizeof(float), Purpose::kStaging);
+}
+
+void Compressor::BeginRound(Stage stage) {
+  if (stage == Stage::kApplyHeld && written_) current_ = next_;
+  next_ = stage == Stage::kReduce ? 1 - current_ : current_;
+  written_ = false;
+}
+
+wire::Bytes Compressor::Encode(const void* gradient, std::size_t begin, std::size_t size,
+                               std::size_t offset) {
+  std::byte* const packed = packed_.data() + offset;
+  const float* const chunk = static_cast<const float*>(gradient) + begin;
+  if (compression_.two_bit()) {
+    EncodeTwoBit(chunk, Residual(current_) + begin, size, compression_.threshold(),
+                 Residual(next_) + begin, packed);
+    written_ = true;
+  } else {
+    Convert(chunk, DType::kFloat32, packed, narrow_, size);
+  }
+  return {packed, compression_.GradientBytes(size)};
+}
+
+// The network cuts a payload anywhere, even inside an element, so it is first made whole.
+void Compressor::AddValue(wire::Payload& payload, std::size_t begin, std::size_t size,
+                          std::span<void* const> outs, CpuBatch& batch) {
+  std::byte* const packed = packed_.data() + (begin * sizeof(std::uint16_t));
+  payload.CopyTo(packed, size * sizeof(std::uint16_t));
+  if (outs.empty()) return;
+  outs_.clear();
+  for (void* const out : outs) outs_.push_back(Advance(out, begin * sizeof(float)));
+  Pass widen;
+  widen.size = size;
+  widen.gradient_dtype = narrow_;
+  widen.value = outs_.front();
+  batch.AddPass(widen, std::array<const void*, 1>{packed}, std::span(outs_).subspan(1));
+}
+
+}  // namespace gradkv

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstddef>
+
+#include "common/kernels/cpu/fused_pass.h"
+
+namespace gradkv {
+
+// Among float32, float16 and bfloat16, to the nearest even. It is a sum of one gradient.
+inline void Convert(const void* from, DType from_dtype, void* to, DType to_dtype,
+                    std::size_t size) {
+  Pass pass;
+  pass.size = size;
+  pass.dtype = to_dtype;
+  pass.gradient_dtype = from_dtype;
+  pass.gradients = &from;
+  pass.num_gradients = 1;
+  pass.value = to;
+  RunPassOnCpu(pass, 0, size);
+}
+
+}  // namespace gradkv

@@ -1,0 +1,26 @@
+// MXNet's 2-bit gradients. An element's code is binary 11 for +threshold, 10 for -threshold, and
+// otherwise stands for zero. The first element has the top bits of the first byte.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "common/core/tensor.h"
+
+namespace gradkv {
+
+inline constexpr std::size_t kCodesPerWord = 16;
+
+// Whole 32-bit words, padded with zeros.
+constexpr std::size_t TwoBitBytes(std::size_t elements) {
+  return CeilDiv(elements, kCodesPerWord) * sizeof(std::uint32_t);
+}
+
+// Adds the gradient to the residual, takes one threshold from each element that has reached it, and
+// leaves the rest in `next_residual`, which may be `residual`. The threshold must be above zero.
+void EncodeTwoBit(const float* gradient, const float* residual, std::size_t size, float threshold,
+                  float* next_residual, std::byte* codes);
+
+void DecodeTwoBit(const std::byte* codes, std::size_t size, float threshold, float* gradient);
+
+}  // namespace gradkv

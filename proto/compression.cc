@@ -1,0 +1,52 @@
+#include "proto/compression.h"
+
+#include <cstdint>
+#include <limits>
+
+#include "common/core/error.h"
+#include "common/core/text.h"
+#include "common/kernels/cpu/two_bit.h"
+
+namespace gradkv::wire {
+namespace {
+
+constexpr double kDefaultThreshold = 0.5;  // MXNet's.
+
+float CheckThreshold(double threshold) {
+  using Limits = std::numeric_limits<float>;
+  if (threshold >= Limits::min() && threshold <= Limits::max()) {
+    return static_cast<float>(threshold);
+  }
+  throw MakeError(ErrorCode::kInvalidArgument,
+                  "compression's threshold is {}, but must be above 0 and within float32's range.",
+                  threshold);
+}
+
+}  // namespace
+
+Compression::Compression(std::string_view name, std::optional<double> threshold) {
+  if (name == "2bit") {
+    threshold_ = CheckThreshold(threshold.value_or(kDefaultThreshold));
+  } else if (name == "fp16" || name == "bf16") {
+    narrow_ = name == "fp16" ? DType::kFloat16 : DType::kBFloat16;
+  } else if (!name.empty()) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    R"(compression is {}. Use "fp16", "bf16" or "2bit".)", Quote(name));
+  }
+  if (threshold && !two_bit()) {
+    throw Error(ErrorCode::kInvalidArgument,
+                R"(only "2bit" compression takes a threshold. Leave it out.)");
+  }
+}
+
+std::size_t Compression::GradientBytes(std::size_t elements) const {
+  return two_bit() ? TwoBitBytes(elements) : elements * sizeof(std::uint16_t);
+}
+
+std::string Compression::Describe() const {
+  if (two_bit()) return fmt::format("2bit compression with threshold {}", threshold_);
+  if (!narrow_) return "no compression";
+  return narrow_ == DType::kFloat16 ? "fp16 compression" : "bf16 compression";
+}
+
+}  // namespace gradkv::wire

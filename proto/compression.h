@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "gradkv/tensor.h"
+
+namespace gradkv::wire {
+
+// The form in which a store's float32 gradients travel.
+class Compression {
+ public:
+  // An empty name means none. Throws kInvalidArgument.
+  Compression(std::string_view name, std::optional<double> threshold);
+
+  bool Covers(DType key) const { return key == DType::kFloat32 && (narrow_ || two_bit()); }
+
+  // Under "fp16" and "bf16": the dtype of gradients, and of the values that answer them.
+  std::optional<DType> narrow() const { return narrow_; }
+
+  bool two_bit() const { return threshold_ > 0; }
+  float threshold() const { return threshold_; }
+
+  // Of a chunk of a key that it covers.
+  std::size_t GradientBytes(std::size_t elements) const;
+
+  std::string Describe() const;  // Equal only for those that are the same.
+
+ private:
+  std::optional<DType> narrow_;
+  float threshold_ = 0;
+};
+
+}  // namespace gradkv::wire

@@ -1,0 +1,40 @@
+#include "server/rounding.h"
+
+#include <cmath>
+#include <vector>
+
+#include "common/core/hash.h"
+#include "common/kernels/cpu/convert.h"
+
+namespace gradkv::server {
+namespace {
+
+void Round(std::span<const float> exact, DType narrow, std::vector<float>& rounded) {
+  thread_local std::vector<std::uint16_t> halves;
+  halves.resize(exact.size());
+  rounded.resize(exact.size());
+  Convert(exact.data(), DType::kFloat32, halves.data(), narrow, exact.size());
+  Convert(halves.data(), narrow, rounded.data(), DType::kFloat32, exact.size());
+}
+
+}  // namespace
+
+std::uint64_t HashRounded(std::span<const float> weights, DType narrow) {
+  thread_local std::vector<float> rounded;
+  Round(weights, narrow, rounded);
+  return HashBytes(rounded.data(), weights.size_bytes());
+}
+
+void MergeEdits(std::span<float> weights, DType narrow, std::span<const float> edited) {
+  std::vector<float> sent;
+  std::vector<float> rounded;
+  Round(weights, narrow, sent);
+  Round(edited, narrow, rounded);
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (edited[i] == sent[i] || edited[i] == weights[i]) continue;
+    const bool small = rounded[i] == sent[i] && std::isfinite(sent[i]);
+    weights[i] = small ? weights[i] + (edited[i] - sent[i]) : edited[i];
+  }
+}
+
+}  // namespace gradkv::server
