@@ -234,6 +234,11 @@ RowRequest KeyTable::PlanArray(bool overwrites, const Key& key, Array array,
   const std::string_view call = overwrites ? "write" : "read";
   const KeyId id = Find(call, key);
   const Info& info = keys_[id];
+  if (array != Array::kValue && !IsTrainable(info.dtype)) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "{} of {}: a key of {} has no state. Ask for its value.", call,
+                    Quote(info.name), DTypeName(info.dtype));
+  }
   if (!tensors.empty()) {
     CheckTensors({call, info.name, overwrites ? Role::kValue : Role::kOut}, tensors,
                  DTypeOf(array, info.dtype), info.shape, "that array is");

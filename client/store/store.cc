@@ -77,6 +77,7 @@ void ForEachWindow(const RowRequest& whole, const std::function<void(const RowRe
     }
     visit(window);
     window.first += window.width;
+    window.steps.reset();  // Setting it visits the whole key.
   } while (window.first < whole.width);
 }
 

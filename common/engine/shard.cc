@@ -89,9 +89,14 @@ Pass Shard::PassTo(void* value, DType dtype) const {
 }
 
 Pass Shard::NextPass(const Optimizer& optimizer) {
-  holds_ = false;
   Pass pass = PassTo(value_.data(), dtype_);
-  pass.step = MakeStep(optimizer, ++steps_);
+  pass.step = MakeStep(optimizer, steps_ + 1);
+  for (int i = 0; i < kStateSlots; ++i) {
+    // Before anything counts as written, since it may throw.
+    if (pass.step.uses[i] && !state_.slots[i]) Extend(Reserve(optimizer));
+  }
+  ++steps_;
+  holds_ = false;
   if (NeedsMaster(dtype_, optimizer)) {
     std::tie(pass.master, pass.step.fresh_master) = Use(Array::kMaster);
   }

@@ -82,8 +82,8 @@ class DeviceBackend final : public HostBackend {
 
   void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
     HostBackend::ChooseRule(keys, optimizer);
-    const std::scoped_lock lock(submit_mu());
-    SetRule(costs_, keys, optimizer);
+    if (const std::unique_lock lock(submit_mu()); lock) SetRule(costs_, keys, optimizer);
+    collectives().Barrier("set_optimizer");  // Or a slow worker would serve the old state.
   }
 
   double HeldSquares(std::span<const KeyId> keys) override {
@@ -309,6 +309,7 @@ class DeviceBackend final : public HostBackend {
   void FreeKeys(bool /*last*/) override {
     for (const DeviceKey& key : keys_) key.board->Abandon();
     keys_.clear();
+    rows_.Clear();
     FreeCache();
   }
 

@@ -127,7 +127,8 @@ bool DeviceExchange::AskForPulls() {
 }
 
 // Any gather of a key serves a pull that is open here, whoever asked for it: this worker's last
-// push came earlier in the schedule, and no later round can close without its next.
+// push came earlier in the schedule, and no later round can close without its next. Rows are not in
+// the schedule, so a gather from before their last round serves nobody.
 bool DeviceExchange::TakeBatch() {
   const Desk& leader = desks_.at(0, 0);
   if (!pipeline_.all_issued() || desk_.batches_taken == leader.batches) return false;
@@ -139,10 +140,12 @@ bool DeviceExchange::TakeBatch() {
       spills_ = task.kind == Task::Kind::kSpillAndEnd;
       continue;
     }
+    const bool pull = task.kind == Task::Kind::kPull;
+    const bool outdated =
+        pull && task.row_round < rows_.post(task.key, group_.rank()).applied_round;
     Operation* operation = nullptr;
     if (const auto open = unscheduled_.find(task.key);
-        open != unscheduled_.end() &&
-        open->second->call->pushes() == (task.kind != Task::Kind::kPull)) {
+        open != unscheduled_.end() && open->second->call->pushes() != pull && !outdated) {
       operation = unscheduled_.extract(open).mapped();
     }
     if (task.kind == Task::Kind::kSkip) {
@@ -180,7 +183,7 @@ bool DeviceExchange::End() {
     return true;
   }
   if (phase_ != Phase::kFinishing || !ring_.communicator->Ready()) return false;
-  for (KeyId key = 0; spills_ && key < keys_.size(); ++key) rows_.Spill(key);
+  if (spills_) rows_.Spill();
   phase_ = Phase::kEnded;
   desk_.ended = true;
   group_.RingAll();

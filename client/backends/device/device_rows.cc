@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "common/core/error.h"
+#include "common/core/log.h"
 #include "common/core/tensor.h"
 #include "common/kernels/cpu/fused_pass.h"
 
@@ -12,19 +13,15 @@ namespace gradkv {
 namespace {
 
 constexpr std::size_t kWindowBytes = std::size_t{1} << 20;
+constexpr std::size_t kLeastWindowBytes = 256;
 
 }  // namespace
 
 // A block of a GPU's memory and its twin on the host, so that many small runs cost one copy.
 class DeviceRows::Window {
  public:
-  Window(const Member& member, std::size_t most_bytes)
-      : member_(member),
-        host_(std::min(RoundUp(most_bytes, sizeof(double)), kWindowBytes)),
-        gpu_(member.memory->Borrow(host_.size(), nullptr)) {}
-  Window(const Window&) = delete;
-  Window& operator=(const Window&) = delete;
-  ~Window() { member_.memory->Return(std::move(gpu_), nullptr); }
+  Window(const Member& member, const Buffer& block)
+      : member_(member), host_(block.size()), gpu_(block) {}
 
   std::byte* host() { return host_.data(); }
   std::byte* gpu() const { return gpu_.data(); }
@@ -46,9 +43,20 @@ class DeviceRows::Window {
  private:
   const Member& member_;
   std::vector<std::byte> host_;
-  Buffer gpu_;
+  const Buffer& gpu_;
   std::size_t used_ = 0;
 };
+
+// A shortage here would fail the store, so a full GPU makes do with a smaller block.
+DeviceRows::Window DeviceRows::WindowOn(std::size_t gpu) {
+  blocks_.resize(ring_.members.size());
+  Pool& pool = ring_.members[gpu].memory->pool();
+  for (std::size_t bytes = kWindowBytes; !blocks_[gpu]; bytes /= 4) {
+    blocks_[gpu] = bytes > kLeastWindowBytes ? pool.TryAllocate(bytes, Purpose::kStaging)
+                                             : pool.Allocate(bytes, Purpose::kStaging);
+  }
+  return {ring_.members[gpu], blocks_[gpu]};
+}
 
 void Upload(Stream& stream, void* to, std::size_t size, std::size_t element_bytes,
             const std::function<void(std::size_t, std::size_t, void*)>& make) {
@@ -81,7 +89,7 @@ void DeviceRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
     sum.gradient_dtype = pass.dtype;
     sum.dtype = pass.gradient_dtype = IsTrainable(pass.dtype) ? DType::kFloat32 : pass.dtype;
     const std::size_t width = DTypeSize(sum.dtype);
-    Window window(member, own.slice.size * width);
+    Window window = WindowOn(own.gpu);
     std::vector<Run> waiting;  // Their positions are bytes into the window.
     const auto flush = [&] {
       window.Upload();
@@ -127,7 +135,15 @@ void DeviceRows::Read(KeyId id, Array array, float unwritten, const Rows& rows, 
       continue;
     }
     const Member& member = ring_.members[own.gpu];
-    Window window(member, own.slice.size * width);
+    if (rows.ids.size() == 1) {  // As for a whole array, which then takes no GPU memory.
+      ForEachRun(rows, own.slice.begin, own.slice.end(), [&](const Run& run) {
+        member.side->Copy(Advance(out, run.position * width), shard + (run.begin * width),
+                          run.size * width);
+        member.side->Synchronize();
+      });
+      continue;
+    }
+    Window window = WindowOn(own.gpu);
     std::vector<Run> waiting;  // They begin at a byte of the window.
     const auto flush = [&] {
       launcher_.Flush();
@@ -150,28 +166,34 @@ void DeviceRows::Read(KeyId id, Array array, float unwritten, const Rows& rows, 
   }
 }
 
-// Where the host has no room, only a later read of that array fails.
-void DeviceRows::Spill(KeyId id) {
-  const DeviceKey& key = keys_[id];
-  if (key.own.empty()) return;
+// Values first: where the host has no room, only a later read of that array fails.
+void DeviceRows::Spill() {
+  for (int array = 0; array < kNumArrays; ++array) {
+    for (const DeviceKey& key : keys_) Spill(key, static_cast<Array>(array));
+  }
+}
+
+void DeviceRows::Spill(const DeviceKey& key, Array array) {
+  if (key.own.empty() || key.own.front().shard.Find(array) == nullptr) return;
   Announcement& announcement = key.announcement(group_.rank());
   const std::size_t begin = key.own.front().slice.begin;
-  for (int index = 0; index < kNumArrays; ++index) {
-    const auto array = static_cast<Array>(index);
-    if (key.own.front().shard.Find(array) == nullptr) continue;
-    const std::size_t width = DTypeSize(DTypeOf(array, key.dtype));
-    const std::size_t bytes = (key.own.back().slice.end() - begin) * width;
-    void* const copy = group_.heap()->Allocate(bytes);
-    announcement.lost[index] = copy == nullptr;
-    if (copy == nullptr) continue;
-    for (const DeviceKey::Own& own : key.own) {
-      Stream& side = *ring_.members[own.gpu].side;
-      side.Copy(Advance(copy, (own.slice.begin - begin) * width), own.shard.Find(array),
-                own.slice.size * width);
-      side.Synchronize();
-    }
-    announcement.rows.arrays[index] = group_.heap()->Locate(copy, bytes);
+  const std::size_t width = DTypeSize(DTypeOf(array, key.dtype));
+  const std::size_t bytes = (key.own.back().slice.end() - begin) * width;
+  void* copy = nullptr;
+  try {
+    copy = group_.heap()->Allocate(bytes);
+  } catch (const Error& error) {
+    Log().debug("while closing: {}", error.what());
   }
+  announcement.lost[static_cast<int>(array)] = copy == nullptr;
+  if (copy == nullptr) return;
+  for (const DeviceKey::Own& own : key.own) {
+    Stream& side = *ring_.members[own.gpu].side;
+    side.Copy(Advance(copy, (own.slice.begin - begin) * width), own.shard.Find(array),
+              own.slice.size * width);
+    side.Synchronize();
+  }
+  announcement.rows.arrays[static_cast<int>(array)] = group_.heap()->Locate(copy, bytes);
 }
 
 void DeviceRows::ReadSpilled(int rank, KeyId id, Array array, float unwritten, const Rows& rows,
@@ -188,20 +210,22 @@ double DeviceRows::HeldSquares(std::span<const KeyId> ids) {
   double total = 0;
   for (std::size_t gpu = 0; gpu < ring_.members.size(); ++gpu) {
     Stream& side = *ring_.members[gpu].side;
-    Window window(ring_.members[gpu], sizeof(double));
-    side.Copy(window.gpu(), window.host(), sizeof(double));  // Zero.
+    StreamPool& memory = *ring_.members[gpu].memory;
+    Buffer sum = memory.Borrow(sizeof(double), nullptr);
+    double share = 0;
+    side.Copy(sum.data(), &share, sizeof(double));
     launcher_.Target(side);
     for (const KeyId id : ids) {
       for (const DeviceKey::Own& own : keys_[id].own) {
         if (own.gpu != gpu || own.shard.held() == nullptr) continue;
-        launcher_.AddSquares(reinterpret_cast<double*>(window.gpu()), own.shard.held(),
+        launcher_.AddSquares(reinterpret_cast<double*>(sum.data()), own.shard.held(),
                              own.slice.size);
       }
     }
     launcher_.Flush();
-    double share = 0;
-    side.Copy(&share, window.gpu(), sizeof(double));
+    side.Copy(&share, sum.data(), sizeof(double));
     side.Synchronize();
+    memory.Return(std::move(sum), nullptr);
     total += share;
   }
   return total;

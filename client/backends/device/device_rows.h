@@ -30,7 +30,7 @@ class DeviceRows final : public RowKeeper {
   void Read(KeyId id, Array array, float unwritten, const Rows& rows, void* out);
 
   // Copies this worker's shards to shared memory, for those that stay when the ring ends.
-  void Spill(KeyId id);
+  void Spill();
 
   // As Read, from what another worker has spilled.
   void ReadSpilled(int rank, KeyId id, Array array, float unwritten, const Rows& rows,
@@ -38,13 +38,19 @@ class DeviceRows final : public RowKeeper {
 
   double HeldSquares(std::span<const KeyId> ids);
 
+  void Clear() { blocks_.clear(); }
+
  private:
   class Window;
+
+  Window WindowOn(std::size_t gpu);
+  void Spill(const DeviceKey& key, Array array);
 
   Group& group_;
   std::deque<DeviceKey>& keys_;
   Ring& ring_;
   Launcher launcher_;
+  std::vector<Buffer> blocks_;  // For windows, by GPU, from their first use on.
 };
 
 // Writes `size` elements to a GPU, a window at a time. `make` fills each window on the host.

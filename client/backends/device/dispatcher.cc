@@ -1,6 +1,7 @@
 #include "client/backends/device/dispatcher.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "common/engine/round.h"
 
@@ -89,7 +90,12 @@ void Dispatcher::AddPulls(std::vector<Task>& tasks) {
       ++it;
       continue;
     }
-    tasks.push_back({it->first, Task::Kind::kPull});
+    std::uint64_t row_round = std::numeric_limits<std::uint64_t>::max();
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      row_round =
+          std::min(row_round, keys_[it->first].announcement(rank).rows.applied_round.load());
+    }
+    tasks.push_back({it->first, Task::Kind::kPull, row_round});
     it = pulls_.erase(it);
   }
 }

@@ -32,6 +32,7 @@ struct Task {
 
   std::uint32_t key = 0;
   Kind kind = Kind::kSkip;
+  std::uint64_t row_round = 0;  // For a pull: the last round of rows that every owner has applied.
 
   bool reduces() const {
     return kind == Kind::kPushPull || kind == Kind::kPush || kind == Kind::kHold;

@@ -49,8 +49,11 @@ class DistributedBackend final : public HostBackend {
   }
 
   // In async mode a barrier is the only way to know that the others' pushes have been applied.
+  // A write must come after them too.
   std::vector<std::string> AllGather(std::string_view call, std::string_view message) override {
-    if (async_ && call == "barrier") session().Drain(session().queue().BusyKeys());
+    if (async_ && (call == "barrier" || call == "write")) {
+      session().Drain(session().queue().BusyKeys());
+    }
     return HostBackend::AllGather(call, message);
   }
 

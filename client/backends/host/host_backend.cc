@@ -9,6 +9,22 @@
 #include "common/core/tensor.h"
 
 namespace gradkv {
+namespace {
+
+// The copies of the keys' earlier pushes may be all that is in the way of `push`.
+template <typename Push>
+std::shared_ptr<Pending> WithRoomForCopies(Session& session, const std::vector<KeyId>& keys,
+                                           const Push& push) {
+  try {
+    return push();
+  } catch (const Error& error) {
+    if (error.code() != ErrorCode::kResourceExhausted || session.group().failed()) throw;
+  }
+  session.Drain(keys);
+  return push();
+}
+
+}  // namespace
 
 void CheckHostOptions(std::string_view backend, const StoreOptions& options) {
   const auto refuse = [backend](std::string_view option) {
@@ -98,13 +114,7 @@ std::shared_ptr<Pending> HostBackend::Submit(Request request) {
   if (request.kind != Request::Kind::kPush) return TrySubmit(request);
   std::vector<KeyId> keys;
   for (const Transfer& transfer : request.transfers) keys.push_back(transfer.key);
-  try {
-    return TrySubmit(request);
-  } catch (const Error& error) {
-    if (error.code() != ErrorCode::kResourceExhausted || group().failed()) throw;
-  }
-  session_->Drain(keys);  // Their earlier pushes' copies may be all that is in the way.
-  return TrySubmit(request);
+  return WithRoomForCopies(*session_, keys, [&] { return TrySubmit(request); });
 }
 
 void HostBackend::GiveAgreedOnce(Request& request) const {
@@ -120,11 +130,13 @@ void HostBackend::GiveAgreedOnce(Request& request) const {
 std::shared_ptr<Pending> HostBackend::PushRows(const RowRequest& request) {
   session_->Enter();
   const std::vector<std::int64_t> ids = CollectIds(request, gpus_);
-  Request queued = RowStager::Describe(request, ids.size());
+  const Request queued = RowStager::Describe(request, ids.size());
   session_->MakeRoomFor(queued);
-  const auto lock = LockOpen();
   try {
-    return session_->Submit(std::move(queued), row_stager_.Stage(request, ids, RowPool(), gpus_));
+    return WithRoomForCopies(*session_, {request.key}, [&] {
+      const auto lock = LockOpen();
+      return session_->Submit(queued, row_stager_.Stage(request, ids, RowPool(), gpus_));
+    });
   } catch (const Error& error) {
     if (request.overwrites) session_->Fail(error);  // The others are in the middle of it.
     throw;
