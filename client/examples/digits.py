@@ -27,6 +27,7 @@ EPOCHS = 20
 CALM_EPOCHS = 3
 GLOBAL_BATCH = 64
 LEARNING_RATE = 1e-3
+THRESHOLD = 2e-3  # For 2bit: about the size of a large element of a gradient.
 REQUIRED_ACCURACY = 0.95
 
 
@@ -86,6 +87,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--staleness", type=int, metavar="K", help="async, with no worker over K steps ahead"
     )
+    parser.add_argument("--compression", choices=["fp16", "bf16", "2bit"], help="needs servers")
     parser.add_argument(
         "--lockstep",
         action="store_true",
@@ -94,11 +96,20 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def choose_store(arguments: argparse.Namespace) -> str | gradkv.Store:
+    """The backend's name is enough, unless the store needs options."""
+    name: str = arguments.store
+    mode, staleness, compression = arguments.mode, arguments.staleness, arguments.compression
+    if not mode and staleness is None and not compression:
+        return name
+    if compression == "2bit":
+        compression = {"type": "2bit", "threshold": THRESHOLD}
+    return gradkv.create(name, mode=mode or "sync", staleness=staleness, compression=compression)
+
+
 def main() -> None:
     arguments = parse_arguments()
-    store = arguments.store
-    if arguments.mode or arguments.staleness is not None:
-        store = gradkv.create(store, mode=arguments.mode or "async", staleness=arguments.staleness)
+    store = choose_store(arguments)
 
     torch.manual_seed(0)
     model = nn.Sequential(

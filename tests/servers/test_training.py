@@ -284,6 +284,41 @@ def test_a_bfloat16_model_takes_an_fp32_step_and_rounds_once(servers, host_sum):
     assert_ranks_agree(model.parameters())
 
 
+@pytest.mark.parametrize("average_grads", [False, True])
+@on_workers(2)
+def test_two_bit_counts_each_gradient_once(servers, average_grads):
+    """Backward may have sent the first of a step's two gradients, or one that is then dropped."""
+    model = nn.Linear(600, 600, bias=False)
+    nn.init.zeros_(model.weight)
+    random = torch.Generator().manual_seed(0)
+    residuals, expected = torch.zeros(2, 600, 600), torch.zeros(600, 600)
+    with gradkv.create("dist", servers=servers, host_sum=False, compression="2bit") as store:
+        optimizer = gradkv.torch.DistributedOptimizer(
+            torch.optim.SGD(model.parameters(), lr=1), model, store, average_grads=average_grads
+        )
+        quiet = optimizer.no_sync if average_grads else contextlib.nullcontext
+        for step in range(8):
+            gradients = torch.randint(-4, 5, (3, 2, 600, 600), generator=random) / 8
+            dropped, first, second = gradients[:, rank()]
+            with quiet():
+                if step >= 6:
+                    model(torch.eye(600)).backward(dropped.T)
+                    optimizer.zero_grad()
+                if step in (3, 7):
+                    model(torch.eye(600)).backward(first.T)
+                else:
+                    second = first + second
+            model(torch.eye(600)).backward(second.T)
+            optimizer.step()
+            optimizer.zero_grad()
+
+            residuals += gradients[1:].sum(0) / (2 if average_grads else 1)
+            sent = residuals.sign() * 0.5 * (residuals.abs() >= 0.5)
+            residuals -= sent
+            expected -= sent.sum(0) / (1 if average_grads else 2)
+            assert torch.equal(model.weight, expected), step
+
+
 def test_async_needs_a_store_of_the_users_and_refuses_edits(start_server):
     model = nn.Linear(3, 2)
     with pytest.raises(gradkv.Error, match=r"pass store=gradkv\.create"):
