@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "client/python/bindings/py_store.h"
+#include "client/python/bindings/torch_module.h"
 #include "common/engine/initializer.h"
 #include "common/optim/optimizer.h"
 
@@ -38,6 +39,7 @@ void Define(nb::module_& module) {
   nb::register_exception_translator(TranslateError, error_type.release().ptr());
 
   module.attr("__version__") = GRADKV_VERSION;
+  DefineTorch(module);
   module.def("check_optimizer", [](nb::handle optimizer) { Validate(ToOptimizer(optimizer)); });
   module.def("check_initializer",
              [](nb::handle made) { Validate(ToInitializer(made), DType::kFloat32); });

@@ -8,25 +8,31 @@ evaluate alone. Only a second training pass before `step` needs a broadcast of i
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from gradkv import _core
 from gradkv._store import Store
-from gradkv.torch import _layout
+from gradkv.torch import _gather, _layout
+from gradkv.torch._vote import expecting_everyone
 
 
 class BufferSync:
     """One for each model, shared by its optimizers. It lets go of the model when they all have."""
 
     def __init__(self, model: nn.Module, store: Store) -> None:
+        self.paused = False
+        """While it is, forward passes make no broadcast due."""
+        self.under_join: Callable[[], None] | None = None
+        """Broadcasts in this object's place, from a rank that still has batches."""
         self._model = model
         self._store = store
         self._due = False
-        self._paused = False
-        if next(model.buffers(), None) is not None:
+        self._list_buffers()
+        if self._buffers:
             handle = model.register_forward_pre_hook(_before_forward, prepend=True)
             weakref.finalize(self, handle.remove)
 
@@ -38,25 +44,33 @@ class BufferSync:
         sync.broadcast(store)
         return sync
 
-    def broadcast(self, store: Store) -> None:
+    def broadcast(self, store: Store, source: int = 0) -> None:
         """Collective. Forward passes go on with this store, which all ranks have just used."""
-        _layout.broadcast(store, dict(self._model.named_buffers()))
+        if self._fingerprint != _core.fingerprint(self._containers, self._buffers):
+            self._list_buffers()
+        if source != 0:
+            _gather.broadcast_from(store, source, "buffers", self._buffers)
+        elif self._buffers:
+            with self._staged.writable() as staged, expecting_everyone():
+                store.broadcast(self._names, staged, out=staged)
         self._store = store
         self._due = False
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Forward passes in this context make no broadcast due."""
-        before, self._paused = self._paused, True
-        try:
-            yield
-        finally:
-            self._paused = before
-
     def before_training_pass(self) -> None:
-        if self._due:
+        if self._due and self.under_join:
+            self.under_join()
+        elif self._due:
             self.broadcast(self._store)
-        self._due = not self._paused
+        self._due = not self.paused
+
+    def _list_buffers(self) -> None:
+        named = dict(self._model.named_buffers())
+        self._names = list(named)
+        self._buffers: list[Tensor] = list(named.values())
+        self._staged = _layout.Staged(self._buffers)
+        self._modules = list(self._model.modules())  # Kept, so that no other takes an address.
+        self._containers: list[Any] = [c for m in self._modules for c in (m._buffers, m._modules)]
+        self._fingerprint = _core.fingerprint(self._containers, self._buffers)
 
 
 # By the model's id. Kept off the model, so that copying or pickling that never reaches a store.

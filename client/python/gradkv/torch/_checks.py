@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import numbers
+import weakref
+from collections.abc import Iterable, Mapping
 from itertools import chain, pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 
 from gradkv._errors import Error
 from gradkv._store import Store
@@ -28,6 +32,28 @@ def check_arguments(model: object, store: object) -> None:
             "invalid_argument",
             f"store must be a backend's name or a gradkv.Store, not {type(store).__name__}. Pass "
             '"auto", or what gradkv.create returns.',
+        )
+
+
+def check_max_norm(max_grad_norm: Any) -> float | None:
+    if max_grad_norm is None:
+        return None
+    is_number = isinstance(max_grad_norm, numbers.Real) and not isinstance(max_grad_norm, bool)
+    if is_number and max_grad_norm > 0:
+        return float(max_grad_norm)
+    raise Error(
+        "invalid_argument",
+        f"max_grad_norm is {max_grad_norm!r}. Pass a number above 0, math.inf to measure the "
+        "norm without clipping, or None.",
+    )
+
+
+def require_sync(store: Store, what: str) -> None:
+    if store.mode == "async":
+        raise Error(
+            "unimplemented",
+            f"{what} needs all ranks to take the same steps, and in async mode each takes its own. "
+            'Make the store with mode="sync".',
         )
 
 
@@ -65,13 +91,8 @@ def check_model(model: nn.Module, num_workers: int) -> None:
 
 
 def _check_module(label: str, module: nn.Module, num_workers: int) -> None:
-    for base in type(module).__mro__:
-        if base.__name__ in _WRAPPERS:
-            raise Error(
-                "invalid_argument",
-                f"{label} is a {base.__name__}, which exchanges gradients itself. Remove that "
-                "wrapper: DistributedOptimizer takes its place.",
-            )
+    if wrapper := _wrapper_name(module):
+        raise _wrapper_refusal(f"{label} is a {wrapper}")
     if num_workers == 1:
         return
     if isinstance(module, nn.SyncBatchNorm) and not _has_process_group():
@@ -88,8 +109,44 @@ def _check_module(label: str, module: nn.Module, num_workers: int) -> None:
         )
 
 
-def check_trainable(name: str, parameter: Tensor) -> None:
-    if parameter.dtype not in _TRAINABLE_DTYPES:
+def _wrapper_name(module: nn.Module) -> str | None:
+    return next(
+        (base.__name__ for base in type(module).__mro__ if base.__name__ in _WRAPPERS), None
+    )
+
+
+def _wrapper_refusal(finding: str) -> Error:
+    return Error(
+        "invalid_argument",
+        f"{finding}, which exchanges gradients itself. Remove that wrapper: DistributedOptimizer "
+        "takes its place. Under Accelerate or Trainer, call accelerator.prepare_model(model, "
+        "evaluation_mode=True), which adds no wrapper.",
+    )
+
+
+class WrapperWatch:
+    """Notices wrappers that are made later, of which the model inside shows no trace."""
+
+    def __init__(self) -> None:
+        wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+        def notice(parent: nn.Module, *_: object) -> None:
+            if _wrapper_name(parent):
+                wrappers.add(parent)
+
+        self._wrappers = wrappers
+        weakref.finalize(self, register_module_module_registration_hook(notice).remove)
+
+    def check(self, parameters: Iterable[Tensor]) -> None:
+        for wrapper in list(self._wrappers):
+            if not set(map(id, parameters)).isdisjoint(map(id, wrapper.parameters())):
+                raise _wrapper_refusal(f"the model has been put in a {_wrapper_name(wrapper)}")
+            self._wrappers.discard(wrapper)
+
+
+def check_trainable(name: str, parameter: Tensor, in_store: bool) -> None:
+    """The store can also sum float64, for a parameter that the wrapped optimizer updates."""
+    if parameter.dtype not in _TRAINABLE_DTYPES and (in_store or parameter.dtype != torch.float64):
         fix = "Keep it as torch.view_as_real" if parameter.is_complex() else "Convert it to float32"
         raise Error(
             "unimplemented",

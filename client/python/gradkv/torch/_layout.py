@@ -8,6 +8,7 @@ from itertools import islice
 from typing import TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gradkv._store import Store
@@ -35,21 +36,40 @@ def _memory_order(tensor: Tensor) -> Sequence[int]:
 
 def arrange(tensor: Tensor, order: Order) -> Tensor:
     """A view of the tensor with its dimensions in the key's order."""
-    return tensor if order is None else tensor.detach().permute(order)
+    return tensor if order is None else tensor.data.permute(order)
 
 
-@contextmanager
-def writable(tensors: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-    """Yields the tensors made contiguous, and afterwards writes back those that took a copy."""
-    staged = [t if t.is_contiguous() else t.detach().contiguous() for t in tensors]
-    yield staged
-    for tensor, copy in zip(tensors, staged, strict=True):
-        if copy is not tensor:
-            tensor.data.copy_(copy)
+def restore(tensor: Tensor, order: Order) -> Tensor:
+    """Undoes `arrange`."""
+    return tensor if order is None else tensor.permute(np.argsort(order).tolist())
+
+
+class Staged:
+    """Tensors for the store to overwrite. Those that are not contiguous go through a copy."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._tensors = [t if t.is_contiguous() else t.data.contiguous() for t in tensors]
+        pairs = [
+            pair for pair in zip(tensors, self._tensors, strict=True) if pair[0] is not pair[1]
+        ]
+        self._strided = [strided.data for strided, _ in pairs]
+        self._copies = [copy for _, copy in pairs]
+
+    @contextmanager
+    def writable(self) -> Iterator[list[Tensor]]:
+        copy_all(self._copies, self._strided)
+        yield self._tensors
+        copy_all(self._strided, self._copies)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)
 
 
 def broadcast(store: Store, tensors: Mapping[str, Tensor]) -> None:
     """Collective. Overwrites the tensors with rank 0's."""
     if tensors and store.num_workers > 1:
-        with writable(list(tensors.values())) as staged:
+        with Staged(list(tensors.values())).writable() as staged:
             store.broadcast(list(tensors), staged, out=staged)

@@ -10,7 +10,7 @@ import torch
 import gradkv
 from gradkv._errors import Error
 from gradkv._optimizers import Optimizer as Rule
-from gradkv.torch._retire import is_retired
+from gradkv.torch._wrapped import is_retired
 
 
 def _pair(values: Any) -> tuple[float, float]:
@@ -50,50 +50,60 @@ _REFUSED = {
 }
 
 
-def check_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Refuses an optimizer whose next steps the store could not reproduce."""
-    kind = type(optimizer)
-    if kind not in _RULES:  # A subclass may compute anything.
+def has_rule(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) in _RULES  # A subclass may compute anything.
+
+
+def takes_sparse_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    """An optimizer that has no rule answers for itself, when it steps."""
+    return not has_rule(optimizer) or type(optimizer) in (torch.optim.SGD, torch.optim.Adagrad)
+
+
+def name_of(optimizer: torch.optim.Optimizer) -> str:
+    return type(optimizer).__qualname__
+
+
+def check_optimizer(optimizer: object) -> None:
+    """Refuses an optimizer whose steps would not be those that it takes under DDP."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
         raise Error(
-            "unimplemented",
-            f"the store has no rule for {kind.__module__}.{kind.__qualname__}. Use torch.optim's "
-            "own SGD, RMSprop, Adam, AdamW or Adagrad, or train with DistributedDataParallel.",
+            "invalid_argument",
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}. Pass one "
+            "such as torch.optim.AdamW(model.parameters()).",
         )
     if is_retired(optimizer):
         raise Error(
             "invalid_argument",
-            "this optimizer has been wrapped before, and its state stayed in that store. Wrap a "
-            "new optimizer.",
+            "this optimizer has been wrapped before. Wrap a new optimizer, and load the old "
+            "one's state_dict() into it.",
         )
-    known = {*_RULES[kind][1], *_KERNEL_CHOICES, *_REFUSED}
-    for option in sorted(optimizer.defaults.keys() - known):
-        if optimizer.defaults[option]:
-            raise Error(
-                "unimplemented",
-                f"the store does not know {kind.__name__}'s option {option}=. Leave it off, or "
-                "train with DistributedDataParallel.",
-            )
-    if not all(_is_untouched(optimizer, state) for state in optimizer.state.values()):
+    if isinstance(optimizer, torch.optim.LBFGS):
         raise Error(
             "unimplemented",
-            f"this {kind.__name__} already has state, from a step or a checkpoint, and the store "
-            "cannot take it over. Wrap a new optimizer.",
+            "LBFGS calls its closure many times, and goes by each rank's own loss. Use another "
+            "optimizer, or DistributedDataParallel with a closure that averages the loss.",
         )
+    if has_rule(optimizer):
+        known = {*_RULES[type(optimizer)][1], *_KERNEL_CHOICES, *_REFUSED}
+        for option in sorted(optimizer.defaults.keys() - known):
+            if optimizer.defaults[option]:
+                raise Error(
+                    "unimplemented",
+                    f"the store does not know {name_of(optimizer)}'s option {option}=. Leave it "
+                    "off, or wrap a subclass of the optimizer, which takes its own steps.",
+                )
 
 
-def _is_untouched(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> bool:
-    if state and type(optimizer) is torch.optim.Adagrad:  # It fills its state at construction.
-        initial = optimizer.defaults["initial_accumulator_value"]
-        return bool(state["step"] == 0 and (state["sum"] == initial).all())
-    return not state
-
-
-def rule_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], num_workers: int) -> Rule:
-    """The rule that gives `group`'s next step from the sum of the workers' gradients."""
+def check_group(group: dict[str, Any]) -> None:
     for option, reason in _REFUSED.items():
         if group.get(option):
             raise Error("unimplemented", f"{option}=True is not supported: {reason}. Leave it off.")
 
+
+def rule_for(
+    optimizer: torch.optim.Optimizer, group: dict[str, Any], scale: float, master_weights: bool
+) -> Rule:
+    """The rule that gives `group`'s next step from `scale` times the store's sum."""
     kind = type(optimizer)
     rule, options = _RULES[kind]
     values = {name: convert(group[name]) for name, convert in options.items() if name in group}
@@ -103,20 +113,24 @@ def rule_for(optimizer: torch.optim.Optimizer, group: dict[str, Any], num_worker
         values["nesterov"] = False  # A group may turn off the momentum alone.
     elif kind is torch.optim.Adagrad:  # PyTorch ignores a group's own value.
         values["initial_accumulator_value"] = float(optimizer.defaults["initial_accumulator_value"])
-    values["rescale_grad"] = 1 / num_workers
+    values |= {"rescale_grad": scale, "master_weights": master_weights}
     return rule(**values)
 
 
-def check_same_rule(name: str, first: Rule | None, rule: Rule) -> None:
+def missing_options(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> list[str]:
+    """The numbers that a group of this optimizer has had in every release of PyTorch."""
+    options = _RULES[type(optimizer)][1]
+    return [name for name, convert in options.items() if convert is not bool and name not in group]
+
+
+def is_decoupled(rule: Rule) -> bool:
+    return isinstance(rule, gradkv.Adam) and rule.decoupled_weight_decay
+
+
+def decay_refusal(name: str, rule: Rule) -> Error:
     """To the store Adam and AdamW are two rules, and one cannot take over the other's state."""
-    if (
-        isinstance(first, gradkv.Adam)
-        and isinstance(rule, gradkv.Adam)
-        and first.decoupled_weight_decay != rule.decoupled_weight_decay
-    ):
-        raise Error(
-            "unimplemented",
-            f'decoupled_weight_decay has changed for "{name}", and the store cannot carry the '
-            f"state across that. Set it back to {first.decoupled_weight_decay}, or wrap a new "
-            "optimizer, which starts without state.",
-        )
+    return Error(
+        "unimplemented",
+        f'decoupled_weight_decay has changed for "{name}", and the store cannot carry the state '
+        f"across that. Set it back to {not is_decoupled(rule)}, or wrap a new optimizer.",
+    )

@@ -1,0 +1,280 @@
+"""One rank's part in training: puts the pieces together, and runs each collective event."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradkv import _core
+from gradkv._errors import Error
+from gradkv._store import Store
+from gradkv.torch import _checks, _gather, _layout, _rules, _settings
+from gradkv.torch._average import Averager
+from gradkv.torch._buffers import BufferSync
+from gradkv.torch._checkpoint import Checkpoint
+from gradkv.torch._edits import Edits
+from gradkv.torch._hooks import Hooks, weakly
+from gradkv.torch._join import Join
+from gradkv.torch._keys import Keys
+from gradkv.torch._masks import Mask, pick
+from gradkv.torch._meeting import Meeting
+from gradkv.torch._roster import Roster
+from gradkv.torch._rounds import Rounds
+from gradkv.torch._state import StoredState
+from gradkv.torch._update import Updater
+from gradkv.torch._vote import Event, Vote
+from gradkv.torch._wrapped import Wrapped
+
+BUCKET_BYTES = 1 << 20
+
+# Numbers the optimizers of each store, which gives each its own keys.
+_numbers: weakref.WeakKeyDictionary[Store, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+class Replica:
+    """Nothing that it owns refers back to it, so it goes as soon as its optimizer does."""
+
+    def __init__(
+        self,
+        wrapped: Wrapped,
+        model: nn.Module,
+        store: Store,
+        average_grads: bool,
+        master_weights: bool,
+    ) -> None:
+        self.store = store
+        self._wrapped = wrapped
+        self._model = model
+        self._namespace = f"optimizer{next(_numbers.setdefault(store, itertools.count()))}"
+        self._everyone = list(range(store.num_workers))
+        self._max_grad_norm: float | None = None
+        self._buffers: BufferSync | None = None
+        self._join: Join | None = None
+
+        several = store.num_workers > 1
+        self._in_step = several and store.mode == "sync"  # With the other ranks.
+        self._averages = averages = several and average_grads
+        self.hooks = Hooks(follows=several, guards=several and not averages)
+        self._tracker = tracker = self.hooks.tracker
+        if averages:
+            self.hooks.after_backward(self._after_backward)
+
+        scale = 1 if averages else 1 / store.num_workers
+        rule_for = partial(
+            _rules.rule_for, wrapped.optimizer, scale=scale, master_weights=master_weights
+        )
+        rounds, state = Rounds(store, tracker), StoredState(store)
+        averager = (
+            Averager(store, tracker) if averages or (several and not wrapped.has_rule) else None
+        )
+        edits = Edits.of(model) if self._in_step else Edits()
+        self._vote = vote = Vote(store, self._namespace)
+        self.roster = roster = Roster(
+            model, wrapped, store, self._namespace, self.hooks, average_grads, master_weights
+        )
+        self._keys = keys = Keys(store, tracker, rounds, averager, state)
+        self.checkpoint = checkpoint = Checkpoint(store, wrapped, roster, state, rule_for)
+        self._meeting = Meeting(
+            store, wrapped, roster, tracker, vote, keys, checkpoint, edits, rule_for, averages
+        )
+        self.updater = Updater(store, wrapped, vote, rounds, averager, state, averages)
+
+    def start(self, broadcast_buffers: bool) -> None:
+        """Collective. Everything starts from rank 0's."""
+        self.roster.adopt()
+        self._meeting.rules()
+        _layout.broadcast(self.store, self.roster.plan().weights)
+        self._create_keys(self.roster.plan().listed)
+        self.checkpoint.adopt()
+        self._start_keys()
+        self.roster.forget_plan()  # Another optimizer may yet claim what this one only averages.
+        if broadcast_buffers and self._in_step:
+            self._buffers = BufferSync.of(self._model, self.store)
+        elif broadcast_buffers:
+            _layout.broadcast(self.store, dict(self._model.named_buffers()))
+
+    def add_group(self, group: dict[str, Any]) -> None:
+        """Collective."""
+        if self.store.mode == "async":
+            self._meeting.find_edits(self.roster.plan())
+        self._wrapped.optimizer.add_param_group(group)
+        try:
+            self.roster.adopt()
+            self._meeting.rules()
+            added = set(map(id, self._wrapped.groups[-1]["params"]))
+            weights = self.roster.plan().weights
+            _layout.broadcast(self.store, {k: p for k, p in weights.items() if id(p) in added})
+        except Error:
+            self._wrapped.groups.pop()
+            raise
+        finally:
+            self._keys.state.resize(len(self.roster.slots))
+        plan = self.roster.plan()
+        self._create_keys(plan.listed & (plan.group_of == len(self._wrapped.groups) - 1))
+        self._start_keys()
+
+    def _create_keys(self, new: Mask) -> None:
+        plan, slots = self.roster.plan(), self.roster.slots
+        self._keys.state.resize(len(slots))
+        self._keys.create(plan, new)  # First, or "auto" would choose by a small host key.
+        self._vote.resize(len(slots))
+        self._keys.bind_tables(self._model, self._namespace, slots)
+        self._choose_early_sends()
+        self.roster.forget_plan()
+
+    def _start_keys(self) -> None:
+        plan = self._meeting.start_keys()
+        if self.store.mode == "async":  # Otherwise that is for the first vote to find out.
+            self._meeting.settle(plan)
+
+    @property
+    def max_grad_norm(self) -> float | None:
+        return self._max_grad_norm
+
+    @max_grad_norm.setter
+    def max_grad_norm(self, limit: float | None) -> None:
+        limit = _checks.check_max_norm(limit)
+        if limit is not None:
+            _checks.require_sync(self.store, "max_grad_norm=")
+        if (limit is None) != (self._max_grad_norm is None):
+            self._max_grad_norm = limit
+            self._choose_early_sends()
+        self._max_grad_norm = limit
+
+    def _choose_early_sends(self) -> None:
+        """Among host tensors in shared memory nothing travels, and a fused round is one pass."""
+        travels = self.store.type != "local" or not all(
+            slot.parameter.is_cpu for slot in self.roster.slots
+        )
+        clips = self._max_grad_norm is not None
+        if self._averages:
+            helps = travels and not self.store._keeps_residuals  # A wasted sum would stay in them.
+        else:
+            helps = self._in_step and self._wrapped.has_rule and (travels or clips)
+        send = weakly(self._send) if helps else None
+        # The last bucket has nothing to overlap with, and a fused round goes both ways at once.
+        self._tracker.send_early(send, BUCKET_BYTES, keeps_last=not (clips or self._averages))
+
+    def _send(self, indices: list[int], gradients: list[Tensor]) -> bool:
+        sender = self._keys.averager or self._keys.rounds
+        try:
+            sender.send(indices, gradients)
+        except Error:
+            return False  # The vote meets the same cause, and there all ranks hear of it.
+        return True
+
+    def step(self) -> None:
+        """Collective."""
+        self._step(self._announce(Event.STEP))
+        if self._buffers and not self._join:
+            self._buffers.broadcast(self.store)
+
+    def _step(self, active: list[int]) -> None:
+        agreement = self._meeting.hold(Event.STEP, active, self._max_grad_norm)
+        plan, _, tally = agreement
+        if self._averages:
+            used = plan.listed & tally.anyones.present
+            for slot in pick(plan.slots, used & (tally.holders != len(active))):
+                raise Error(
+                    "failed_precondition",
+                    f'.grad of "{slot.name}" is None on some ranks and not on others. With '
+                    "average_grads=True, change gradients alike on every rank.",
+                )
+            if active != self._everyone:  # Shadows have not seen what the loop did to .grad.
+                self.updater.average(plan, tally, used, source=active[-1])
+        self.updater.update(agreement, self._max_grad_norm)
+        self._meeting.settle(plan)
+
+    def _after_backward(self) -> None:
+        self._average(self._announce(Event.BACKWARD))
+
+    def _average(self, active: list[int]) -> None:
+        plan, _, tally = self._meeting.hold(Event.BACKWARD, active, None)
+        self.updater.average(plan, tally, plan.active & tally.anyones.fresh)
+        self._tracker.restart()
+
+    def sync_weights(self) -> None:
+        """Collective."""
+        _checks.require_sync(self.store, "sync_weights()")
+        plan = self.roster.plan()
+        _layout.broadcast(self.store, plan.weights)
+        _layout.broadcast(self.store, dict(self._model.named_buffers()))
+        torch.autograd.graph.increment_version(list(plan.weights.values()))
+        self._meeting.settle(plan)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        buffers = self._buffers
+        before = self._tracker.pause(True), buffers is not None and buffers.paused
+        if buffers:
+            buffers.paused = True
+        try:
+            yield
+        finally:
+            self._tracker.pause(before[0])
+            if buffers:
+                buffers.paused = before[1]
+
+    @contextmanager
+    def join(self) -> Iterator[None]:
+        if self._join or not self._in_step:
+            yield
+            return
+        buffers = self._buffers
+        before = buffers.under_join if buffers else None
+        try:
+            with Join.entered(self.store, self) as self._join:
+                if buffers:
+                    buffers.under_join = self._before_forward
+                yield
+        finally:
+            self._join = None
+            if buffers:
+                buffers.under_join = before
+
+    def _announce(self, event: Event) -> list[int]:
+        """Returns the ranks that still have batches."""
+        return self._join.announce(self, event, self._settings()) if self._join else self._everyone
+
+    def _before_forward(self) -> None:
+        self._broadcast_buffers(self._announce(Event.FORWARD)[-1])
+
+    def _broadcast_buffers(self, source: int) -> None:
+        if self._buffers:
+            self._buffers.broadcast(self.store, source)
+
+    def shadow(self, event: Event, settings: Any, active: list[int]) -> None:
+        self._take_settings(settings)
+        parameters = [slot.parameter for slot in self.roster.slots]
+        _core.drop_gradients(parameters)
+        if event == Event.STEP:
+            self._step(active)
+        elif event == Event.BACKWARD:
+            self._average(active)
+        else:
+            self._broadcast_buffers(active[-1])
+        _core.drop_gradients(parameters)
+
+    def rejoin(self, source: int) -> None:
+        plan = self.roster.plan()
+        mine = [self._settings(), self._meeting.edits.digest(list(plan.weights.values()))]
+        gathered = _gather.gather(self.store, "join", json.dumps(mine).encode())
+        settings, edits = zip(*map(json.loads, gathered), strict=True)
+        self._take_settings(settings[source])
+        self._meeting.reconcile(plan, list(edits), [source])
+        self._broadcast_buffers(source)
+
+    def _settings(self) -> list[Any]:
+        return [_settings.read(self._wrapped.groups), self._max_grad_norm]
+
+    def _take_settings(self, settings: list[Any]) -> None:
+        groups, self.max_grad_norm = settings
+        _settings.assign(self._wrapped.groups, groups)
