@@ -50,6 +50,9 @@ auto Those(bool (*wanted)(const Factory&)) {
 }
 
 bool HasSeveralWorkers(const Factory& factory) { return factory.workers > 1; }
+bool StandsForItsKind(const Factory& factory) {
+  return factory.cuda_gpus > 0 ? factory.devices == 2 : factory.workers * factory.devices == 3;
+}
 bool HasBuckets(const Factory& factory) { return factory.buckets; }
 bool HasCudaTensors(const Factory& factory) { return factory.cuda_gpus > 0; }
 
@@ -59,6 +62,7 @@ constexpr testing::PrintToStringParamName kByName;
 
 INSTANTIATE_TEST_SUITE_P(Backends, Conformance, testing::ValuesIn(Factories()), kByName);
 INSTANTIATE_TEST_SUITE_P(Backends, SeveralWorkers, Those(HasSeveralWorkers), kByName);
+INSTANTIATE_TEST_SUITE_P(Backends, EachKind, Those(StandsForItsKind), kByName);
 INSTANTIATE_TEST_SUITE_P(Backends, Buckets, Those(HasBuckets), kByName);
 INSTANTIATE_TEST_SUITE_P(Backends, CudaTensors, Those(HasCudaTensors), kByName);
 

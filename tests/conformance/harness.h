@@ -120,6 +120,9 @@ class Conformance : public testing::TestWithParam<Factory> {
 // The factories with more than one worker.
 class SeveralWorkers : public Conformance {};
 
+// One of each kind, for a slow test that the job's size does not bear on.
+class EachKind : public Conformance {};
+
 // Those whose rounds go in buckets.
 class Buckets : public Conformance {};
 

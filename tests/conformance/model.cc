@@ -156,6 +156,21 @@ void Model::Step(const Optimizer& optimizer, const Values& sum) {
       optimizer);
 }
 
+void Model::StepLazily(const Optimizer& optimizer, const Values& sum,
+                       const std::vector<bool>& touched) {
+  const Model before = *this;
+  Step(optimizer, sum);
+  const auto* const adagrad = std::get_if<AdaGrad>(&optimizer);
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (touched[i]) continue;
+    weights[i] = before.weights[i];
+    state_[i] = before.state_[i];
+    if (step_ > 1) continue;
+    state_[i].has_velocity = true;  // As in torch, where the key's first step makes all its state.
+    if (adagrad != nullptr) state_[i].square = adagrad->initial_accumulator_value;
+  }
+}
+
 double Model::Update(const SGD& rule, double w, double g, State& state) {
   g = Decayed(g, w, rule.weight_decay);
   if (rule.momentum != 0) {

@@ -36,6 +36,9 @@ class Model {
   void Reset();  // Drops the state and the step count.
   void Step(const Optimizer& optimizer, const Values& sum);
 
+  // The same for the touched elements alone. The step counts for all.
+  void StepLazily(const Optimizer& optimizer, const Values& sum, const std::vector<bool>& touched);
+
   Values weights;  // Never rounded.
 
  private:

@@ -1,0 +1,237 @@
+// What frameworks use: a step in stages, its norm, and a key's state read and written.
+#include <cmath>
+#include <numeric>
+
+#include "harness.h"
+#include "rules.h"
+
+namespace gradkv::conformance {
+namespace {
+
+using enum Array;
+using enum DType;
+using enum ErrorCode;
+using enum Stage;
+
+CallOptions At(Stage stage) { return {.training_step = true, .stage = stage}; }
+
+void Reduce(Worker& w, const Key& key, const Tensors& gradient) {
+  w.kv.PushPull({{key, gradient}}, At(kReduce));
+}
+
+Values Read(Worker& w, const Key& key, Array array, std::int64_t length = kLarge) {
+  const Tensor out = w.New({length}).view();
+  w.kv.Read(key, array, out);
+  return Buffer(w.factory(), {out}).Read();
+}
+
+double Squares(const Values& v) { return std::inner_product(v.begin(), v.end(), v.begin(), 0.0); }
+
+Values Scaled(Values values, double factor) {
+  for (double& value : values) value *= factor;
+  return values;
+}
+
+TEST_P(Conformance, ReduceThenApplyGivesTheBitsOfAWholeStep) {
+  OnEachWorker([](Worker& w) {
+    int key = 0;
+    for (const DType dtype : {kFloat32, kBFloat16}) {
+      for (const std::int64_t length : {kSmall, 2 * kLarge}) {
+        const Values initial = Pattern(1, static_cast<std::size_t>(length));
+        const Buffer whole = w.Holding(initial, dtype);
+        const Buffer staged = w.Holding(initial, dtype);
+        key += 2;
+        w.kv.Init({{key, whole}, {key + 1, staged}});
+        w.kv.SetOptimizer(Adam{.lr = 0.1, .rescale_grad = 0.5, .master_weights = true});
+        for (const int seed : {1, 2}) {
+          const Buffer gradient = w.Gradient(seed, length, dtype);
+          w.kv.PushPull(key, gradient, whole, At(kWhole));
+          Reduce(w, key + 1, gradient);
+          w.kv.PushPull(key + 1, {}, staged, At(kApplyHeld));
+        }
+        EXPECT_TRUE(Same(staged.Read(), whole.Read())) << key;
+        EXPECT_FALSE(Same(staged.Read(), initial));
+      }
+    }
+  });
+}
+
+TEST_P(Conformance, AReduceChangesNothingAndTheLastOneCounts) {
+  OnEachWorker([](Worker& w) {
+    Model model(w.Init("w", kLarge));
+    w.kv.SetOptimizer(Adam{});
+    w.kv.SetOptimizer(Adam{.lr = 1.0 + w.rank()});  // Ranks may differ: a reduce takes no rule.
+    Reduce(w, "w", w.Gradient(1, kLarge));
+    Reduce(w, "w", w.is_last() ? Tensors(w.Holding(Pattern(2, kLarge))) : Tensors());
+    EXPECT_TRUE(Same(Read(w, "w", kValue), model.weights));
+    EXPECT_TRUE(Same(Read(w, "w", kMomentum), Values(kLarge, 0)));
+
+    // The step starts from the caller's weights, with the rule as it is by then.
+    const Adam rule{.lr = 0.1, .eps = 1, .rescale_grad = 0.25};
+    w.kv.SetOptimizer(rule);
+    model.weights = Pattern(3, kLarge);
+    const Buffer weights = w.Holding(model.weights);
+    w.kv.PushPull("w", {}, weights, At(kApplyHeld));
+    model.Step(rule, Scaled(Pattern(2, kLarge), w.factory().devices));
+    EXPECT_TRUE(Near(weights.Read(), model.weights));
+  });
+}
+
+TEST_P(Conformance, AnAgreedGradientCountsOnce) {
+  OnEachWorker([](Worker& w) {
+    const SGD rule{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.1};
+    w.kv.SetOptimizer(rule);
+    for (const std::int64_t length : {kSmall, kLarge}) {
+      Model model(w.Init(length, length));
+      const Buffer weights = w.Holding(model.weights);
+      for (const std::uint64_t seed : {1, 2}) {
+        const Values gradient = Pattern(seed, model.weights.size());
+        w.kv.PushPull(length, w.Holding(gradient), weights, At(kApplyAgreed));
+        w.kv.PushPull(length, {}, weights, At(kApplyAgreed));  // No gradient, so no step.
+        model.Step(rule, gradient);
+      }
+      EXPECT_TRUE(Near(weights.Read(), model.weights));
+    }
+  });
+}
+
+TEST_P(Conformance, TheSharesOfTheHeldSquaresAddUp) {
+  OnEachWorker([](Worker& w) {
+    const auto total = [&](const std::vector<Key>& keys) {
+      double sum = 0;
+      for (const Values& share : w.Gather({w.kv.HeldSquares(keys)})) sum += share.front();
+      return sum;
+    };
+    w.Init("small", kSmall, kFloat16);
+    w.Init("large", 4 * kLarge);
+    Reduce(w, "small", w.Gradient(1, kSmall, kFloat16));
+    Reduce(w, "large", w.Gradient(2, 4 * kLarge));
+    const double small = Squares(w.Total(1, kSmall));
+    const double large = Squares(w.Total(2, 4 * kLarge));
+    EXPECT_TRUE(Near({total({"small", "large"}), total({"small"})}, {small + large, small}));
+
+    Reduce(w, "large", {});  // A sum of no gradients replaces the old one too.
+    EXPECT_TRUE(Near({total({"small", "large"})}, {small}));
+    Reduce(w, "small", w.Holding(Values(kSmall, w.is_last() ? INFINITY : 0), kFloat16));
+    EXPECT_FALSE(std::isfinite(total({"small"})));
+  });
+}
+
+TEST_P(EachKind, ApplyingWithNoSumHeldIsAnError) {
+  OnEachWorker([](Worker& w) {
+    const Buffer weights = w.Holding(w.Init("w", kLarge));
+    w.kv.SetOptimizer(SGD{});
+    ExpectError(kInvalidArgument, {"training_step"},
+                [&] { w.kv.PushPull("w", weights, weights, {.stage = kReduce}); });
+    w.Sync();
+    ExpectError(kFailedPrecondition, {"\"w\"", "no sum"},
+                [&] { w.kv.PushPull("w", {}, weights, At(kApplyHeld)); });
+  });
+}
+
+TEST_P(SeveralWorkers, RanksAtDifferentStagesFailTheStore) {
+  OnEachWorker([](Worker& w) {
+    const Buffer weights = w.Holding(w.Init("w", kLarge));
+    w.kv.SetOptimizer(SGD{});
+    w.Sync();
+    ExpectError(kFailedPrecondition, {"\"w\"", "different stages"}, [&] {
+      w.kv.PushPull("w", w.Gradient(1, kLarge), weights, At(w.is_last() ? kReduce : kWhole));
+    });
+  });
+}
+
+TEST_P(SeveralWorkers, AnOpenReduceHoldsUpNeitherReadsNorClose) {
+  for (const bool others_first : {false, true}) {
+    OnEachWorker([others_first](Worker& w) {
+      const Values initial = w.Init("w", kLarge);
+      const Buffer gradient = w.Gradient(1, kLarge);
+      if (!w.is_last()) {
+        if (!others_first) w.Sync();
+        w.kv.Close();
+        if (others_first) w.Sync();
+        return;
+      }
+      if (others_first) w.Sync();
+      const Handle open = w.kv.PushPullAsync({{"w", gradient}}, At(kReduce));
+      EXPECT_TRUE(Same(Read(w, "w", kValue), initial));
+      w.kv.Close();
+      EXPECT_TRUE(open.Done());
+      if (!others_first) w.Sync();
+    });
+  }
+}
+
+TEST_P(Conformance, StateReadsAsThePlainLoopsEvenAfterTheOthersHaveClosed) {
+  OnEachWorker([](Worker& w) {
+    w.Init("adagrad", kLarge);
+    w.Init("adam", kLarge, kBFloat16);
+    const Adam adam{
+        .lr = 0.1, .beta1 = 0.5, .beta2 = 0.75, .amsgrad = true, .master_weights = true};
+    w.kv.SetOptimizer(AdaGrad{.initial_accumulator_value = 2}, Only({"adagrad"}));
+    w.kv.SetOptimizer(adam, Only({"adam"}));
+    Model model(w.Pull("adam", kLarge, kBFloat16));
+    w.kv.Push("adam", w.Gradient(1, kLarge, kBFloat16));
+    const Values sum = w.Total(1, kLarge);
+    model.Step(adam, sum);
+    Values squares = sum;
+    for (double& x : squares) x *= x / 4;
+    const auto check = [&] {
+      EXPECT_TRUE(Same(Read(w, "adagrad", kSquares), Values(kLarge, 2)));
+      EXPECT_TRUE(Near(Read(w, "adam", kMomentum), Scaled(sum, 0.5)));
+      EXPECT_TRUE(Near(Read(w, "adam", kSquares), squares));
+      EXPECT_TRUE(Near(Read(w, "adam", kExtra), squares));
+      EXPECT_TRUE(Near(Read(w, "adam", kMaster), model.weights));
+    };
+    if (w.rank() == 0) check();
+    if (!w.is_last()) w.kv.Close();
+    w.Sync();
+    if (w.is_last()) check();
+  });
+}
+
+TEST_P(EachKind, AKeyGoesOnFromTheStateThatRankZeroWrites) {
+  OnEachWorker([](Worker& w) {
+    constexpr std::int64_t kLength = 4001;
+    int key = 0;
+    for (const Optimizer& rule : EachRule()) {
+      key += 2;
+      Model model(w.Init(key, kLength));
+      w.Init(key + 1, kLength);
+      w.kv.SetOptimizer(rule, Only({key, key + 1}));
+      for (const int seed : {1, 2}) w.Round(key, seed, kLength);
+      for (const Array array : {kValue, kSquares, kMomentum, kExtra}) {
+        const Buffer saved = w.Holding(Scaled(Read(w, key, array, kLength), w.rank() + 1));
+        w.kv.Write(key + 1, array, w.rank() < 2 ? Tensors(saved.view()) : Tensors(), 2);
+      }
+      for (const int seed : {1, 2, 3}) model.Step(rule, w.Total(seed, kLength));
+      EXPECT_TRUE(Near(w.Round(key + 1, 3, kLength), model.weights)) << key;
+    }
+  });
+}
+
+TEST_P(EachKind, AWrittenValueReplacesAStaleMasterCopy) {
+  OnEachWorker([](Worker& w) {
+    constexpr std::int64_t kLength = 4 * kLarge;
+    const SGD rule{.lr = 0.01, .master_weights = true};
+    w.Init("w", kLength, kBFloat16);
+    w.kv.SetOptimizer(rule);
+    w.Round("w", 1, kLength, kBFloat16);
+    Model model(Values(kLength, 8));
+    w.kv.Write("w", kValue, w.Holding(model.weights, kBFloat16).view());
+    model.Step(rule, w.Total(2, kLength));
+    EXPECT_TRUE(Near(w.Round("w", 2, kLength, kBFloat16), model.weights, kBFloat16));
+  });
+}
+
+TEST_P(EachKind, AllGatherGivesEveryRanksMessageInOrder) {
+  OnEachWorker([](Worker& w) {
+    std::vector<std::string> messages(static_cast<std::size_t>(w.factory().workers));
+    for (std::size_t rank = 0; rank < messages.size(); ++rank) {
+      messages[rank].assign(rank == 1 ? 300000 : rank, static_cast<char>(rank - 1));
+    }
+    EXPECT_TRUE(w.kv.AllGather("notes", messages[w.rank()]) == messages);
+  });
+}
+
+}  // namespace
+}  // namespace gradkv::conformance
