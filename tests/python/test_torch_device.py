@@ -4,10 +4,12 @@ from unittest import mock
 
 import pytest
 import torch
-from test_torch_recipes import Centered, Heads, adamw
 from test_torch_rules import Vectors, optimizer_factory, train
 from torch import nn
 from torch_support import (
+    Centered,
+    Heads,
+    adamw,
     assert_trains_as_ddp,
     bits,
     four_steps,

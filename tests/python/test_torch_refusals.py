@@ -1,6 +1,8 @@
 """What would not train as under DistributedDataParallel is an error that names the fix."""
 
 import copy
+import functools
+import gc
 import os
 import pickle
 from unittest import mock
@@ -26,10 +28,6 @@ from torch_support import (
 from gradkv.torch import DistributedOptimizer
 
 
-class CustomSGD(torch.optim.SGD):
-    pass
-
-
 def with_parameter(value, **options):
     model = net()
     model.extra = nn.Parameter(value, **options)
@@ -41,11 +39,11 @@ def overlapping():
     return nn.ParameterList([memory[:5], memory[4:]])
 
 
-def fully_sharded():
+def fully_sharded(model=None):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    return fully_shard(net(), mesh=init_device_mesh("cpu", (2,)))
+    return fully_shard(model or net(), mesh=init_device_mesh("cpu", (2,)))
 
 
 MODELS = {
@@ -87,10 +85,7 @@ def test_sync_batch_norm_needs_a_process_group():
 @pytest.mark.parametrize(
     ("kind", "options", "message"),
     [
-        (torch.optim.LBFGS, {}, "no rule for .*LBFGS.*RMSprop"),
-        (torch.optim.NAdam, {}, "no rule for .*NAdam"),
-        (torch.optim.SparseAdam, {}, "no rule for .*SparseAdam"),
-        (CustomSGD, {}, "no rule for .*CustomSGD"),
+        (torch.optim.LBFGS, {}, "LBFGS.*DistributedDataParallel"),
         (torch.optim.Adam, {"capturable": True}, "capturable=True.*Leave it off"),
         (torch.optim.SGD, {"differentiable": True}, "differentiable=True.*Leave it off"),
     ],
@@ -111,27 +106,17 @@ def test_an_option_from_a_later_pytorch_is_refused():
         wrap(model, inner)
 
 
-@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.Adagrad])
-@on_workers(1)
-def test_existing_state_is_refused_and_kept(kind):
-    model = net()
-    inner = kind(model.parameters())
-    loss_of(model).backward()
-    inner.step()
-    with refused("unimplemented", "already has state.*Wrap a new optimizer"):
-        wrap(model, inner)
-    inner.step()
-    assert inner.state[model[0].weight]["step"] == 2
-
-
 @on_workers(1)
 def test_bad_arguments_are_refused():
     model = net()
     inner = sgd(model.parameters())
-    with refused("unimplemented", "max_grad_norm=.*DistributedDataParallel"):
-        wrap(model, inner, max_grad_norm=1.0)
-    with refused("unimplemented", "average_grads=.*DistributedDataParallel"):
-        wrap(model, inner, average_grads=True)
+    for limit in (0, -1.0, float("nan"), "1", True):
+        with refused("invalid_argument", "max_grad_norm is .*above 0"):
+            wrap(model, inner, max_grad_norm=limit)
+    with refused("unimplemented", "master_weights=True.*no rule for NAdam"):
+        wrap(model, torch.optim.NAdam(model.parameters()), master_weights=True)
+    with refused("invalid_argument", "optimizer must be a torch.optim.Optimizer"):
+        DistributedOptimizer(model, inner)
     with refused("invalid_argument", "model must be a torch.nn.Module"):
         DistributedOptimizer(inner, model.parameters())
     with refused("invalid_argument", "store must be"):
@@ -143,8 +128,8 @@ def test_bad_arguments_are_refused():
     optimizer = wrap(model, inner)
     with refused("invalid_argument", "wrapped before"):
         wrap(model, inner)
-    with refused("unimplemented", "join.*DistributedSampler"):
-        optimizer.join()
+    with refused("invalid_argument", "wraps another"):
+        wrap(model, optimizer)
 
 
 @on_workers(2)
@@ -156,30 +141,15 @@ def test_workers_that_only_the_process_group_knows_of_do_not_train_alone():
         wrap(net())
 
 
-@on_workers(1, 2)
-def test_state_is_refused_on_both_optimizers():
-    def loop(job):
-        job.step()
-        if job.optimizer is not job.inner and rank() == 0:
-            checkpoint = sgd(job.model.parameters()).state_dict()
-            for optimizer in (job.optimizer, job.inner):
-                for reach in [
-                    lambda o: o.state_dict(),
-                    lambda o: o.load_state_dict(checkpoint),
-                    lambda o: o.state[job.model[0].weight],
-                    lambda o: o.state.clear(),
-                    pickle.dumps,
-                    copy.deepcopy,
-                ]:
-                    with refused("unimplemented", r"state is in the store.*model.state_dict\(\)"):
-                        reach(optimizer)
-            with refused("unimplemented", "state is in the store"):
-                job.optimizer.state = {}
-            with refused("failed_precondition", r"Call step\(\) on the DistributedOptimizer"):
-                job.inner.step()
-        job.step()
-
-    assert_trains_as_ddp(loop)
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.NAdam])
+@on_workers(1)
+def test_the_wrapped_optimizer_may_not_step_by_itself(kind):
+    model = net()
+    inner = kind(model.parameters())
+    optimizer = wrap(model, inner)
+    optimizer.step()
+    with refused("failed_precondition", r"Call step\(\) on the DistributedOptimizer"):
+        inner.step()
 
 
 def scale(p):
@@ -246,7 +216,7 @@ def test_grad_scaler_is_refused():
     optimizer = wrap(model)
     scaler = torch.amp.GradScaler("cpu")
     scaler.scale(loss_of(model)).backward()
-    with refused("unimplemented", "GradScaler.*bfloat16 autocast"):
+    with refused("unimplemented", "GradScaler.*average_grads=True"):
         scaler.step(optimizer)
 
 
@@ -262,14 +232,58 @@ def test_a_replaced_gradient_is_refused_by_the_next_backward():
         optimizer.step()
 
 
+@pytest.mark.parametrize("average_grads", [False, True])
 @on_workers(2)
-def test_ddp_added_after_wrapping_is_refused_if_it_takes_over_the_gradients():
+def test_ddp_added_after_wrapping_is_refused_until_it_is_removed(average_grads):
+    model, other = net(), DistributedDataParallel(net())
+    optimizer = wrap(model, average_grads=average_grads)
+    other = DistributedDataParallel(other.module)
+    optimizer.step()
+    ddp = DistributedDataParallel(model)
+    with refused("invalid_argument", "put in a DistributedDataParallel.*evaluation_mode=True"):
+        optimizer.step()
+    del ddp
+    gc.collect()
+    optimizer.step()
+
+
+@on_workers(2)
+def test_fsdp_added_after_wrapping_is_refused():
     model = net()
     optimizer = wrap(model)
-    ddp = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    loss_of(ddp).backward()
-    with refused("unimplemented", "DistributedDataParallel was put around the model since"):
+    fully_sharded(model)
+    with refused("invalid_argument", "FSDP.*Remove that wrapper"):
         optimizer.step()
+
+
+@on_workers(2)
+def test_averaging_refuses_a_step_on_gradients_that_are_not_the_average():
+    model = net()
+    optimizer = wrap(model, average_grads=True)
+    with optimizer.no_sync():
+        loss_of(model).backward()
+    with refused("failed_precondition", r"last pass outside no_sync\(\)"):
+        optimizer.step()
+    loss_of(model).backward()
+    if rank() == 1:
+        model[2].bias.grad = None
+    with refused("failed_precondition", '"2.bias" is None on some ranks'):
+        optimizer.step()
+
+
+@on_workers(2)
+def test_averaging_covers_parameters_that_no_optimizer_has():
+    """Otherwise each rank would clip by another norm."""
+
+    def loop(job):
+        for _ in range(2):
+            job.model.zero_grad()
+            loss_of(job.forward).backward()
+            nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
+            job.optimizer.step()
+
+    with mock.patch("torch_support.wrap", functools.partial(wrap, average_grads=True)):
+        assert_trains_as_ddp(loop, make_optimizer=lambda parameters: sgd(parameters[2:]))
 
 
 def replace_gradient(model, inner):
@@ -322,12 +336,30 @@ def test_a_step_that_one_rank_refuses_raises_on_all(fault):
 
 
 @on_workers(1, 2)
-def test_a_sparse_gradient_is_refused():
-    model = nn.Embedding(4, 2, sparse=True)
-    optimizer = wrap(model)
-    model(torch.tensor([1])).sum().backward()
-    with refused("unimplemented", '"weight" has a sparse gradient.*sparse=False'):
+def test_a_gradient_whose_layout_its_module_does_not_declare_is_refused():
+    model = nn.ModuleList([nn.Embedding(4, 2), nn.Embedding(4, 2, sparse=True)])
+    optimizer = wrap(model, torch.optim.SGD(model.parameters()))
+    nn.functional.embedding(torch.tensor([1]), model[0].weight, sparse=True).sum().backward()
+    with refused("unimplemented", '"0.weight" has a sparse gradient.*sparse=False'):
         optimizer.step()
+    optimizer.zero_grad()
+    model[1].weight.sum().backward()
+    with refused("unimplemented", '"1.weight" has a dense gradient.*sparse=False'):
+        optimizer.step()
+
+
+@on_workers(2)
+def test_a_sparse_gradient_is_guarded_too():
+    model = nn.Embedding(4, 2, sparse=True)
+    optimizer = wrap(model, torch.optim.SGD(model.parameters(), lr=1))
+    expected = model.weight.detach() - torch.tensor([[0.5], [0.5], [0], [0]])
+    model(torch.tensor([rank()])).sum().backward()
+    for edit in (model.weight.grad.mul_, model.weight.grad._values().mul_):
+        with refused("unimplemented", "this rank's own gradient"):
+            edit(2)
+    optimizer.step()
+    assert torch.equal(model.weight, expected)
+    assert model.weight.grad._indices().tolist() == [[rank()]]
 
 
 @on_workers(2)
@@ -336,6 +368,10 @@ def test_a_refused_group_is_not_added():
         if job.optimizer is not job.inner:
             with refused("invalid_argument", "not in the model"):
                 job.optimizer.add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
+            job.model.wide = nn.Parameter(torch.zeros(1, dtype=torch.float64))
+            with refused("unimplemented", '"wide" is torch.float64'):
+                job.optimizer.add_param_group({"params": job.model.wide})
+            del job.model.wide
         job.step()
 
     assert len(assert_trains_as_ddp(loop).optimizer.param_groups) == 1
@@ -389,7 +425,7 @@ def test_weights_edited_on_one_rank_are_refused():
     optimizer.step()
     if rank() == 1:
         nn.init.zeros_(model[2].bias)
-    with refused("failed_precondition", '"2.bias" differs between ranks 0 and 1'):
+    with refused("failed_precondition", '"2.bias" differs between ranks 0 and 1.*sync_weights'):
         optimizer.step()
     nn.init.zeros_(model[2].bias)
     loss_of(model).backward()
@@ -437,6 +473,13 @@ def test_a_rank_that_leaves_early_is_named():
         with refused("failed_precondition", "closed"):
             optimizer.step()
     else:
-        with refused("aborted", "rank 1"):
+        with refused("aborted", r"rank 1.*join\(\)"):
             optimizer.step()
     dist.barrier()
+
+
+@on_workers(2)
+def test_a_rank_that_goes_to_a_barrier_fails_the_others():
+    optimizer = wrap(net())
+    with refused("aborted", r"barrier.*join\(\)" if rank() == 0 else "deadlock"):
+        optimizer.step() if rank() == 0 else optimizer.store.barrier()

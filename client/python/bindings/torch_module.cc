@@ -12,6 +12,7 @@ void DefineTorch(nb::module_& module) {
   module.def("stamps", Stamps);
   module.def("swap_gradients", SwapGradients);
   module.def("drop_gradients", DropGradients);
+  module.def("divide_into", DivideInto);
 
   using Tracker = GradientTracker;
   nb::class_<Tracker>(module, "GradientTracker")

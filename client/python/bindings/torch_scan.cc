@@ -77,4 +77,12 @@ void DropGradients(nb::handle parameters) {
   for (const nb::handle parameter : parameters) nb::setattr(parameter, Names().grad, nb::none());
 }
 
+void DivideInto(const nb::list& outs, const nb::list& tensors, nb::handle divisor) {
+  if (outs.size() != tensors.size()) throw nb::value_error("the lengths differ");
+  const nb::object divide = nb::module_::import_("torch").attr("div");
+  for (std::size_t i = 0; i < outs.size(); ++i) {
+    divide(tensors[i], divisor, nb::arg("out") = outs[i]);
+  }
+}
+
 }  // namespace gradkv::python

@@ -18,4 +18,7 @@ nb::list SwapGradients(const nb::list& parameters, const nb::list& gradients);
 
 void DropGradients(nb::handle parameters);
 
+// One pass over memory, where PyTorch's foreach calls would take two.
+void DivideInto(const nb::list& outs, const nb::list& tensors, nb::handle divisor);
+
 }  // namespace gradkv::python

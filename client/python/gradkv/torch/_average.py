@@ -83,10 +83,8 @@ class Averager:
 
     def _fill(self, indices: list[int], gradients: list[Tensor], divisor: int) -> None:
         """Dividing first, as DistributedDataParallel does, keeps a float16 sum from overflowing."""
-        if buffers := take(self._buffers, indices):
-            with torch._C.DisableTorchFunctionSubclass():
-                _layout.copy_all(buffers, gradients)
-            torch._foreach_div_(buffers, divisor)
+        with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
+            _core.divide_into(take(self._buffers, indices), gradients, divisor)
 
     def _start(self, indices: list[int]) -> None:
         if indices:

@@ -8,7 +8,8 @@ evaluate alone. Only a second training pass before `step` needs a broadcast of i
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -24,13 +25,11 @@ class BufferSync:
     """One for each model, shared by its optimizers. It lets go of the model when they all have."""
 
     def __init__(self, model: nn.Module, store: Store) -> None:
-        self.paused = False
-        """While it is, forward passes make no broadcast due."""
-        self.under_join: Callable[[], None] | None = None
-        """Broadcasts in this object's place, from a rank that still has batches."""
         self._model = model
         self._store = store
         self._due = False
+        self._paused = False
+        self._substitute: Callable[[], None] | None = None
         self._list_buffers()
         if self._buffers:
             handle = model.register_forward_pre_hook(_before_forward, prepend=True)
@@ -56,12 +55,30 @@ class BufferSync:
         self._store = store
         self._due = False
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Forward passes in this context make no broadcast due."""
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    @contextmanager
+    def redirected(self, broadcast: Callable[[], None]) -> Iterator[None]:
+        """Forward passes in this context leave the broadcasts that are due to `broadcast`."""
+        before, self._substitute = self._substitute, broadcast
+        try:
+            yield
+        finally:
+            self._substitute = before
+
     def before_training_pass(self) -> None:
-        if self._due and self.under_join:
-            self.under_join()
+        if self._due and self._substitute:
+            self._substitute()
         elif self._due:
             self.broadcast(self._store)
-        self._due = not self.paused
+        self._due = not self._paused
 
     def _list_buffers(self) -> None:
         named = dict(self._model.named_buffers())

@@ -62,9 +62,13 @@ class Checkpoint:
         return self._wrapped.pack(state) | ({_MASTERS: masters} if masters else {})
 
     def holders(self) -> list[Tensor]:
-        """The parameters that have state."""
+        return [parameter for parameter, _ in self._listed() if self.has_state(parameter)]
+
+    def has_state(self, parameter: object) -> bool:
         _checks.require_sync(self._store, "the optimizer's state")
-        return [parameter for parameter, _ in self._listed() if self._has_state(parameter)]
+        if (slot := self._stored_slot(parameter)) is None:
+            return parameter in self._wrapped.state
+        return self._stored.has_moments(slot) or slot.index in self._prefilled
 
     def state_of(self, parameter: Tensor) -> Any:
         _checks.require_sync(self._store, "the optimizer's state")
@@ -193,14 +197,9 @@ class Checkpoint:
     def _listed(self) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         return ((p, group) for group in self._wrapped.groups for p in group["params"])
 
-    def _stored_slot(self, parameter: Tensor) -> Slot | None:
+    def _stored_slot(self, parameter: object) -> Slot | None:
         slot = self._roster.slot_of(parameter)
         return None if slot is None or slot.sparse else slot
-
-    def _has_state(self, parameter: Tensor) -> bool:
-        if (slot := self._stored_slot(parameter)) is None:
-            return parameter in self._wrapped.state
-        return self._stored.has_moments(slot) or slot.index in self._prefilled
 
     def _entry(self, slot: Slot) -> Entry:
         entry = self._stored.read(slot)

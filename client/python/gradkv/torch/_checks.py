@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import weakref
 from collections.abc import Iterable, Mapping
@@ -125,23 +126,29 @@ def _wrapper_refusal(finding: str) -> Error:
 
 
 class WrapperWatch:
-    """Notices wrappers that are made later, of which the model inside shows no trace."""
+    """Notices wrappers that are made after it, of which the model inside shows no trace."""
 
     def __init__(self) -> None:
-        wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-
-        def notice(parent: nn.Module, *_: object) -> None:
-            if _wrapper_name(parent):
-                wrappers.add(parent)
-
-        self._wrappers = wrappers
-        weakref.finalize(self, register_module_module_registration_hook(notice).remove)
+        self._cleared = _wrappers().copy()
 
     def check(self, parameters: Iterable[Tensor]) -> None:
-        for wrapper in list(self._wrappers):
+        for wrapper in _wrappers() - self._cleared:
             if not set(map(id, parameters)).isdisjoint(map(id, wrapper.parameters())):
                 raise _wrapper_refusal(f"the model has been put in a {_wrapper_name(wrapper)}")
-            self._wrappers.discard(wrapper)
+            self._cleared.add(wrapper)
+
+
+@functools.cache
+def _wrappers() -> weakref.WeakSet[nn.Module]:
+    """One hook serves the process: a finalizer could remove it while PyTorch walks the hooks."""
+    wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+
+    def notice(parent: nn.Module, *_: object) -> None:
+        if _wrapper_name(parent):
+            wrappers.add(parent)
+
+    register_module_module_registration_hook(notice)
+    return wrappers
 
 
 def check_trainable(name: str, parameter: Tensor, in_store: bool) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -57,6 +58,15 @@ class Hooks:
     def claim(self, parameter: Tensor) -> None:
         self._claimed.append(parameter)
         _trainers[id(parameter)] += 1
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Backward passes in this context only accumulate."""
+        before = self.tracker.pause(True)
+        try:
+            yield
+        finally:
+            self.tracker.pause(before)
 
     def after_backward(self, method: Callable[[], None]) -> None:
         """Calls `method` at the end of each `backward` that reaches a slot, unless paused."""

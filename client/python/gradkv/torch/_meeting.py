@@ -48,6 +48,7 @@ class Meeting:
 
     def hold(self, event: Event, active: list[int], max_grad_norm: float | None) -> Agreement:
         """Collective. Ranks that are not `active` have left a join() block."""
+        self.vote.resize(len(self.roster.slots))  # A group that was refused has left its slots.
         starts = self.tracker.take_starts() * (self.store.rank in active)
         plan, rules, tally = self._vote(event, starts, max_grad_norm)
         if any(loaded := [ballot.loaded for ballot in tally.ballots]):

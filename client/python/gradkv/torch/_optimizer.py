@@ -57,6 +57,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         average_grads: bool = False,
         master_weights: bool = False,
     ) -> None:
+        if isinstance(optimizer, DistributedOptimizer):
+            raise Error(
+                "invalid_argument", "this optimizer wraps another already. Use it as it is."
+            )
         _rules.check_optimizer(optimizer)
         _checks.check_arguments(model, store)
         _checks.check_max_norm(max_grad_norm)
@@ -187,10 +191,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """By parameter, as in torch.optim. What the store keeps comes as a read-only copy."""
         if not _rules.has_rule(self._optimizer):
             return self._optimizer.state
-        checkpoint = self._replica.checkpoint
-        return _state_view.StateView(
-            _wrapped.forwarder(checkpoint.holders), _wrapped.forwarder(checkpoint.state_of)
-        )
+        return _state_view.StateView(self._replica.checkpoint)
 
     @state.setter
     def state(self, state: Any) -> None:

@@ -1,4 +1,9 @@
-"""One rank's part in training: puts the pieces together, and runs each collective event."""
+"""One rank's part in training: puts the pieces together, and runs each collective event.
+
+`backward` reaches the C++ tracker (`_hooks`), which may send buckets of gradients early. A step
+then holds a `_meeting`, where the `_roster` supplies a plan and ranks `_vote` on it, and `_update`
+takes the gradients to the store (`_rounds`) or averages them (`_average`, `_sparse`).
+"""
 
 from __future__ import annotations
 
@@ -6,8 +11,9 @@ import itertools
 import json
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -72,9 +78,8 @@ class Replica:
             _rules.rule_for, wrapped.optimizer, scale=scale, master_weights=master_weights
         )
         rounds, state = Rounds(store, tracker), StoredState(store)
-        averager = (
-            Averager(store, tracker) if averages or (several and not wrapped.has_rule) else None
-        )
+        needs_averages = averages or (several and not wrapped.has_rule)
+        averager = Averager(store, tracker) if needs_averages else None
         edits = Edits.of(model) if self._in_step else Edits()
         self._vote = vote = Vote(store, self._namespace)
         self.roster = roster = Roster(
@@ -90,7 +95,7 @@ class Replica:
     def start(self, broadcast_buffers: bool) -> None:
         """Collective. Everything starts from rank 0's."""
         self.roster.adopt()
-        self._meeting.rules()
+        self._meeting.rules()  # Refuses bad options before any rank waits.
         _layout.broadcast(self.store, self.roster.plan().weights)
         self._create_keys(self.roster.plan().listed)
         self.checkpoint.adopt()
@@ -144,21 +149,18 @@ class Replica:
         limit = _checks.check_max_norm(limit)
         if limit is not None:
             _checks.require_sync(self.store, "max_grad_norm=")
-        if (limit is None) != (self._max_grad_norm is None):
-            self._max_grad_norm = limit
-            self._choose_early_sends()
         self._max_grad_norm = limit
+        self._choose_early_sends()
 
     def _choose_early_sends(self) -> None:
-        """Among host tensors in shared memory nothing travels, and a fused round is one pass."""
-        travels = self.store.type != "local" or not all(
-            slot.parameter.is_cpu for slot in self.roster.slots
-        )
+        """Among host tensors under `local` nothing travels, and an early round only costs more."""
+        on_host = all(map(attrgetter("parameter.is_cpu"), self.roster.slots))
+        travels = self.store.type != "local" or not on_host
         clips = self._max_grad_norm is not None
         if self._averages:
             helps = travels and not self.store._keeps_residuals  # A wasted sum would stay in them.
         else:
-            helps = self._in_step and self._wrapped.has_rule and (travels or clips)
+            helps = self._in_step and self._wrapped.has_rule and travels
         send = weakly(self._send) if helps else None
         # The last bucket has nothing to overlap with, and a fused round goes both ways at once.
         self._tracker.send_early(send, BUCKET_BYTES, keeps_last=not (clips or self._averages))
@@ -212,33 +214,21 @@ class Replica:
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
-        buffers = self._buffers
-        before = self._tracker.pause(True), buffers is not None and buffers.paused
-        if buffers:
-            buffers.paused = True
-        try:
+        with self.hooks.paused(), self._buffers.paused() if self._buffers else nullcontext():
             yield
-        finally:
-            self._tracker.pause(before[0])
-            if buffers:
-                buffers.paused = before[1]
 
     @contextmanager
     def join(self) -> Iterator[None]:
+        """Rank 0 may be the one to leave, so buffers wait for a pass that shows who is active."""
         if self._join or not self._in_step:
             yield
             return
-        buffers = self._buffers
-        before = buffers.under_join if buffers else None
+        buffers = self._buffers.redirected(self._before_forward) if self._buffers else nullcontext()
         try:
-            with Join.entered(self.store, self) as self._join:
-                if buffers:
-                    buffers.under_join = self._before_forward
+            with Join.entered(self.store, self) as self._join, buffers:
                 yield
         finally:
             self._join = None
-            if buffers:
-                buffers.under_join = before
 
     def _announce(self, event: Event) -> list[int]:
         """Returns the ranks that still have batches."""
@@ -252,6 +242,7 @@ class Replica:
             self._buffers.broadcast(self.store, source)
 
     def shadow(self, event: Event, settings: Any, active: list[int]) -> None:
+        """With `rejoin`, this makes a Replica a member of a Join."""
         self._take_settings(settings)
         parameters = [slot.parameter for slot in self.roster.slots]
         _core.drop_gradients(parameters)

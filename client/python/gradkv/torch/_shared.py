@@ -1,7 +1,8 @@
 """Moves weights and gradients into the memory that a host's workers share.
 
-Owners then read and write them in place. Anything that stays outside only costs a copy, so whatever
-cannot be moved safely, or does not fit under the store's memory limit, is left where it is.
+Owners then read and write them in place. For a weight that saves a copy in each step. A gradient
+that autograd has newly allocated is still copied once, but then freed, so it is not held twice.
+Whatever cannot be moved safely, or does not fit under the store's memory limit, stays where it is.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ from torch.utils.dlpack import from_dlpack
 from gradkv._errors import Error
 from gradkv._store import Store
 
-SMALLEST_MOVED_GRADIENT = 64 << 10  # Bytes. A smaller one is copied sooner than it is moved.
+SMALLEST_MOVED_GRADIENT = 64 << 10  # Bytes. A smaller one is not worth the calls.
 
 
 def helps(store: Store, tensor: Tensor) -> bool:

@@ -1,0 +1,238 @@
+"""The optimizer's state has torch.optim's format, and is never partial or silently ignored."""
+
+import copy
+import gc
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch_support import (
+    assert_close,
+    assert_ranks_agree,
+    bits,
+    loss_of,
+    net,
+    on_workers,
+    rank,
+    refused,
+    wrap,
+)
+
+from gradkv.torch import _gather
+
+KINDS = {
+    "SGD": ("SGD", {}),
+    "momentum": ("SGD", {"momentum": 0.9, "dampening": 0.5}),
+    "RMSprop": ("RMSprop", {"momentum": 0.5, "centered": True}),
+    "amsgrad": ("Adam", {"amsgrad": True}),
+    "fused": ("AdamW", {"fused": True}),
+    "Adagrad": ("Adagrad", {"initial_accumulator_value": 0.5, "lr_decay": 0.1}),
+    "no rule": ("NAdam", {}),
+}
+
+
+def make(kind="amsgrad", dtype=torch.float32):
+    """The same model and optimizer on every rank. One weight is frozen, and one is not used."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(3, 4, 2), nn.Conv2d(4, 2, 2)).to(dtype)
+    model.to(memory_format=torch.channels_last)
+    model[0].bias.requires_grad_(False)
+    model.unused = nn.Parameter(torch.ones(2))
+    name, options = KINDS[kind]
+    groups = [{"params": model.parameters(), "label": "all"}]
+    return model, getattr(torch.optim, name)(groups, lr=0.01, **options)
+
+
+def train(model, optimizer, steps=2):
+    """All ranks have the same batch, so torch.optim alone is the reference."""
+    for _ in range(steps):
+        optimizer.zero_grad()
+        inputs = torch.linspace(-1, 2, 48).view(1, 3, 4, 4).to(model[0].weight.dtype)
+        (model(inputs) - 1).square().sum().backward()
+        optimizer.step()
+    return model, optimizer
+
+
+def wrapped(kind="amsgrad", dtype=torch.float32, **options):
+    model, inner = make(kind, dtype)
+    return model, wrap(model, inner, **options)
+
+
+def assert_same_state(optimizer, reference):
+    ours, theirs = optimizer.state_dict(), reference.state_dict()
+    assert ours.keys() == theirs.keys()
+    assert ours["param_groups"] == theirs["param_groups"]
+    torch.testing.assert_close(ours["state"], theirs["state"], check_stride=True)
+    assert len(optimizer.state) == len(reference.state)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@on_workers(2)
+def test_state_goes_to_torch_and_back(kind):
+    (expected, reference), (model, optimizer) = make(kind), wrapped(kind)
+    assert_same_state(optimizer, reference)
+    assert_same_state(train(model, optimizer)[1], train(expected, reference)[1])
+
+    plain_model, plain = make(kind)
+    plain_model.load_state_dict(model.state_dict())
+    plain.load_state_dict(optimizer.state_dict())
+    train(plain_model, plain)
+
+    model, optimizer = wrapped(kind)
+    model.load_state_dict(plain_model.state_dict())
+    if rank() == 0:
+        optimizer.load_state_dict(plain.state_dict())
+        assert_same_state(optimizer, plain)
+    assert_same_state(train(model, optimizer)[1], train(expected, reference, 4)[1])
+    assert_close(model.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("kind", ["amsgrad", "no rule"])
+@on_workers(2)
+def test_rank_0s_state_is_adopted_with_its_hyperparameters(kind):
+    expected, reference = train(*make(kind))
+    model, inner = train(*make(kind), steps=2 + rank())
+    reference.param_groups[0]["lr"] = 0.05
+    if rank() == 0:
+        inner.param_groups[0]["lr"] = 0.05
+    with mock.patch.object(_gather, "_WINDOW_BYTES", 1000):
+        optimizer = wrap(model, inner)
+    assert_same_state(train(model, optimizer)[1], train(expected, reference)[1])
+
+
+@on_workers(2)
+def test_a_frozen_parameters_state_waits_until_it_is_trained():
+    (expected, reference), (model, optimizer) = make(), wrapped()
+    expected[0].bias.requires_grad_(True)
+    train(expected, reference)
+    model.load_state_dict(expected.state_dict())
+    if rank() == 0:
+        optimizer.load_state_dict(reference.state_dict())
+    for trainable in (False, True):
+        for module in (model, expected):
+            module[0].bias.requires_grad_(trainable)
+        assert_same_state(train(model, optimizer)[1], train(expected, reference)[1])
+
+
+@on_workers(2)
+def test_master_weights_resume_to_the_bit_and_are_ignored_by_torch():
+    options = {"dtype": torch.bfloat16, "master_weights": True}
+    model, optimizer = train(*wrapped(**options))
+    saved = optimizer.state_dict()
+    assert saved["master_weights"].keys() == {1, 3, 4}
+    assert not torch.equal(saved["master_weights"][1], model[0].weight.float())
+    assert torch.equal(saved["master_weights"][1].bfloat16(), model[0].weight)
+
+    twin, resumed = wrapped(**options)
+    twin.load_state_dict(model.state_dict())
+    resumed.load_state_dict(saved)
+    ours, theirs = train(twin, resumed)[1].state_dict(), train(model, optimizer)[1].state_dict()
+    assert bits(ours["master_weights"].values()) == bits(theirs["master_weights"].values())
+
+    _, plain = make()
+    plain.load_state_dict(saved)
+    assert_close(plain.state_dict()["state"], saved["state"])
+
+
+@on_workers(2)
+def test_one_rank_saves_after_the_other_has_left():
+    _, optimizer = train(*wrapped())
+    if rank() == 0:
+        optimizer.store.close()
+    dist.barrier()
+    if rank() == 1:
+        assert_same_state(optimizer, train(*make())[1])
+
+
+DAMAGE = {
+    "no groups": (lambda saved: saved.pop("param_groups"), '"state" and "param_groups"'),
+    "group size": (lambda saved: saved["param_groups"][0]["params"].pop(), r"\[4\] param.*\[5\]"),
+    "option": (lambda saved: saved["param_groups"][0].pop("betas"), 'no "betas"'),
+    "lr": (lambda saved: saved["param_groups"][0].update(lr=-1), "lr is -1"),
+    "shape": (lambda saved: saved["state"][4].update(exp_avg=torch.ones(3)), r"1.bias.*\[3\]"),
+    "not a tensor": (lambda saved: saved["state"][4].update(exp_avg=[1, 2]), "not a tensor"),
+    "missing": (lambda saved: saved["state"][4].pop("exp_avg_sq"), 'no "exp_avg_sq"'),
+    "unknown": (lambda saved: saved["state"][4].update(mu=1), '"mu", which is unknown'),
+    "step": (lambda saved: saved["state"][4].update(step=-1), "not a count"),
+    "stray": (lambda saved: saved["state"].update({9: {}}), "9, which is in no group"),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@on_workers(1)
+def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(damage):
+    model, optimizer = train(*wrapped())
+    saved = train(*make(), steps=1)[1].state_dict()
+    saved["param_groups"][0]["lr"] = 0.5
+    cause, message = DAMAGE[damage]
+    cause(saved)
+    with refused("invalid_argument", message):
+        optimizer.load_state_dict(saved)
+    assert_same_state(train(model, optimizer)[1], train(*make(), steps=4)[1])
+
+
+@pytest.mark.parametrize("rank_0_loads", [True, False])
+@on_workers(2)
+def test_different_loads_are_refused_until_they_agree(rank_0_loads):
+    model, optimizer = wrapped()
+    if rank() == 1 or rank_0_loads:
+        optimizer.load_state_dict(train(*make(), steps=1 + rank())[1].state_dict())
+    with refused("failed_precondition", "rank 1 loaded.*same state on every rank"):
+        optimizer.step()
+    optimizer.load_state_dict(make()[1].state_dict())
+    assert_same_state(train(model, optimizer)[1], train(*make())[1])
+    assert_ranks_agree(model.parameters())
+
+
+@on_workers(1)
+def test_state_can_be_read_on_both_optimizers_and_refuses_writes():
+    model, inner = make()
+    optimizer = wrap(model, inner)
+    train(model, optimizer)
+    expected, reference = train(*make())
+    weight = model[0].weight
+    for each in (optimizer, inner):
+        assert_same_state(each, reference)
+        assert_close(copy.deepcopy(each.state[weight]), reference.state[expected[0].weight])
+        assert (weight in each.state, model.unused in each.state) == (True, False)
+        for write in [
+            lambda state: state.clear(),
+            lambda state: state.pop(weight),
+            lambda state: state[weight].clear(),
+            lambda state: state[weight]["exp_avg"].zero_(),
+            lambda state: state[weight]["exp_avg"].data[0].mul_(2),
+            lambda state: state[model.unused].update(step=1),
+        ]:
+            with refused("unimplemented", r"state is in the store.*load_state_dict\(\)"):
+                write(each.state)
+        for duplicate in (pickle.dumps, copy.deepcopy):
+            with refused("unimplemented", r"Save its state_dict\(\)"):
+                duplicate(each)
+    with refused("unimplemented", "state is in the store"):
+        optimizer.state = {}
+    del optimizer
+    gc.collect()  # The errors' tracebacks have it.
+    with refused("failed_precondition", "went with the DistributedOptimizer"):
+        inner.state_dict()
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.NAdam])
+@on_workers(1)
+def test_hooks_run_once(kind):
+    model, calls = net(), []
+    inner = kind(model.parameters())
+    optimizer = wrap(model, inner)
+    names = [
+        f"{call}_{when}"
+        for call in ("step", "state_dict", "load_state_dict")
+        for when in ("pre", "post")
+    ]
+    for name in names:
+        getattr(inner, f"register_{name}_hook")(lambda *_, name=name: calls.append(name))
+    loss_of(model).backward()
+    optimizer.step()
+    inner.load_state_dict(optimizer.state_dict())
+    assert calls == names
