@@ -7,7 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -163,6 +162,44 @@ def test_a_rank_with_no_lookup_counts_as_zero_and_no_worker_holds_the_table():
 
 
 @on_workers(2)
+def test_a_second_optimizer_trains_the_table_where_the_first_cannot():
+    model, ddp = twins()
+    with refused("unimplemented", "table.weight"):
+        wrap(model, sgd(model), average_grads=True)
+    dense = wrap(model, torch.optim.Adamax(model.head.parameters()), average_grads=True)
+    ours = [dense, wrap(model, adagrad(model.table))]
+    theirs = [torch.optim.Adamax(ddp.module.head.parameters()), adagrad(ddp.module.table)]
+    for ids in [batch(), batch()]:
+        for forward, optimizers in [(model, ours), (ddp, theirs)]:
+            forward.zero_grad()
+            forward(ids).backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    assert_close(model.state_dict(), ddp.module.state_dict())
+
+
+@on_workers(2)
+def test_in_async_mode_each_ranks_rows_count_once(address):
+    store = gradkv.create("distributed", servers=address, mode="async", timeout=30)
+    table = Embedding(10, 3, initializer=gradkv.Constant(1), padding_idx=9)
+    optimizer = wrap(table, sgd(table), store)
+    for _ in range(1 + 2 * rank()):
+        optimizer.zero_grad()
+        table(IDS).sum().backward()
+        optimizer.step()
+    table(IDS)  # Waits for this rank's own rows.
+    store.barrier()
+    assert table(torch.tensor([0, 1, 2, 9]))[:, 0].tolist() == pytest.approx([1, 0.8, 0.6, 0])
+
+
+@on_workers(2)
+def test_loading_a_stored_table_on_one_rank_alone_is_an_error():
+    table = Embedding(10, 3, store="local")
+    with refused("failed_precondition", "barrier" if rank() else "load_state_dict"):
+        table.store.barrier() if rank() else table.load_state_dict(table.state_dict())
+
+
+@on_workers(2)
 def test_ddp_and_mismatched_stores_are_refused():
     ddp = DistributedDataParallel(Net(Embedding(ROWS, WIDTH)))
     with refused("failed_precondition", "no DistributedDataParallel"):
@@ -176,7 +213,6 @@ def test_ddp_and_mismatched_stores_are_refused():
     model = Net(Embedding(ROWS, WIDTH, store=alone))
     with refused("invalid_argument", "rank 0 of 1 in an Embedding's store"):
         wrap(model, sgd(model))
-    dist.barrier()
 
 
 @pytest.fixture
@@ -241,14 +277,15 @@ def test_a_compiled_model_trains(table):
 
 
 def test_conversions_before_the_table_is_stored_choose_its_dtype():
-    table = Embedding(10, 3, device="meta", initializer=gradkv.Constant(1))
+    table = Embedding(10, 3, device="meta", initializer=gradkv.Constant(1), padding_idx=7)
     table.to_empty(device="cpu").bfloat16()
     optimizer = wrap(table, sgd(table))
     table(IDS).sum().backward()
     table.cpu()
     optimizer.step()
     assert table(IDS).dtype == table.state_dict()["weight"].dtype == torch.bfloat16
-    assert moved_rows(table) == [1, 2, 9]
+    assert moved_rows(table) == [1, 2, 7, 9]
+    assert not table(torch.tensor(7)).any()
 
 
 def test_a_later_conversion_serves_lookups_but_not_training(table):

@@ -91,11 +91,14 @@ class Table:
     def _build(self, store: Store, key: str, seed: int) -> None:
         initializer = self._initializer or gradkv.Normal(1.0, seed=seed)
         store.init(key, shape=self.shape, dtype=self.dtype, initializer=initializer)
-        if self.padding_idx is not None:  # With no rule, a round replaces a row by its sum.
-            zeros = torch.zeros(1, self.shape[1], dtype=self.dtype, device="cpu")
-            store.set_optimizer(gradkv.Sum(), keys=key, reset=True)
-            store.push_rows(key, [self.padding_idx], zeros)
-            store.pull_rows(key, [self.padding_idx], out=zeros)
+        if self.padding_idx is None:
+            return
+        # A step takes the row from itself, since async mode has no round that overwrites one.
+        ids = [self.padding_idx] if store.rank == 0 else []
+        store.set_optimizer(gradkv.SGD(lr=1), keys=key, reset=True)
+        store.push_rows(key, ids, store.pull_rows(key, ids))
+        store.pull_rows(key, ids)  # Waits for the push.
+        store.barrier()
 
     def check_dtype(self) -> None:
         """Raises unless the table can be trained in the stand-in's dtype."""
@@ -138,9 +141,13 @@ class Table:
         """Replaces all rows. Once there is a key it is collective, and rank 0's win."""
         if self._store is None:
             self._loaded = _on_host(whole, self.dtype, copy=True)
-        else:
-            mine = _on_host(whole, self.dtype) if self._store.rank == 0 else None
+            return
+        mine = _on_host(whole, self.dtype) if self._store.rank == 0 else None
+        try:
             self._store._write(self.key, "value", mine)
+        except Error as error:
+            hint = "Once an Embedding's table is in a store, every rank must call load_state_dict."
+            raise Error(error.code, f"{error.message} {hint}") from None
 
     def accumulate(self, ids: Tensor, rows: Tensor) -> None:
         """Adds to this rank's gradient."""
