@@ -26,6 +26,7 @@ import gradkv
 from gradkv.torch import _replica
 
 BUCKET = 1 << 10  # In float32 values.
+small_buckets = mock.patch.object(_replica, "BUCKET_BYTES", 4 * BUCKET)
 
 
 class Chain(nn.ParameterList):
@@ -45,7 +46,7 @@ class Chain(nn.ParameterList):
 class Pair:
     """Does everything both under gradkv and by an all-reduce, and lists gradkv's rounds."""
 
-    @mock.patch.object(_replica, "BUCKET_BYTES", 4 * BUCKET)
+    @small_buckets
     def __init__(self, backend="device", model=None, **options):
         devices = [f"emu:{rank()}"] if backend == "device" else None
         store = gradkv.create(backend, devices=devices, timeout=30)
@@ -192,7 +193,8 @@ def test_a_load_and_a_new_group_may_come_while_gradients_travel():
     if rank() == 0:
         pair.backward()
         pair.optimizer.load_state_dict(pair.optimizer.state_dict())
-    pair.optimizer.add_param_group({"params": []})
+    with small_buckets:
+        pair.optimizer.add_param_group({"params": []})
     pair.step()
     assert pair.backward() == EARLY
     assert pair.step() == APPLIED
@@ -226,7 +228,7 @@ def test_a_nan_norm_is_refused_by_all_and_changes_nothing():
 @pytest.mark.parametrize("max_grad_norm", [None, 0.1])
 @on_workers(3)
 def test_whatever_each_rank_does_between_steps(max_grad_norm):
-    pair = Pair(model=Chain([BUCKET // 2, BUCKET, 1] * 2), max_grad_norm=max_grad_norm)
+    pair = Pair(model=Chain([BUCKET // 2, BUCKET, 2] * 2), max_grad_norm=max_grad_norm)
     chance = random.Random(rank())
     stages = set()
     for _ in range(40):

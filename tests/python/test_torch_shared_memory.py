@@ -2,6 +2,8 @@
 
 import gc
 import io
+import mmap
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -78,6 +80,21 @@ def test_a_weight_whose_memory_others_see_stays_where_it_is(holder):
     assert weight.data_ptr() == address
     assert weight.unique().item() == -1.5
     assert view is None or view.item() == -1.5
+
+
+@pytest.mark.parametrize(
+    ("access", "offset", "moves"),
+    [(mmap.ACCESS_COPY, 0, True), (mmap.ACCESS_COPY, 1, True), (mmap.ACCESS_WRITE, 0, False)],
+)
+@on_workers(2)
+def test_a_weight_in_a_file_moves_unless_the_file_sees_its_changes(access, offset, moves):
+    with tempfile.TemporaryFile() as file:
+        file.truncate(4 * SIZE + offset)
+        mapping = mmap.mmap(file.fileno(), 0, access=access)
+    weight = nn.Parameter(torch.frombuffer(mapping, dtype=torch.float32, offset=offset))
+    step(*trained(weight))
+    assert is_shared(weight) == moves
+    assert weight.unique().item() == -1.5
 
 
 @on_workers(2)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from typing import TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradkv._store import Store
 
@@ -44,22 +44,35 @@ def restore(tensor: Tensor, order: Order) -> Tensor:
     return tensor if order is None else tensor.permute(np.argsort(order).tolist())
 
 
+def align(model: nn.Module) -> None:
+    """Weights that are mapped from a safetensors file may start at any byte."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if not _is_aligned(tensor):
+            tensor.data = tensor.data.clone()
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % tensor.element_size() == 0
+
+
 class Staged:
-    """Tensors for the store to overwrite. Those that are not contiguous go through a copy."""
+    """Tensors for the store to overwrite. Those that it cannot take go through a copy."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._tensors = [t if t.is_contiguous() else t.data.contiguous() for t in tensors]
-        pairs = [
-            pair for pair in zip(tensors, self._tensors, strict=True) if pair[0] is not pair[1]
-        ]
-        self._strided = [strided.data for strided, _ in pairs]
-        self._copies = [copy for _, copy in pairs]
+        self._tensors = list(tensors)
+        self._originals: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        for number, tensor in enumerate(tensors):
+            if not (tensor.is_contiguous() and _is_aligned(tensor)):
+                self._tensors[number] = tensor.new_empty(tensor.shape)
+                self._originals.append(tensor.data)
+                self._copies.append(self._tensors[number])
 
     @contextmanager
     def writable(self) -> Iterator[list[Tensor]]:
-        copy_all(self._copies, self._strided)
+        copy_all(self._copies, self._originals)
         yield self._tensors
-        copy_all(self._strided, self._copies)
+        copy_all(self._originals, self._copies)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gradkv import _core
 from gradkv._errors import Error
 from gradkv._store import Store
-from gradkv.torch import _checks, _hooks, _placement, _rules
+from gradkv.torch import _checks, _hooks, _layout, _placement, _rules
 from gradkv.torch._plan import Plan, Slot
 from gradkv.torch._table import tables_of
 from gradkv.torch._wrapped import Wrapped
@@ -59,6 +59,7 @@ class Roster:
         listed = {id(p) for group in self._wrapped.groups for p in group["params"]}
         named = dict(self._model.named_parameters())
         _checks.check_disjoint({name: p for name, p in named.items() if id(p) in listed})
+        _layout.align(self._model)
         tables, sparse = tables_of(self._model), _sparse_weights(self._model)
         averages_all = self._average_grads and self._store.num_workers > 1
         for name, parameter in named.items():

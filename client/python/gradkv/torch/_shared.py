@@ -7,6 +7,8 @@ Whatever cannot be moved safely, or does not fit under the store's memory limit,
 
 from __future__ import annotations
 
+from pathlib import Path
+
 import torch
 from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
@@ -39,15 +41,29 @@ def move_weight(store: Store, parameter: Tensor) -> None:
 
 
 def _is_private(parameter: Tensor) -> bool:
-    """Whether nothing else sees its memory: no view, NumPy array, file or other process."""
+    """Whether nothing else sees its memory: no view, NumPy array or other process."""
     storage = parameter.untyped_storage()
     return (
         type(parameter) is nn.Parameter
         and storage.nbytes() == parameter.nbytes
-        and storage.resizable()
+        and (storage.resizable() or _is_copy_of_file(storage.data_ptr()))
         and not storage.is_shared()
         and _users(parameter) == _users(torch.empty(1, device="cpu"))
     )
+
+
+def _is_copy_of_file(address: int) -> bool:
+    """Whether it is in a private mapping of a file, as Hugging Face leaves loaded weights."""
+    try:
+        mappings = Path("/proc/self/maps").read_bytes().splitlines()
+    except OSError:
+        return False
+    for mapping in mappings:
+        span, access, _, _, inode, *_ = mapping.split()
+        start, end = (int(edge, 16) for edge in span.split(b"-"))
+        if start <= address < end:
+            return access.endswith(b"p") and inode != b"0"
+    return False
 
 
 def _users(tensor: Tensor) -> int:
