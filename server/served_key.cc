@@ -232,17 +232,20 @@ void ServedKey::TakeWeights(Chunk& chunk, wire::Payload& payload) {
 void ServedKey::SendValue(Chunk& chunk, int rank, std::optional<DType> narrow, Answers& answers) {
   const int source = roster_->source_of(rank);
   wire::Bytes value(chunk.shard->value(), ValueBytes(chunk));
+  std::optional<wire::Piece> copy;
   if (narrow) {
     Convert(value.data(), layout_.dtype, Slot(chunk, source), *narrow, chunk.size);
     value = {Slot(chunk, source), chunk.size * DTypeSize(*narrow)};
     chunk.sent_rounded = true;
+  } else if (async_ && !has_slots_) {  // A table's pull should not cost a table for each worker.
+    copy = wire::Piece::Owning({reinterpret_cast<const char*>(value.data()), value.size()});
   } else if (async_) {
     std::memcpy(Slot(chunk, source), value.data(), value.size());
     value = {Slot(chunk, source), value.size()};
   }
   if (async_) chunk.posts[source].version_seen = chunk.version;
-  answers.push_back(
-      {rank, Result::KIND_VALUE, layout_.id, chunk.index, {value, shared_from_this()}});
+  answers.push_back({rank, Result::KIND_VALUE, layout_.id, chunk.index,
+                     copy.value_or(wire::Piece{value, shared_from_this()})});
 }
 
 void ServedKey::Answer(Chunk& chunk, Post& post, bool skipped, Answers& answers) {
@@ -272,14 +275,14 @@ void ServedKey::CountRowSteps(Chunk& chunk, std::uint64_t row_steps) {
   chunk.row_steps = row_steps;
 }
 
-// After rows, a chunk that they missed has to act like those that they touched.
+// SGD's momentum begins once for the whole key, even in a chunk that rows have missed.
 void ServedKey::Apply(Chunk& chunk, const Optimizer& optimizer, std::size_t first,
                       std::size_t count) {
   chunk.sent_rounded = false;
   CountRowSteps(chunk, row_steps_);
   SumSlots(chunk,
-           chunk.row_steps > 0 ? chunk.shard->NextPass(RowTerms{optimizer}, Shard::FillOnCpu)
-                               : chunk.shard->NextPass(optimizer),
+           rows_had_momentum_ ? chunk.shard->NextPass(RowTerms{optimizer}, Shard::FillOnCpu)
+                              : chunk.shard->NextPass(optimizer),
            first, count);
 }
 
@@ -335,7 +338,9 @@ void ServedKey::ApplyRuns(const RowTerms& terms, std::span<const RunMerger::Merg
     if (!terms.overwrites) ++chunk.row_steps;
     runs = {elsewhere, runs.end()};
   }
-  if (!terms.overwrites) ++row_steps_;
+  if (terms.overwrites) return;
+  ++row_steps_;
+  if (MakeStep(terms.optimizer, 1).uses[slot::kMomentum]) rows_had_momentum_ = true;
 }
 
 void ServedKey::ReadRun(Array array, std::size_t begin, std::size_t size, void* to) {
@@ -428,6 +433,7 @@ void ServedKey::Reset(const Optimizer& rule, State reserved) {
     chunk.row_steps = 0;
   }
   row_steps_ = 0;
+  rows_had_momentum_ = false;
 }
 
 void ServedKey::Extend(State reserved) {

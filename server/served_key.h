@@ -167,6 +167,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   // A round of rows is a step of every chunk, but tells only those that it touches.
   ServedRows rows_;
   std::atomic<std::uint64_t> row_steps_ = 0;
+  std::atomic<bool> rows_had_momentum_ = false;
 
   std::atomic<std::size_t> open_posts_ = 0;
   std::atomic<Clock::time_point> last_push_;

@@ -98,7 +98,7 @@ std::vector<ServedRows::Done> ServedRows::Push(int rank, std::uint64_t request,
 void ServedRows::Apply(std::span<Post> posts) {
   const RowTerms& terms = posts.front().terms;
   const std::size_t width = DTypeSize(DTypeOf(terms.array(), key_.layout().dtype));
-  thread_local RunMerger merger;
+  RunMerger merger;
   for (const Post& post : posts) {
     for (const Piece& piece : post.pieces) {
       const std::byte* next = piece.data();

@@ -267,6 +267,16 @@ TEST_P(Conformance, EmptyAndDenseRoundsShareTheKeysStateAndStepCount) {
   });
 }
 
+TEST_P(EachKind, MomentumMayBeginInADenseRoundAfterRows) {
+  OnEachWorker([](Worker& w) {
+    w.kv.Init("w", Shape{kLarge}, kFloat32, Constant{});
+    w.kv.SetOptimizer(SGD{.lr = 1});
+    w.kv.PushRows("w", Holding(w, Ids{0}), Holding(w, std::vector{0.0F}));
+    w.kv.SetOptimizer(SGD{.lr = 1, .momentum = 0.5, .dampening = 0.5, .maximize = true});
+    EXPECT_TRUE(Same(w.Round("w", 1, kLarge), w.Total(1, kLarge)));  // The first is undamped.
+  });
+}
+
 TEST_P(EachKind, ADensePullSeesEarlierPushesOfRows) {
   OnEachWorker([](Worker& w) {
     Table table(w, "t");

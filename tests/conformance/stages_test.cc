@@ -209,6 +209,25 @@ TEST_P(EachKind, AKeyGoesOnFromTheStateThatRankZeroWrites) {
   });
 }
 
+TEST_P(SeveralWorkers, NoRankReadsStateFromBeforeAReset) {
+  OnEachWorker([](Worker& w) {
+    w.Init("w", kLarge);
+    for (int round = 0; round < 10; ++round) {
+      w.kv.SetOptimizer(Adam{}, {.reset = true});
+      EXPECT_TRUE(Same(Read(w, "w", kMomentum), Values(kLarge, 0))) << round;
+      w.Round("w", round, kLarge);
+    }
+  });
+}
+
+TEST_P(EachKind, AKeyOfIntegersHasNoStateToRead) {
+  OnEachWorker([](Worker& w) {
+    w.Init("n", kSmall, kInt32);
+    EXPECT_THROW(Read(w, "n", kMomentum, kSmall), Error);
+    w.kv.Barrier();
+  });
+}
+
 TEST_P(EachKind, AWrittenValueReplacesAStaleMasterCopy) {
   OnEachWorker([](Worker& w) {
     constexpr std::int64_t kLength = 4 * kLarge;

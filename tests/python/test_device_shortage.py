@@ -112,3 +112,11 @@ def test_auto_does_not_hold_the_host_to_a_limit_that_was_meant_for_gpus():
         kv.pushpull("w", [w, w], out=w)
         assert kv.type == "local"
         assert (w == 2).all()
+
+
+def test_rows_make_do_with_what_a_full_gpu_has_left():
+    with create(gpus=1) as kv:
+        kv.init("t", shape=(1000, 1024))
+        kv.set_optimizer(gradkv.SGD(lr=1))
+        kv.push_rows("t", range(1000), np.ones((1000, 1024), "float32"))
+        assert (kv.pull_rows("t", range(1000)) == -1).all()

@@ -1,6 +1,7 @@
 """The row calls from Python. tests/conformance has their arithmetic on every backend."""
 
 import os
+import time
 
 import numpy as np
 import pytest
@@ -153,3 +154,15 @@ def test_a_forked_childs_write_to_shared_memory_stays_its_own(kv):
         os._exit(0 if inherited and (shared == 2).all() else 1)
     assert os.waitpid(child, 0)[1] == 0
     assert (shared == 1).all()
+
+
+def test_pushes_of_rows_wait_for_room_under_a_memory_limit():
+    def train(kv):
+        kv.init("t", shape=(1000, 256))
+        kv.set_optimizer(gradkv.SGD(lr=1))
+        time.sleep(0.2 * kv.rank)  # So that rank 0 runs ahead.
+        for _ in range(10):
+            kv.push_rows("t", range(1000), np.ones((1000, 256), "float32"))
+        return kv.pull_rows("t", 0)[0]
+
+    assert on_each_worker(2, train, memory_limit="4MiB") == [-20, -20]

@@ -70,3 +70,25 @@ def test_async_has_no_stages_but_writes_reach_every_worker(shared_server):
             return kv.pull("w").tolist()
 
         assert on_each(stores, write) == [value.tolist()] * 2
+
+
+def test_in_async_mode_no_earlier_push_overtakes_a_write(shared_server):
+    zeros = np.zeros(200_000, "float32")
+
+    def push_then_write(kv):
+        kv.init("w", zeros)
+        kv.set_optimizer(gradkv.SGD(lr=1))
+        for _ in range(40 * kv.rank):
+            kv.push("w", zeros + 1)
+        kv._write("w", "value", zeros)
+        return kv.pull("w").any()
+
+    with job_on(shared_server, workers=2, mode="async") as stores:
+        assert on_each(stores, push_then_write) == [False, False]
+
+
+def test_an_async_pull_of_a_table_takes_no_room_for_gradients(start_server):
+    server = start_server("--memory-limit", "12MiB")
+    with job_on(server, mode="async") as [kv]:
+        kv.init("t", shape=(2**16, WIDTH), initializer=gradkv.Constant(3))
+        assert (kv.pull("t") == 3).all()

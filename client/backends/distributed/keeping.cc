@@ -1,5 +1,6 @@
 #include "client/backends/distributed/keeping.h"
 
+#include <algorithm>
 #include <map>
 #include <utility>
 
@@ -116,7 +117,9 @@ void Keeping::Fill(KeyId first, std::span<const NewKey> keys, std::span<const Re
   };
   for (std::size_t i = 0; i < keys.size(); ++i) {
     const std::size_t width = DTypeSize(placed[i].dtype);
-    for (const RemoteKey::Chunk& chunk : placed[i].chunks) {
+    std::vector<RemoteKey::Chunk> chunks = placed[i].chunks;
+    std::ranges::stable_sort(chunks, {}, &RemoteKey::Chunk::index);  // So all servers are busy.
+    for (const RemoteKey::Chunk& chunk : chunks) {
       auto& [request, values, bytes] = by_server[chunk.server];
       v1::Fill::Chunk& listed = *request.mutable_fill()->add_chunks();
       listed.set_key(static_cast<std::uint32_t>(first + i));
