@@ -8,6 +8,8 @@ import inspect
 import multiprocessing
 import multiprocessing.connection
 import os
+import pickle
+import sys
 import tempfile
 import time
 import traceback
@@ -47,18 +49,22 @@ class _Team:
             self._pipes.append(ours)
             self._processes.append(process)
 
-    def run(self, test, arguments):
+    def run(self, body, arguments):
         for pipe in self._pipes:
-            pipe.send((test, arguments))
+            pipe.send_bytes(pickle.dumps((body, arguments)))
+        results = [None] * len(self._pipes)
         waiting = list(self._pipes)
         deadline = time.monotonic() + DEADLINE_SECONDS
         while waiting:
             ready = multiprocessing.connection.wait(waiting, deadline - time.monotonic())
             assert ready, f"ranks {[self._pipes.index(pipe) for pipe in waiting]} hang"
             for pipe in ready:
-                if failure := pipe.recv():
-                    pytest.fail(f"rank {self._pipes.index(pipe)}: {failure}", pytrace=False)
+                rank = self._pipes.index(pipe)
+                failure, results[rank] = pickle.loads(pipe.recv_bytes())
+                if failure:
+                    pytest.fail(f"rank {rank}: {failure}", pytrace=False)
                 waiting.remove(pipe)
+        return results
 
     def stop(self):
         for process in self._processes:
@@ -82,14 +88,17 @@ def _serve(pipe, rank, size, process_group, folder):
     gc.freeze()  # Or each collection would walk all of torch.
     with contextlib.suppress(EOFError):
         while True:
-            test, arguments = pipe.recv()
+            # Plain pickle, because a pipe's own would move tensors into shared memory.
+            body, arguments = pickle.loads(pipe.recv_bytes())
+            modules = len(sys.modules)
             try:
-                test.__wrapped__(**arguments)
+                reply = pickle.dumps((None, inspect.unwrap(body)(**arguments)))
             except BaseException:
-                pipe.send(traceback.format_exc())
-            else:
-                gc.collect()
-                pipe.send(None)
+                reply = pickle.dumps((traceback.format_exc(), None))
+            gc.collect()
+            if len(sys.modules) > modules:
+                gc.freeze()
+            pipe.send_bytes(reply)
 
 
 @atexit.register
@@ -98,20 +107,25 @@ def _stop_teams():
         _teams.popitem()[1].stop()
 
 
+def run_on_workers(workers, body, arguments, *, process_group=True):
+    """Calls a module's function on every rank of a job, and returns the results by rank."""
+    key = (workers, process_group)
+    if key not in _teams:
+        _teams[key] = _Team(*key)
+    try:
+        return _teams[key].run(body, arguments)
+    except BaseException:
+        _teams.pop(key).stop()  # Its ranks are out of step.
+        raise
+
+
 def on_workers(*sizes, process_group=True):
     """Makes a test's body run on every rank of a job, once for each size of job."""
 
     def decorate(body):
         @functools.wraps(body)
         def test(workers, **arguments):
-            key = (workers, process_group)
-            if key not in _teams:
-                _teams[key] = _Team(*key)
-            try:
-                _teams[key].run(test, arguments)
-            except BaseException:
-                _teams.pop(key).stop()  # Its ranks are out of step.
-                raise
+            run_on_workers(workers, test, arguments, process_group=process_group)
 
         workers = inspect.Parameter("workers", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         test.__signature__ = inspect.Signature(
@@ -134,9 +148,42 @@ def net():
     return nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 3))
 
 
+def normalized_net():
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
+
+
+class Centered(nn.Module):
+    """Its buffer depends on the data and feeds training, so each broadcast shows in the weights."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = normalized_net()
+        self.register_buffer("center", torch.randn(6))
+        self.register_buffer("mask", torch.rand(3) < 0.7)
+
+    def forward(self, x):
+        if self.training:
+            self.center.lerp_(x.mean(0), 0.5)
+        return self.net(x - self.center) + self.mask
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk = nn.Linear(6, 8)
+        self.heads = nn.ModuleList(nn.Linear(8, 3) for _ in range(4))
+
+    def forward(self, x, head):
+        return self.heads[head](self.trunk(x).tanh())
+
+
 def sgd(parameters):
     """Momentum and decay tell a missing gradient from a zero one, and scale shows a wrong mean."""
     return torch.optim.SGD(parameters, lr=0.1, momentum=0.9, weight_decay=0.05)
+
+
+def adamw(parameters):
+    return torch.optim.AdamW(parameters, lr=0.02, eps=1e-3, weight_decay=0.3)
 
 
 def loss_of(forward, shape=(5, 6)):
@@ -156,6 +203,11 @@ class Job:
     optimizer: torch.optim.Optimizer
     inner: torch.optim.Optimizer
     no_sync: object
+    join: object = None
+
+    @property
+    def is_ddp(self):
+        return self.optimizer is self.inner
 
     def step(self, shape=(5, 6)):
         self.optimizer.zero_grad()

@@ -1,0 +1,138 @@
+"""Recipes that save and load the optimizer's state."""
+
+import copy
+import io
+
+import torch
+from torch.optim import lr_scheduler
+from torch_support import Heads, adamw, loss_of, net, normalized_net, rank
+
+from recipes.book import Leg, recipe, refused
+from recipes.parts import RULES, WIDE, gentle_sgd, nadam, steps, wide_net
+
+THERE_AND_BACK = (Leg(always_ddp=True), Leg(), Leg(always_ddp=True))
+RESIZED = (Leg(workers=2), Leg(workers=3), Leg(workers=1))
+
+
+def through_a_file(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    file.seek(0)
+    return torch.load(file, weights_only=True)
+
+
+def resume(way, model, make_optimizer, **options):
+    """A job that starts from the last leg's checkpoint, loaded on every rank."""
+    job = way.start(model, make_optimizer, **options)
+    if way.checkpoint:
+        saved = through_a_file(way.checkpoint[0])
+        model.load_state_dict(saved["model"])
+        job.optimizer.load_state_dict(saved["optimizer"])
+    return job
+
+
+@recipe("`state_dict()` on rank 0 alone", cases=["AdamW", "Adagrad"])
+def rank_0_saves_while_the_others_go_on(way, case):
+    job = way.start(net(), RULES[case])
+    for _ in range(3):
+        if rank() == 0:
+            way.note(through_a_file(job.optimizer.state_dict())["state"])
+        job.step()
+
+
+@recipe("`state_dict()` on rank 0 alone", **WIDE)
+def rank_0_saves_while_wide_gradients_travel(way):
+    job = way.start(wide_net(), gentle_sgd)
+    steps(job, 2)
+    job.optimizer.zero_grad()
+    loss_of(job.forward).backward()
+    if rank() == 0:
+        way.note(job.optimizer.state_dict()["state"])
+    job.optimizer.step()
+
+
+@recipe("`state_dict()` on rank 0 alone")
+def rank_0_reads_state(way):
+    job = way.start(net(), adamw)
+    steps(job, 2)
+    if rank() == 0:
+        way.note(dict(job.optimizer.state[job.model[0].weight]))
+    job.step()
+
+
+@recipe("`load_state_dict()` on all ranks or on rank 0", cases=["all ranks", "rank 0"])
+def state_is_rolled_back(way, case):
+    """Under DDP every rank must load."""
+    job = way.start(net(), adamw)
+    job.step()
+    saved = copy.deepcopy(job.optimizer.state_dict())
+    steps(job, 2)
+    if case == "all ranks" or rank() == 0 or way.is_ddp:
+        job.optimizer.load_state_dict(saved)
+    steps(job, 2)
+
+
+@recipe(
+    "`load_state_dict()` on all ranks or on rank 0",
+    cases=["after wrapping", "before wrapping"],
+    legs=(Leg(), Leg()),
+)
+def rank_0_alone_resumes(way, case):
+    """The checkpoint has another learning rate than a new optimizer, so groups must travel too."""
+    loads = way.checkpoint and (rank() == 0 or way.is_ddp)
+
+    def make_optimizer(parameters):
+        optimizer = adamw(parameters)
+        if loads and case == "before wrapping":
+            optimizer.load_state_dict(way.checkpoint[0]["optimizer"])
+        return optimizer
+
+    model = net()
+    if loads:
+        model.load_state_dict(way.checkpoint[0]["model"])
+    job = way.start(model, make_optimizer)
+    if loads and case == "after wrapping":
+        job.optimizer.load_state_dict(way.checkpoint[0]["optimizer"])
+    steps(job, 2)
+    job.optimizer.param_groups[0]["lr"] /= 2
+
+
+@recipe("Different states loaded on different ranks", refused("rank 0"))
+def ranks_load_different_states(way):
+    job = way.start(net(), adamw)
+    job.step()
+    saved = job.optimizer.state_dict()
+    saved["state"][0]["exp_avg"] += rank()
+    job.optimizer.load_state_dict(saved)
+    job.step()
+
+
+@recipe("Moving from DDP and back", cases=RULES, legs=THERE_AND_BACK)
+def there_and_back(way, case):
+    steps(resume(way, normalized_net(), RULES[case]), 2)
+
+
+@recipe("Moving from DDP and back", legs=THERE_AND_BACK, log_lines=1)
+def there_and_back_without_a_rule(way):
+    steps(resume(way, net(), nadam), 2)
+
+
+@recipe("Moving from DDP and back", legs=THERE_AND_BACK)
+def there_and_back_with_uneven_step_counts(way):
+    """Some parameters have no state yet, and the groups have a scheduler's keys."""
+    job = resume(way, Heads(), adamw, ddp={"find_unused_parameters": True})
+    scheduler = lr_scheduler.ExponentialLR(job.optimizer, 0.8)
+    for head in [0, 2, 1] if way.checkpoint else [0, 0, 1]:
+        job.optimizer.zero_grad()
+        loss_of(lambda x, head=head: job.forward(x, head)).backward()
+        job.optimizer.step()
+        scheduler.step()
+
+
+@recipe("Resuming with another world size", cases=["AdamW", "SGD"], legs=RESIZED, workers=2)
+def resized(way, case):
+    """The middle weight is large enough to be cut among its owners."""
+    model = torch.nn.Sequential(
+        torch.nn.Linear(6, 150), torch.nn.Linear(150, 150), torch.nn.Tanh(), torch.nn.Linear(150, 3)
+    )
+    steps(resume(way, model, lambda p: RULES[case](p, lr=0.002)), 2)

@@ -1,0 +1,213 @@
+"""Recipes about the optimizer: its kind, its groups, its schedule, and having two."""
+
+import warnings
+
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+from torch_support import Centered, adamw, loss_of, net, rank, sgd
+
+from recipes.book import recipe, refused
+from recipes.parts import (
+    RULES,
+    WIDE,
+    backward,
+    gentle_sgd,
+    nadam,
+    step_with_max_grad_norm,
+    steps,
+    wide_net,
+)
+
+
+@recipe("SGD, RMSprop, Adam, AdamW, Adagrad", cases=RULES)
+def rule(way, case):
+    steps(way.start(net(), RULES[case]), 4)
+
+
+class SoftSGD(torch.optim.SGD):
+    """Reads and edits .grad, so it must be given the average as an ordinary tensor."""
+
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad.mul_(20).tanh_()
+        return super().step(closure)
+
+
+@recipe("Other optimizers, and subclasses", cases=["NAdam", "subclass"], log_lines=1)
+def no_rule(way, case):
+    make = nadam if case == "NAdam" else lambda p: SoftSGD(p, lr=0.02, momentum=0.5)
+    job = way.start(net(), make)
+    scheduler = lr_scheduler.StepLR(job.optimizer, 2)
+    for _ in range(4):
+        job.step()
+        scheduler.step()
+
+
+@recipe("Other optimizers, and subclasses", log_lines=1)
+def no_rule_with_max_grad_norm(way):
+    job = way.start(net(), nadam, max_grad_norm=0.5)
+    for _ in range(3):
+        job.optimizer.zero_grad()
+        backward(job)
+        step_with_max_grad_norm(way, job, 0.5)
+
+
+@recipe("LBFGS", refused("DistributedDataParallel"))
+def lbfgs(way):
+    way.start(net(), torch.optim.LBFGS)
+
+
+@recipe(
+    "`capturable`, `differentiable`",
+    refused("Leave it off"),
+    cases=["capturable", "differentiable"],
+)
+def refused_option(way, case):
+    way.start(net(), lambda p: torch.optim.Adam(p, **{case: True})).step()
+
+
+@recipe("Schedulers", cases=["optimizer", "inner"])
+def one_cycle_changes_lr_and_betas(way, case):
+    job = way.start(net(), adamw)
+    scheduler = lr_scheduler.OneCycleLR(getattr(job, case), 0.1, total_steps=7)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*lr_scheduler.step")
+        for step in range(6):
+            job.step()
+            scheduler.step()
+            if step == 2:  # It replaces the groups, and the schedule must go on.
+                job.optimizer.load_state_dict(job.optimizer.state_dict())
+
+
+@recipe("Schedulers")
+def lr_is_a_tensor_changed_in_place(way):
+    job = way.start(net(), lambda p: torch.optim.SGD(p, lr=torch.tensor(0.2)))
+    for _ in range(3):
+        job.step()
+        job.optimizer.param_groups[0]["lr"].mul_(0.5)
+
+
+@recipe("Schedulers")
+def momentum_starts_and_pauses(way):
+    job = way.start(net())
+    for momentum in [0, 0.9, 0.9, 0, 0.5]:
+        job.optimizer.param_groups[0].update(momentum=momentum, dampening=0.4)
+        job.step()
+
+
+@recipe("A schedule that differs between ranks", refused("the same metric"))
+def plateau_on_a_local_loss(way):
+    job = way.start(net())
+    scheduler = lr_scheduler.ReduceLROnPlateau(job.optimizer, patience=0)
+    for step in range(3):
+        job.step()
+        scheduler.step(1 if rank() == 1 else 1 / (1 + step))
+
+
+@recipe("Parameter groups, `add_param_group`")
+def groups_keep_their_own_options(way):
+    def make_optimizer(p):
+        groups = [
+            {"params": p[:1], "lr": 0.3},
+            {"params": []},
+            {"params": p[1:3], "momentum": 0, "weight_decay": 0.1},
+            {"params": p[3:], "maximize": True},
+        ]
+        return torch.optim.SGD(groups, lr=0.05, momentum=0.9, nesterov=True)
+
+    steps(way.start(net(), make_optimizer), 4)
+
+
+@recipe("Parameter groups, `add_param_group`", cases=["AdamW", "Adagrad"])
+def a_later_group_has_its_own_step_count(way, case):
+    job = way.start(net(), lambda p: RULES[case](p[:2]))
+    steps(job, 3)
+    job.optimizer.add_param_group({"params": job.model[2].parameters(), "lr": 0.05})
+    steps(job, 3)
+
+
+@recipe("Closures")
+def closure_runs_once_with_gradients_on(way):
+    job = way.start(net())
+    losses = []
+
+    def closure():
+        job.optimizer.zero_grad()
+        losses.append(loss_of(job.forward))
+        losses[-1].backward()
+        return losses[-1]
+
+    for step in range(3):
+        with torch.no_grad():
+            assert job.optimizer.step(closure) is losses[step]
+    way.note([loss.item() for loss in losses])
+
+
+@recipe("Closures")
+def closure_without_backward(way):
+    job = way.start(net(), adamw)
+    job.optimizer.step(lambda: None)
+    job.step()
+    job.optimizer.step(job.optimizer.zero_grad)
+    job.step()
+
+
+def train_gan(generator, critic):
+    def update(job, loss):
+        job.model.zero_grad()  # What this leaves in the other's .grad is thrown away later.
+        loss.backward()
+        job.optimizer.step()
+
+    for _ in range(2):
+        fake = generator.forward(torch.randn(5, 6))
+        scores = critic.forward(torch.cat([torch.randn(5, 6), fake.detach()]))
+        update(critic, scores[5:].mean() - scores[:5].mean())
+        update(generator, -critic.forward(fake).mean())
+
+
+@recipe("Two optimizers, as in a GAN", cases=["two stores", "one store"])
+def gan(way, case):
+    generator = way.start(nn.Linear(6, 6), adamw)
+    shared = case == "one store" and not way.is_ddp
+    critic = way.start(net(), sgd, store=generator.optimizer.store if shared else None)
+    train_gan(generator, critic)
+
+
+@recipe("Two optimizers, as in a GAN", **WIDE)
+def wide_gan(way):
+    train_gan(way.start(nn.Linear(6, 6)), way.start(wide_net(), gentle_sgd))
+
+
+@recipe("Two optimizers, as in a GAN")
+def critic_is_frozen_for_the_generators_pass(way):
+    generator, critic = way.start(nn.Linear(6, 6), adamw), way.start(net())
+    for _ in range(3):
+        critic.step()
+        critic.model.requires_grad_(False)
+        generator.optimizer.zero_grad()
+        loss_of(lambda x: critic.model(generator.forward(x))).backward()
+        generator.optimizer.step()
+        critic.model.requires_grad_(True)
+
+
+@recipe("Two optimizers, as in a GAN", log_lines=1)
+def one_model_with_sparse_adam_and_adamw(way):
+    model = nn.Sequential(nn.Embedding(16, 6, sparse=True), net())
+    dense = way.start(model, lambda p: adamw(p[1:]))
+    sparse = way.add_optimizer(dense, torch.optim.SparseAdam([model[0].weight], 0.05, eps=1e-3))
+    for _ in range(3):
+        model.zero_grad()
+        dense.forward(torch.randint(12, [5])).square().mean().backward()
+        sparse.optimizer.step()
+        dense.optimizer.step()
+
+
+@recipe("Two optimizers, as in a GAN")
+def a_new_optimizer_replaces_the_old(way):
+    job = way.start(Centered())
+    steps(job, 2)
+    model = job.model
+    way.drop(job)
+    del job
+    steps(way.start(model, adamw), 2)

@@ -1,0 +1,162 @@
+"""The two ways to run a recipe. This is the part that runs in the workers."""
+
+import contextlib
+import copy
+import functools
+import logging
+import logging.handlers
+import warnings
+import zlib
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_leaves
+from torch_support import Job, bits, rank, sgd
+
+import gradkv
+from gradkv.torch import DistributedOptimizer
+from recipes.book import RECIPES
+
+TIMEOUT_SECONDS = 20  # Only a failing test waits this long.
+
+
+@dataclass
+class Result:
+    """What one rank has at the end of a script."""
+
+    error: str | None = None
+    checkpoint: list | None = None
+    """The weights, buffers and optimizer state of each job. Only rank 0 sends it."""
+    checksums: list | None = None
+    """Of each tensor in this rank's checkpoint."""
+    notes: list = field(default_factory=list)
+    sent_early: bool = False
+    log: list = field(default_factory=list)
+
+
+class Way:
+    """What a script knows of how it is run.
+
+    `start(model, optimizer, ddp=..., **options)` gives it a `Job`. `ddp` has the arguments that
+    only DistributedDataParallel needs, and `options` are DistributedOptimizer's.
+    """
+
+    def __init__(self, checkpoint):
+        self.checkpoint = checkpoint
+        self.notes = []
+        self.sent_early = False
+        self._jobs = []
+
+    def start(self, model, make_optimizer=sgd, *, ddp=None, **options):
+        inner = make_optimizer(list(model.parameters()))
+        job = self._start(model, inner, ddp or {}, options)
+        self._jobs.append((job, options.get("broadcast_buffers", True)))
+        return job
+
+    def add_optimizer(self, job, inner):
+        """A second job, for other parameters of the same model."""
+        if self.is_ddp:
+            second = replace(job, optimizer=inner, inner=inner)
+        else:
+            second = self._start(job.model, inner, {}, {})
+        self._jobs.append((second, True))
+        return second
+
+    def drop(self, job):
+        """Leaves a job out of the result, so that the script can let go of it."""
+        self._jobs = [entry for entry in self._jobs if entry[0] is not job]
+
+    def note(self, value):
+        """Keeps a value that must equal DDP's on this rank."""
+        self.notes.append(copy.deepcopy(value))
+
+    def finish(self):
+        checkpoint = []
+        for job, broadcast_buffers in self._jobs:
+            weights = job.model.state_dict()
+            if not broadcast_buffers:
+                self.note({name: weights.pop(name) for name, _ in job.model.named_buffers()})
+            checkpoint.append({"model": weights, "optimizer": job.optimizer.state_dict()})
+        tensors = [leaf.to_dense() for leaf in tree_leaves(checkpoint) if torch.is_tensor(leaf)]
+        checksums = list(map(zlib.crc32, bits(tensors)))
+        return Result(
+            None, checkpoint if rank() == 0 else None, checksums, self.notes, self.sent_early
+        )
+
+    def close(self):
+        self._jobs.clear()
+
+
+class Ddp(Way):
+    is_ddp = True
+
+    def _start(self, model, inner, ddp, options):
+        if "broadcast_buffers" in options:
+            ddp = ddp | {"broadcast_buffers": options["broadcast_buffers"]}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers` is deprecated")
+            wrapper = DistributedDataParallel(model, **ddp)
+        return Job(model, wrapper, inner, inner, wrapper.no_sync, wrapper.join)
+
+
+class Gradkv(Way):
+    """A script's optimizers have a store each, unless it passes `store=`."""
+
+    is_ddp = False
+
+    def __init__(self, checkpoint, store_options, average_grads):
+        super().__init__(checkpoint)
+        self._store_options = store_options
+        self._average_grads = average_grads
+        self._stores = []
+
+    def _new_store(self):
+        options = self._store_options | {"name": str(len(self._stores))}
+        if options["type"] == "device":
+            options["devices"] = [f"emu:{rank()}"]
+        store = gradkv.create(timeout=TIMEOUT_SECONDS, **options)
+        self._stores.append(store)
+        for send in (store.pushpull, store._training_step):
+            setattr(store, send.__name__, functools.partial(self._watch, send))
+        return store
+
+    def _watch(self, send, *arguments, **options):
+        self.sent_early |= torch._C._current_autograd_node() is not None
+        return send(*arguments, **options)
+
+    def _start(self, model, inner, ddp, options):
+        store = options.get("store") or self._new_store()
+        options = options | {"store": store, "average_grads": self._average_grads}
+        optimizer = DistributedOptimizer(inner, model, **options)
+        return Job(model, model, optimizer, inner, optimizer.no_sync, optimizer.join)
+
+    def close(self):
+        for store in self._stores:
+            store.close()
+        super().close()
+
+
+@contextlib.contextmanager
+def _logged_lines():
+    handler = logging.handlers.BufferingHandler(capacity=1000)
+    logger = logging.getLogger("gradkv")
+    logger.addHandler(handler)
+    try:
+        yield handler.buffer
+    finally:
+        logger.removeHandler(handler)
+
+
+def run(name, leg, checkpoint, gradkv_options=None):
+    """Runs one leg of a recipe on this rank, under DDP unless `gradkv_options` are given."""
+    torch.manual_seed(100 * leg + rank())
+    way = Gradkv(checkpoint, **gradkv_options) if gradkv_options else Ddp(checkpoint)
+    with contextlib.closing(way), _logged_lines() as records:
+        try:
+            RECIPES[name].script(way)
+            result = way.finish()
+        except gradkv.Error as error:
+            result = Result(str(error))
+    result.log = [(record.levelname, record.getMessage()) for record in records]
+    return result
