@@ -1,0 +1,174 @@
+"""Accelerate and Trainer, used as docs/from-ddp.md says, give what they give with DDP."""
+
+import functools
+
+import pytest
+import torch
+from hugging_face_support import fresh_accelerate, tiny_gpt2
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader
+from torch_support import assert_close, assert_ranks_agree, on_workers, rank, refused
+
+from gradkv.torch import DistributedOptimizer
+
+MAX_GRAD_NORM = 0.3
+THE_FIX = r"prepare_model\(model, evaluation_mode=True\)"
+
+
+def blocks():
+    """Five batches of two for each of two workers, so an epoch ends within an accumulation."""
+    return torch.randint(256, (20, 8), generator=torch.Generator().manual_seed(0))
+
+
+def adamw(model):
+    return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
+
+
+@fresh_accelerate()
+def accelerate_script(way, epochs, *, load=None, save=None):
+    """Returns the weights, the optimizer's state and the gradients' norms."""
+    from accelerate import Accelerator
+
+    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
+    torch.manual_seed(rank())
+    model = tiny_gpt2()
+    if way == "ddp":
+        model, optimizer = accelerator.prepare(model), adamw(model)
+        assert isinstance(model, DistributedDataParallel)
+    else:
+        model = accelerator.prepare_model(model, evaluation_mode=True)
+        options = {"max_grad_norm": MAX_GRAD_NORM} if way == "max_grad_norm" else {}
+        optimizer = DistributedOptimizer(adamw(model), model, average_grads=not options, **options)
+        if way != "without no_sync":
+            model.no_sync = optimizer.no_sync
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 0.1, total_iters=10)
+    optimizer, loader, scheduler = accelerator.prepare(
+        optimizer, DataLoader(blocks(), 2), scheduler
+    )
+    if load:
+        accelerator.load_state(load)
+
+    norms = []
+    for _ in range(epochs):
+        for batch in loader:
+            with accelerator.accumulate(model):
+                accelerator.backward(model(batch, labels=batch).loss)
+                if accelerator.sync_gradients and way != "max_grad_norm":
+                    norm = accelerator.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+                    norms.append(norm.item())
+                optimizer.step()
+                if accelerator.sync_gradients and way == "max_grad_norm":
+                    norms.append(optimizer.optimizer.grad_norm)
+                scheduler.step()
+                optimizer.zero_grad()
+    if save:
+        accelerator.save_state(save)
+        accelerator.wait_for_everyone()
+    return accelerator.unwrap_model(model).state_dict(), optimizer.state_dict()["state"], norms
+
+
+@functools.cache
+def two_epochs_under_ddp():
+    return accelerate_script("ddp", 2)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        ("average_grads", "average_grads"),
+        ("max_grad_norm", "max_grad_norm"),
+        ("ddp", "without no_sync"),
+        ("max_grad_norm", "ddp"),
+    ],
+)
+@on_workers(2)
+def test_accelerate_accumulates_clips_schedules_saves_and_resumes(first, second, tmp_path):
+    *_, early_norms = accelerate_script(first, 1, save=tmp_path)
+    weights, state, norms = accelerate_script(second, 1, load=tmp_path)
+    assert_close((weights, state, early_norms + norms), two_epochs_under_ddp())
+    assert_ranks_agree(weights.values())
+    assert len(norms) == 3
+    assert min(norms) > MAX_GRAD_NORM
+
+
+@pytest.mark.parametrize("average_grads", [False, True])
+@pytest.mark.parametrize("wrapped", ["before prepare", "after prepare"])
+@on_workers(2)
+def test_a_model_that_prepare_has_put_in_ddp_is_refused(wrapped, average_grads):
+    from accelerate import Accelerator
+
+    def script():
+        accelerator = Accelerator(cpu=True)
+        model = tiny_gpt2()
+        if wrapped == "after prepare":
+            model = accelerator.prepare(model)
+        optimizer = DistributedOptimizer(adamw(model), model, average_grads=average_grads)
+        model, optimizer = accelerator.prepare(model, optimizer)
+        accelerator.backward(model(blocks(), labels=blocks()).loss)
+        optimizer.step()
+
+    with fresh_accelerate(), refused("invalid_argument", THE_FIX):
+        script()
+
+
+@fresh_accelerate()
+def trainer_script(way, folder, resume=None):
+    """Returns the weights, the optimizer's state and the log."""
+    from transformers import Trainer, TrainingArguments
+
+    torch.manual_seed(rank())
+    model = tiny_gpt2()
+    arguments = TrainingArguments(
+        folder,
+        use_cpu=True,
+        num_train_epochs=2,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        learning_rate=0.01,
+        adam_epsilon=1e-3,
+        weight_decay=0.1,
+        warmup_steps=2,
+        max_grad_norm=MAX_GRAD_NORM,
+        logging_steps=1,
+        eval_strategy="epoch",
+        save_steps=2,
+        disable_tqdm=True,
+    )
+    data = [{"input_ids": block, "labels": block} for block in blocks()]
+    trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4])
+    if way != "ddp":
+        if way != "without prepare_model":
+            trainer.accelerator.prepare_model(model, evaluation_mode=True)
+        trainer.optimizer = DistributedOptimizer(
+            trainer.create_optimizer(), model, average_grads=way != "without average_grads"
+        )
+        model.no_sync = trainer.optimizer.no_sync
+    trainer.train(resume_from_checkpoint=resume and str(resume))
+    trainer.accelerator.wait_for_everyone()
+    assert isinstance(trainer.model_wrapped, DistributedDataParallel) == (way == "ddp")
+    figures = ("loss", "grad_norm", "learning_rate", "eval_loss")
+    log = [{k: line[k] for k in figures if k in line} for line in trainer.state.log_history]
+    return model.state_dict(), trainer.optimizer.state_dict()["state"], log
+
+
+@on_workers(2)
+def test_trainer_gives_ddps_run_and_resumes_from_either_checkpoint(tmp_path):
+    expected = trainer_script("ddp", tmp_path / "ddp")
+    assert_close(trainer_script("gradkv", tmp_path / "gradkv"), expected)
+    for way, source in [("gradkv", "gradkv"), ("gradkv", "ddp"), ("ddp", "gradkv")]:
+        resumed = trainer_script(way, tmp_path / "resumed", tmp_path / source / "checkpoint-2")
+        assert_close(resumed, expected)
+        assert_ranks_agree(resumed[0].values())
+
+
+@pytest.mark.parametrize(
+    ("way", "code", "fix"),
+    [
+        ("without prepare_model", "invalid_argument", THE_FIX),
+        ("without average_grads", "unimplemented", "average_grads=True"),
+    ],
+)
+@on_workers(2)
+def test_trainer_set_up_by_half_is_refused(way, code, fix, tmp_path):
+    with refused(code, fix):
+        trainer_script(way, tmp_path)
