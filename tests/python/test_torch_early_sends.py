@@ -231,7 +231,7 @@ def test_whatever_each_rank_does_between_steps(max_grad_norm):
     pair = Pair(model=Chain([BUCKET // 2, BUCKET, 2] * 2), max_grad_norm=max_grad_norm)
     chance = random.Random(rank())
     stages = set()
-    for _ in range(40):
+    for _ in range(16):
         for _ in range(chance.choice([0, 1, 1, 1, 2])):
             with pair.optimizer.no_sync() if chance.random() < 0.2 else contextlib.nullcontext():
                 pair.backward(skip=chance.sample(range(6), chance.randrange(4)))

@@ -27,8 +27,8 @@ struct TorchNames {
 };
 
 inline const TorchNames& Names() {
-  static const TorchNames kNames;
-  return kNames;
+  static const TorchNames interned;
+  return interned;
 }
 
 inline bool IsTrue(nb::handle object, nb::handle name) {

@@ -63,7 +63,7 @@ class GradientTracker {
   // The most times that one gradient has begun anew since the last call.
   int TakeStarts();
 
-  // Ends the round, once all that was sent has been waited for.
+  // Ends the round, once all ranks know what was sent.
   void Restart();
 
  private:

@@ -55,6 +55,7 @@ class Meeting:
             self.checkpoint.spread(loaded)
             if not self.average_grads:  # Writing state is a round, which open ones would hold up.
                 self.keys.rounds.reduce(tally, np.zeros_like(plan.stored))
+                self.keys.rounds.finish()
             self.start_keys()
             plan, rules, tally = self._vote(event, starts, max_grad_norm)
 

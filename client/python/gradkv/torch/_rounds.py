@@ -54,9 +54,10 @@ class Rounds:
             self._in_flight.append(handle)
 
     def reduce(self, tally: Tally, wanted: Mask) -> Mask:
-        """Collective. Ends the early rounds, and sees to it that the owners hold `wanted`'s sums.
+        """Collective. Starts what the early rounds lack, and rounds for the rest of `wanted`.
 
-        Returns the slots whose sums they hold, which may be more.
+        Returns the slots whose sums the owners will hold. It waits for none of them, so that one
+        key's weights can come back while another's gradient is still going out.
         """
         held = tally.anyones.sent & ~tally.anyones.stale
         owed = tally.anyones.sent & ~tally.mine.sent
@@ -64,7 +65,6 @@ class Rounds:
         self.send(wasted, [None] * len(wasted))
         needed = where((owed & held) | (wanted & ~held))
         self.send(needed, self._tracker.gradients(needed))
-        self._finish()
         self._tracker.restart()
         return held | wanted
 
@@ -79,14 +79,18 @@ class Rounds:
                 keys, outs = take(plan.keys, indices), take(weights, indices)
                 gradients = None if stage == "apply_held" else self._tracker.gradients(indices)
                 wait = number == len(calls)  # A call that waits wakes no other thread.
-                handle = self._store._training_step(keys, gradients, outs, stage, wait=wait)
+                priority = int(stage == "apply_held")  # It has nothing to send.
+                handle = self._store._training_step(
+                    keys, gradients, outs, stage, priority=priority, wait=wait
+                )
                 self._in_flight.append(handle)
-            self._finish()
+            self.finish()
         # The store writes behind autograd's back, and a retained graph must notice.
         updated = np.logical_or.reduce(list(stages.values()))
         torch.autograd.graph.increment_version(pick(plan.parameters, updated))
 
-    def _finish(self) -> None:
+    def finish(self) -> None:
+        """Waits for every round that has been started."""
         in_flight, self._in_flight = self._in_flight, []
         for handle in filter(None, in_flight):
             handle.wait()

@@ -111,6 +111,7 @@ class Updater:
         if self._has_averages:
             dense = dense + plan.gradients(used & plan.stored)
         elif keys := pick(plan.keys, used & plan.stored):
+            self.rounds.finish()
             share = self.store._held_squares(keys) / self.store.num_workers**2
         if self.store.rank == 0:
             share += _norm.squares(dense, sparse)
