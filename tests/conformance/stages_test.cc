@@ -222,7 +222,7 @@ TEST_P(SeveralWorkers, NoRankReadsStateFromBeforeAReset) {
 
 TEST_P(EachKind, AKeyOfIntegersHasNoStateToRead) {
   OnEachWorker([](Worker& w) {
-    w.Init("n", kSmall, kInt32);
+    w.kv.Init("n", Shape{kSmall}, kInt32, Constant{});
     EXPECT_THROW(Read(w, "n", kMomentum, kSmall), Error);
     w.kv.Barrier();
   });
