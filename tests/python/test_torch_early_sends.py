@@ -3,6 +3,8 @@
 import contextlib
 import copy
 import random
+import time
+import weakref
 from unittest import mock
 
 import pytest
@@ -159,12 +161,51 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @on_workers(2)
-def test_a_gradient_that_changes_on_one_rank_is_sent_again_by_all(change):
+def test_a_gradient_that_changes_is_sent_again_by_all(change):
     pair = Pair()
     assert pair.backward() == EARLY
-    if rank() == 1:
+    if rank() == 1 or change != "accumulated":
         pair.both(lambda model: CHANGES[change](model[2]))
-    assert pair.step() == [("apply_held", [1]), ("whole", [0, 2])]
+    assert pair.step() == [("apply_held", [1]), ("whole", [0] if change == "dropped" else [0, 2])]
+
+
+@pytest.mark.parametrize("change", sorted(CHANGES.keys() - {"accumulated"}))
+@on_workers(2)
+def test_a_gradient_that_one_rank_throws_away_is_refused(change):
+    pair = Pair()
+    pair.backward()
+    if rank() == 1:
+        CHANGES[change](pair.model[2])
+    with refused("failed_precondition", "others kept theirs.*share the decision"):
+        pair.optimizer.step()
+    pair.both(nn.Module.zero_grad)
+    pair.backward()
+    pair.step()
+
+
+@on_workers(2)
+def test_throwing_away_all_gradients_is_refused_though_the_others_are_for_other_parameters():
+    pair = Pair()
+    pair.backward(skip=[0, 1] if rank() == 0 else [2])
+    if rank() == 1:
+        pair.optimizer.zero_grad()
+    with refused("failed_precondition", "others kept theirs"):
+        pair.optimizer.step()
+
+
+@on_workers(2)
+def test_zero_grad_frees_the_gradients_that_have_arrived():
+    pair = Pair()
+    assert pair.backward() == EARLY
+    gradients = [weakref.ref(vector.grad) for vector in pair.model]
+    deadline = time.monotonic() + 20
+    while any(gradient() is not None for gradient in gradients):
+        assert time.monotonic() < deadline
+        pair.optimizer.zero_grad()
+        time.sleep(0.001)
+    pair.both(nn.Module.zero_grad)
+    pair.backward()
+    pair.step()
 
 
 @on_workers(2)
@@ -207,7 +248,7 @@ def test_clipping_reduces_a_stale_gradient_again(backend):
     early = pair.backward()
     assert early == ([*EARLY, ("reduce", [0])] if backend == "device" else [])
     if rank() == 0:
-        pair.both(lambda model: model[1].grad.zero_())
+        pair.both(lambda model: model[1].sum().backward())
     assert pair.step() == [("reduce", [1] if early else [0, 1, 2]), ("apply_held", [0, 1, 2])]
 
 
@@ -229,13 +270,13 @@ def test_a_nan_norm_is_refused_by_all_and_changes_nothing():
 @on_workers(3)
 def test_whatever_each_rank_does_between_steps(max_grad_norm):
     pair = Pair(model=Chain([BUCKET // 2, BUCKET, 2] * 2), max_grad_norm=max_grad_norm)
-    chance = random.Random(rank())
+    chance, shared = random.Random(rank()), random.Random(7)
     stages = set()
     for _ in range(16):
         for _ in range(chance.choice([0, 1, 1, 1, 2])):
             with pair.optimizer.no_sync() if chance.random() < 0.2 else contextlib.nullcontext():
                 pair.backward(skip=chance.sample(range(6), chance.randrange(4)))
-        change, number = chance.choice(list(CHANGES.values())), chance.randrange(6)
+        change, number = shared.choice(list(CHANGES.values())), shared.randrange(6)
         if pair.model[number].grad is not None:
             pair.both(lambda model, change=change, number=number: change(model[number]))
         stages |= {stage for stage, _ in pair.step()}

@@ -25,6 +25,7 @@ from torch_support import (
     wrap,
 )
 
+import gradkv
 from gradkv.torch import DistributedOptimizer
 
 
@@ -269,6 +270,50 @@ def test_averaging_refuses_a_step_on_gradients_that_are_not_the_average():
         model[2].bias.grad = None
     with refused("failed_precondition", '"2.bias" is None on some ranks'):
         optimizer.step()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@on_workers(3)
+def test_averages_that_ranks_have_edited_differently_are_refused(sparse):
+    model = nn.Embedding(4, 50, sparse=sparse)
+    optimizer = wrap(model, torch.optim.SGD(model.parameters()), average_grads=True)
+    model(torch.tensor([rank()])).sum().backward()
+    model.weight.grad = model.weight.grad * (2 if rank() == 2 else 1)
+    before = bits(model.parameters())
+    with refused("failed_precondition", "differs between ranks 0 and 2.*alike on every rank"):
+        optimizer.step()
+    assert bits(model.parameters()) == before
+
+
+@on_workers(2)
+def test_averaging_refuses_a_step_after_a_failed_pass_and_takes_one_after_a_retry():
+    def run_out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    def loop(job):
+        if not job.is_ddp:
+            hidden = job.model[0](torch.ones(6))
+            hidden.register_hook(run_out_of_memory)
+            with pytest.raises(torch.OutOfMemoryError):
+                job.model[2](hidden).sum().backward()
+            with refused("failed_precondition", r"failed.*zero_grad\(\) and repeat"):
+                job.optimizer.step()
+        job.step()
+
+    with mock.patch("torch_support.wrap", functools.partial(wrap, average_grads=True)):
+        assert_trains_as_ddp(loop)
+
+
+@on_workers(2)
+def test_an_old_optimizer_that_one_rank_still_has_is_named():
+    model = net()
+    store = gradkv.create("local")
+    old, new = (wrap(model, store=store, average_grads=True) for _ in range(2))
+    if rank() == 0:
+        old.close()
+    with refused("aborted", r"close\(\) on one that has been replaced"):
+        loss_of(model).backward()
+    new.close()
 
 
 @on_workers(2)

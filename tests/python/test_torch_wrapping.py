@@ -89,7 +89,7 @@ def test_a_rank_that_has_run_out_of_batches_adds_zeros():
             (0 * loss_of(job.forward)).backward()
         job.optimizer.step()
 
-    assert_trains_as_ddp(loop, normalized_net)
+    assert_trains_as_ddp(loop)
 
 
 @on_workers(1, 2, 3)
@@ -175,6 +175,62 @@ def test_a_model_in_training_can_be_copied_and_saved():
     for twin in (copy.deepcopy(job.model), torch.load(file, weights_only=False)):
         assert bits(twin.state_dict().values()) == bits(job.model.state_dict().values())
         four_steps(Job(twin, twin, sgd(twin.parameters()), None, None))
+
+
+@on_workers(2)
+def test_copies_and_pickles_keep_the_users_hook_and_not_ours():
+    model = normalized_net()
+    model.register_forward_pre_hook(print)
+    optimizer = wrap(model)
+    file = io.BytesIO()
+    torch.save(model, file)
+    assert b"gradkv" not in file.getvalue()
+    file.seek(0)
+    for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
+        assert list(twin._forward_pre_hooks.values()) == [print]
+    assert len(model._forward_pre_hooks) == 2
+    optimizer.close()
+    assert list(model._forward_pre_hooks.values()) == [print]
+
+
+@on_workers(2)
+def test_a_model_with_buffers_is_one_graph_in_eval_mode():
+    model, batch = normalized_net(), torch.randn(5, 6)
+    optimizer = wrap(model)
+    compiled = torch.compile(model.eval(), fullgraph=True, backend="eager")
+    assert_close(compiled(batch), model(batch))
+    optimizer.close()
+
+
+@on_workers(2)
+def test_a_closed_optimizer_leaves_the_model_alone_and_keeps_its_state():
+    model = normalized_net()
+    optimizer = wrap(model, average_grads=True)
+    loss_of(model).backward()
+    optimizer.step()
+    before = optimizer.state_dict()["state"]
+    optimizer.close()
+    if rank() == 0:  # It would wait for rank 1 if a hook were left.
+        loss_of(model).backward()
+    assert_close(optimizer.state_dict()["state"], before)
+    with pytest.raises(gradkv.Error, match=r"closed.*Wrap a new one"):
+        optimizer.step()
+
+
+@on_workers(2)
+def test_backward_may_reach_two_averaging_optimizers_in_either_order():
+    torch.manual_seed(0)
+    parts = nn.ModuleList([net(), net()])
+    expected = copy.deepcopy(parts)
+    store = gradkv.create("local")
+    optimizers = [wrap(part, store=store, average_grads=True) for part in parts]
+    batch = torch.randn(5, 6) + rank()
+    for model in (parts, expected):
+        (model[rank()](batch).sum() + model[1 - rank()](batch).sum()).backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    step_on_the_mean(expected, sgd(expected.parameters()))
+    assert_close(parts.state_dict(), expected.state_dict())
 
 
 @on_workers(1, 2)

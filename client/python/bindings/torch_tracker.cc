@@ -88,6 +88,7 @@ void GradientTracker::Before(std::size_t index, nb::handle /*incoming*/) {
 void GradientTracker::After(std::size_t index, nb::handle /*parameter*/) {
   Slot& slot = slots_.at(index);
   if (guards()) Adopt(slot);
+  if (!guards() && !paused_ && BucketIsFull()) SendBucket();
   slot.starts += static_cast<int>(std::exchange(slot.starting, false));
   slot.fresh = slot.grown_since_sent = true;
   if (paused_) return;
@@ -99,7 +100,7 @@ void GradientTracker::After(std::size_t index, nb::handle /*parameter*/) {
   bucket_.push_back(index);
   bucket_bytes_ += slot.bytes;
   const bool stays = keeps_last_ && index == expected_last_;
-  if (bucket_bytes_ >= full_bucket_bytes_ && !stays) SendBucket();
+  if (guards() && BucketIsFull() && !stays) SendBucket();
 }
 
 GradientTracker::Indices GradientTracker::Survey(const Flags& flags) const {
@@ -114,6 +115,9 @@ GradientTracker::Indices GradientTracker::Survey(const Flags& flags) const {
     flags(kFresh, i) = static_cast<int>(present && slot.fresh);
     flags(kSent, i) = static_cast<int>(slot.sent.is_valid());
     flags(kStale, i) = static_cast<int>(slot.sent.is_valid() && IsStale(slot, gradient));
+    const bool kept = guards() && gradient.type().is(guarded_);
+    flags(kKept, i) = static_cast<int>(kept);
+    flags(kDropped, i) = static_cast<int>(slot.in_last_pass && !kept);
     if (IsForeign(gradient) || (present && IsTrue(gradient, Names().is_sparse) != slot.sparse)) {
       suspects.push_back(i);
     }
@@ -133,7 +137,8 @@ nb::list GradientTracker::Gradients(const Indices& indices) const {
 
 int GradientTracker::TakeStarts() {
   int most = 0;
-  for (Slot& slot : slots_) most = std::max(most, std::exchange(slot.starts, 0));
+  for (const Slot& slot : slots_) most = std::max(most, slot.starts);
+  for (Slot& slot : slots_) slot.in_last_pass = std::exchange(slot.starts, 0) == most && most > 0;
   return most;
 }
 
@@ -165,7 +170,8 @@ bool GradientTracker::IsForeign(nb::handle gradient) const {
 
 // Zeroing through `.data` leaves the version alone, and shows in the class.
 bool GradientTracker::IsStale(const Slot& slot, nb::handle gradient) const {
-  return slot.grown_since_sent || !gradient.is(slot.sent) || gradient.type().is(zeroed_) ||
+  return slot.grown_since_sent || gradient.is_none() || !gradient.is(slot.sent()) ||
+         gradient.type().is(zeroed_) ||
          !nb::getattr(gradient, Names().version).equal(slot.sent_version);
 }
 
@@ -209,7 +215,7 @@ void GradientTracker::SendBucket() {
     Slot& slot = slots_[index];
     const nb::object gradient = GradientOf(slot);  // It may have waited since an earlier pass.
     if (gradient.is_none() || IsTrue(gradient, Names().is_sparse)) continue;
-    slot.sent = gradient;
+    slot.sent = nb::weakref(gradient);
     slot.sent_version = nb::getattr(gradient, Names().version);
     slot.grown_since_sent = false;
     indices.push_back(index);

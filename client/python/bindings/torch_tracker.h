@@ -22,8 +22,10 @@ class GradientTracker {
  public:
   using Indices = std::vector<std::size_t>;
 
-  // Rows of Survey's table. kFresh is a gradient that has grown since Restart.
-  enum Flag : std::uint8_t { kPresent, kFresh, kSent, kStale, kNumFlags };
+  // Rows of Survey's table. kFresh is a gradient that has grown since Restart. Of guarded
+  // gradients, kKept is one that `backward` made, and kDropped one of the last pass before
+  // TakeStarts that has been removed or zeroed.
+  enum Flag : std::uint8_t { kPresent, kFresh, kSent, kStale, kKept, kDropped, kNumFlags };
   using Flags = nb::ndarray<std::int32_t, nb::shape<kNumFlags, -1>, nb::device::cpu>;
 
   GradientTracker();
@@ -42,7 +44,8 @@ class GradientTracker {
   void Lend(std::size_t index, nb::object buffer);
 
   // `send(indices, gradients)` takes each bucket, and returns whether it has left. None turns
-  // buckets off. With `keeps_last` the bucket of a pass's last gradient stays behind.
+  // buckets off. With `keeps_last` the bucket of a pass's last gradient stays behind. Unguarded
+  // gradients wait for the next accumulation, since later hooks may edit them and leave no trace.
   void SendEarly(nb::object send, std::size_t bucket_bytes, bool keeps_last);
 
   // `callback()` is called at the first accumulation of each of autograd's graph tasks.
@@ -84,11 +87,12 @@ class GradientTracker {
 
     bool starting = false;  // The accumulation under way is into nothing, or into zeros.
     int starts = 0;
+    bool in_last_pass = false;
     bool fresh = false;
     int accumulations = 0;
     int expected_accumulations = 1;
 
-    nb::object sent = {};
+    nb::object sent = {};  // A weak reference, so that zero_grad frees the gradient.
     nb::object sent_version = {};
     bool grown_since_sent = false;
   };
@@ -102,6 +106,7 @@ class GradientTracker {
   void Adopt(Slot& slot);
   nb::object Move(const Slot& slot, nb::object gradient) const;
   void NoticeGraphTask();
+  bool BucketIsFull() const { return !send_.is_none() && bucket_bytes_ >= full_bucket_bytes_; }
   void SendBucket();
 
   // From torch._C.

@@ -80,6 +80,23 @@ def wide_gradients_are_thrown_away(way, case):
         job.optimizer.step()
 
 
+@recipe(
+    "Zeroing `.grad` if it is not finite",
+    default=refused("share the decision", "average_grads=True"),
+    cases=["dropped", "zeroed"],
+    workers=2,
+)
+def rank_1_has_a_nan(way, case):
+    job = way.start(net())
+    for step in range(3):
+        job.optimizer.zero_grad()
+        factor = float("nan") if (step, rank()) == (1, 1) else 1
+        (factor * loss_of(job.forward)).backward()
+        if not all(parameter.grad.isfinite().all() for parameter in job.model.parameters()):
+            job.optimizer.zero_grad(set_to_none=case == "dropped")
+        job.optimizer.step()
+
+
 def clip(way, job, count=3):
     for _ in range(count):
         job.optimizer.zero_grad()
@@ -178,6 +195,16 @@ def tensor_hook(way):
     job = way.start(net())
     job.model[0].weight.register_hook(lambda gradient: gradient.clamp(-0.01, 0.01))
     steps(job, 3)
+
+
+@recipe("Editing `.grad` in a post-accumulate hook", **NEEDS_THE_AVERAGE, **WIDE)
+def wide_hook_edits_through_data(way):
+    def halve(parameter):
+        parameter.grad.data.mul_(0.5)
+
+    job = way.start(wide_net(), gentle_sgd)
+    job.model[2][0].weight.register_post_accumulate_grad_hook(halve)
+    steps(job, 2)
 
 
 @recipe("Tensor hooks, gradient penalties")

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
-from torch_support import Centered, adamw, net, rank, world_size
+from torch_support import Centered, adamw, loss_of, net, rank, world_size
 
 from recipes.book import recipe, refused
 from recipes.parts import WIDE, backward, gentle_sgd, step_with_max_grad_norm, steps, wide_net
@@ -109,6 +109,34 @@ def wide_join_with_accumulation(way):
                 backward(job)
             backward(job)
             job.optimizer.step()
+
+
+@recipe("Uneven inputs under `join()`", workers=2, cases=["0", "1"], state=False)
+def weights_are_clamped_through_data_while_one_rank_goes_on(way, case):
+    job = way.start(net())
+    with job.join():
+        for _ in range(4 if rank() == int(case) else 1):
+            job.step()
+            for parameter in job.model.parameters():
+                parameter.data.clamp_(-0.1, 0.1)
+
+
+@recipe(
+    "`GradScaler` over several `join()` blocks",
+    default=refused("average_grads=True"),
+    averaged=refused("the same scaler state"),
+    workers=2,
+)
+def a_finished_rank_misses_a_new_scale(way):
+    job = way.start(net())
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    for _ in range(2):
+        with job.join():
+            for _ in range(1 + rank()):
+                job.optimizer.zero_grad()
+                scaler.scale(loss_of(job.forward)).backward()
+                scaler.step(job.optimizer)
+                scaler.update()
 
 
 @recipe("Uneven inputs without `join()`", refused("join()"))

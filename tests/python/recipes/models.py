@@ -144,6 +144,23 @@ def one_rank_evaluates_alone(way):
             job.model.train()
 
 
+@recipe("BatchNorm, other buffers", workers=2)
+def a_buffer_changes_between_steps(way):
+    job = way.start(Centered())
+    for _ in range(3):
+        job.model.center.data.add_(torch.randn(6))
+        job.step()
+
+
+@recipe("With buffers, a training pass on one rank", refused("eval()", "no_grad()"), workers=2)
+def rank_0_samples_in_training_mode(way):
+    job = way.start(normalized_net())
+    for _ in range(2):
+        job.step()
+        if rank() == 0:
+            job.model(torch.randn(2, 6))
+
+
 @recipe("`SyncBatchNorm` without a process group", refused("init_process_group"))
 def sync_batch_norm(way):
     way.start(nn.SyncBatchNorm.convert_sync_batchnorm(normalized_net()))

@@ -153,6 +153,58 @@ def closure_without_backward(way):
     job.step()
 
 
+class NeedsClosure(torch.optim.SGD):
+    def step(self, closure):
+        with torch.enable_grad():
+            loss = closure()
+        assert loss.requires_grad
+        super().step()
+        return loss
+
+
+class LooksAhead(torch.optim.SGD):
+    """Takes its gradient at other weights, as SAM does."""
+
+    calls_first = False
+
+    def step(self, closure=None):
+        if closure:
+            if self.calls_first:
+                closure()
+            self.param_groups[0]["params"][0].data.add_(0.1)
+            closure()
+        super().step()
+
+
+def step_with_closure(job):
+    def closure():
+        job.optimizer.zero_grad()
+        loss = loss_of(job.forward)
+        loss.backward()
+        return loss
+
+    job.optimizer.step(closure)
+
+
+@recipe("Closures", workers=2, log_lines=1)
+def an_optimizer_with_no_rule_gets_the_closure(way):
+    job = way.start(net(), lambda p: NeedsClosure(p, lr=0.1))
+    for _ in range(2):
+        step_with_closure(job)
+
+
+@recipe(
+    "A closure at other weights, as in SAM",
+    refused("DistributedDataParallel"),
+    cases=["once", "twice"],
+    workers=2,
+)
+def closure_at_other_weights(way, case):
+    job = way.start(net(), LooksAhead)
+    job.inner.calls_first = case == "twice"
+    step_with_closure(job)
+
+
 def train_gan(generator, critic):
     def update(job, loss):
         job.model.zero_grad()  # What this leaves in the other's .grad is thrown away later.

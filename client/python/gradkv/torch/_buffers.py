@@ -1,15 +1,17 @@
 """Keeps buffers, such as BatchNorm's statistics, equal to rank 0's.
 
-DistributedDataParallel broadcasts them before each forward pass that follows a training one.
-Broadcasting at the end of `step` instead gives that pass the same values, and lets one rank
-evaluate alone. Only a second training pass before `step` needs a broadcast of its own.
+DistributedDataParallel broadcasts them before each forward pass that follows a training one. Here
+only a training pass does, so that one rank may evaluate alone. For that rank's sake `step` ends
+with a broadcast too.
 """
 
 from __future__ import annotations
 
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +22,11 @@ from gradkv._store import Store
 from gradkv.torch import _gather, _layout
 from gradkv.torch._vote import expecting_everyone
 
+_LONE_PASS = (
+    "A forward pass in training mode broadcasts the model's buffers, so run one that is for this "
+    "rank alone after eval() or under no_grad()."
+)
+
 
 class BufferSync:
     """One for each model, shared by its optimizers. It lets go of the model when they all have."""
@@ -27,12 +34,14 @@ class BufferSync:
     def __init__(self, model: nn.Module, store: Store) -> None:
         self._model = model
         self._store = store
-        self._due = False
+        self._due = True
         self._paused = False
         self._substitute: Callable[[], None] | None = None
         self._list_buffers()
         if self._buffers:
             handle = model.register_forward_pre_hook(_before_forward, prepend=True)
+            hooks = model._forward_pre_hooks
+            vars(hooks)["__reduce_ex__"] = partial(_reduce_without_ours, weakref.ref(hooks))
             weakref.finalize(self, handle.remove)
 
     @classmethod
@@ -50,10 +59,10 @@ class BufferSync:
         if source != 0:
             _gather.broadcast_from(store, source, "buffers", self._buffers)
         elif self._buffers:
-            with self._staged.writable() as staged, expecting_everyone():
+            with self._staged.writable() as staged, expecting_everyone(_LONE_PASS):
                 store.broadcast(self._names, staged, out=staged)
         self._store = store
-        self._due = False
+        self._due = True  # The loop may change them again before the next pass.
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -94,7 +103,18 @@ class BufferSync:
 _syncs: weakref.WeakValueDictionary[int, BufferSync] = weakref.WeakValueDictionary()
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _before_forward(model: nn.Module, _: object) -> None:
-    if model.training and torch.is_grad_enabled() and (sync := _syncs.get(id(model))):
+    if model.training and torch.is_grad_enabled():  # Otherwise a compiler can trace through it.
+        _before_training_pass(model)
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _before_training_pass(model: nn.Module) -> None:
+    if sync := _syncs.get(id(model)):
         sync.before_training_pass()
+
+
+def _reduce_without_ours(hooks: Callable[[], Any], _protocol: int) -> tuple[Any, ...]:
+    """Leaves the hook out of copies and pickles of the model, which then need no gradkv."""
+    others = [(key, hook) for key, hook in hooks().items() if hook is not _before_forward]
+    return OrderedDict, (), None, None, iter(others)

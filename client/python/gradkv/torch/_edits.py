@@ -45,12 +45,12 @@ class Edits:
         return _vote.digest((where(edited), list(map(checksum, pick(tensors, edited)))))
 
 
-def compare(store: Store, weights: dict[str, Tensor]) -> None:
-    """Collective. Raises on all ranks unless they have the same weights."""
+def compare(store: Store, weights: dict[str, Tensor], ranks: list[int]) -> None:
+    """Collective. Raises on all ranks unless those in `ranks` have the same weights."""
     mine = np.array(list(map(checksum, weights.values())), np.uint32)
     gathered = _gather.gather(store, "weights", mine.tobytes())
-    first, *others = (np.frombuffer(checksums, np.uint32) for checksums in gathered)
-    for rank, theirs in enumerate(others, 1):
+    first, *others = (np.frombuffer(gathered[rank], np.uint32) for rank in ranks)
+    for rank, theirs in zip(ranks[1:], others, strict=True):
         if len(theirs) != len(first):
             what = "the number of parameters"
         elif differing := where(theirs != first):
@@ -59,9 +59,9 @@ def compare(store: Store, weights: dict[str, Tensor]) -> None:
             continue
         raise Error(
             "failed_precondition",
-            f"{what} differs between ranks 0 and {rank}. Edit or load weights alike on every "
-            "rank, or on rank 0 and then call sync_weights() on all; and wrap every optimizer of "
-            "the model.",
+            f"{what} differs between ranks {ranks[0]} and {rank}. Edit or load weights alike on "
+            "every rank, or on rank 0 and then call sync_weights() on all; and wrap every "
+            "optimizer of the model.",
         )
 
 

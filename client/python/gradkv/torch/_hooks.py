@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -17,6 +18,10 @@ from gradkv import _core
 from gradkv.torch import _guard
 
 _trainers: Counter[int] = Counter()  # How many live optimizers list each parameter, by its id.
+
+# Those that act at the end of `backward`, oldest first.
+_listeners: weakref.WeakValueDictionary[int, Hooks] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
 
 
 def is_claimed(parameter: Tensor) -> bool:
@@ -35,6 +40,7 @@ class Hooks:
         self._size = 0
         self._at_end: weakref.WeakMethod[Callable[[], None]] | None = None
         self._in_backward = False
+        self._task = -1  # The graph task whose end it waits for.
         if guards:
             self.tracker.guard(_guard.Gradient, _guard.ZeroedGradient, _guard.check_gradient)
         self.remove = weakref.finalize(self, _remove, self._handles, self._claimed)
@@ -71,6 +77,7 @@ class Hooks:
     def after_backward(self, method: Callable[[], None]) -> None:
         """Calls `method` at the end of each `backward` that reaches a slot, unless paused."""
         self._at_end = weakref.WeakMethod(method)
+        _listeners[next(_numbers)] = self
         self.tracker.on_backward(weakly(self._begin_task))
 
     def _begin_task(self) -> None:
@@ -78,16 +85,20 @@ class Hooks:
         self._await_task()
 
     def _await_task(self, *_: object) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._end_task)
+        self._task = task = torch._C._current_graph_task_id()
+        torch.autograd.Variable._execution_engine.queue_callback(partial(self._end_task, task))
 
-    def _end_task(self) -> None:
+    def _end_task(self, task: int) -> None:
         # Reentrant checkpointing runs a task of its own, inside a node of the one that counts.
         if (outer := torch._C._current_autograd_node()) is not None:
             outer.register_hook(weakly(self._await_task))
-        elif self._in_backward:
-            self._in_backward = False
-            if self._at_end and (method := self._at_end()):
-                method()
+            return
+        # The first callback serves all, since ranks may have reached them in different orders.
+        for hooks in list(_listeners.values()):
+            if hooks._in_backward and hooks._task == task:
+                hooks._in_backward = False
+                if hooks._at_end and (method := hooks._at_end()):
+                    method()
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:

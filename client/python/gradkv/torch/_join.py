@@ -71,7 +71,8 @@ class Join:
                     "failed_precondition",
                     f"inside join(), rank {rank} is in {_describe(number, event)} and rank "
                     f"{self._last_active} in {_describe(last_number, last_event)}. Make the same "
-                    "calls for each batch on every rank, and put extra passes under no_sync().",
+                    "calls for each batch on every rank. Put extra backward passes under "
+                    "no_sync(), and extra forward passes under eval() or no_grad().",
                 )
         return announcements
 

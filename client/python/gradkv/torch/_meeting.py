@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
 from gradkv import _core
 from gradkv._errors import Error
 from gradkv._optimizers import Optimizer as Rule
 from gradkv._store import Store
-from gradkv.torch import _edits, _gather, _guard, _rules, _settings, _vote
+from gradkv.torch import _edits, _guard, _rules, _samples, _settings, _vote
 from gradkv.torch._checkpoint import Checkpoint
 from gradkv.torch._keys import Keys
-from gradkv.torch._masks import pick, take
+from gradkv.torch._masks import Mask, pick, take
 from gradkv.torch._plan import Plan
 from gradkv.torch._roster import Roster
 from gradkv.torch._vote import Ballot, Counts, Event, Flags, Tally, Vote
@@ -59,9 +58,11 @@ class Meeting:
             self.start_keys()
             plan, rules, tally = self._vote(event, starts, max_grad_norm)
 
-        _vote.check_agreement(tally.ballots)
+        _vote.check_agreement(tally)
         if any(edits := [ballot.edits for ballot in tally.ballots]):
-            self.reconcile(plan, edits, active)
+            if len(set(take(edits, active))) > 1:  # An edit may have been undone, as for EMA.
+                _edits.compare(self.store, plan.weights, active)
+            self.settle(plan)
         if (plan.unadmitted | plan.unruled).any():
             self.keys.create(plan, plan.active)
             plan = self.start_keys()
@@ -79,16 +80,6 @@ class Meeting:
         self.roster.forget_plan()
         return self.roster.plan()
 
-    def reconcile(self, plan: Plan, edits: list[int], active: list[int]) -> None:
-        """Collective. Makes sure that edited weights are the same on all ranks."""
-        weights = list(plan.weights.values())
-        if len(set(take(edits, active))) > 1:
-            _edits.compare(self.store, plan.weights)  # An edit may have been undone, as for EMA.
-        elif len(set(edits)) > 1:  # Shadows run none of the loop's code.
-            _gather.broadcast_from(self.store, active[-1], "weights", weights)
-            torch.autograd.graph.increment_version(weights)
-        self.settle(plan)
-
     def settle(self, plan: Plan) -> None:
         """Notes that the weights, as they are now, are no edit."""
         is_async = self.store.mode == "async"
@@ -96,21 +87,27 @@ class Meeting:
 
     def _vote(self, event: Event, starts: int, max_grad_norm: float | None) -> Agreement:
         try:
-            plan, flags = self._survey(event)
+            plan, counts = self._survey(event)
+            if not starts:  # A shadow's gradients are dropped for it.
+                counts[Flags._fields.index("dropped")] = 0
+            flags = Flags(*(counts > 0))
+            has_averages = self.average_grads and event == Event.STEP
             rules = self.rules()
             self._check_decay(plan, rules)
             settings = rules or _settings.read(self.wrapped.groups)
             ballot = Ballot(
                 event,
                 starts=starts,
+                dropped_all=int(flags.dropped.any() and not flags.kept.any()),
                 plan=_vote.digest((plan.digest, settings, max_grad_norm)),
                 edits=self.find_edits(plan),
                 loaded=self.checkpoint.loaded,
+                averages=_sample(plan, plan.listed & flags.present) if has_averages else 0,
             )
         except Exception:
             self.vote.cast(Ballot(event, refuses=1))
             raise
-        tally = self.vote.cast(ballot, flags)
+        tally = self.vote.cast(ballot, counts)
         _vote.check_intent(tally.ballots)
         return Agreement(plan, rules, tally)
 
@@ -135,8 +132,9 @@ class Meeting:
             if not all(map(_guard.is_zero, unaveraged)):
                 raise Error(
                     "failed_precondition",
-                    "the last backward pass ran under no_sync(), so .grad is not the average. Run "
-                    "each step's last pass outside no_sync().",
+                    "the last backward pass failed or ran under no_sync(), so .grad is not the "
+                    "average. After a failure, call zero_grad() and repeat the pass. Run each "
+                    "step's last pass outside no_sync().",
                 )
         return plan, counts
 
@@ -155,6 +153,15 @@ class Meeting:
         elif self.store.num_workers > 1:
             return self.edits.digest(list(plan.weights.values()))
         return 0
+
+
+def _sample(plan: Plan, slots: Mask) -> int:
+    """A checksum of the slots' gradients."""
+    rows = [gradient.coalesce().values() for gradient in plan.gradients(slots & plan.sparse)]
+    return _samples.checksum(
+        plan.gradients(slots & plan.dense) + rows,
+        pick(plan.places, slots & plan.dense) + list(map(_samples.places_in, rows)),
+    )
 
 
 def _layout_refusal(name: str, expected_sparse: bool) -> Error:

@@ -145,17 +145,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         A step that one rank refuses raises on all, and changes nothing.
         """
-        loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
-        self._replica.step()
+        with torch.enable_grad():
+            losses = [] if closure is None else [closure()]
+        self._replica.step(losses)
         vars(self._optimizer)["_opt_called"] = True  # Or a scheduler built on it would warn.
-        return loss
+        return losses[0] if losses else None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch.optim. It also cancels what `backward` has sent."""
+        """As in torch.optim. What `backward` has sent still travels, but is not used.
+
+        To throw away gradients before a step, call it on every rank.
+        """
+        self._replica.release_sent()
         if (
             not set_to_none
             or type(self._optimizer).zero_grad is not torch.optim.Optimizer.zero_grad
@@ -185,6 +187,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def sync_weights(self) -> None:
         """Collective. Gives every rank rank 0's parameters and buffers."""
         self._replica.sync_weights()
+
+    def close(self) -> None:
+        """Removes its hooks from the model now, which dropping it does only once it is collected.
+
+        Call it on every rank, before a new optimizer trains the model. It waits for nobody, and
+        leaves the store open, so `state_dict` still works.
+        """
+        self._replica.close()
 
     @property  # type: ignore[override]
     def state(self) -> MutableMapping[Tensor, Any]:

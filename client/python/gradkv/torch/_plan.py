@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradkv.torch import _layout
+from gradkv.torch import _layout, _samples
 from gradkv.torch._masks import Mask, pick
 from gradkv.torch._table import Table
 
@@ -100,6 +100,11 @@ class Plan:
         return _layout.Staged(
             [_layout.arrange(s.parameter, s.order) if stored else nothing for s, stored in pairs]
         )
+
+    @cached_property
+    def places(self) -> list[Tensor]:
+        """By slot: the elements that stand for a weight or its gradient in a checksum."""
+        return list(map(_samples.places_in, self.parameters))
 
     def _groups(self) -> Iterable[Mask]:
         return (self.group_of == number for number in range(self._num_groups))

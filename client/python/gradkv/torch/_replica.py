@@ -36,7 +36,7 @@ from gradkv.torch._roster import Roster
 from gradkv.torch._rounds import Rounds
 from gradkv.torch._state import StoredState
 from gradkv.torch._update import Updater
-from gradkv.torch._vote import Event, Vote
+from gradkv.torch._vote import Event, Vote, check_averages
 from gradkv.torch._wrapped import Wrapped
 
 BUCKET_BYTES = 1 << 20
@@ -108,6 +108,7 @@ class Replica:
 
     def add_group(self, group: dict[str, Any]) -> None:
         """Collective."""
+        self._require_open()
         if self.store.mode == "async":
             self._meeting.find_edits(self.roster.plan())
         self._wrapped.optimizer.add_param_group(group)
@@ -173,13 +174,28 @@ class Replica:
             return False  # The vote meets the same cause, and there all ranks hear of it.
         return True
 
-    def step(self) -> None:
-        """Collective."""
-        self._step(self._announce(Event.STEP))
+    def release_sent(self) -> None:
+        self._keys.rounds.release()
+
+    def close(self) -> None:
+        self.hooks.remove()
+        self._buffers = None
+
+    def _require_open(self) -> None:
+        if not self.hooks.remove.alive:
+            raise Error(
+                "failed_precondition",
+                "this optimizer has been closed. Wrap a new one, and load this one's state_dict().",
+            )
+
+    def step(self, losses: list[Any]) -> None:
+        """Collective. `losses` has what the closure returned, if there was one."""
+        self._require_open()
+        self._step(self._announce(Event.STEP), losses)
         if self._buffers and not self._join:
             self._buffers.broadcast(self.store)
 
-    def _step(self, active: list[int]) -> None:
+    def _step(self, active: list[int], losses: list[Any]) -> None:
         agreement = self._meeting.hold(Event.STEP, active, self._max_grad_norm)
         plan, _, tally = agreement
         if self._averages:
@@ -190,9 +206,13 @@ class Replica:
                     f'.grad of "{slot.name}" is None on some ranks and not on others. With '
                     "average_grads=True, change gradients alike on every rank.",
                 )
+            check_averages(tally.ballots, active)
             if active != self._everyone:  # Shadows have not seen what the loop did to .grad.
                 self.updater.average(plan, tally, used, source=active[-1])
-        self.updater.update(agreement, self._max_grad_norm)
+        if active != self._everyone:  # Nor what it did to the weights, of which they own a part.
+            trained = pick(plan.slots, plan.listed & ~plan.tables)
+            self._broadcast_weights({slot.name: slot.parameter for slot in trained}, active[0])
+        self.updater.update(agreement, self._max_grad_norm, losses)
         self._meeting.settle(plan)
 
     def _after_backward(self) -> None:
@@ -205,12 +225,22 @@ class Replica:
 
     def sync_weights(self) -> None:
         """Collective."""
+        self._require_open()
         _checks.require_sync(self.store, "sync_weights()")
-        plan = self.roster.plan()
-        _layout.broadcast(self.store, plan.weights)
+        self._take_weights(0)
         _layout.broadcast(self.store, dict(self._model.named_buffers()))
+
+    def _take_weights(self, source: int) -> None:
+        plan = self.roster.plan()
+        self._broadcast_weights(plan.weights, source)
         torch.autograd.graph.increment_version(list(plan.weights.values()))
         self._meeting.settle(plan)
+
+    def _broadcast_weights(self, weights: dict[str, Tensor], source: int) -> None:
+        if source == 0:
+            _layout.broadcast(self.store, weights)
+        else:
+            _gather.broadcast_from(self.store, source, "weights", list(weights.values()))
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -220,6 +250,7 @@ class Replica:
     @contextmanager
     def join(self) -> Iterator[None]:
         """Rank 0 may be the one to leave, so buffers wait for a pass that shows who is active."""
+        self._require_open()
         if self._join or not self._in_step:
             yield
             return
@@ -247,7 +278,7 @@ class Replica:
         parameters = [slot.parameter for slot in self.roster.slots]
         _core.drop_gradients(parameters)
         if event == Event.STEP:
-            self._step(active)
+            self._step(active, [])
         elif event == Event.BACKWARD:
             self._average(active)
         else:
@@ -255,12 +286,9 @@ class Replica:
         _core.drop_gradients(parameters)
 
     def rejoin(self, source: int) -> None:
-        plan = self.roster.plan()
-        mine = [self._settings(), self._meeting.edits.digest(list(plan.weights.values()))]
-        gathered = _gather.gather(self.store, "join", json.dumps(mine).encode())
-        settings, edits = zip(*map(json.loads, gathered), strict=True)
-        self._take_settings(settings[source])
-        self._meeting.reconcile(plan, list(edits), [source])
+        gathered = _gather.gather(self.store, "join", json.dumps(self._settings()).encode())
+        self._take_settings(json.loads(gathered[source]))
+        self._take_weights(source)  # Always, since an edit through .data leaves no trace.
         self._broadcast_buffers(source)
 
     def _settings(self) -> list[Any]:

@@ -89,6 +89,11 @@ class Rounds:
         updated = np.logical_or.reduce(list(stages.values()))
         torch.autograd.graph.increment_version(pick(plan.parameters, updated))
 
+    def release(self) -> None:
+        """Lets go of the gradients that have arrived. A handle does so when it finds that out."""
+        for handle in filter(None, self._in_flight):
+            handle.done()
+
     def finish(self) -> None:
         """Waits for every round that has been started."""
         in_flight, self._in_flight = self._in_flight, []

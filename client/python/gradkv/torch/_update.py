@@ -18,7 +18,7 @@ from torch import Tensor
 from gradkv import _core
 from gradkv._optimizers import Optimizer as Rule
 from gradkv._store import Store
-from gradkv.torch import _norm, _sparse
+from gradkv.torch import _closure, _norm, _sparse
 from gradkv.torch._average import Averager
 from gradkv.torch._masks import Mask, pick
 from gradkv.torch._meeting import Agreement
@@ -53,7 +53,8 @@ class Updater:
             mine = _sparse.rows_of(slot) if given[slot.index] else None
             slot.parameter.grad = _sparse.average(self.store, slot, mine, divisor)
 
-    def update(self, agreement: Agreement, max_grad_norm: float | None) -> None:
+    def update(self, agreement: Agreement, max_grad_norm: float | None, losses: list[Any]) -> None:
+        """`losses` has what the step's closure returned, if it had one."""
         plan, rules, tally = agreement
         used = plan.listed & tally.anyones.present
         # In async mode a round also fetches what other ranks have done.
@@ -67,7 +68,7 @@ class Updater:
             factor = _norm.clip_factor(self.grad_norm, max_grad_norm)
             rules = [_scaled(rule, factor) for rule in rules]
 
-        self._delegate(plan, used, dense + sparse, factor)  # First, since it alone may refuse.
+        self._delegate(plan, used, dense + sparse, factor, losses)  # First: it alone may refuse.
         if rules:
             self._push_rows(plan, rules, used)
             self.rounds.apply(plan, rules, stages)
@@ -117,7 +118,9 @@ class Updater:
             share += _norm.squares(dense, sparse)
         return math.sqrt(self.vote.total(share))
 
-    def _delegate(self, plan: Plan, used: Mask, averages: list[Tensor], factor: float) -> None:
+    def _delegate(
+        self, plan: Plan, used: Mask, averages: list[Tensor], factor: float, losses: list[Any]
+    ) -> None:
         """`.grad` has the clipped averages for the length of the wrapped optimizer's step."""
         if self.wrapped.has_rule and not averages:
             return
@@ -128,7 +131,9 @@ class Updater:
         parameters += pick(plan.parameters, used & plan.sparse)
         own = _core.swap_gradients(parameters, averages)
         try:
-            self.wrapped.step(plan.delegated_parameters)
+            passes_on = losses and not self.wrapped.has_rule
+            closure = _closure.stand_in(losses[0], plan, used) if passes_on else None
+            self.wrapped.step(plan.delegated_parameters, closure)
         finally:
             _core.swap_gradients(parameters, own)
 

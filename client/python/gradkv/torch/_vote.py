@@ -24,6 +24,11 @@ Counts: TypeAlias = NDArray[np.int32]
 
 _URGENT = 1 << 20  # Ahead of the gradients that are still on their way.
 
+_OLD_OPTIMIZER = (
+    "With average_grads=True, backward() must reach the same optimizers on every rank: wrap "
+    "modules that only some ranks use in one, and call close() on one that has been replaced."
+)
+
 
 class Event(enum.IntEnum):
     """What ranks meet for."""
@@ -34,14 +39,16 @@ class Event(enum.IntEnum):
 
 
 class Ballot(NamedTuple):
-    """One rank's row. The last three are digests, and 0 for nothing."""
+    """One rank's row. The last four are digests, and 0 for nothing."""
 
     event: int
     refuses: int = 0
     starts: int = 0
+    dropped_all: int = 0
     plan: int = 0
     edits: int = 0
     loaded: int = 0
+    averages: int = 0
 
 
 class Flags(NamedTuple):
@@ -51,6 +58,8 @@ class Flags(NamedTuple):
     fresh: Mask
     sent: Mask
     stale: Mask
+    kept: Mask
+    dropped: Mask
 
 
 class Tally(NamedTuple):
@@ -88,7 +97,7 @@ class Vote:
         if flags is not None:
             counts[:] = flags
         mine = Flags(*(counts > 0))
-        self._sum(self._key, sums)
+        self._sum(self._key, sums, _OLD_OPTIMIZER if ballot.event == Event.BACKWARD else "")
         return Tally(list(map(Ballot._make, rows.tolist())), mine, Flags(*(counts > 0)), counts[0])
 
     def total(self, share: float) -> float:
@@ -104,24 +113,24 @@ class Vote:
             self._store.set_optimizer(gradkv.Sum(), keys=key)
         return key
 
-    def _sum(self, key: str, values: NDArray[np.generic]) -> None:
+    def _sum(self, key: str, values: NDArray[np.generic], advice: str = "") -> None:
         if not self._alone:
-            with expecting_everyone():
+            with expecting_everyone(advice):
                 self._store.pushpull(key, values, priority=_URGENT)
 
 
 @contextmanager
-def expecting_everyone() -> Iterator[None]:
+def expecting_everyone(advice: str = "") -> Iterator[None]:
     """A rank that has run out of batches leaves or goes to a barrier, and the store says so."""
     try:
         yield
     except Error as error:
         if error.code not in ("aborted", "deadline_exceeded"):
             raise
-        advice = (
+        uneven = (
             "If ranks have different numbers of batches, train inside `with optimizer.join():`."
         )
-        raise Error(error.code, f"{error.message} {advice}") from None
+        raise Error(error.code, " ".join(filter(None, [error.message, advice, uneven]))) from None
 
 
 def digest(value: object) -> int:
@@ -143,7 +152,8 @@ def check_intent(ballots: list[Ballot]) -> None:
         )
 
 
-def check_agreement(ballots: list[Ballot]) -> None:
+def check_agreement(tally: Tally) -> None:
+    ballots = tally.ballots
     for rank, ballot in enumerate(ballots):
         if ballot.plan != ballots[0].plan:
             raise Error(
@@ -157,6 +167,26 @@ def check_agreement(ballots: list[Ballot]) -> None:
         raise Error(
             "failed_precondition",
             f"rank {starts.index(max(starts))} threw away a gradient that the others kept, as "
-            "when it skips a step alone. .grad is each rank's own, so share the decision to "
-            "skip. For a gradient that is not for training, use torch.autograd.grad.",
+            "when it skips a step or repeats a failed pass alone. .grad is each rank's own, so "
+            "share the decision to skip or repeat; with average_grads=True one rank may repeat a "
+            "pass that failed. For a gradient that is not for training, use torch.autograd.grad.",
         )
+    kept, dropped = tally.anyones.kept, tally.anyones.dropped
+    if (kept & dropped).any() or (kept.any() and any(ballot.dropped_all for ballot in ballots)):
+        raise Error(
+            "failed_precondition",
+            "some ranks zeroed or removed a gradient before this step, and others kept theirs. "
+            ".grad is each rank's own, so a test of it, as for NaN, differs between ranks: share "
+            "the decision, or pass average_grads=True.",
+        )
+
+
+def check_averages(ballots: list[Ballot], active: list[int]) -> None:
+    for rank in active:
+        if ballots[rank].averages != ballots[active[0]].averages:
+            raise Error(
+                "failed_precondition",
+                f".grad differs between ranks {active[0]} and {rank}. With average_grads=True, "
+                "change gradients alike on every rank. Under join() a finished rank's GradScaler "
+                "misses updates, so afterwards load the same scaler state on every rank.",
+            )

@@ -54,11 +54,11 @@ class Wrapped:
         self.optimizer.register_step_pre_hook(_refuse_direct_step)
         _retired.add(self.optimizer)
 
-    def step(self, parameters: list[list[Tensor]]) -> None:
+    def step(self, parameters: list[list[Tensor]], closure: Callable[[], Any] | None) -> None:
         """If the store has a rule for the rest, it steps only these of each group."""
         if not self.has_rule:
             with self._acting():
-                self.optimizer.step()
+                self.optimizer.step(*([closure] if closure else []))
             return
         pairs = zip(self.groups, parameters, strict=True)
         with self._acting(param_groups=[group | {"params": own} for group, own in pairs]):
