@@ -286,6 +286,19 @@ def test_averages_that_ranks_have_edited_differently_are_refused(sparse):
 
 
 @on_workers(2)
+def test_averages_that_differ_by_rounding_still_give_all_ranks_the_same_bits():
+    model = net()
+    optimizer = wrap(model, average_grads=True)
+    loss_of(model).backward()
+    for parameter in model.parameters():
+        parameter.grad *= 1 + 1e-6 * rank()
+    before = bits(model.parameters())
+    optimizer.step()
+    assert bits(model.parameters()) != before
+    assert_ranks_agree(model.parameters())
+
+
+@on_workers(2)
 def test_averaging_refuses_a_step_after_a_failed_pass_and_takes_one_after_a_retry():
     def run_out_of_memory(_):
         raise torch.OutOfMemoryError

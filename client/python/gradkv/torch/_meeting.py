@@ -156,9 +156,9 @@ class Meeting:
 
 
 def _sample(plan: Plan, slots: Mask) -> int:
-    """A checksum of the slots' gradients."""
+    """The level of the slots' gradients."""
     rows = [gradient.coalesce().values() for gradient in plan.gradients(slots & plan.sparse)]
-    return _samples.checksum(
+    return _samples.level(
         plan.gradients(slots & plan.dense) + rows,
         pick(plan.places, slots & plan.dense) + list(map(_samples.places_in, rows)),
     )

@@ -206,7 +206,7 @@ class Replica:
                     f'.grad of "{slot.name}" is None on some ranks and not on others. With '
                     "average_grads=True, change gradients alike on every rank.",
                 )
-            check_averages(tally.ballots, active)
+            check_averages(tally.ballots, active, exactly=bool((used & plan.delegated).any()))
             if active != self._everyone:  # Shadows have not seen what the loop did to .grad.
                 self.updater.average(plan, tally, used, source=active[-1])
         if active != self._everyone:  # Nor what it did to the weights, of which they own a part.

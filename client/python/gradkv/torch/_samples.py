@@ -1,7 +1,8 @@
-"""A cheap checksum of tensors, from a few elements of each. It finds what changes most of one."""
+"""Cheap digests of tensors, from a few elements of each. They find what changes most of one."""
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Sequence
 from operator import attrgetter
@@ -22,12 +23,21 @@ def places_in(tensor: Tensor) -> Tensor:
 
 
 def checksum(tensors: Sequence[Tensor], places: Sequence[Tensor]) -> int:
-    """Fits a ballot. Strides, the sign of a zero and the bits of a NaN make no difference."""
+    """Strides, the sign of a zero and the bits of a NaN make no difference."""
+    return zlib.crc32(_gather.bytes_of(_take(tensors, places).add(0.0)))
+
+
+def level(tensors: Sequence[Tensor], places: Sequence[Tensor]) -> int:
+    """The logarithm of their size, in millionths. It fits a ballot, and rounding barely moves it."""
+    size = float(_take(tensors, places).double().abs().sum())
+    return round(1e6 * math.log(min(max(size, 1e-300), 1e300)))
+
+
+def _take(tensors: Sequence[Tensor], places: Sequence[Tensor]) -> Tensor:
     if not tensors:
-        return 0
+        return torch.zeros(1)
     with torch._C.DisableTorchFunctionSubclass(), torch.no_grad():
         samples = list(map(torch.take, tensors, places))
         if len(set(map(attrgetter("device"), samples))) > 1:
             samples = list(map(Tensor.cpu, samples))
-        values = torch.cat(samples).cpu().add(0.0).nan_to_num(1.0)
-    return zlib.crc32(_gather.bytes_of(values)) >> 1
+        return torch.cat(samples).cpu().nan_to_num(1.0)

@@ -181,9 +181,11 @@ def check_agreement(tally: Tally) -> None:
         )
 
 
-def check_averages(ballots: list[Ballot], active: list[int]) -> None:
+def check_averages(ballots: list[Ballot], active: list[int], exactly: bool) -> None:
+    """A clipping factor's last bits depend on a rank's threads. That matters only if each steps."""
+    allowed = 0 if exactly else 1000
     for rank in active:
-        if ballots[rank].averages != ballots[active[0]].averages:
+        if abs(ballots[rank].averages - ballots[active[0]].averages) > allowed:
             raise Error(
                 "failed_precondition",
                 f".grad differs between ranks {active[0]} and {rank}. With average_grads=True, "
