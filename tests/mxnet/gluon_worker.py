@@ -28,6 +28,8 @@ if __name__ == "__main__":
         if kv.rank == 0:
             job.trainer.save_states(f"{folder}/states")
         kv._barrier()
+        if "dist" not in name:  # Gluon's reset must leave every table as it is.
+            job.net[1].bias.set_data(job.net[1].bias.list_data()[0].copy())
         job.trainer.load_states(f"{folder}/states")
         np.save(f"{folder}/{number}-{kv.rank}", job.train([2, 3]).weights())
         kv._barrier()

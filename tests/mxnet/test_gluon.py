@@ -8,6 +8,7 @@ import pytest
 from gluon_support import OPTIMIZERS, ROWS, TABLES, WIDTH, Job, assert_close
 from mxnet import gluon
 from plan_support import plan
+from store_support import raises
 
 
 def uneven(step):
@@ -83,6 +84,78 @@ def test_parameters_may_be_loaded_in_the_middle_of_training(create, tmp_path, op
         return job.train([3, 4]).weights()
 
     assert_close(run(create()), run("local"))
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "ftrl"])
+def test_setting_another_parameter_keeps_a_row_sparse_table(create, optimizer):
+    job = Job(create(), optimizer, "row_sparse").train([0])
+    for step in (1, 2):
+        before = job.weights()
+        job.net[1].bias.set_data(mx.nd.full(3, step))
+        assert_close(job.weights(), [*before[:-3], step, step, step], 0)
+        job.train([step])
+
+
+def test_a_table_that_was_last_pulled_whole_keeps_the_step_after_that(create):
+    job = Job(create(), "sgd", "row_sparse", parts=[0])
+    with mx.autograd.record():
+        loss = job.net(mx.nd.arange(ROWS).reshape(-1, 2))
+    loss.backward()
+    job.trainer.step(1)
+    before = job.weights()
+    job.net[1].bias.set_data(job.net[1].bias.data())
+    assert_close(job.weights(), before, 0)
+
+
+def test_a_row_sparse_table_is_set_whole_or_not_at_all(create, tmp_path):
+    kv = create()
+    job = Job(kv, "sgd", "row_sparse").train([0])
+    job.net.save_parameters(str(tmp_path / "params"))
+    saved, table = job.weights(), job.net[0].weight
+    trained = job.train([1]).weights()
+    table.set_data(table.row_sparse_data(mx.nd.array([1, 2])) * 2)
+    with raises("invalid_argument", "every row"):
+        job.train([2])
+    assert_close(kv.store.pull(0).ravel(), trained[: ROWS * WIDTH], 0)
+    job.net.load_parameters(str(tmp_path / "params"), job.contexts)
+    assert_close(job.weights(), saved)
+    table.set_data(mx.nd.sparse.row_sparse_array((np.zeros((ROWS, WIDTH), "f"), range(ROWS))))
+    assert not job.weights()[: ROWS * WIDTH].any()
+
+
+@pytest.mark.parametrize("table", ["dense", "row_sparse"])
+def test_a_second_trainer_is_refused_and_changes_nothing(create, table):
+    kv = create()
+    first = Job(kv, "adam", table).train([0])
+    with raises("already_exists", "each Trainer"):
+        Job(kv, "sgd", table).train([0])
+    assert_close(first.train([1]).weights(), Job("local", "adam", table).train([0, 1]).weights())
+
+
+def test_trainers_that_share_an_optimizer_are_told_apart(create):
+    kv, optimizer = create(), mx.optimizer.SGD()
+    first, second = (Job(None, "sgd", "dense") for _ in range(2))
+    for job in first, second:
+        job.trainer = gluon.Trainer(job.parameters, optimizer, kvstore=kv)
+    second.train([0])
+    with raises("already_exists", "each Trainer"):
+        first.train([0])
+
+
+def test_a_new_trainer_of_the_same_parameters_may_take_over(create):
+    def run(kv):
+        job = Job(kv, "adam", "dense").train([0])
+        job.trainer = gluon.Trainer(job.parameters, "rmsprop", kvstore=kv)
+        return job.train([1]).weights()
+
+    assert_close(run(create()), run("local"))
+
+
+@pytest.mark.skipif(mx.context.num_gpus() > 0, reason="MXNet sees a GPU")
+def test_device_serves_cpu_contexts_and_says_so(create, caplog):
+    ours, theirs = (Job(kv, "adam", "dense").train([0, 1]) for kv in (create("device"), "device"))
+    assert_close(ours.weights(), theirs.weights())
+    assert caplog.text.count("no GPU") == 1
 
 
 def test_convolutions_train_after_inference_has_reordered_their_weights(create):

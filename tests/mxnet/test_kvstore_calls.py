@@ -1,6 +1,7 @@
 """Code written for mx.kv.create gets the same answers from gradkv.mxnet.create."""
 
 import pickle
+import tracemalloc
 
 import mxnet as mx
 import numpy as np
@@ -193,6 +194,30 @@ def test_rmsprop_is_lazy_on_request(create):
     d = (sparse([1], 1) + sparse([1, 4], 2)).asnumpy()[[1, 4]] + 0.5 * expected[[1, 4]]
     expected[[1, 4]] -= 0.1 * d / np.sqrt(0.1 * d * d + 1e-8)
     assert_close(pulled(kv, 0), expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "lazy", "warnings"), [(2**14, False, 1), (2**14, True, 0), (9, False, 0)]
+)
+def test_a_large_gradient_that_is_made_dense_is_logged_once(create, caplog, rows, lazy, warnings):
+    kv, optimizer = create(), mx.optimizer.RMSProp()
+    optimizer.lazy_update = lazy
+    kv.init(0, mx.nd.sparse.zeros("row_sparse", (rows, 64)))
+    kv.set_optimizer(optimizer)
+    for _ in range(2):
+        kv.push(0, mx.nd.sparse.row_sparse_array((np.ones((1, 64), "f"), [3]), (rows, 64)))
+    assert caplog.text.count("mx.optimizer.RMSProp(); opt.lazy_update = True") == warnings
+
+
+def test_init_does_not_copy_a_row_sparse_table(create):
+    kv, values = create(), np.arange(1, 2**20 + 1, dtype="float32").reshape(-1, 256)
+    table = mx.nd.array(values).tostype("row_sparse")
+    tracemalloc.start()
+    kv.init(0, table)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < values.nbytes / 10
+    assert_close(kv.store.pull(0), values, 0)
 
 
 def test_states_wait_for_keys_that_come_later(create, tmp_path):

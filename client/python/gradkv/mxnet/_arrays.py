@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import zlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -47,24 +48,57 @@ def is_dense(array: NDArray) -> bool:
     return not isinstance(array, mx.nd.sparse.BaseSparseNDArray)
 
 
+class _StoredRows:
+    """A row_sparse array's own memory, on the host. Its `data` would be a copy."""
+
+    def __init__(self, array: NDArray, count: int) -> None:
+        self._array = array if array.context.device_type != "gpu" else array.copyto(mx.cpu())
+        self._array.wait_to_read()
+        address = ctypes.c_void_p()
+        mx.base.check_call(mx.base._LIB.MXNDArrayGetData(self._array.handle, ctypes.byref(address)))
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (count, *array.shape[1:]),
+            "typestr": np.dtype(array.dtype).str,
+            "data": (address.value, False),
+        }
+
+
+def view_rows(array: NDArray) -> tuple[Host, Host]:
+    """A row_sparse array's ids and rows. The rows are good only until the array next changes."""
+    ids = array.indices
+    if not ids.size:
+        return np.empty(0, np.int64), np.empty((0, *array.shape[1:]), array.dtype)
+    return ids.asnumpy(), np.asarray(_StoredRows(array, ids.size))
+
+
+def checksum(ids: Host, rows: Host) -> int:
+    return zlib.crc32(rows, zlib.crc32(ids))
+
+
 def rows_of(arrays: Sequence[NDArray]) -> tuple[Host, Host]:
     """The ids and rows of some row_sparse arrays, one after another."""
-    filled = [array for array in arrays if array.indices.size]
-    if not filled:
-        return np.empty(0, np.int64), np.empty((0, *arrays[0].shape[1:]), arrays[0].dtype)
-    return (
-        np.concatenate([array.indices.asnumpy() for array in filled]),
-        np.concatenate([array.data.asnumpy() for array in filled]),
-    )
+    ids, rows = zip(*map(view_rows, arrays), strict=True)
+    return np.concatenate(ids), np.concatenate(rows)
 
 
 def dense_sum(arrays: Sequence[NDArray]) -> Host:
     """Adds row_sparse arrays on the host, so that no GPU holds them at their full size."""
     total = np.zeros(arrays[0].shape, arrays[0].dtype)
     for array in arrays:
-        ids, rows = rows_of([array])
+        ids, rows = view_rows(array)
         total[ids] += rows
     return total
+
+
+def whole(array: NDArray) -> Host:
+    """A row_sparse array as a dense one. It is copied only if it lacks rows."""
+    ids, rows = view_rows(array)
+    if len(ids) == array.shape[0]:
+        return rows
+    filled = np.zeros(array.shape, array.dtype)
+    filled[ids] = rows
+    return filled
 
 
 def row_sparse(ids: Host, rows: Host, shape: tuple[int, ...]) -> NDArray:

@@ -13,6 +13,7 @@ from gradkv._optimizers import Optimizer, Sum
 from gradkv._store import Key, Store
 from gradkv.mxnet import _arrays, _states
 from gradkv.mxnet._arrays import Host, NDArray, is_dense, to_read, to_write
+from gradkv.mxnet._owner import Owner
 from gradkv.mxnet._rules import Translation, has_rule
 
 
@@ -23,9 +24,10 @@ class StoredKey:
     with no updater, a row_sparse sum replaces the whole value, where the store would replace rows.
     """
 
-    def __init__(self, store: Store, name: Key, value: NDArray) -> None:
+    def __init__(self, store: Store, name: Key, value: NDArray, owner: Owner | None) -> None:
         self._store = store
         self.name = name
+        self.owner = owner
         self.shape = value.shape
         self.dtype = value.dtype
         self.stype = "default" if is_dense(value) else "row_sparse"
@@ -35,10 +37,16 @@ class StoredKey:
         self._rule: Optimizer | None = None
         self._has_state = False
         store.init(name, self._tensor(value))
+        self._note(value)
 
     @property
     def updates_on_workers(self) -> bool:
         return self._updater is not None and self._translation is None
+
+    @property
+    def fills_in_rows(self) -> bool:
+        """Whether a row_sparse gradient is made dense."""
+        return self._translation is not None and not self._translation.is_lazy
 
     def check(self, call: str, arrays: Sequence[NDArray]) -> None:
         for array in arrays:
@@ -49,8 +57,25 @@ class StoredKey:
                     f"{_describe(self)}. Pass that shape and dtype.",
                 )
 
-    def replace(self, value: NDArray) -> None:
-        """Collective."""
+    def init_again(self, value: NDArray) -> None:
+        """Collective. Takes what the key's Parameter holds after Gluon's reset."""
+        if is_dense(value):
+            self._replace(value)
+            return
+        assert self.owner is not None
+        verdict = self._store._all_gather("init", self.owner.judge(value).encode())[0].decode()
+        if verdict == "partial":
+            raise Error(
+                "invalid_argument",
+                f"{self.owner.name} was set to a row_sparse array that lacks some rows, which "
+                "would zero them in the store. Give set_data every row, even those of zeros: "
+                "mx.nd.sparse.row_sparse_array((table, range(len(table)))).",
+            )
+        if verdict == "whole":
+            self._replace(value)
+            self._note(value)
+
+    def _replace(self, value: NDArray) -> None:
         self._store._write(self.name, "value", self._tensor(value))
         self._copy = self._fetch() if self.updates_on_workers else None
 
@@ -62,7 +87,7 @@ class StoredKey:
         self._updater, self._translation, self._rule = updater, translation, rule
         self._has_state = False
         if self._copy is not None:
-            self.replace(self._copy)
+            self._replace(self._copy)
         elif translation is None:
             self._copy = self._fetch()
         if translation and self.name in updater.states:
@@ -144,8 +169,14 @@ class StoredKey:
         value = self._fetch() if self._copy is None else self._copy
         for out in outs:
             value.copyto(out.as_nd_ndarray())
+            self._note(out)
 
     def pull_rows(self, ids: Host, out: NDArray) -> None:
+        rows = self._rows(ids)
+        rows.copyto(out)
+        self._note(out, rows)
+
+    def _rows(self, ids: Host) -> NDArray:
         if not len(ids):
             rows = np.empty(0, self.dtype)
         elif self._copy is None:
@@ -153,10 +184,14 @@ class StoredKey:
         else:
             wanted = mx.nd.array(ids, mx.cpu(), np.int64)
             if not is_dense(self._copy):
-                mx.nd.sparse.retain(self._copy, wanted).copyto(out)
-                return
+                return mx.nd.sparse.retain(self._copy, wanted)
             rows = self._copy.take(wanted).asnumpy()
-        _arrays.row_sparse(ids, rows, self.shape).copyto(out)
+        return _arrays.row_sparse(ids, rows, self.shape)
+
+    def _note(self, array: NDArray, on_host: NDArray | None = None) -> None:
+        """Call it when `array` and the store agree."""
+        if self.owner and not is_dense(array) and self.owner.holds(array):
+            self.owner.remember(array if on_host is None else on_host)
 
     def _translate(self, updater: Any) -> Translation | None:
         asynchronous = self._store.mode == "async"
@@ -197,9 +232,12 @@ class StoredKey:
     def _fetch(self) -> NDArray:
         return _arrays.from_host(self._store.pull(self.name), self.stype)
 
-    @staticmethod
-    def _tensor(value: NDArray) -> Any:
-        return to_read([value])[0] if is_dense(value) else _arrays.dense_sum([value])
+    def _tensor(self, value: NDArray) -> Any:
+        if is_dense(value):
+            return to_read([value])[0]
+        if self._store.rank != 0:  # Only its shape is read, so it never takes memory.
+            return np.empty(self.shape, self.dtype)
+        return _arrays.whole(value)
 
 
 def _describe(array: Any) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import pickle
 from collections.abc import Mapping
 from typing import Any
@@ -15,21 +16,28 @@ from gradkv._store import Key, Keys, Store
 from gradkv.mxnet import _arrays, _states
 from gradkv.mxnet._arrays import NDArray, is_dense
 from gradkv.mxnet._key import StoredKey
+from gradkv.mxnet._owner import Owner
 
 _log = logging.getLogger("gradkv")
+
+_LARGE_KEY = 1 << 20  # Elements. Below it, a dense step costs too little to speak of.
+_SGDS = ("SGD", "NAG")  # With a master copy, they are never lazy.
+_DEVICE = ("device", "local_allreduce_device")
+_OWN_STORE = "Give each Trainer a store of its own."
 
 
 class KVStore(mx.kv.KVStore):  # type: ignore[misc]
     """Has the calls of `mx.kv.KVStore`. Gluon takes sparse parameters only from a subclass."""
 
     def __init__(self, name: str, options: dict[str, Any]) -> None:
-        self._store = _store.create(name, **options)
+        self._store = _open(name, options)
         self._name = name.lower()
         self._options = options
         self._keys: dict[Key, StoredKey] = {}
-        self._replaceable: set[Key] = set()
+        self._resetting = False  # From a second set_optimizer until the next push.
         self._updater: Any = None  # Trainer.load_states reads this.
-        self._warned = False
+        self._warned_of_rule = False
+        self._warned_of_rows = False
 
     def __del__(self) -> None:
         """There is no handle of MXNet's to free."""
@@ -62,21 +70,22 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         values = _group("init", key, value)
         for name, arrays in values.items():
             _check_storage("init", name, arrays)
-            if name in self._replaceable:
-                self._keys[name].check("init", arrays)
-            elif name in self._keys:
+            if name not in self._keys:
+                continue
+            owner = self._keys[name].owner
+            if not (self._resetting and owner and owner.holds(arrays[0])):
                 raise Error(
                     "already_exists",
-                    f"init of {name!r}: that key exists. Init each key once, and give each "
-                    "Trainer a store of its own.",
+                    f"init of {name!r}: that key exists. Init each key once. {_OWN_STORE}",
                 )
+            self._keys[name].check("init", arrays)
         with mx.autograd.pause():
             for name, arrays in values.items():
-                if name in self._replaceable:
-                    self._keys[name].replace(arrays[0])
-                    self._replaceable.remove(name)
+                if name in self._keys:
+                    self._keys[name].init_again(arrays[0])
                     continue
-                self._keys[name] = StoredKey(self._store, name, arrays[0])
+                owner = Owner.find(self._updater, name, arrays[0])
+                self._keys[name] = StoredKey(self._store, name, arrays[0], owner)
                 if self._updater is not None:
                     self._follow(self._updater, [self._keys[name]])
 
@@ -141,11 +150,14 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
                 f"the optimizer is a {type(optimizer).__module__}.{type(optimizer).__name__}. "
                 'Pass one of MXNet\'s, such as mx.optimizer.create("sgd").',
             )
-        again = self._updater is not None
+        for name, stored in self._keys.items() if optimizer.param_dict else ():
+            if stored.owner and optimizer.param_dict.get(name) is not stored.owner.parameter:
+                raise Error(
+                    "already_exists",
+                    f"key {name!r} holds {stored.owner.name}, for another Trainer. {_OWN_STORE}",
+                )
         self._set_updater(mx.optimizer.get_updater(optimizer))
-        if again:
-            # After load_parameters or set_data, a Trainer sets up its store a second time.
-            self._replaceable = set(self._keys)
+        self._resetting = bool(self._keys)
 
     def set_gradient_compression(self, compression_params: Mapping[str, Any]) -> None:
         """Collective, and before the first `init`. Takes MXNet's "2bit", or "fp16" or "bf16"."""
@@ -161,7 +173,7 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
             )
         # A store's compression is fixed when it is made. If this fails, the old one still works.
         options: dict[str, Any] = {**self._options, "compression": compression}
-        old, self._store = self._store, _store.create(self._name, **options)
+        old, self._store = self._store, _open(self._name, options)
         self._options = options
         old.close()
 
@@ -199,8 +211,8 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
             stored.check_updater(updater)
         for stored in keys:
             stored.follow(updater)
-            if stored.updates_on_workers and self.rank == 0 and not self._warned:
-                self._warned = True
+            if stored.updates_on_workers and self.rank == 0 and not self._warned_of_rule:
+                self._warned_of_rule = True
                 _log.warning(
                     "the store has no rule for %s on key %r, so it only sums, and each worker "
                     "keeps the value and its state in host memory",
@@ -229,8 +241,26 @@ class KVStore(mx.kv.KVStore):  # type: ignore[misc]
         found = self._find(call, key, value)
         for stored, arrays in found.items():
             _check_storage(call, stored.name, arrays)
-        self._replaceable.clear()
+            if not is_dense(arrays[0]) and stored.fills_in_rows:
+                self._warn_of_rows(stored)
+        self._resetting = False
         return found
+
+    def _warn_of_rows(self, stored: StoredKey) -> None:
+        if self._warned_of_rows or self.rank != 0 or math.prod(stored.shape) < _LARGE_KEY:
+            return
+        self._warned_of_rows = True
+        optimizer = self._updater.optimizer
+        kind = type(optimizer).__name__
+        _log.warning(
+            "%s is not lazy here, so each step sums and updates all %d rows of key %r. To touch "
+            "only the batch's rows, train with `opt = mx.optimizer.%s(); opt.lazy_update = True`%s",
+            kind,
+            stored.shape[0],
+            stored.name,
+            kind,
+            ", without multi_precision" if optimizer.multi_precision and kind in _SGDS else "",
+        )
 
 
 def create(name: str = "local", **options: Any) -> KVStore:
@@ -241,6 +271,17 @@ def create(name: str = "local", **options: Any) -> KVStore:
         options: Those of `gradkv.create`, apart from its `name`.
     """
     return KVStore(name, options)
+
+
+def _open(name: str, options: dict[str, Any]) -> Store:
+    """MXNet's "device" also serves CPU contexts."""
+    wants_gpus = isinstance(name, str) and name.lower() in _DEVICE
+    if not wants_gpus or options.get("devices") is not None or mx.context.num_gpus():
+        return _store.create(name, **options)
+    store = _store.create("local", **options)
+    if store.rank == 0:
+        _log.warning('MXNet sees no GPU, so the "%s" store sums on the CPU, as "local" does', name)
+    return store
 
 
 def _is_list(value: object) -> bool:
