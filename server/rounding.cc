@@ -9,6 +9,9 @@
 namespace gradkv::server {
 namespace {
 
+// The largest edit, as a share of the weight, that adjusts it and does not set a new one.
+constexpr float kModest = 0.25F;
+
 void Round(std::span<const float> exact, DType narrow, std::vector<float>& rounded) {
   thread_local std::vector<std::uint16_t> halves;
   halves.resize(exact.size());
@@ -32,8 +35,9 @@ void MergeEdits(std::span<float> weights, DType narrow, std::span<const float> e
   Round(edited, narrow, rounded);
   for (std::size_t i = 0; i < weights.size(); ++i) {
     if (edited[i] == sent[i] || edited[i] == weights[i]) continue;
-    const bool small = rounded[i] == sent[i] && std::isfinite(sent[i]);
-    weights[i] = small ? weights[i] + (edited[i] - sent[i]) : edited[i];
+    const float change = edited[i] - sent[i];
+    const bool modest = rounded[i] == sent[i] || std::abs(change) <= kModest * std::abs(sent[i]);
+    weights[i] = modest && std::isfinite(sent[i]) ? weights[i] + change : edited[i];
   }
 }
 

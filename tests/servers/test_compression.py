@@ -197,6 +197,17 @@ def test_an_edit_counts_and_leaves_the_other_weights_unrounded(start, kind):
     assert_same(weights, rounded(kind, exact))
 
 
+@pytest.mark.parametrize("kind", ["fp16", "bf16"])
+def test_small_updates_add_up_under_an_edit_at_every_step(start, kind):
+    weights, exact = np.ones(4, "float32"), 1.0
+    (kv,) = start(kind, weights, rule=gradkv.SGD(lr=1))
+    for _ in range(50):
+        weights *= 0.995
+        kv._training_step(["w"], [np.full(4, -1e-4, "float32")], [weights])
+        exact = exact * 0.995 + 1e-4
+    assert kv.pull("w") == pytest.approx(exact, abs=2e-4)  # The updates come to 4e-3.
+
+
 def test_fp16_overflows_to_infinity_and_bf16_does_not(start):
     gradient = np.array([65519, 65520, -1e6, 2**-25], "float32")
     (kv,) = start("fp16", gradient, rule=gradkv.Sum())
