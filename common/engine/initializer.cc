@@ -16,6 +16,7 @@ namespace gradkv {
 namespace {
 
 constexpr std::size_t kBlock = 1024;
+constexpr double kMostDeviations = 6.8;  // What Box and Muller make of the smallest Fraction.
 
 // SplitMix64, whose n-th number can be had without those before it.
 std::uint64_t RandomBits(std::uint64_t stream, std::uint64_t n) {
@@ -95,6 +96,12 @@ void FillWithInteger(double value, std::size_t width, std::size_t size, void* to
 
 bool IsReal(DType dtype) { return IsTrainable(dtype) || dtype == DType::kFloat64; }
 
+// From here on, a float rounds to infinity in that dtype.
+double Overflow(DType dtype) {
+  if (dtype == DType::kFloat16) return 65520;
+  return dtype == DType::kBFloat16 ? 0x1.ffp127 : 0x1.ffffffp127;
+}
+
 }  // namespace
 
 std::string Describe(const Initializer& initializer) {
@@ -113,15 +120,28 @@ void Validate(const Initializer& initializer, DType dtype) {
       throw MakeError(ErrorCode::kInvalidArgument, "{}: {}.", Describe(initializer), rule);
   };
   const auto finite = [](double v) { return std::abs(v) <= std::numeric_limits<float>::max(); };
+  double largest = 0;
   if (const auto* const n = std::get_if<Normal>(&initializer)) {
     require(finite(n->std) && n->std >= 0, "std must be finite and at least 0");
     require(finite(n->mean), "mean must be finite");
+    largest = std::abs(n->mean) + (kMostDeviations * n->std);
   } else if (const auto* const u = std::get_if<Uniform>(&initializer)) {
     require(finite(u->scale) && u->scale >= 0, "scale must be finite and at least 0");
+    largest = u->scale;
   }
   const auto* const constant = std::get_if<Constant>(&initializer);
   require(IsReal(dtype) || (constant != nullptr && HoldsInteger(dtype, constant->value)),
           fmt::format("a key of {} takes only a Constant that it can hold", DTypeName(dtype)));
+  if (constant != nullptr) {
+    if (dtype == DType::kFloat64 || !std::isfinite(constant->value)) return;
+    largest = std::abs(constant->value);
+    // The value is a double, so a larger one may be another integer than the caller wrote.
+    require(IsReal(dtype) || largest < 0x1p53,
+            "an integer Constant must be below 2^53 in size. Pass init a value instead");
+  }
+  require(largest < Overflow(dtype) && static_cast<float>(largest) < Overflow(dtype),
+          fmt::format("its values would overflow {}. Use smaller ones, or a wider dtype",
+                      DTypeName(dtype)));
 }
 
 void Generate(const Initializer& initializer, DType dtype, std::size_t first, std::size_t size,

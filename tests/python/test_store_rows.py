@@ -52,6 +52,8 @@ def test_rows_equal_torchs_sparse_step(name, options):
         [],
         np.array([[9, 0], [1, 9]], "uint8"),
         np.array(4),
+        np.array([[9, 0], [1, 9]])[::-1, 0],
+        torch.tensor([[9, 0], [1, 9]])[:, 0],
         torch.tensor([9, 0], dtype=torch.int32),
         torch.empty(2, 0, dtype=torch.int64),
     ],
@@ -73,9 +75,20 @@ def test_ids_take_many_forms(kv, ids):
 
 def test_lists_have_one_tensor_for_each_device(kv):
     kv.init("t", TABLE)
-    ids = [np.array([1, 2]), torch.tensor([2])]
+    ids = [np.array([2, 1])[::-1], torch.tensor([2])]
     kv.push_rows("t", ids, [np.ones((2, 3), "float32"), torch.full((1, 3), 4.0)])
     assert [rows[:, 0].tolist() for rows in kv.pull_rows("t", ids)] == [[1, 5], [5]]
+
+
+def test_two_empty_lists_are_a_workers_part_of_a_round():
+    def push(kv):
+        kv.init("t", TABLE.astype("float16"))
+        with raises("invalid_argument", "those ids name"):
+            kv.push_rows("t", [1], [])
+        kv.push_rows("t", *(([1], np.ones((1, 3), "float16")) if kv.rank else ([], [])))
+        return kv.pull_rows("t", [0, 1])[:, 0].tolist()
+
+    assert on_each_worker(2, push) == [[0, 1], [0, 1]]
 
 
 def test_push_rows_copies(kv):
@@ -113,6 +126,25 @@ def test_initializers_take_their_arguments(kv):
     assert abs(built(gradkv.Uniform())).max() == pytest.approx(0.07, rel=0.01)
     assert (built(gradkv.Constant(-3), torch.int8) == np.int8(-3)).all()
     assert not built(gradkv.Constant(), np.float16).any()
+    for value, dtype in [(2**53 - 1, "int64"), (65504, "float16"), (1e300, "float64")]:
+        assert (built(gradkv.Constant(value), dtype) == value).all()
+    assert (built(gradkv.Constant(-np.inf), "float16") == -np.inf).all()
+
+
+@pytest.mark.parametrize(
+    ("initializer", "dtype", "phrase"),
+    [
+        (gradkv.Constant(2**53 + 1), "int64", "2^53"),
+        (gradkv.Constant(-1e6), "float16", "overflow"),
+        (gradkv.Constant(3.4e38), "bfloat16", "overflow"),
+        (gradkv.Constant(1e39), "float32", "overflow"),
+        (gradkv.Uniform(1e5), "float16", "overflow"),
+        (gradkv.Normal(3e4), "float16", "overflow"),
+    ],
+)
+def test_values_that_the_dtype_would_change_are_refused(kv, initializer, dtype, phrase):
+    with raises("invalid_argument", phrase):
+        kv.init("t", shape=3, dtype=dtype, initializer=initializer)
 
 
 @pytest.mark.parametrize(
@@ -128,6 +160,7 @@ def test_initializers_take_their_arguments(kv):
         (lambda kv: gradkv.Uniform(-1), "scale"),
         (lambda kv: gradkv.Uniform(seed=-1), "seed"),
         (lambda kv: kv.pull_rows(["t", "u"], [0]), "one key"),
+        (lambda kv: kv.pull_rows("t", None), "row_ids is None"),
     ],
 )
 def test_bad_arguments_leave_the_name_free(kv, call, phrase):

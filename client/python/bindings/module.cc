@@ -42,7 +42,7 @@ void Define(nb::module_& module) {
   DefineTorch(module);
   module.def("check_optimizer", [](nb::handle optimizer) { Validate(ToOptimizer(optimizer)); });
   module.def("check_initializer",
-             [](nb::handle made) { Validate(ToInitializer(made), DType::kFloat32); });
+             [](nb::handle made) { Validate(ToInitializer(made), DType::kFloat64); });
 
   nb::class_<PyHandle>(module, "Handle").def("wait", &PyHandle::Wait).def("done", &PyHandle::Done);
 

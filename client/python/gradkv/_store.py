@@ -191,6 +191,8 @@ class Store:
         worker's n-th `push_rows` of a key, which may be empty, is one round: duplicates add up,
         and only those rows and their state change.
         """
+        if isinstance(rows, list | tuple) and not rows:
+            rows = np.empty(0, np.float32)  # The store takes no rows in any shape and dtype.
         self._native.push_rows(key, _as_ids(row_ids), rows)
 
     def pull_rows(self, key: Key, row_ids: Tensors, out: Tensors | None = None) -> Any:
@@ -291,17 +293,31 @@ class Store:
 
 def _as_ids(row_ids: Any) -> Any:
     """Plain numbers, in lists or alone, become an array. A list of tensors has one per device."""
+    if row_ids is None:
+        raise Error(
+            "invalid_argument", "row_ids is None. Pass the rows' ids; push and pull take all rows."
+        )
     first = row_ids
     while isinstance(first, list | tuple | range) and first:
         first = first[0]
     if not isinstance(first, numbers.Number | list | tuple | range):
-        return row_ids
+        per_device = isinstance(row_ids, list | tuple)
+        return [_contiguous(ids) for ids in row_ids] if per_device else _contiguous(row_ids)
     try:
         return np.asarray(row_ids)
     except ValueError:
         raise Error(
             "invalid_argument", "row_ids has lists of different lengths. Pass one flat list."
         ) from None
+
+
+def _contiguous(ids: Any) -> Any:
+    """Ids are small and often a column, so they are copied where other tensors are refused."""
+    if str(getattr(ids, "layout", None)) == "torch.strided":
+        return ids.contiguous()
+    if not getattr(getattr(ids, "flags", None), "c_contiguous", True):  # NumPy's or CuPy's.
+        return ids.copy(order="C")
+    return ids
 
 
 def create(
