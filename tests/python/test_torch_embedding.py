@@ -340,6 +340,19 @@ MISSES = {
     "indexing": lambda t: t.weight[0],
     "L2 penalty": lambda t: t.weight.square().sum(),
     "tied head": lambda t: nn.functional.linear(torch.ones(3), t.weight),
+    "scores": lambda t: torch.ones(2, 3) @ t.weight.T,
+    "cdist": lambda t: torch.cdist(torch.ones(2, 3), t.weight),
+    "einsum": lambda t: torch.einsum("bd,nd->bn", [torch.ones(2, 3), t.weight]),
+    "broadcasting": lambda t: torch.ones(2, 1, 3) - t.weight.data.half(),
+    "keyword": lambda t: torch.mv(vec=torch.ones(3), input=t.weight),
+    "out=": lambda t: torch.zeros(0, 3, out=t.weight.data),
+    "orthogonal": lambda t: nn.init.orthogonal_(t.weight),
+    "kaiming": lambda t: nn.init.kaiming_normal_(t.weight),
+    "len": lambda t: len(t.weight),
+    "iteration": lambda t: list(t.weight),
+    "saved copy": lambda t: saved_and_loaded(t.weight.detach().cpu()),
+    "saved alone": lambda t: (saved_and_loaded(t), saved_and_loaded(dict(t.named_parameters()))),
+    "finite .grad": lambda t: t.weight.grad.isfinite(),
     "autograd.grad": lambda t: torch.autograd.grad(t(IDS).sum(), t.weight),
     "clip_grad_norm_": lambda t: nn.utils.clip_grad_norm_(t.parameters(), 1),
     "clip_grad_value_": lambda t: nn.utils.clip_grad_value_(t.parameters(), 1),
@@ -353,6 +366,17 @@ def test_what_would_miss_the_table_is_refused(table, miss):
     table(IDS).sum().backward()
     with refused("failed_precondition", "stand"):
         MISSES[miss](table)
+
+
+def test_what_needs_no_rows_works():
+    model = Net(Embedding(10, WIDTH, sparse=True)).to("cpu", torch.bfloat16, non_blocking=True)
+    weight = model.table.weight
+    for rule in (torch.optim.Adagrad, torch.optim.AdamW, torch.optim.RMSprop):
+        rule(model.parameters()).zero_grad()
+    assert sum(p.numel() for p in model.parameters()) == 2 * WIDTH + 2
+    assert f"size=(0, {WIDTH})" in f"{weight}"
+    for like in (torch.ones(2).to(weight), torch.ones(2).type_as(weight), weight.new_ones(2)):
+        assert_close(like + 1, torch.full([2], 2, dtype=torch.bfloat16))
 
 
 @pytest.mark.parametrize(
@@ -378,6 +402,7 @@ def test_bad_ids_are_refused(table, ids, match):
         {"width": 2.0},
         {"padding_idx": 10},
         {"store": 1},
+        {"sparse": False},
         {"initializer": nn.init.normal_},
         {"dtype": torch.int64},
         {"dtype": torch.float64},

@@ -42,6 +42,7 @@ class Embedding(nn.Module):
         dtype: float32, float16 or bfloat16.
         device: Where lookups put their rows.
         padding_idx: A row that starts as zeros and gets no gradient.
+        sparse: Only True, since updates are always lazy.
     """
 
     def __init__(
@@ -54,8 +55,15 @@ class Embedding(nn.Module):
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
         padding_idx: int | None = None,
+        sparse: bool = True,
     ) -> None:
         super().__init__()
+        if not sparse:
+            raise Error(
+                "invalid_argument",
+                "an Embedding's steps change only the rows that were looked up. Leave out "
+                "sparse=False, or use nn.Embedding.",
+            )
         rows, width = _integer("rows", rows, 1), _integer("width", width, 1)
         if padding_idx is not None:
             padding_idx = _integer("padding_idx", padding_idx, -rows, rows) % rows
@@ -105,6 +113,10 @@ class Embedding(nn.Module):
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
         return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
+
+    def __getstate__(self) -> Any:
+        self._table.weight.with_table = True
+        return super().__getstate__()  # type: ignore[no-untyped-call]
 
     def _own_table(self) -> Table:
         if self.weight is not self._table.weight:

@@ -2,12 +2,13 @@
 
 PyTorch finds a model's weights as Parameters, so a table needs one to be grouped, moved, frozen
 and zeroed. Whatever reads or writes its elements would miss the table with no sign of it, so these
-subclasses see every call, and refuse those.
+subclasses see every call, and refuse all but those that need no elements.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,19 +17,27 @@ from torch import Tensor, nn
 from gradkv._errors import Error
 
 _ZEROING = {"zero_", "_foreach_zero_"}
-_METADATA = {"requires_grad_", "detach_", "share_memory_"}
-_COPYING = {"__deepcopy__", "__reduce_ex__"}
-_NEW_DATA = "assigning .data"
-_REFUSED = {
-    *("norm", "linalg_norm", "linalg_vector_norm", "_foreach_norm", "sum", "mean", "std", "var"),
-    *("linear", "matmul", "mm", "embedding", "embedding_bag", "cat", "index_select"),
-    *("__getitem__", "__setitem__", "__array__", "numpy", "tolist", "grad", "register_hook"),
-    _NEW_DATA,
+# Their results stand in too, so whatever is done with those is seen.
+_CONVERSIONS = {
+    *("__get__", "detach", "clone", "contiguous", "to", "type", "type_as", "cpu", "cuda"),
+    *("float", "double", "half", "bfloat16", "pin_memory"),
 }
+_METADATA = {
+    *("__set__", "__delete__", "__repr__", "__format__", "__dir__", "backward"),
+    *("size", "dim", "numel", "nelement", "element_size", "stride", "storage_offset"),
+    *("get_device", "data_ptr", "untyped_storage", "has_names", "_is_view"),
+    *("is_floating_point", "is_complex", "is_contiguous", "is_shared", "is_pinned"),
+    *("is_conj", "is_neg", "is_inference", "requires_grad_", "detach_", "share_memory_"),
+    *("empty_like", "zeros_like", "ones_like", "full_like"),
+    *("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor"),
+}
+_ALLOWED = _CONVERSIONS | _METADATA
+# A stand-in may be a later argument of these alone, as in `x.to(weight)`.
+_ALLOWED_LATER = {"to", "type_as", "__set__", "backward"}
 
 
 class _Hollow(Tensor):
-    """A stand-in, or an empty tensor that was computed from one."""
+    """A stand-in, or a view or conversion of one."""
 
     advice = ""
 
@@ -41,48 +50,50 @@ class _Hollow(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "").partition(".")[0]  # torch.ops has "mul_.Tensor".
-        if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            name = _NEW_DATA
-        first = args[0] if args else next(iter(kwargs.values()), None)
-        subjects = [t for t in _listed(first) if isinstance(t, _Hollow)]
-        if name in _ZEROING and all(isinstance(t, Gradient) for t in subjects):
+        name = _name_of(func)
+        # Some of nn.init's functions see that the tensor is empty, and return.
+        if sys._getframe(1).f_globals.get("__name__") == "torch.nn.init":
+            name = "nn.init"
+        subjects, later = list(_hollows(args[:1])), list(_hollows([args[1:], *kwargs.values()]))
+        if name in _ZEROING and subjects and all(isinstance(t, Gradient) for t in subjects):
             for gradient in subjects:
                 vars(gradient)["pieces"].clear()
-        elif name in _REFUSED or (subjects and _writes(name)):
-            advice = (subjects[0] if subjects else cls).advice
-            raise Error("failed_precondition", f"{name} would miss the table: {advice}")
+        elif name not in _ALLOWED or (later and name not in _ALLOWED_LATER):
+            raise (type([*subjects, *later][0]) if subjects or later else cls).refusal(name)
         with torch._C.DisableTorchFunctionSubclass():
-            if name in _COPYING:
-                args = (args[0].as_subclass(Tensor), *args[1:])
             result = func(*args, **kwargs)
-            if subjects and _is_derived(name, func, result):
+            is_grad = func == Tensor.grad.__get__  # type: ignore[union-attr]
+            if subjects and name in _CONVERSIONS and type(result) is Tensor and not is_grad:
                 of_gradient = isinstance(subjects[0], _FromGradient)
                 result.__class__ = _FromGradient if of_gradient else _FromWeight
         return result
 
-
-def _listed(value: Any) -> list[Any] | tuple[Any, ...]:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-def _writes(name: str) -> bool:
-    return name.endswith("_") and not name.endswith("__") and name not in _METADATA
+    @classmethod
+    def refusal(cls, name: str) -> Error:
+        return Error("failed_precondition", f"{name} would miss the table: {cls.advice}")
 
 
-def _is_derived(name: str, func: Callable[..., Any], result: Any) -> bool:
-    """`.data` and `detach()` are, but not `zeros_like`, nor a `.grad` that the user assigned."""
-    if name == "__get__" and func != Tensor.data.__get__:  # type: ignore[attr-defined]
-        return False
-    fresh = name.startswith("new") or name.endswith("_like") or name in _COPYING
-    return type(result) is Tensor and result.numel() == 0 and not fresh
+def _name_of(func: Callable[..., Any]) -> str:
+    if func == Tensor.data.__set__:  # type: ignore[attr-defined]
+        return "assigning .data"
+    name = getattr(func, "__name__", "").partition(".")[0]  # torch.ops has "mul_.Tensor".
+    return "saving" if name == "__reduce_ex__" else name
+
+
+def _hollows(value: Any) -> Iterator[_Hollow]:
+    if isinstance(value, _Hollow):
+        yield value
+    elif isinstance(value, list | tuple):
+        for part in value:
+            yield from _hollows(part)
 
 
 class _FromWeight(_Hollow):
     advice = (
-        "a gradkv.torch.Embedding's weight is an empty stand-in. Read rows by calling the module "
-        "or with state_dict(), set them with initializer= or load_state_dict(), and train them "
-        "with gradkv.torch.DistributedOptimizer, with no DistributedDataParallel wrapper."
+        "a gradkv.torch.Embedding's weight is an empty stand-in. Get the whole table with "
+        'module.state_dict()["weight"], or some rows with module(ids). Set them with initializer= '
+        "or load_state_dict(), and train them with gradkv.torch.DistributedOptimizer, with no "
+        "DistributedDataParallel wrapper."
     )
 
 
@@ -96,11 +107,17 @@ class _FromGradient(_Hollow):
 class Weight(_FromWeight, nn.Parameter):
     """Stands for a table among its model's parameters."""
 
+    with_table = False  # Its module is being copied, which takes the rows along.
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        self.with_table = False
         with torch._C.DisableTorchFunctionSubclass():
             return nn.Parameter.__deepcopy__(self, memo)  # type: ignore[no-untyped-call]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if not self.with_table:
+            raise self.refusal("saving")
+        self.with_table = False
         with torch._C.DisableTorchFunctionSubclass():
             return Weight, (self.data, self.requires_grad)
 
