@@ -28,7 +28,7 @@ def checksum(tensors: Sequence[Tensor], places: Sequence[Tensor]) -> int:
 
 
 def level(tensors: Sequence[Tensor], places: Sequence[Tensor]) -> int:
-    """The logarithm of their size, in millionths. It fits a ballot, and rounding barely moves it."""
+    """The logarithm of their size, in millionths. It fits a ballot, and hides rounding."""
     size = float(_take(tensors, places).double().abs().sum())
     return round(1e6 * math.log(min(max(size, 1e-300), 1e300)))
 
