@@ -27,6 +27,7 @@ class Terminal(contextlib.AbstractContextManager):
         self.master, slave = pty.openpty()
         self.resize(rows, columns)
         command = [GRADKV, "mem", *map(str, arguments)]
+        command = ["env", "--default-signal", *command]  # The suite may run under nohup.
         self.process = subprocess.Popen(command, stdin=slave, stdout=slave, stderr=slave, env=env)
         os.close(slave)
 

@@ -33,7 +33,7 @@ def crowd(servers, world_size, first, count):
             process.kill()
 
 
-def test_32_workers_finish_200_exact_rounds_in_flat_memory(start_server):
+def test_32_workers_finish_360_exact_rounds_in_flat_memory(start_server):
     servers = [start_server(), start_server()]
     with contextlib.ExitStack() as stack:
         crowds = [stack.enter_context(crowd(servers, 32, first, 8)) for first in range(0, 32, 8)]
@@ -47,8 +47,8 @@ def test_32_workers_finish_200_exact_rounds_in_flat_memory(start_server):
                 assert (len(job["workers"]), job["sources"], job["rounds"]) == (32, 32, total)
             return [status["memory"] for status in statuses], sum(map(resident_bytes, servers))
 
-        early_ledgers, early_resident = run(40, total=40)
-        ledgers, resident = run(160, total=200)
+        early_ledgers, early_resident = run(200, total=200)  # malloc and gRPC are still growing.
+        ledgers, resident = run(160, total=360)
         assert ledgers == early_ledgers
         assert resident - early_resident < 8 << 20  # 350 MB have come in between.
         for process in crowds:
