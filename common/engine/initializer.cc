@@ -10,7 +10,7 @@
 
 #include "common/core/error.h"
 #include "common/core/tensor.h"
-#include "common/kernels/cpu/fused_pass.h"
+#include "common/kernels/cpu/convert.h"
 
 namespace gradkv {
 namespace {
@@ -73,13 +73,7 @@ void Store(std::span<const float> values, DType dtype, void* to) {
     std::ranges::copy(values, static_cast<double*>(to));
     return;
   }
-  const void* const from = values.data();
-  Pass convert;
-  convert.dtype = dtype;
-  convert.gradients = &from;
-  convert.num_gradients = 1;
-  convert.value = to;
-  RunPassOnCpu(convert, 0, values.size());
+  Convert(values.data(), DType::kFloat32, to, dtype, values.size());
 }
 
 bool HoldsInteger(DType dtype, double value) {

@@ -1,6 +1,5 @@
 #include "client/backends/device/errands.h"
 
-#include <algorithm>
 #include <cstring>
 
 namespace gradkv {
@@ -46,8 +45,7 @@ void Errands::Ask(const RowRequest& request, const Rows& rows, std::size_t bytes
       !block_ || block_.size() < needed) {
     block_ = pool_->Allocate(needed + (needed / 8), Purpose::kStaging);
   }
-  new (block_.data()) RowBlock{{request.optimizer}, rows.first, rows.width, rows.ids.size()};
-  std::ranges::copy(rows.ids, reinterpret_cast<std::int64_t*>(block_.data() + sizeof(RowBlock)));
+  RowBlock::Write(block_.data(), {request.optimizer}, rows);
 
   Errand& errand = desks_.own(0).errand;
   errand.key = request.key;

@@ -57,6 +57,11 @@ std::size_t RowBlock::RowsOffset(std::size_t count) {
   return sizeof(RowBlock) + RoundUp(count * sizeof(std::int64_t), alignof(RowBlock));
 }
 
+void RowBlock::Write(std::byte* base, const RowTerms& terms, const Rows& rows) {
+  new (base) RowBlock{terms, rows.first, rows.width, rows.ids.size()};
+  std::ranges::copy(rows.ids, reinterpret_cast<std::int64_t*>(base + sizeof(RowBlock)));
+}
+
 Request RowStager::Describe(const RowRequest& request, std::size_t num_ids) {
   const TensorView block{.dtype = DType::kUInt8,
                          .shape = {static_cast<std::int64_t>(BlockBytes(request, num_ids))}};
@@ -83,8 +88,7 @@ Attachments RowStager::Stage(const RowRequest& request, std::span<const std::int
   std::byte* const base = staged->buffer->data();
   RowTerms terms{request.optimizer, {}, request.steps};
   if (request.overwrites) terms.overwrites = request.array;
-  new (base) RowBlock{terms, request.first, request.width, ids.size()};
-  std::ranges::copy(ids, reinterpret_cast<std::int64_t*>(base + sizeof(RowBlock)));
+  RowBlock::Write(base, terms, {request.first, request.width, ids});
   std::byte* next = base + RowBlock::RowsOffset(ids.size());
   for (const TensorView& rows : request.rows) {
     gpus.Read(rows, 0, std::exchange(next, next + rows.bytes()), rows.bytes());

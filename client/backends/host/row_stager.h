@@ -24,6 +24,9 @@ struct alignas(64) RowBlock {
 
   static std::size_t RowsOffset(std::size_t count);
 
+  // Writes all of a block but the rows.
+  static void Write(std::byte* base, const RowTerms& terms, const Rows& rows);
+
   Rows rows() const {
     return {first, width, {reinterpret_cast<const std::int64_t*>(this + 1), count}};
   }

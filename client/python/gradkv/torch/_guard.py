@@ -12,9 +12,8 @@ import torch
 from torch import Tensor
 
 from gradkv._errors import Error
+from gradkv.torch import _calls
 from gradkv.torch._read_only import ReadOnly
-
-_ZEROING = {"zero_", "_foreach_zero_"}
 
 _WHY = "with several workers .grad is this rank's own gradient, not the average"
 _FIX = (
@@ -31,7 +30,7 @@ class GradientView(ReadOnly):
     def _permit(self, call: str) -> None:
         # Zero is its own average, but which part gets zeroed may depend on the values.
         whole = self._whole_gradient()
-        if call not in _ZEROING or whole is None:
+        if call not in _calls.ZEROING or whole is None:
             raise _refusal(call)
         whole.__class__ = ZeroedGradient
 

@@ -7,12 +7,14 @@ call. A tensor joins it by assignment to `__class__`, which copies nothing.
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from gradkv.torch import _calls
 
 _METADATA = {"requires_grad_", "detach_", "share_memory_"}
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
@@ -38,25 +40,19 @@ class ReadOnly(Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs = kwargs or {}
-        name = getattr(func, "__name__", "").partition(".")[0]  # torch.ops has "mul_.Tensor".
+        name = _calls.name_of(func)
         with torch._C.DisableTorchFunctionSubclass():
-            for target in _protected(_written(name, args, kwargs)):
+            for target in _calls.instances(ReadOnly, _written(name, args, kwargs)):
                 target._permit("an assignment" if name in _ASSIGNING else name)
             if name == "__deepcopy__":  # Through copy, whose memo keeps the plain tensor alive.
                 return copy.deepcopy(args[0].detach(), *args[1:])
             if name == "__reduce_ex__":
                 args = (args[0].detach(), *args[1:])
             result = func(*args, **kwargs)
-            _protect_aliases(result, list(_protected((args, tuple(kwargs.values())))))
+            _protect_aliases(
+                result, list(_calls.instances(ReadOnly, (args, tuple(kwargs.values()))))
+            )
         return result
-
-
-def _protected(value: Any) -> Iterator[ReadOnly]:
-    if isinstance(value, ReadOnly):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from _protected(item)
 
 
 def _written(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

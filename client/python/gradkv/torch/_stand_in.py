@@ -8,15 +8,15 @@ subclasses see every call, and refuse all but those that need no elements.
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradkv._errors import Error
+from gradkv.torch import _calls
 
-_ZEROING = {"zero_", "_foreach_zero_"}
 # Their results stand in too, so whatever is done with those is seen.
 _CONVERSIONS = {
     *("__get__", "detach", "clone", "contiguous", "to", "type", "type_as", "cpu", "cuda"),
@@ -54,8 +54,9 @@ class _Hollow(Tensor):
         # Some of nn.init's functions see that the tensor is empty, and return.
         if sys._getframe(1).f_globals.get("__name__") == "torch.nn.init":
             name = "nn.init"
-        subjects, later = list(_hollows(args[:1])), list(_hollows([args[1:], *kwargs.values()]))
-        if name in _ZEROING and subjects and all(isinstance(t, Gradient) for t in subjects):
+        subjects = list(_calls.instances(_Hollow, args[:1]))
+        later = list(_calls.instances(_Hollow, [args[1:], *kwargs.values()]))
+        if name in _calls.ZEROING and subjects and all(isinstance(t, Gradient) for t in subjects):
             for gradient in subjects:
                 vars(gradient)["pieces"].clear()
         elif name not in _ALLOWED or (later and name not in _ALLOWED_LATER):
@@ -76,16 +77,8 @@ class _Hollow(Tensor):
 def _name_of(func: Callable[..., Any]) -> str:
     if func == Tensor.data.__set__:  # type: ignore[attr-defined]
         return "assigning .data"
-    name = getattr(func, "__name__", "").partition(".")[0]  # torch.ops has "mul_.Tensor".
+    name = _calls.name_of(func)
     return "saving" if name == "__reduce_ex__" else name
-
-
-def _hollows(value: Any) -> Iterator[_Hollow]:
-    if isinstance(value, _Hollow):
-        yield value
-    elif isinstance(value, list | tuple):
-        for part in value:
-            yield from _hollows(part)
 
 
 class _FromWeight(_Hollow):
