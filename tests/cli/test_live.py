@@ -96,6 +96,7 @@ def test_a_list_that_never_fits_is_given_up():
     assert "no-process" not in causes(report)
 
 
+# https://github.com/wookayin/gpustat/issues/141
 def test_the_drivers_reserve_is_not_used_memory():
     report = mem(IDLE)
     assert [entry["used_mib"] for entry in report["gpus"]] == [0, 0]
@@ -109,6 +110,7 @@ def test_an_old_driver_counts_its_reserve_and_a_note_says_so():
     assert note(report, "reserve").startswith("GPUs 0, 1:")
 
 
+# https://github.com/wookayin/gpustat/issues/125
 @pytest.mark.parametrize(
     ("line", "reason", "advice"),
     [

@@ -54,6 +54,7 @@ std::shared_ptr<void> Allocate(const std::shared_ptr<Gpu>& gpu, std::size_t byte
   return {data, [gpu, bytes](void* held) { gpu->Free(held, bytes); }};
 }
 
+// https://github.com/pytorch/pytorch/issues/126381
 void ExpectNothingLeftOnTheGpus() {
   std::uint64_t named = 0;
   for (const auto& [index, own] : own_gpus) named |= std::uint64_t{1} << index;

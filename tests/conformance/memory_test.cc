@@ -138,6 +138,7 @@ TEST_P(Conformance, MasterWeightsCostFourBytesAnElement) {
   });
 }
 
+// https://github.com/apache/mxnet/issues/8861
 TEST_P(Conformance, OneHugeKeyAmongSmallOnesIsSpreadEvenly) {
   OnEachWorker([](Worker& w) {
     w.kv.SetOptimizer(RMSProp{});

@@ -149,6 +149,7 @@ TEST_P(Conformance, EveryRankGetsTheSameBitsFromARule) {
   });
 }
 
+// https://github.com/apache/mxnet/issues/15919
 TEST_P(Conformance, NewHyperparametersKeepTheState) {
   OnEachWorker([](Worker& w) {
     Tracked key(w, "w", kLarge);
@@ -346,6 +347,7 @@ TEST_P(Conformance, ATrainingStepStartsFromTheCallersWeights) {
   });
 }
 
+// https://github.com/pytorch/pytorch/issues/28294
 TEST_P(Conformance, ATrainingStepCountsAnAbsentGradientAsZero) {
   OnEachWorker([](Worker& w) {
     Model model(w.Init("w", kLarge));
@@ -363,6 +365,7 @@ TEST_P(Conformance, ATrainingStepCountsAnAbsentGradientAsZero) {
   });
 }
 
+// https://github.com/pytorch/pytorch/issues/28294
 TEST_P(Conformance, ATrainingStepLeavesAKeyThatNobodyUsedAsItIs) {
   OnEachWorker([](Worker& w) {
     int key = 0;

@@ -338,6 +338,7 @@ TEST_P(SeveralWorkers, RowsOfSeveralKeysMayBePushedInAnyOrder) {
   });
 }
 
+// https://github.com/apache/mxnet/pull/11940
 TEST_P(EachKind, RefusedRowsChangeNothingAndMakeNoRound) {
   OnEachWorker([](Worker& w) {
     Table table(w, "t");
@@ -352,7 +353,7 @@ TEST_P(EachKind, RefusedRowsChangeNothingAndMakeNoRound) {
     };
     if (w.is_last()) {
       constexpr std::uint64_t kHuge = std::numeric_limits<std::uint64_t>::max();
-      refuses(Holding(w, Ids{1, kRows}), rows, "907 at position 1");
+      refuses(Holding(w, Ids{1, kRows}), rows, "907 at position 1, and the key has 907 rows");
       refuses(Holding(w, Ids{1, -1}), rows, "-1 at position 1");
       refuses(Holding(w, std::vector<std::uint64_t>{1, kHuge}), rows, std::to_string(kHuge));
       refuses(Holding(w, std::vector<float>{1, 2}), rows, "integers");

@@ -15,6 +15,7 @@ def uneven(step):
     return 3 + step % 2
 
 
+# https://github.com/apache/mxnet/issues/12713
 @pytest.mark.parametrize("table", TABLES)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_the_weights_end_the_same(create, optimizer, table):

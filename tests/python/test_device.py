@@ -89,6 +89,7 @@ def test_rules_match_torch_across_processes(name, options, devices):
         assert_ranks_agree(train_against_torch(kv, name, options))
 
 
+# https://github.com/apache/mxnet/issues/8861
 def test_one_huge_key_among_small_ones_leaves_no_heavy_device():
     sizes = [8 * MIB] + [400 * (index + 1) for index in range(40)]
     keys = list(range(len(sizes)))

@@ -69,6 +69,7 @@ def assert_same_state(optimizer, reference):
     assert len(optimizer.state) == len(reference.state)
 
 
+# https://github.com/pytorch/pytorch/issues/124133
 @pytest.mark.parametrize("kind", KINDS)
 @on_workers(2)
 def test_state_goes_to_torch_and_back(kind):

@@ -163,6 +163,7 @@ def test_mxnets_variables_give_the_address(start_server, role):
     assert start_server(env=env).address.startswith("127.0.0.1:")
 
 
+# https://github.com/dmlc/ps-lite/issues/165
 def test_a_busy_port_is_refused_and_its_server_goes_on(shared_server):
     message = refusal(SERVER, "--listen", shared_server.address)
     assert shared_server.address in message
@@ -170,6 +171,7 @@ def test_a_busy_port_is_refused_and_its_server_goes_on(shared_server):
     assert shared_server.status()["jobs"] == []
 
 
+# https://github.com/dmlc/ps-lite/issues/165
 def test_a_killed_server_can_restart_at_once_on_its_port(start_server):
     first = start_server()
     with grpc.insecure_channel(first.address) as channel:  # Leaves a connection in TIME_WAIT.

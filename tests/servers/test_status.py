@@ -144,6 +144,7 @@ def test_a_failure_is_kept_with_its_cause_and_names_cannot_drive_the_terminal(se
         assert "\x1b" not in shown
 
 
+# https://github.com/tensorflow/tensorflow/issues/24953
 def test_one_key_with_most_of_the_bytes_loads_four_servers_evenly(servers):
     sizes = [3_600_001, *range(3_100, 12_900, 196)]
     assert sizes[0] / sum(sizes) == pytest.approx(0.9, abs=0.002)

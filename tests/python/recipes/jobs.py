@@ -60,12 +60,13 @@ class Scribbler(Dataset):
         return self._data[index]
 
 
+# https://github.com/horovod/horovod/issues/2898
 @recipe("Forked `DataLoader` workers", workers=2)
 def forked_data_loader(way):
     job = way.start(net())
     job.step()
     train_on(
-        job, DataLoader(Scribbler(job.model), 5, num_workers=1, multiprocessing_context="fork")
+        job, DataLoader(Scribbler(job.model), 5, num_workers=2, multiprocessing_context="fork")
     )
     job.step()
 
