@@ -1,3 +1,9 @@
+find_package(nlohmann_json 3.11 CONFIG)
+if(NOT nlohmann_json_FOUND)
+  message(FATAL_ERROR
+    "gradkv needs nlohmann-json. On Debian or Ubuntu, run deploy/install-deps.sh.")
+endif()
+
 add_library(gradkv STATIC
   backends/auto/auto_backend.cc
   backends/device/buckets.cc
@@ -27,9 +33,15 @@ add_library(gradkv STATIC
   backends/local/local_exchange.cc
   backends/local/local_rows.cc
   backends/local/stager.cc
+  checkpoint/file.cc
+  checkpoint/folder.cc
+  checkpoint/manifest.cc
+  checkpoint/tensor_file.cc
   store/agreement.cc
   store/backend.cc
+  store/checkpoints.cc
   store/checks.cc
+  store/gate.cc
   store/identity.cc
   store/key_table.cc
   store/registry.cc
@@ -37,7 +49,7 @@ add_library(gradkv STATIC
 add_library(gradkv::gradkv ALIAS gradkv)
 target_compile_features(gradkv PUBLIC cxx_std_20)
 target_include_directories(gradkv PUBLIC include ../common/include)
-target_link_libraries(gradkv PRIVATE gradkv_common gradkv_warnings)
+target_link_libraries(gradkv PRIVATE gradkv_common nlohmann_json::nlohmann_json gradkv_warnings)
 
 if(GRADKV_WITH_GRPC)
   target_sources(gradkv PRIVATE

@@ -140,7 +140,7 @@ Error FromServer(std::string_view address, const std::exception& problem) {
 std::string FormatId(std::uint64_t id) { return fmt::format("{:016x}", id); }
 
 ErrorCode DecodeCode(std::uint32_t number) {
-  const bool known = number >= 1 && number <= 14 && number != 2 && number != 11;
+  const bool known = number >= 1 && number <= 15 && number != 2 && number != 11;
   return known ? static_cast<ErrorCode>(number) : ErrorCode::kInternal;
 }
 

@@ -135,7 +135,9 @@ void Attempt::Deliver(Answers answers) {
 
 void Attempt::HandleRequest(int rank, const Request& request, wire::Payload& payload) {
   if (request.has_push_rows()) return HandlePushRows(rank, request, payload);
-  if (request.has_pull_rows() || request.has_measure()) return HandleRead(rank, request);
+  if (request.has_pull_rows() || request.has_measure() || request.has_inspect()) {
+    return HandleRead(rank, request);
+  }
   if (rank != 0 && !request.has_ping() && !request.has_extend_rule()) {
     throw Malformed("only rank 0 may make that request");
   }
@@ -207,6 +209,14 @@ void Attempt::HandleRead(int rank, const Request& request) {
   const auto& measured = request.measure().keys();
   for (const std::uint32_t id : std::set(measured.begin(), measured.end())) {
     reply.set_squares(reply.squares() + FindKey(id)->HeldSquares());
+  }
+  std::set<std::uint32_t> inspected;
+  for (const std::uint32_t id : request.inspect().keys()) {
+    if (!inspected.insert(id).second) throw Malformed("it inspects key {} twice", id);
+    const KeyProgress progress = FindKey(id)->Progress();
+    v1::Progress& told = *reply.add_progress();
+    told.set_steps(progress.steps);
+    told.set_written(static_cast<std::uint32_t>(progress.written.to_ulong()));
   }
   roster_->Send(rank, message, std::array{wire::Piece::Owning(std::move(values))});
 }

@@ -318,6 +318,17 @@ double ServedKey::HeldSquares() {
   return total;
 }
 
+KeyProgress ServedKey::Progress() {
+  KeyProgress progress;
+  progress.written[static_cast<int>(Array::kMomentum)] = rows_had_momentum_;
+  for (Chunk& chunk : chunks_) {
+    const std::scoped_lock lock(chunk.mu);
+    CountRowSteps(chunk, row_steps_);
+    progress.Add(chunk.shard->progress());
+  }
+  return progress;
+}
+
 void ServedKey::ApplyRuns(const RowTerms& terms, std::span<const RunMerger::Merged> runs) {
   const std::size_t whole = wire::ChunkElements(DTypeSize(layout_.dtype));
   const std::uint64_t earlier = row_steps_;

@@ -72,6 +72,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   void Release(Answers& answers);
 
   double HeldSquares();
+  KeyProgress Progress();
 
   ServedRows& rows() { return rows_; }
 

@@ -1,8 +1,6 @@
 find_package(CLI11 2.1 CONFIG)
-find_package(nlohmann_json 3.11 CONFIG)
-if(NOT CLI11_FOUND OR NOT nlohmann_json_FOUND)
-  message(FATAL_ERROR
-    "gradkv needs CLI11 and nlohmann-json. On Debian or Ubuntu, run deploy/install-deps.sh.")
+if(NOT CLI11_FOUND)
+  message(FATAL_ERROR "gradkv needs CLI11. On Debian or Ubuntu, run deploy/install-deps.sh.")
 endif()
 
 add_executable(gradkv_cli main.cc mem.cc plan.cc screen.cc table.cc)

@@ -12,12 +12,18 @@ Error Lacks(std::string_view what) {
 
 }  // namespace
 
-void Backend::Build(const NewKey& /*key*/) { throw Lacks("initializers"); }
+void Backend::Build(std::span<const NewKey> /*keys*/) { throw Lacks("initializers"); }
 
 std::shared_ptr<Pending> Backend::PushRows(const RowRequest& /*request*/) { throw Lacks("rows"); }
 
 void Backend::PullRows(const RowRequest& /*request*/) { throw Lacks("rows"); }
 
 double Backend::HeldSquares(std::span<const KeyId> /*keys*/) { throw Lacks("stages"); }
+
+void Backend::Drain() { throw Lacks("checkpoints"); }
+
+std::vector<KeyProgress> Backend::Progress(std::span<const KeyId> /*keys*/) {
+  throw Lacks("checkpoints");
+}
 
 }  // namespace gradkv

@@ -1,6 +1,7 @@
 #include "client/store/key_table.h"
 
 #include <algorithm>
+#include <map>
 #include <unordered_set>
 #include <utility>
 
@@ -34,9 +35,10 @@ Error Repeated(std::string_view call, std::string_view key) {
 
 void KeyTable::CheckRoom(std::size_t new_keys) const {
   if (keys_.size() + new_keys <= kMaxKeys) return;
-  throw MakeError(ErrorCode::kResourceExhausted,
-                  "init would make {} keys, and the limit is {}. Join small tensors into one key.",
-                  keys_.size() + new_keys, kMaxKeys);
+  throw MakeError(
+      ErrorCode::kResourceExhausted,
+      "the store would have {} keys, and the limit is {}. Join small tensors into one key.",
+      keys_.size() + new_keys, kMaxKeys);
 }
 
 void KeyTable::CheckUnused(const std::string& name) const {
@@ -84,6 +86,7 @@ NewKey KeyTable::PlanBuild(const Key& key, const Shape& shape, DType dtype,
   }
   Validate(initializer, dtype);
   made.initializer = initializer;
+  made.table = true;
   return made;
 }
 
@@ -93,6 +96,7 @@ void KeyTable::Commit(std::span<const NewKey> keys) {
     ids_.emplace(key.name, keys_.size());
     keys_.push_back(
         {key.name, key.value.dtype, key.value.shape, inherits ? for_all_ : std::nullopt});
+    keys_.back().table = key.table;
     any_optimizer_ |= !IsSum(key.optimizer);
   }
 }
@@ -148,9 +152,7 @@ KeyTable::RulePlan KeyTable::PlanRule(const Optimizer& optimizer,
       !plan.by_name && (options.reset || !for_all_ || !SameRule(*for_all_, optimizer));
   if (plan.chosen.empty() && !new_for_all) return plan;
   plan.terms.push_back(Describe(optimizer) + (plan.by_name ? " for named keys" : " for all keys"));
-  for (const KeyId id : plan.chosen) {
-    plan.terms.push_back(fmt::format("{} at push {}", Quote(keys_[id].name), keys_[id].pushes));
-  }
+  for (const KeyId id : plan.chosen) plan.terms.push_back(PushCount(id));
   return plan;
 }
 
@@ -161,11 +163,79 @@ void KeyTable::Commit(const RulePlan& plan) {
   }
   if (!plan.by_name) for_all_ = plan.optimizer;
   if (plan.chosen.empty()) return;
-  any_optimizer_ =
-      (any_optimizer_ && IsSum(plan.optimizer))
-          ? std::ranges::any_of(
-                keys_, [](const Info& info) { return !IsSum(info.optimizer.value_or(Sum{})); })
-          : !IsSum(plan.optimizer);
+  any_optimizer_ = !IsSum(plan.optimizer) || (any_optimizer_ && AnyOptimizer());
+}
+
+bool KeyTable::AnyOptimizer() const {
+  return std::ranges::any_of(
+      keys_, [](const Info& info) { return !IsSum(info.optimizer.value_or(Sum{})); });
+}
+
+Manifest KeyTable::Outline(std::span<const KeyId> keys) const {
+  Manifest manifest;
+  manifest.default_optimizer = for_all_;
+  for (const KeyId id : keys) {
+    const Info& info = keys_[id];
+    manifest.keys.push_back(
+        {info.name, info.dtype, info.shape, info.table, info.optimizer, info.by_name});
+  }
+  return manifest;
+}
+
+// A key that was saved with no rule keeps the store's, or its next push would overwrite it.
+KeyTable::LoadPlan KeyTable::PlanLoad(const Manifest& saved) const {
+  LoadPlan plan;
+  std::map<std::string, std::size_t> reset_of_rule;
+  for (const SavedKey& key : saved.keys) {
+    const auto found = ids_.find(key.name);
+    if (found == ids_.end()) {
+      plan.ids.push_back(keys_.size() + plan.made.size());
+      NewKey& made = plan.made.emplace_back(PlanKey(key.name, key.Layout(0)));
+      made.optimizer = key.optimizer.value_or(made.optimizer);
+      made.initializer = Constant{};
+      made.table = key.table;
+      continue;
+    }
+    const Info& info = keys_[plan.ids.emplace_back(found->second)];
+    if (info.dtype != key.dtype || info.shape != key.shape) {
+      throw MakeError(ErrorCode::kFailedPrecondition,
+                      "load of {}: the checkpoint has {} but the key holds {}. Init it as it was "
+                      "saved, or leave it for load to make.",
+                      Quote(key.name), Describe(key.dtype, key.shape),
+                      Describe(info.dtype, info.shape));
+    }
+    const Optimizer rule = key.optimizer.value_or(info.optimizer.value_or(Sum{}));
+    const auto [reset, added] = reset_of_rule.emplace(Describe(rule), plan.resets.size());
+    if (added) plan.resets.emplace_back(rule, std::vector<KeyId>());
+    plan.resets[reset->second].second.push_back(found->second);
+  }
+  CheckRoom(plan.made.size());
+  return plan;
+}
+
+void KeyTable::Commit(const LoadPlan& plan, const Manifest& saved) {
+  Commit(plan.made);
+  for (std::size_t i = 0; i < saved.keys.size(); ++i) {
+    const SavedKey& key = saved.keys[i];
+    if (!key.optimizer) continue;
+    Info& info = keys_[plan.ids[i]];
+    info.optimizer = key.optimizer;
+    info.by_name = key.by_name;
+    if (key.steps > 0) ++info.pushes;  // So that its state is not dropped unasked.
+  }
+  if (saved.default_optimizer) for_all_ = saved.default_optimizer;
+  any_optimizer_ = AnyOptimizer();
+}
+
+std::string KeyTable::PushCount(KeyId key) const {
+  return fmt::format("{} at push {}", Quote(keys_[key].name), keys_[key].pushes);
+}
+
+std::vector<std::string> KeyTable::PushCounts() const {
+  std::vector<std::string> counts;
+  counts.reserve(keys_.size());
+  for (KeyId id = 0; id < keys_.size(); ++id) counts.push_back(PushCount(id));
+  return counts;
 }
 
 Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
@@ -269,6 +339,13 @@ void KeyTable::CountPushes(std::span<const KeyId> keys) {
 TensorView KeyTable::Layout(std::string_view call, const Key& key) const {
   const Info& info = keys_[Find(call, key)];
   return {.dtype = info.dtype, .shape = info.shape};
+}
+
+std::vector<Key> KeyTable::Keys() const {
+  std::vector<Key> keys;
+  keys.reserve(keys_.size());
+  for (const Info& info : keys_) keys.emplace_back(info.name);
+  return keys;
 }
 
 KeyId KeyTable::Find(std::string_view call, const Key& key) const {

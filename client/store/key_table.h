@@ -6,8 +6,10 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
+#include "client/checkpoint/manifest.h"
 #include "gradkv/backend.h"
 
 namespace gradkv {
@@ -28,6 +30,12 @@ class KeyTable {
     std::vector<std::string> terms;
   };
 
+  struct LoadPlan {
+    std::vector<KeyId> ids;  // Of the checkpoint's keys.
+    std::vector<NewKey> made;
+    std::vector<std::pair<Optimizer, std::vector<KeyId>>> resets;  // The keys that were there.
+  };
+
   std::vector<NewKey> PlanInit(std::span<const Entry> entries) const;
   NewKey PlanBuild(const Key& key, const Shape& shape, DType dtype,
                    const Initializer& initializer) const;
@@ -35,6 +43,14 @@ class KeyTable {
 
   RulePlan PlanRule(const Optimizer& optimizer, const OptimizerOptions& options) const;
   void Commit(const RulePlan& plan);
+
+  // The keys and their rules, for a checkpoint.
+  Manifest Outline(std::span<const KeyId> keys) const;
+  LoadPlan PlanLoad(const Manifest& saved) const;
+  void Commit(const LoadPlan& plan, const Manifest& saved);
+
+  // For ranks to compare: how often each key has been pushed.
+  std::vector<std::string> PushCounts() const;
 
   Request PlanRequest(Request::Kind kind, std::vector<Entry> entries, CallOptions options) const;
   RowRequest PlanRows(bool pushes, const Key& key, Tensors ids, Tensors rows) const;
@@ -46,7 +62,9 @@ class KeyTable {
   // The key's dtype and shape, with no memory.
   TensorView Layout(std::string_view call, const Key& key) const;
 
+  std::vector<Key> Keys() const;
   KeyId Find(std::string_view call, const Key& key) const;
+  void RefuseRepeats(std::string_view call, std::vector<KeyId> keys) const;
 
  private:
   struct Info {
@@ -56,14 +74,16 @@ class KeyTable {
     std::optional<Optimizer> optimizer;
     bool by_name = false;  // Its rule was not the one for all keys.
     std::uint64_t pushes = 0;
+    bool table = false;
   };
 
+  std::string PushCount(KeyId key) const;
+  bool AnyOptimizer() const;
   void CheckRoom(std::size_t new_keys) const;
   void CheckUnused(const std::string& name) const;
   NewKey PlanKey(const std::string& name, const TensorView& value) const;
   std::vector<KeyId> Cover(const Optimizer& optimizer, const OptimizerOptions& options) const;
   Optimizer RuleOfPush(std::string_view call, const Info& info) const;
-  void RefuseRepeats(std::string_view call, std::vector<KeyId> keys) const;
 
   std::vector<Info> keys_;
   std::unordered_map<std::string, KeyId> ids_;

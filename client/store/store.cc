@@ -1,6 +1,7 @@
 // The front: checks each call once, for all backends, and hands it on.
 #include "gradkv/store.h"
 
+#include <spdlog/fmt/ranges.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -9,7 +10,9 @@
 #include <tuple>
 
 #include "client/store/agreement.h"
+#include "client/store/checkpoints.h"
 #include "client/store/checks.h"
+#include "client/store/gate.h"
 #include "client/store/key_table.h"
 #include "client/store/registry.h"
 #include "common/core/error.h"
@@ -85,7 +88,7 @@ void ForEachWindow(const RowRequest& whole, const std::function<void(const RowRe
 
 class Store::Impl {
  public:
-  explicit Impl(Joined joined) : joined_(std::move(joined)) {}
+  explicit Impl(Joined joined) : joined_(std::move(joined)), gate_(joined_.interrupted) {}
 
   const Joined& joined() const { return joined_; }
   bool inherited() const { return getpid() != owner_; }
@@ -107,12 +110,13 @@ class Store::Impl {
     RequireAgreement(
         backend(), joined_.rank, "init",
         {fmt::format("{} from {}", Term(made.name, made.value), Describe(initializer))});
-    backend().Build(made);
+    backend().Build({&made, 1});
     Table()->Commit({&made, 1});
   }
 
   void SetOptimizer(const Optimizer& optimizer, const OptimizerOptions& options) {
     {
+      const Gate::Passage passage(gate());
       const LockedTable table = Table();
       const KeyTable::RulePlan plan = table->PlanRule(optimizer, options);
       if (!plan.grown.empty()) backend().ExtendState(plan.grown, optimizer);
@@ -132,6 +136,7 @@ class Store::Impl {
       throw Error(ErrorCode::kFailedPrecondition,
                   R"(in async mode there is no sum to hold or agree on. Use mode="sync".)");
     }
+    const Gate::Passage passage(gate());
     Request request = Table()->PlanRequest(kind, std::move(entries), options);
     std::vector<KeyId> pushed;
     if (kind != Kind::kPull) {
@@ -144,6 +149,7 @@ class Store::Impl {
   }
 
   void PushRows(const Key& key, Tensors ids, Tensors rows) {
+    const Gate::Passage passage(gate());
     const RowRequest request = Table()->PlanRows(true, key, std::move(ids), std::move(rows));
     backend().PushRows(request);
     const std::scoped_lock lock(table_mu_);
@@ -151,18 +157,53 @@ class Store::Impl {
   }
 
   void PullRows(const Key& key, Tensors ids, Tensors out) {
+    gate().AwaitOpen();
     const RowRequest request = Table()->PlanRows(false, key, std::move(ids), std::move(out));
     backend().PullRows(request);
   }
 
   double HeldSquares(const std::vector<Key>& keys) {
-    std::vector<KeyId> ids;
-    ids.reserve(keys.size());
-    for (const Key& key : keys) ids.push_back(Table()->Find("norm", key));
-    return backend().HeldSquares(ids);
+    return backend().HeldSquares(Find("norm", keys));
   }
 
+  std::vector<KeyProgress> Progress(const std::vector<Key>& keys) {
+    const Turn turn(*this);
+    const std::vector<KeyId> ids = Find("progress", keys);
+    Table()->RefuseRepeats("progress", ids);
+    const Gate::Shut shut(gate_);
+    Settle("progress", {fmt::format("keys {}", fmt::join(ids, " "))});
+    return GatherProgress(backend(), "progress", ids);
+  }
+
+  void Save(const std::filesystem::path& folder, std::string_view metadata,
+            const CheckpointScope& scope) {
+    const Turn turn(*this);
+    const std::vector<KeyId> ids = Find("save", scope.only ? *scope.only : Keys());
+    Table()->RefuseRepeats("save", ids);
+    const Gate::Shut shut(gate_);
+    Settle("save", CheckpointTerms(folder, scope));
+    Manifest manifest = Table()->Outline(ids);
+    manifest.metadata = metadata;
+    manifest.adapter = scope.adapter;
+    SaveCheckpoint(joined_, folder, ids, std::move(manifest), scope.refusal);
+  }
+
+  std::string Load(const std::filesystem::path& folder, const CheckpointScope& scope) {
+    const Turn turn(*this);
+    const Gate::Shut shut(gate_);
+    Settle("load", CheckpointTerms(folder, scope));
+    CheckpointLoader loader(joined_, folder, scope);
+    const KeyTable::LoadPlan plan = Table()->PlanLoad(loader.manifest());
+    loader.Apply(plan);
+    Table()->Commit(plan, loader.manifest());
+    if (joined_.rank == 0) WarnOfLacking(scope.only ? *scope.only : Keys(), loader.manifest());
+    return loader.manifest().metadata;
+  }
+
+  std::vector<Key> Keys() { return Table()->Keys(); }
+
   void Read(const Key& key, Array array, const TensorView& out) {
+    gate().AwaitOpen();
     const RowRequest whole = Table()->PlanArray(false, key, array, out);
     ForEachWindow(whole, [this](const RowRequest& window) { backend().PullRows(window); });
   }
@@ -234,6 +275,28 @@ class Store::Impl {
  private:
   using Lock = std::unique_lock<std::recursive_timed_mutex>;
 
+  std::vector<KeyId> Find(std::string_view call, const std::vector<Key>& keys) {
+    std::vector<KeyId> ids;
+    ids.reserve(keys.size());
+    for (const Key& key : keys) ids.push_back(Table()->Find(call, key));
+    return ids;
+  }
+
+  Gate& gate() {
+    CheckUsable();
+    return gate_;
+  }
+
+  // With the gate shut: returns once no worker has a call open. The counts are compared first,
+  // since a round that some rank has not pushed would never end.
+  void Settle(std::string_view call, std::vector<std::string> terms) {
+    if (joined_.mode != "async")
+      std::ranges::move(Table()->PushCounts(), std::back_inserter(terms));
+    RequireAgreement(backend(), joined_.rank, call, terms);
+    backend().Drain();
+    backend().AllGather(call, {});
+  }
+
   // Its holder is in a wait that has a deadline, so this needs none.
   Lock Await(std::recursive_timed_mutex& mu) const {
     Lock lock(mu, std::try_to_lock);
@@ -286,6 +349,7 @@ class Store::Impl {
 
   const pid_t owner_ = getpid();
   const Joined joined_;
+  Gate gate_;
   std::atomic<bool> closed_ = false;
   std::recursive_timed_mutex close_mu_;
   std::recursive_timed_mutex turn_mu_;
@@ -423,6 +487,31 @@ void Store::Write(const Key& key, Array array, const Tensors& value,
 
 std::vector<std::string> Store::AllGather(std::string_view label, std::string_view message) {
   return impl().AllGather(label, message);
+}
+
+std::vector<KeyProgress> Store::Progress(const std::vector<Key>& keys) {
+  return impl().Progress(keys);
+}
+
+std::vector<std::string> Store::KeyNames() const {
+  std::vector<std::string> names;
+  for (const Key& key : impl().Keys()) names.push_back(key.name());
+  return names;
+}
+
+void Store::Save(const std::filesystem::path& folder, std::string_view metadata) {
+  Save(folder, metadata, {});
+}
+
+void Store::Save(const std::filesystem::path& folder, std::string_view metadata,
+                 const CheckpointScope& scope) {
+  impl().Save(folder, metadata, scope);
+}
+
+std::string Store::Load(const std::filesystem::path& folder) { return Load(folder, {}); }
+
+std::string Store::Load(const std::filesystem::path& folder, const CheckpointScope& scope) {
+  return impl().Load(folder, scope);
 }
 
 void Store::Barrier() { impl().Barrier(); }

@@ -36,6 +36,8 @@ std::string_view ErrorCodeName(ErrorCode code) {
       return "internal";
     case ErrorCode::kUnavailable:
       return "unavailable";
+    case ErrorCode::kDataLoss:
+      return "data_loss";
   }
   return "unknown";
 }

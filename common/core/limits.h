@@ -1,4 +1,4 @@
-// The stated limits. docs/store.md lists them; an error names the one that it hit.
+// The stated limits. docs/limits.md lists them; an error names the one that it hit.
 #pragma once
 
 #include <chrono>
@@ -12,6 +12,9 @@ inline constexpr std::size_t kMaxNameBytes = 256;
 inline constexpr std::size_t kMaxDimensions = 16;
 inline constexpr std::size_t kMaxBuiltElements = std::size_t{1} << 38;  // Of a key that is built.
 inline constexpr std::size_t kMaxDevices = 32;  // Tensors that one worker gives for one key.
+
+inline constexpr std::size_t kMaxMetadataBytes = std::size_t{1} << 20;  // Of a checkpoint.
+inline constexpr std::size_t kMaxManifestBytes = std::size_t{256} << 20;
 
 // What may wait behind earlier calls of the same keys.
 inline constexpr std::size_t kMaxQueuedCalls = 4096;

@@ -76,8 +76,9 @@ std::pair<float*, bool> Shard::Use(Array array) {
     const Purpose purpose = array == Array::kMaster ? Purpose::kWeights : Purpose::kOptimizerState;
     buffer = pool_->Allocate(size_ * sizeof(float), purpose);
   }
-  return {reinterpret_cast<float*>(buffer.data()),
-          !std::exchange(written_[static_cast<int>(array)], true)};
+  const bool fresh = !written_[static_cast<int>(array)];
+  written_.set(static_cast<int>(array));
+  return {reinterpret_cast<float*>(buffer.data()), fresh};
 }
 
 Pass Shard::PassTo(void* value, DType dtype) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <bitset>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -49,6 +50,7 @@ class Shard {
   Pass NextPass(const RowTerms& terms, const Fill& fill);
 
   std::uint64_t steps() const { return steps_; }
+  KeyProgress progress() const { return {steps_, written_}; }
   void set_steps(std::uint64_t steps) { steps_ = steps; }
 
   // Null for state that nothing has written.
@@ -75,7 +77,7 @@ class Shard {
   State state_;
   Buffer held_;
   bool holds_ = false;
-  std::array<bool, kNumArrays> written_ = {};
+  std::bitset<kNumArrays> written_;
   std::uint64_t steps_ = 0;
 };
 

@@ -58,7 +58,7 @@ def new_peer(channel, _nothing_else_is_harmed):
 
 def hello(peer, **fields):
     servers = [{"address": b"the-server", "instance": peer.greeting.instance}]
-    usual = {"protocol": 2, "job": next(JOBS), "name": b"s", "world_size": 1, "servers": servers}
+    usual = {"protocol": 3, "job": next(JOBS), "name": b"s", "world_size": 1, "servers": servers}
     usual["mode"] = "sync"
     return {"hello": usual | fields}
 

@@ -141,7 +141,7 @@ WHOLE_SESSION = [
 
 # What differs from a good Hello.
 BAD_HELLOS = {
-    "another protocol": ("protocol", {"protocol": 3}),
+    "another protocol": ("protocol", {"protocol": 4}),
     "no protocol": ("protocol", {"protocol": 0}),
     "no workers": ("0 of 0", {"world_size": 0}),
     "too many workers": ("1024", {"world_size": MAX32}),
@@ -179,7 +179,7 @@ FROM_RANK_0 = {
     "a payload without end": ("early", b"\x7a" + b"\xff" * 9 + b"\x01"),
     "no kind of message": ("unknown kind", b""),
     "an unknown kind of message": ("unknown kind", b"\x4a\x00"),
-    "a second hello": ("second Hello", {"hello": {"protocol": 2, "world_size": 2}}),
+    "a second hello": ("second Hello", {"hello": {"protocol": 3, "world_size": 2}}),
     "round 0": ("round 0", push(round=0)),
     "a skipped round": ("round 2", push(round=2)),
     "the last round of all": ("round", push(round=MAX64)),

@@ -129,7 +129,7 @@ class AutoBackend final : public Backend {
     current().Init(keys);
   }
 
-  void Build(const NewKey& key) override { Init({&key, 1}); }
+  void Build(std::span<const NewKey> keys) override { Init(keys); }
 
   std::string Delegate() override {
     const bool device = decided_ ? device_.load() : !options_.devices.empty();
@@ -154,6 +154,14 @@ class AutoBackend final : public Backend {
   }
   void PullRows(const RowRequest& request) override { current().PullRows(request); }
   double HeldSquares(std::span<const KeyId> keys) override { return current().HeldSquares(keys); }
+  void Drain() override { current().Drain(); }
+  std::vector<KeyProgress> Progress(std::span<const KeyId> keys) override {
+    return current().Progress(keys);
+  }
+  [[noreturn]] void Fail(const Error& cause) override {
+    current().Fail(cause);
+    throw cause;  // The compiler cannot know that a virtual call never returns.
+  }
   Tensor Empty(const Shape& shape, DType dtype, std::string_view place) override {
     return current().Empty(shape, dtype, place);
   }

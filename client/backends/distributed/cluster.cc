@@ -88,6 +88,9 @@ bool Cluster::OnReply(int server, const v1::Reply& reply, wire::Payload payload)
   Ticket& ticket = *node.mapped();
   if (reply.has_refusal()) ticket.refusal = wire::Decode(reply.refusal());
   ticket.squares = reply.squares();
+  for (const v1::Progress& each : reply.progress()) {
+    ticket.progress.push_back({each.steps(), each.written()});
+  }
   ticket.payload = std::move(payload);
   ticket.answered = true;
   return ticket.rings;

@@ -26,6 +26,7 @@ class Cluster final : public Peers {
     bool rings = true;
     std::optional<Error> refusal = {};
     double squares = 0;
+    std::vector<KeyProgress> progress = {};
     wire::Payload payload = {};
     std::atomic<bool> answered = false;
   };

@@ -17,7 +17,12 @@ Compressor::Compressor(const wire::Compression& compression, std::size_t size, s
       packed_(pool.Allocate(bytes, Purpose::kStaging)) {
   if (!compression_.two_bit()) return;
   residuals_[0] = pool.Allocate(size_ * sizeof(float), Purpose::kStaging);
-  std::fill_n(Residual(0), size_, 0.0F);
+  DropResidual();
+}
+
+void Compressor::DropResidual() {
+  if (compression_.two_bit()) std::fill_n(Residual(current_), size_, 0.0F);
+  written_ = false;
 }
 
 float* Compressor::Residual(std::size_t index) const {

@@ -23,6 +23,8 @@ class Compressor {
   // Under "2bit" a Stage::kReduce needs this first. It may be called while a round is open.
   void ReserveForGuesses(Pool& pool);
 
+  void DropResidual();
+
   // For every round, with a gradient or not. A reduce may be redone or dropped, so the residual
   // that it leaves counts only if the next round applies it.
   void BeginRound(Stage stage);

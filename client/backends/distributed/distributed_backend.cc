@@ -51,9 +51,7 @@ class DistributedBackend final : public HostBackend {
   // In async mode a barrier is the only way to know that the others' pushes have been applied.
   // A write must come after them too.
   std::vector<std::string> AllGather(std::string_view call, std::string_view message) override {
-    if (async_ && (call == "barrier" || call == "write")) {
-      session().Drain(session().queue().BusyKeys());
-    }
+    if (async_ && (call == "barrier" || call == "write")) Drain();
     return HostBackend::AllGather(call, message);
   }
 
@@ -128,6 +126,19 @@ class DistributedBackend final : public HostBackend {
   double HeldSquares(std::span<const KeyId> keys) override {
     session().Enter();
     return Keeping(cluster_, session(), "norm").HeldSquares(keys, SlicesByKey());
+  }
+
+  std::vector<KeyProgress> Progress(std::span<const KeyId> keys) override {
+    session().Enter();
+    if (cluster_.rank() != 0) return std::vector<KeyProgress>(keys.size());
+    return Keeping(cluster_, session(), "save").Progress(keys, SlicesByKey());
+  }
+
+  void DropResiduals(std::span<const KeyId> keys) override {
+    const auto pause = session().Pause();
+    for (const KeyId key : keys) {
+      if (auto& compressor = remote_keys_[key].compressor) compressor->DropResidual();
+    }
   }
 
  private:
@@ -218,8 +229,7 @@ class DistributedBackend final : public HostBackend {
     for (int rank = 0; rank < group().size(); ++rank) {
       remote.vouches |= !async_ && std::cmp_equal(group().JobRank(rank), id % cluster_.size());
     }
-    // A table may never need it.
-    if (!new_key.initializer) ReserveForPushes(key, remote, Stage::kWhole);
+    if (!new_key.table) ReserveForPushes(key, remote, Stage::kWhole);
     return key;
   }
 

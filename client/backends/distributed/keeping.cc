@@ -52,7 +52,7 @@ void Keeping::AddKeys(KeyId first, std::span<const NewKey> keys,
       key.set_name(keys[i].name);
       key.set_dtype(wire::Encode(placed[i].dtype));
       key.set_elements(slice.size);
-      key.set_table(keys[i].initializer.has_value());
+      key.set_table(keys[i].table);
       *key.mutable_optimizer() = wire::Encode(keys[i].optimizer);
       if (request.keys_size() < wire::kMaxOptimizersPerMessage) continue;
       tickets_.push_back(cluster_.Ask(slice.owner, by_server.extract(slice.owner).mapped()));
@@ -99,6 +99,34 @@ double Keeping::HeldSquares(std::span<const KeyId> keys, const Slices& slices) {
   for (auto& [server, request] : by_server) tickets_.push_back(cluster_.Ask(server, request));
   Await();
   return squares_;
+}
+
+std::vector<KeyProgress> Keeping::Progress(std::span<const KeyId> keys, const Slices& slices) {
+  std::map<int, std::vector<std::size_t>> by_server;  // Positions in `keys`.
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    for (const Slice& slice : slices(keys[i])) by_server[slice.owner].push_back(i);
+  }
+  for (const auto& [server, positions] : by_server) {
+    v1::Request request;
+    for (const std::size_t i : positions) {
+      request.mutable_inspect()->add_keys(static_cast<std::uint32_t>(keys[i]));
+    }
+    tickets_.push_back(cluster_.Ask(server, std::move(request)));
+  }
+  const auto tickets = tickets_;
+  Await();
+  std::vector<KeyProgress> progress(keys.size());
+  for (const auto& ticket : tickets) {
+    const std::vector<std::size_t>& positions = by_server[ticket->server];
+    if (ticket->progress.size() != positions.size()) {
+      session_.Fail(wire::FromServer(cluster_.servers().address(ticket->server),
+                                     wire::Malformed("it has other keys than were asked for")));
+    }
+    for (std::size_t i = 0; i < positions.size(); ++i) {
+      progress[positions[i]].Add(ticket->progress[i]);
+    }
+  }
+  return progress;
 }
 
 void Keeping::Fill(KeyId first, std::span<const NewKey> keys, std::span<const RemoteKey> placed,

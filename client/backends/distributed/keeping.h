@@ -32,6 +32,8 @@ class Keeping {
   // Ranks share the servers out, so that each is counted once.
   double HeldSquares(std::span<const KeyId> keys, const Slices& slices);
 
+  std::vector<KeyProgress> Progress(std::span<const KeyId> keys, const Slices& slices);
+
   // Sends the first values, a bounded number of copies at a time.
   void Fill(KeyId first, std::span<const NewKey> keys, std::span<const RemoteKey> placed,
             GpuSet& gpus);

@@ -163,6 +163,22 @@ void HostBackend::PullRows(const RowRequest& request) {
   }
 }
 
+void HostBackend::Drain() {
+  session_->Enter();
+  session_->Drain(session_->queue().BusyKeys());
+}
+
+std::vector<KeyProgress> HostBackend::Progress(std::span<const KeyId> keys) {
+  const auto lock = LockOpen();
+  const auto pause = session_->Pause();
+  std::vector<KeyProgress> progress(keys.size());
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    for (const Shard* const shard : ShardsOf(keys.subspan(i, 1)))
+      progress[i].Add(shard->progress());
+  }
+  return progress;
+}
+
 void HostBackend::Broadcast(std::span<const Entry> entries) {
   std::vector<std::size_t> sizes;
   collectives_.Agree("broadcast", [&] {

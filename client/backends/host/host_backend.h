@@ -27,9 +27,12 @@ class HostBackend : public Backend {
   void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override;
   void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) override;
   std::shared_ptr<Pending> Submit(Request request) override;
-  void Build(const NewKey& key) final { Init({&key, 1}); }
+  void Build(std::span<const NewKey> keys) final { Init(keys); }
   std::shared_ptr<Pending> PushRows(const RowRequest& request) override;
   void PullRows(const RowRequest& request) final;
+  void Drain() final;
+  std::vector<KeyProgress> Progress(std::span<const KeyId> keys) override;
+  [[noreturn]] void Fail(const Error& cause) final { session_->Fail(cause); }
   void Broadcast(std::span<const Entry> entries) final;
   Tensor Empty(const Shape& shape, DType dtype, std::string_view place) final;
   std::vector<MemoryUsage> Memory() final;

@@ -28,6 +28,7 @@ struct NewKey {
   Optimizer optimizer;
   std::vector<Device> devices;                  // Of all the values that this worker gave.
   std::optional<Initializer> initializer = {};  // In Build only. Then `value` has no memory.
+  bool table = false;                           // Meant for rows: whole gradients may never come.
 };
 
 // One key's part in a request. A key appears at most once in a request.
@@ -102,12 +103,19 @@ class Backend {
   // Throws, and changes nothing, if there is no room for it.
   virtual void ExtendState(std::span<const KeyId> /*keys*/, const Optimizer& /*optimizer*/) {}
 
-  // A backend may leave out these four, which then throw kUnimplemented. Build is Init for a key
-  // that has an initializer. PushRows copies its tensors, and is ordered like Submit.
-  virtual void Build(const NewKey& key);
+  // A backend may leave out these four, which then throw kUnimplemented. Build is Init for keys
+  // that have one initializer. PushRows copies its tensors, and is ordered like Submit.
+  virtual void Build(std::span<const NewKey> keys);
   virtual std::shared_ptr<Pending> PushRows(const RowRequest& request);
   virtual void PullRows(const RowRequest& request);
   virtual double HeldSquares(std::span<const KeyId> keys);
+
+  // Save and Load need those and these. Drain waits for this worker's calls. Progress is that of
+  // the shards that it speaks for, and Fail fails the store on every rank. None is collective.
+  virtual void Drain();
+  virtual std::vector<KeyProgress> Progress(std::span<const KeyId> keys);
+  virtual void DropResiduals(std::span<const KeyId> /*keys*/) {}
+  [[noreturn]] virtual void Fail(const Error& cause) { throw cause; }
 
   // Frees what is cached, and returns its bytes.
   virtual std::size_t Trim() { return 0; }

@@ -14,6 +14,7 @@
 #include <concepts>
 #include <cstddef>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <initializer_list>
 #include <memory>
@@ -123,6 +124,13 @@ struct OptimizerOptions {
   bool reset = false;
 };
 
+// Experimental: for a framework that keeps a part of what a checkpoint needs.
+struct CheckpointScope {
+  std::optional<std::vector<Key>> only = {};  // A load of none still checks every file.
+  std::string adapter = {};                   // The framework's record. A load must expect it.
+  std::optional<Error> refusal = {};          // Rank 0's becomes every rank's verdict on a save.
+};
+
 class Pending;
 
 // A call in flight. Copies share it, and dropping them all does not cancel it.
@@ -206,6 +214,17 @@ class Store {
   // Collective. Returns once every worker has called it.
   void Barrier();
 
+  // Collective. Writes every key's value, optimizer, state and step count to a folder on rank 0's
+  // host, with rank 0's `metadata`. The checkpoint that was there stays whole until the new one is.
+  // In sync mode all workers must have pushed equally often. A disk's fault leaves the store
+  // usable.
+  void Save(const std::filesystem::path& folder, std::string_view metadata = {});
+
+  // Collective. Makes or overwrites the checkpoint's keys, under any backend and number of workers,
+  // and returns its metadata. Throws kNotFound if there is none and kDataLoss if it is damaged,
+  // before anything changes.
+  std::string Load(const std::filesystem::path& folder);
+
   // Uninitialised memory that PushPull reads and writes in place, in whole or in part. `place` is
   // one that Memory lists; by default the first.
   Tensor Empty(const Shape& shape, DType dtype = DType::kFloat32, std::string_view place = {});
@@ -242,6 +261,14 @@ class Store {
   // Collective. Overwrites it with rank 0's `value`, and sets the key's step count if one is given.
   void Write(const Key& key, Array array, const Tensors& value,
              std::optional<std::uint64_t> steps = {});
+
+  void Save(const std::filesystem::path& folder, std::string_view metadata,
+            const CheckpointScope& scope);
+  std::string Load(const std::filesystem::path& folder, const CheckpointScope& scope);
+  std::vector<std::string> KeyNames() const;
+
+  // Collective. How far each key has come, once all pushes have ended.
+  std::vector<KeyProgress> Progress(const std::vector<Key>& keys);
 
   // Collective. Every worker's `message`; through servers, 64 MiB in all.
   std::vector<std::string> AllGather(std::string_view label, std::string_view message);

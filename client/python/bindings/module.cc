@@ -40,6 +40,7 @@ void Define(nb::module_& module) {
 
   module.attr("__version__") = GRADKV_VERSION;
   DefineTorch(module);
+  module.def("read_manifest", ReadManifest, Any("folder"));
   module.def("check_optimizer", [](nb::handle optimizer) { Validate(ToOptimizer(optimizer)); });
   module.def("check_initializer",
              [](nb::handle made) { Validate(ToInitializer(made), DType::kFloat64); });
@@ -68,6 +69,11 @@ void Define(nb::module_& module) {
       .def("write", &PyStore::Write, Any("key"), Any("array"), Any("value"), Any("steps"))
       .def("all_gather", &PyStore::AllGather, Any("label"), nb::arg("data"))
       .def("broadcast", &PyStore::Broadcast, Any("key"), Any("value"), Any("out"))
+      .def("progress", &PyStore::Progress, Any("key"))
+      .def("save", &PyStore::Save, Any("folder"), nb::arg("metadata"), Any("only") = nb::none(),
+           nb::arg("adapter") = "")
+      .def("keys", &PyStore::KeyNames)
+      .def("load", &PyStore::Load, Any("folder"), Any("only") = nb::none(), nb::arg("adapter") = "")
       .def("barrier", &PyStore::Barrier)
       .def("empty", &PyStore::Empty, Any("shape"), Any("dtype"), Any("device"))
       .def("memory", &PyStore::Memory)

@@ -6,9 +6,11 @@
 #include <optional>
 #include <utility>
 
+#include "client/checkpoint/folder.h"
 #include "common/core/error.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
+#include "common/core/text.h"
 
 namespace gradkv::python {
 namespace {
@@ -81,9 +83,34 @@ Keys ToOneKey(nb::handle key, std::string_view call) {
                   call);
 }
 
+std::string_view ToView(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+std::string ToPath(nb::handle folder) {
+  PyObject* bytes = nullptr;
+  if (PyUnicode_FSConverter(folder.ptr(), static_cast<void*>(&bytes)) != 0) {
+    return std::string(ToView(nb::steal<nb::bytes>(bytes)));
+  }
+  const nb::python_error error;
+  throw MakeError(ErrorCode::kInvalidArgument, "the folder is no path ({}). Pass a str or a Path.",
+                  Printable(nb::repr(error.value()).c_str()));
+}
+
+CheckpointScope ToScope(nb::handle only, nb::handle adapter) {
+  CheckpointScope scope{.adapter = ToText(adapter, "adapter")};
+  if (!only.is_none()) scope.only = ToKeys(only).keys;
+  return scope;
+}
+
 CallOptions Priority(nb::handle priority) { return {.priority = ToInt(priority, "priority")}; }
 
 }  // namespace
+
+nb::str ReadManifest(nb::handle folder) {
+  const std::string path = ToPath(folder);
+  std::string text;
+  WithoutGil([&] { text = FormatManifest(SavedCheckpoint(path).manifest()); });
+  return nb::str(text.data(), text.size());
+}
 
 void PyHandle::Wait() {
   WithoutGil([this] { handle_.Wait(); });
@@ -238,7 +265,7 @@ void PyStore::Write(nb::handle key, nb::handle array, nb::handle value,
 
 nb::list PyStore::AllGather(nb::handle label, const nb::bytes& data) {
   const std::string call = ToText(label, "label");
-  const std::string_view message(data.c_str(), data.size());
+  const std::string_view message = ToView(data);
   std::vector<std::string> messages;
   WithoutGil([&] { messages = store_.AllGather(call, message); });
   nb::list gathered;
@@ -264,6 +291,50 @@ nb::object PyStore::Broadcast(nb::handle key, nb::handle value, nb::handle out) 
   std::vector<Entry> entries = Entries(keys, std::move(values), std::move(outs));
   WithoutGil([&] { store_.Broadcast(std::move(entries)); });
   return out.is_none() ? ToPython(keys, made) : nb::borrow(out);
+}
+
+nb::list PyStore::Progress(nb::handle key) {
+  const Keys keys = ToKeys(key);
+  std::vector<KeyProgress> progress;
+  WithoutGil([&] { progress = store_.Progress(keys.keys); });
+  nb::list pairs;
+  for (const auto& [steps, written] : progress) {
+    nb::list arrays;
+    for (int array = 0; array < kNumArrays; ++array) {
+      if (written[array]) arrays.append(std::string(kArrayNames[array]));
+    }
+    pairs.append(nb::make_tuple(steps, arrays));
+  }
+  return pairs;
+}
+
+nb::list PyStore::KeyNames() const {
+  nb::list names;
+  for (const std::string& name : store_.KeyNames()) names.append(name);
+  return names;
+}
+
+// Metadata that could not be written comes as its gradkv.Error, so that all ranks hear of it.
+void PyStore::Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::handle adapter) {
+  const std::string path = ToPath(folder);
+  CheckpointScope scope = ToScope(only, adapter);
+  std::string text;
+  if (nb::isinstance<nb::bytes>(metadata)) {
+    text = ToView(nb::borrow<nb::bytes>(metadata));
+  } else {
+    scope.refusal.emplace(ErrorCode::kInvalidArgument, ToText(metadata.attr("message"), "it"));
+  }
+  WithoutGil([&] { store_.Save(path, text, scope); });
+  ReturnFinishedLoans();
+}
+
+nb::bytes PyStore::Load(nb::handle folder, nb::handle only, nb::handle adapter) {
+  const std::string path = ToPath(folder);
+  const CheckpointScope scope = ToScope(only, adapter);
+  std::string metadata;
+  WithoutGil([&] { metadata = store_.Load(path, scope); });
+  ReturnFinishedLoans();
+  return nb::bytes(metadata.data(), metadata.size());
 }
 
 void PyStore::Barrier() {

@@ -29,6 +29,8 @@ class PyHandle {
   std::unique_ptr<Loan> loan_;
 };
 
+nb::str ReadManifest(nb::handle folder);
+
 // Every method is called with the GIL, and lets go of it while it waits or works.
 class PyStore {
  public:
@@ -56,6 +58,10 @@ class PyStore {
              std::optional<std::uint64_t> steps);
   nb::list AllGather(nb::handle label, const nb::bytes& data);
   nb::object Broadcast(nb::handle key, nb::handle value, nb::handle out);
+  nb::list Progress(nb::handle key);
+  nb::list KeyNames() const;
+  void Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::handle adapter);
+  nb::bytes Load(nb::handle folder, nb::handle only, nb::handle adapter);
   void Barrier();
   nb::object Empty(nb::handle shape, nb::handle dtype, nb::handle device);
   nb::list Memory() const;

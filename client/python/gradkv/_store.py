@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import atexit
+import json
 import multiprocessing.util
 import numbers
+import os
 import sys
 import threading
 import weakref
@@ -20,6 +22,7 @@ from gradkv._optimizers import Optimizer
 
 Key: TypeAlias = str | int
 Keys: TypeAlias = Key | Sequence[Key]
+Folder: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
 Tensors: TypeAlias = Any
 """Anything dense that speaks DLPack or the buffer protocol.
 
@@ -209,6 +212,23 @@ class Store:
         """
         return self._native.broadcast(key, value, out)
 
+    def save(self, folder: Folder, metadata: Any = None) -> None:
+        """Collective. Writes every key's value, optimizer, state and step count.
+
+        `folder` is on rank 0's host, and a checkpoint that is there stays whole until the new one
+        is. Rank 0's `metadata`, anything that `json` writes, is saved with it. In sync mode all
+        workers must have pushed equally often. After a disk's fault, training may go on.
+        """
+        self._native.save(folder, _as_json(metadata))
+
+    def load(self, folder: Folder) -> Any:
+        """Collective. Makes or overwrites the checkpoint's keys, and returns its metadata.
+
+        Any backend and any number of workers may have saved it. The error's code is "not_found"
+        if there is none and "data_loss" if it is damaged, and then nothing has changed.
+        """
+        return _from_json(self._native.load(folder))
+
     def barrier(self) -> None:
         """Collective. Returns once every worker has called it."""
         self._native.barrier()
@@ -242,7 +262,7 @@ class Store:
         """Finishes this worker's pushes, then leaves. Exiting the program does the same."""
         self._native.close()
 
-    # The next five are for the framework adapters. gradkv/experimental.h has the stages and arrays.
+    # The next six are for the framework adapters. gradkv/experimental.h has the stages and arrays.
 
     def _training_step(
         self,
@@ -274,6 +294,10 @@ class Store:
         """Collective. Overwrites it with rank 0's value, and perhaps sets the key's step count."""
         self._native.write(key, array, value, steps)
 
+    def _progress(self, keys: Sequence[Key]) -> list[tuple[int, list[str]]]:
+        """Collective. Each key's step count, and the arrays of state that have been written."""
+        return self._native.progress(keys)
+
     def _all_gather(self, label: str, data: bytes) -> list[bytes]:
         """Collective. Every worker's data; through servers, 64 MiB in all."""
         return self._native.all_gather(label, data)
@@ -289,6 +313,25 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<gradkv.Store {self.type!r}, rank {self.rank} of {self.num_workers}>"
+
+
+def _as_json(metadata: Any) -> bytes | Error:
+    """The error is not raised here, since only rank 0's counts, and then for all ranks."""
+    try:
+        return b"" if metadata is None else json.dumps(metadata).encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        return Error(
+            "invalid_argument",
+            f"the metadata is not JSON ({error}). Use dicts, lists, str and plain numbers.",
+        )
+
+
+def _from_json(metadata: bytes) -> Any:
+    """A C++ program may have saved any text."""
+    try:
+        return json.loads(metadata) if metadata else None
+    except (ValueError, RecursionError):
+        return metadata.decode(errors="surrogateescape")
 
 
 def _as_ids(row_ids: Any) -> Any:

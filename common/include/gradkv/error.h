@@ -20,6 +20,7 @@ enum class ErrorCode {
   kUnimplemented = 12,      // This build or backend cannot do it.
   kInternal = 13,           // The operating system or a driver failed.
   kUnavailable = 14,        // A peer died, or a device is absent.
+  kDataLoss = 15,           // A checkpoint is damaged.
 };
 
 // "invalid_argument", "not_found" and so on: what Python's `Error.code` holds.

@@ -1,6 +1,7 @@
 // Experimental: what an adapter for a training framework needs. It may change in any release.
 #pragma once
 
+#include <bitset>
 #include <cstdint>
 
 namespace gradkv {
@@ -28,5 +29,16 @@ enum class Array : std::uint8_t {
 };
 
 inline constexpr int kNumArrays = 5;
+
+// How far the optimizer has come with a key, or with a part of it.
+struct KeyProgress {
+  std::uint64_t steps = 0;
+  std::bitset<kNumArrays> written = {};  // By Array: the state that a step or a write has set.
+
+  void Add(const KeyProgress& part) {
+    if (part.steps > steps) steps = part.steps;
+    written |= part.written;
+  }
+};
 
 }  // namespace gradkv

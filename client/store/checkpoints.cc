@@ -1,0 +1,286 @@
+#include "client/store/checkpoints.h"
+
+#include <algorithm>
+#include <cstring>
+#include <unordered_set>
+#include <utility>
+
+#include "common/core/bytes.h"
+#include "common/core/error.h"
+#include "common/core/limits.h"
+#include "common/core/log.h"
+#include "common/core/tensor.h"
+
+namespace gradkv {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// What a save and a load have on the way at a time. A load's copies count against memory limits.
+constexpr std::size_t kReadWindowBytes = std::size_t{4} << 20;
+constexpr std::size_t kWriteWindowBytes = std::size_t{1} << 20;
+constexpr std::size_t kOpenWrites = 256;
+
+// Each wait in a long call is short, so none of them would look.
+void CheckInterrupt(const Joined& store, std::string_view call) {
+  if (!store.interrupted || !store.interrupted()) return;
+  store.backend->Fail(
+      MakeError(ErrorCode::kCancelled, "rank {} was interrupted in {}.", store.rank, call));
+}
+
+// Rank 0 does `work`, and every rank gets its result or its error. Whenever it reports progress
+// the others' wait starts afresh, so their timeout counts only time without any.
+std::string Lead(const Joined& store, std::string_view call,
+                 const std::function<std::string(const std::function<void()>& progress)>& work) {
+  const auto meet = [&](std::string_view news) {
+    CheckInterrupt(store, call);
+    return std::move(store.backend->AllGather(call, news).front());
+  };
+  std::string verdict;  // An error's code or zero, then its message or the result.
+  if (store.rank == 0) {
+    Clock::time_point last = Clock::now();
+    try {
+      verdict = '\0' + work([&] {
+                  if (Clock::now() - last < kWaitTick / 2) return;
+                  meet({});
+                  last = Clock::now();
+                });
+    } catch (const Error& error) {
+      verdict = static_cast<char>(error.code()) + std::string(error.what());
+    } catch (const std::bad_alloc&) {
+      verdict = static_cast<char>(ErrorCode::kResourceExhausted) +
+                std::string("rank 0 ran out of host memory. Free some.");
+    }
+    store.backend->AllGather(call, verdict);
+  }
+  while (verdict.empty()) verdict = meet({});
+  const auto code = static_cast<ErrorCode>(verdict.front());
+  if (verdict.front() == '\0') return verdict.substr(1);
+  throw MakeError(code, "{}: {}{}", call, verdict.substr(1),
+                  code == ErrorCode::kDataLoss
+                      ? " Nothing was loaded. Restore that file, or load an older checkpoint."
+                      : "");
+}
+
+// Requests for one array of a key, each of at most `window_bytes`. An empty array has one too.
+template <typename Visitor>
+void ForEachWindow(std::string_view call, KeyId id, const SavedKey& key, int array,
+                   std::size_t window_bytes, const Visitor& visit) {
+  const TensorView layout = key.Layout(array);
+  const std::size_t size = layout.size();
+  RowRequest request{.key = id,
+                     .label = fmt::format("{} of {}", call, Quote(key.name)),
+                     .array = static_cast<Array>(array),
+                     .num_rows = 1,
+                     .ids = {},
+                     .rows = {},
+                     .optimizer = Sum{}};
+  do {
+    request.width = std::min(window_bytes / DTypeSize(layout.dtype), size - request.first);
+    visit(request, DTypeSize(layout.dtype));
+    request.first += request.width;
+  } while (request.first < size);
+}
+
+void PointAt(RowRequest& request, DType dtype, void* data) {
+  static constexpr std::int64_t kOnlyRow = 0;
+  request.ids = View(&kOnlyRow, {});
+  request.rows =
+      TensorView{.data = data, .dtype = dtype, .shape = {static_cast<std::int64_t>(request.width)}};
+}
+
+void SaveArray(Backend& backend, std::span<const KeyId> ids, const Manifest& manifest, int array,
+               TensorWriter& writer, const std::function<void()>& progress) {
+  std::vector<std::byte> window;
+  for (const std::size_t index : manifest.KeysIn(array)) {
+    const SavedKey& key = manifest.keys[index];
+    const auto read = [&](RowRequest& request, std::size_t element_bytes) {
+      window.resize(request.width * element_bytes);
+      PointAt(request, key.Layout(array).dtype, window.data());
+      request.optimizer = key.optimizer.value_or(Sum{});
+      backend.PullRows(request);
+      writer.Append(window);
+      progress();
+    };
+    ForEachWindow("save", ids[index], key, array, kReadWindowBytes, read);
+  }
+}
+
+void CheckFolder(const std::filesystem::path& folder) {
+  if (!folder.empty() && folder.native().find('\0') == std::string::npos) return;
+  throw MakeError(ErrorCode::kInvalidArgument, "the folder's path {}. Pass a folder's path.",
+                  folder.empty() ? "is empty" : "has a null byte");
+}
+
+void CheckMetadata(std::string_view metadata) {
+  if (metadata.size() <= kMaxMetadataBytes) return;
+  throw MakeError(ErrorCode::kResourceExhausted,
+                  "the metadata has {} bytes, and the limit is {}. Keep large data in a key.",
+                  metadata.size(), FormatBytes(kMaxMetadataBytes));
+}
+
+void CheckAdapter(const std::filesystem::path& folder, const Manifest& saved,
+                  const CheckpointScope& scope) {
+  if (saved.adapter == scope.adapter) return;
+  throw MakeError(ErrorCode::kFailedPrecondition, "the checkpoint in {} {}.",
+                  Quote(folder.native()),
+                  scope.adapter.empty()
+                      ? "was saved under gradkv.torch.DistributedOptimizer. Wrap the optimizer "
+                        "first, and then call optimizer.store.load"
+                      : "was replaced while it was read. Load it again");
+}
+
+}  // namespace
+
+std::vector<std::string> CheckpointTerms(const std::filesystem::path& folder,
+                                         const CheckpointScope& scope) {
+  std::vector<std::string> terms = {"the folder " + Quote(folder.native())};
+  for (const Key& key : scope.only.value_or(std::vector<Key>())) {
+    terms.push_back("the key " + Quote(key.name()));
+  }
+  return terms;
+}
+
+std::vector<KeyProgress> GatherProgress(Backend& backend, std::string_view call,
+                                        std::span<const KeyId> keys) {
+  struct Report {
+    std::uint64_t position;
+    std::uint64_t steps;
+    std::uint64_t written;
+  };
+  std::vector<KeyProgress> progress = backend.Progress(keys);
+  std::vector<Report> reports;
+  for (std::size_t i = 0; i < progress.size(); ++i) {
+    const auto& [steps, written] = progress[i];
+    if (steps > 0 || written.any()) reports.push_back({i, steps, written.to_ullong()});
+  }
+  const std::string_view mine(reinterpret_cast<const char*>(reports.data()),
+                              reports.size() * sizeof(Report));
+  for (const std::string& message : backend.AllGather(call, mine)) {
+    for (std::size_t at = 0; at + sizeof(Report) <= message.size(); at += sizeof(Report)) {
+      Report report{};
+      std::memcpy(&report, &message[at], sizeof(Report));
+      if (report.position < keys.size())
+        progress[report.position].Add({report.steps, report.written});
+    }
+  }
+  return progress;
+}
+
+void SaveCheckpoint(const Joined& store, const std::filesystem::path& folder,
+                    std::span<const KeyId> ids, Manifest manifest,
+                    const std::optional<Error>& refusal) {
+  const std::vector<KeyProgress> owners = GatherProgress(*store.backend, "save", ids);
+  Lead(store, "save", [&](const std::function<void()>& progress) {
+    if (refusal) throw Error(*refusal);
+    CheckFolder(folder);
+    CheckMetadata(manifest.metadata);
+    NewCheckpoint checkpoint(folder);
+    for (std::size_t i = 0; i < ids.size(); ++i) manifest.keys[i].steps = owners[i].steps;
+    for (int array = 0; array < kNumArrays; ++array) {
+      std::vector<SavedKey*> keys;
+      for (std::size_t i = 0; i < ids.size(); ++i) {
+        if (array == 0 || owners[i].written[array]) keys.push_back(&manifest.keys[i]);
+      }
+      if (array != 0 && keys.empty()) continue;
+      const std::string header = LayOutTensors(std::move(keys), array);
+      TensorWriter writer = checkpoint.Create(array);
+      writer.Append(std::as_bytes(std::span(header)));
+      SaveArray(*store.backend, ids, manifest, array, writer, progress);
+      manifest.files[array] = writer.Finish();
+      progress();
+    }
+    checkpoint.Commit(std::move(manifest));
+    return "";
+  });
+}
+
+void WarnOfLacking(std::vector<Key> wanted, const Manifest& loaded) {
+  std::unordered_set<std::string_view> names;
+  for (const SavedKey& key : loaded.keys) names.insert(key.name);
+  std::erase_if(wanted, [&](const Key& key) { return names.contains(key.name()); });
+  if (wanted.empty()) return;
+  Log().warn("load: the checkpoint lacks {} of the store's keys, such as {}. They are unchanged.",
+             wanted.size(), Quote(wanted.front().name()));
+}
+
+CheckpointLoader::CheckpointLoader(const Joined& store, const std::filesystem::path& folder,
+                                   const CheckpointScope& scope)
+    : store_(store) {
+  const std::string size = Lead(store, "load", [&](const std::function<void()>& progress) {
+    CheckFolder(folder);
+    CheckAdapter(folder, saved_.emplace(folder).manifest(), scope);
+    saved_->Verify(progress);
+    return std::to_string(saved_->text().size());
+  });
+  std::string text = saved_ ? saved_->text() : std::string(std::stoull(size), '\0');
+  const TensorView view = View(text);
+  store.backend->Broadcast(std::array{Entry{"manifest", view, view}});
+  manifest_ = saved_ ? saved_->manifest() : ParseManifest(text);
+  if (!scope.only) return;
+  std::unordered_set<std::string_view> wanted;
+  for (const Key& key : *scope.only) wanted.insert(key.name());
+  std::erase_if(manifest_.keys, [&](const SavedKey& key) { return !wanted.contains(key.name); });
+  if (wanted.empty()) manifest_.default_optimizer.reset();
+}
+
+void CheckpointLoader::Apply(const KeyTable::LoadPlan& plan) {
+  Backend& backend = *store_.backend;
+  bool changed = false;
+  try {
+    if (!plan.made.empty()) {
+      backend.Build(plan.made);
+      changed = true;
+    }
+    for (const auto& [rule, keys] : plan.resets) {
+      backend.ChooseRule(keys, rule);
+      changed = true;
+    }
+    changed = true;
+    backend.DropResiduals(plan.ids);
+    WriteArrays(plan);
+  } catch (const Error& error) {
+    if (!changed) throw;
+    backend.Fail(
+        MakeError(error.code(), "load stopped half way on rank {}: {}", store_.rank, error.what()));
+  }
+}
+
+// Every rank takes part in each write, as in any round of rows, and rank 0 brings the data.
+void CheckpointLoader::WriteArrays(const KeyTable::LoadPlan& plan) {
+  Backend& backend = *store_.backend;
+  std::vector<std::shared_ptr<Pending>> open;
+  std::size_t open_bytes = 0;
+  const auto finish = [&] {
+    for (const auto& pending : std::exchange(open, {})) pending->Wait();
+    open_bytes = 0;
+    CheckInterrupt(store_, "load");
+    backend.AllGather("load", {});  // In async mode a write waits for no other rank.
+  };
+  std::vector<std::byte> window;
+  for (int array = 0; array < kNumArrays; ++array) {
+    for (const std::size_t index : manifest_.KeysIn(array)) {
+      const SavedKey& key = manifest_.keys[index];
+      if (array != 0 && !key.optimizer) continue;
+      const auto write = [&](RowRequest& request, std::size_t element_bytes) {
+        const std::size_t bytes = request.width * element_bytes;
+        if (open.size() == kOpenWrites || open_bytes + bytes > 2 * kWriteWindowBytes) finish();
+        if (saved_) {
+          window.resize(bytes);
+          saved_->Read(array, key.offsets[array].value_or(0) + (request.first * element_bytes),
+                       window);
+          PointAt(request, key.Layout(array).dtype, window.data());
+        }
+        request.overwrites = true;
+        const bool counts = array == 0 && request.first == 0 && key.optimizer;
+        request.steps = counts ? std::optional(key.steps) : std::nullopt;
+        open.push_back(backend.PushRows(request));
+        open_bytes += bytes;
+      };
+      ForEachWindow("load", plan.ids[index], key, array, kWriteWindowBytes, write);
+    }
+  }
+  finish();
+}
+
+}  // namespace gradkv

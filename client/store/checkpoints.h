@@ -1,0 +1,53 @@
+// Save and load, for every backend. Both move an array as rows do, a window at a time, so neither
+// knows who owns what. All of it is collective, and needs every worker's calls to have ended.
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/checkpoint/folder.h"
+#include "client/store/key_table.h"
+#include "client/store/registry.h"
+
+namespace gradkv {
+
+// What ranks must agree on. Not collective.
+std::vector<std::string> CheckpointTerms(const std::filesystem::path& folder,
+                                         const CheckpointScope& scope);
+
+// What the owners of each key say between them.
+std::vector<KeyProgress> GatherProgress(Backend& backend, std::string_view call,
+                                        std::span<const KeyId> keys);
+
+// `manifest` has those keys in that order, with no steps or offsets.
+void SaveCheckpoint(const Joined& store, const std::filesystem::path& folder,
+                    std::span<const KeyId> ids, Manifest manifest,
+                    const std::optional<Error>& refusal);
+
+void WarnOfLacking(std::vector<Key> wanted, const Manifest& loaded);
+
+class CheckpointLoader {
+ public:
+  // Checks every byte of the checkpoint, and changes nothing.
+  CheckpointLoader(const Joined& store, const std::filesystem::path& folder,
+                   const CheckpointScope& scope);
+
+  const Manifest& manifest() const { return manifest_; }
+
+  // If it throws after its first change, the store has failed.
+  void Apply(const KeyTable::LoadPlan& plan);
+
+ private:
+  void WriteArrays(const KeyTable::LoadPlan& plan);
+
+  const Joined& store_;
+  std::optional<SavedCheckpoint> saved_;  // On rank 0.
+  Manifest manifest_;
+};
+
+}  // namespace gradkv
