@@ -5,6 +5,7 @@ option(GRADKV_BUILD_TESTS "Build the tests, benchmarks and examples" ${PROJECT_I
 option(GRADKV_BUILD_PYTHON "Build the Python extension" OFF)
 option(GRADKV_WITH_GRPC "Build the server and the distributed backend" ON)
 option(GRADKV_WERROR "Treat warnings as errors" OFF)
+set(GRADKV_SANITIZE "" CACHE STRING "address (with undefined behaviour), thread, or nothing")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -23,6 +24,10 @@ find_package(hwy 1.0 CONFIG)
 if(NOT spdlog_FOUND OR NOT hwy_FOUND)
   message(FATAL_ERROR
     "gradkv needs spdlog and Highway 1.0 or newer. On Debian or Ubuntu, run deploy/install-deps.sh.")
+endif()
+
+if(GRADKV_SANITIZE)
+  include(tests/sanitize/flags.cmake)
 endif()
 
 add_library(gradkv_warnings INTERFACE)
@@ -46,4 +51,7 @@ add_subdirectory(client)
 if(GRADKV_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
+endif()
+if(CMAKE_UNITY_BUILD)
+  include(tests/sanitize/unity.cmake)
 endif()

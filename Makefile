@@ -3,9 +3,11 @@ BIN := .venv/bin
 BUILD := build/cmake
 JOBS ?= $(shell nproc)
 CMAKE_SETTINGS ?=  # Such as GRADKV_CUDA_ARCHITECTURES=90.
+FUZZ_SECONDS ?= 600
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
 .PHONY: build demo demo-gpt2 test test-mxnet bench bench-embedding bench-network deploy-check gpu-check lint format clean
+.PHONY: sanitize sanitize-quick fuzz soak
 
 build: .venv/ready
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
@@ -52,6 +54,36 @@ build/mxnet/ready: tests/mxnet/requirements.txt
 	python3 -m venv --clear --without-pip build/mxnet
 	$(BIN)/pip --python build/mxnet/bin/python install --quiet --no-compile -r $<
 	touch $@
+
+# Builds the targets $(2) under the preset $(1). NCCL's header comes with PyTorch.
+define build-preset
+	deploy/install-deps.sh --dev
+	cmake --preset $(1) --log-level=WARNING \
+	  -DCMAKE_PREFIX_PATH="$$(echo $(CURDIR)/.venv/lib/python3*/site-packages)"
+	cmake --build build/$(1) -j $(JOBS) --target $(2)
+endef
+
+sanitize: sanitize-address sanitize-thread
+
+sanitize-%: .venv/ready
+	$(call build-preset,$*,unit_test device_test conformance_test)
+	tests/sanitize/run.sh build/$* ctest --test-dir build/$* -j $(JOBS) --output-on-failure \
+	  --timeout 3600 -R '^(unit|device|conformance)'
+
+# CI's share. It leaves out what takes longest to compile: gRPC, CUDA and the optimizer.
+sanitize-quick: .venv/ready
+	$(call build-preset,quick,unit_test conformance_test fuzzers)
+	tests/sanitize/run.sh build/quick tests/sanitize/quick.sh build/quick
+
+fuzz: .venv/ready
+	$(call build-preset,address,fuzzers)
+	$(BIN)/python tests/fuzz/run.py build/address --seconds $(FUZZ_SECONDS)
+
+soak: build sanitize fuzz
+	RC_PARAMS="seed=2 max_success=20000" $(BUILD)/tests/unit/unit_test --gtest_brief=1
+	GRADKV_TEST_SEEDS=100 GRADKV_LOG=error $(BUILD)/tests/conformance/conformance_test \
+	  --gtest_brief=1 --gtest_filter='*.ARandomSequence*'
+	$(BIN)/pytest -s tests/soak
 
 bench: build
 	$(BIN)/python tests/bench/exchange.py

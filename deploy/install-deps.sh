@@ -1,7 +1,7 @@
 #!/bin/sh
 # Installs what building and testing gradkv needs on Debian 12 or Ubuntu 24.04, or newer.
-# With --dev, also the linters, ccache and the examples' data. Does nothing, and needs no
-# root, when all is there.
+# With --dev, also the linters, the sanitizers, ccache and the examples' data. Does nothing, and
+# needs no root, when all is there.
 set -eu
 
 packages="g++ cmake ninja-build make python3-dev python3-venv libspdlog-dev libhwy-dev
@@ -10,7 +10,8 @@ packages="g++ cmake ninja-build make python3-dev python3-venv libspdlog-dev libh
   prometheus-cpp-dev libpugixml-dev iproute2 openssl"
 case "${1:-}" in
   "") ;;
-  --dev) packages="$packages clang-format-22 clang-tidy-22 ccache fortunes-min wordnet-base" ;;
+  --dev) packages="$packages clang-22 libclang-rt-22-dev llvm-22 clang-format-22 clang-tidy-22
+    ccache fortunes-min wordnet-base" ;;
   *) echo "usage: $0 [--dev]" >&2; exit 2 ;;
 esac
 

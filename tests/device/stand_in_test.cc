@@ -4,6 +4,8 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <csignal>
+
 #include "common/device/launcher.h"
 
 namespace gradkv::conformance {
@@ -59,7 +61,10 @@ void ExpectCaught(const char* message, void (*mistake)(Rig&)) {
 }
 
 TEST_F(StandIn, CatchesMistakesWithMemory) {
-  ExpectCaught("", [](Rig& r) { *static_cast<volatile std::byte*>(r.memory(0)) = {}; });
+  ExpectCaught("", [](Rig& r) {
+    std::signal(SIGSEGV, SIG_DFL);  // It is meant, so no sanitizer should report it.
+    *static_cast<volatile std::byte*>(r.memory(0)) = {};
+  });
   ExpectCaught("edge", [](Rig& r) { r.streams[0]->Copy(r.memory(0) + 1, r.memory(1), kBytes); });
   ExpectCaught("edge", [](Rig& r) { r.Move(r.memory(0) + kBytes - 3, r.memory(0), 4); });
   ExpectCaught("this GPU's", [](Rig& r) { r.Move(r.memory(0), r.memory(1), 4); });

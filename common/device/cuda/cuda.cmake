@@ -34,11 +34,16 @@ list(GET architectures 0 oldest)
 list(JOIN architectures ", " built)
 message(STATUS "gradkv: building with CUDA ${CUDAToolkit_VERSION} for ${built}")
 
+if(NOT CMAKE_CUDA_HOST_COMPILER)
+  set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+endif()
+
 # No fused multiply-add, so that the GPU gives the CPU's bits.
 set(fatbin ${CMAKE_CURRENT_BINARY_DIR}/kernels.fatbin)
 add_custom_command(OUTPUT ${fatbin}
   COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -fatbin -std=c++20 -O3 -fmad=false -lineinfo
-    -ccbin ${CMAKE_CXX_COMPILER} ${targets} -gencode=arch=compute_${oldest},code=compute_${oldest}
+    -ccbin ${CMAKE_CUDA_HOST_COMPILER}
+    ${targets} -gencode=arch=compute_${oldest},code=compute_${oldest}
     -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
     "$<$<BOOL:${GRADKV_WERROR}>:-Werror=all-warnings>"
     -I${PROJECT_SOURCE_DIR} -I${CMAKE_CURRENT_SOURCE_DIR}/include -MD -MF ${fatbin}.d

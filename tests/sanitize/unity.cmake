@@ -1,0 +1,24 @@
+# The sanitizer presets compile each target as one unit, which takes a quarter of the time. These
+# files use a private name that a neighbour uses too, so they are compiled alone.
+function(compile_alone target)
+  if(TARGET ${target})
+    list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/)
+    set_source_files_properties(${ARGN} TARGET_DIRECTORY ${target}
+      PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  endif()
+endfunction()
+
+compile_alone(gradkv_common common/kernels/cpu/two_bit.cc common/core/hash.cc)
+compile_alone(gradkv_report client/diagnose/report/text.cc)
+compile_alone(gradkv_server server/served_key.cc)
+compile_alone(conformance_test tests/conformance/sums_test.cc)
+
+# The client has too many names for that, so each of its folders is a unit.
+set_target_properties(gradkv PROPERTIES UNITY_BUILD_MODE GROUP)
+get_target_property(sources gradkv SOURCES)
+foreach(source ${sources})
+  cmake_path(GET source PARENT_PATH folder)
+  cmake_path(GET folder FILENAME group)
+  set_source_files_properties(client/${source} TARGET_DIRECTORY gradkv
+    PROPERTIES UNITY_GROUP ${group})
+endforeach()
