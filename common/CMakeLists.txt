@@ -3,6 +3,7 @@ add_library(gradkv_common STATIC
   core/error.cc
   core/hash.cc
   core/log.cc
+  core/patience.cc
   core/tensor.cc
   core/text.cc
   core/thread_pool.cc

@@ -19,6 +19,7 @@
 #include "client/store/identity.h"
 #include "common/core/error.h"
 #include "common/core/log.h"
+#include "common/core/patience.h"
 #include "common/core/text.h"
 
 namespace gradkv {
@@ -83,6 +84,7 @@ BackendFactory FindFactory(const std::string& backend, std::string_view as_typed
 void CheckOptions(const StoreOptions& options) {
   CheckNameLength("job name", options.job);
   CheckNameLength("store name", options.name);
+  Patience::WarningInterval();  // A bad one is refused here, and not in the middle of a round.
   if (const double seconds = options.timeout.count(); !std::isfinite(seconds) || seconds <= 0) {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "timeout is {}, but must be a finite number of seconds above 0.", seconds);

@@ -13,8 +13,15 @@ class Patience {
  public:
   using Seconds = std::chrono::duration<double>;
 
+  // GRADKV_STALL_WARNING. It is read once, as every wait needs it. Throws if it is not a time.
+  static Seconds WarningInterval();
+
+  // GRADKV_JOIN_WAIT, or else `usual`: how long a join bears with what may be a mistake, such as a
+  // server that does not answer. Throws if it is not a time.
+  static Seconds JoinWait(Seconds usual);
+
   explicit Patience(Seconds timeout)
-      : timeout_(timeout), next_warning_(std::min<Seconds>(kStallWarningEvery, timeout / 2)) {}
+      : timeout_(timeout), next_warning_(std::min(WarningInterval(), timeout / 2)) {}
 
   // True about once in each kWaitTick. The other methods see the time of the last call.
   bool Tick() {
@@ -30,7 +37,7 @@ class Patience {
   template <typename Describe>
   void WarnNowAndThen(const Describe& describe) {
     if (waited_ < next_warning_) return;
-    next_warning_ = waited_ + kStallWarningEvery;
+    next_warning_ = waited_ + WarningInterval();
     Log().warn("still waiting for {} after {:.1f} s; the timeout is {:g} s", describe(),
                waited_.count(), timeout_.count());
   }

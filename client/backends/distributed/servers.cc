@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "client/backends/distributed/settings.h"
+#include "client/backends/distributed/status.h"
 #include "common/core/patience.h"
+#include "common/core/text.h"
 #include "proto/contract.h"
 #include "proto/convert.h"
 
@@ -21,6 +23,9 @@ constexpr std::chrono::seconds kReachWait = 30s;
 // For the last message to arrive. Without it the server would take this worker for dead.
 constexpr std::chrono::seconds kGoodbyeWait = 5s;
 constexpr std::chrono::seconds kFailureWait = 1s;
+
+// Between looks for ranks that wait on another server, and for that server's answer.
+constexpr std::chrono::seconds kSearchEvery = 1s;
 
 }  // namespace
 
@@ -39,11 +44,11 @@ class Servers::Join {
   void Run() {
     for (int server = 0; server < servers_.size(); ++server) servers_.Connect(server);
     for (int server = 0; server < servers_.size(); ++server) Reach(server);
-    SayHello(0);
+    SayHello(0, 0);
     while (AwaitWelcome(0).busy()) AskAgain();
     servers_.welcome_ = AwaitWelcome(0);
     CheckSource();
-    for (int server = 1; server < servers_.size(); ++server) SayHello(server);
+    for (int server = 1; server < servers_.size(); ++server) SayHello(server, server);
     for (int server = 1; server < servers_.size(); ++server) AwaitWelcome(server);
   }
 
@@ -62,11 +67,16 @@ class Servers::Join {
         Reconnect(server);
       }
       Pause();
-      if (!seat.greeting && (patience_.expired() || patience_.waited() >= kReachWait)) {
-        throw last.value_or(MakeError(ErrorCode::kUnavailable,
-                                      "cannot reach {}: it did not answer in {:.0f} s. Check that "
-                                      "it runs and is not frozen, its address, and any firewall.",
-                                      name, patience_.waited().count()));
+      if (!seat.greeting && (patience_.expired() || patience_.waited() >= reach_wait_)) {
+        const Error cause = last.value_or(
+            MakeError(ErrorCode::kUnavailable,
+                      "cannot reach {}: it did not answer in {:.0f} s. Check that it runs and is "
+                      "not frozen, its address, and any firewall.",
+                      name, patience_.waited().count()));
+        throw MakeError(cause.code(),
+                        "{} If it starts late, raise GRADKV_JOIN_WAIT, which allows it {:g} s "
+                        "within the timeout.",
+                        cause.what(), reach_wait_.count());
       }
     }
     if (seat.greeting->protocol() != wire::kProtocol) {
@@ -94,7 +104,8 @@ class Servers::Join {
     servers_.Connect(server);
   }
 
-  void SayHello(int server) {
+  // With `index` 0, the server looks for the job by its name.
+  void SayHello(int server, int index) {
     v1::WorkerMessage message;
     v1::Hello& hello = *message.mutable_hello();
     hello.set_protocol(wire::kProtocol);
@@ -107,7 +118,7 @@ class Servers::Join {
       listed.set_address(servers_.address(each));
       listed.set_instance(instances_[each]);
     }
-    hello.set_server_index(server);
+    hello.set_server_index(index);
     hello.set_attempt(servers_.attempt());
     hello.set_mode(options_.mode);
     if (options_.staleness) hello.set_staleness(*options_.staleness);
@@ -131,24 +142,70 @@ class Servers::Join {
                         missing, store_, name, options_.timeout.count(),
                         options_.world_size.value_or(1));
       }
-      patience_.WarnNowAndThen([&] { return fmt::format("{} to join {}", missing, store_); });
+      patience_.WarnNowAndThen([&] {
+        return fmt::format("{} to join {} on {}{}", missing, store_, name,
+                           server == 0 ? ", which every rank must list first," : "");
+      });
       Pause();
+      if (server == 0 && !seat.welcome) SearchForAbsent();
     }
     return *seat.welcome;
   }
 
+  // Ranks that list another server first wait there, and neither server knows of the other. So the
+  // lowest rank that waits here asks the rest in turn. If it finds them it joins there too: that
+  // server then sees the lists differ, and fails the ranks on both with the one cause.
+  void SearchForAbsent() {
+    const int rank = options_.rank.value_or(0);
+    const auto below = [rank](int other) { return other < rank; };
+    if (servers_.size() == 1 || patience_.waited() < next_search_ ||
+        std::ranges::count_if(seats_[0].absent, below) < rank) {
+      return;
+    }
+    const int server = 1 + (searches_++ % (servers_.size() - 1));
+    const bool found = HoldsAbsent(server);
+    patience_.Tick();
+    next_search_ = patience_.waited() + kSearchEvery;
+    if (!found || seats_[0].welcome) return;
+    SayHello(server, 0);
+    while (patience_.waited() < next_search_) Pause();
+    throw MakeError(ErrorCode::kFailedPrecondition,
+                    "ranks disagree about {}: rank {} has server {} first, but others have {}. "
+                    "List the same servers in the same order on every rank.",
+                    store_, rank, servers_.address(0), servers_.address(server));
+  }
+
+  // Whether ranks that are missing here, and no others, are joining under this name there.
+  bool HoldsAbsent(int server) {
+    v1::StatusReply status;
+    lock_.unlock();
+    try {
+      status = FetchStatus(servers_.addresses_[server], kSearchEvery);
+    } catch (const Error& error) {
+      Log().debug("{}", error.what());  // Its link reports what is wrong with it.
+    }
+    lock_.lock();
+    const auto absent = [this](const v1::StatusReply::Worker& worker) {
+      return std::ranges::binary_search(seats_[0].absent, static_cast<int>(worker.rank()));
+    };
+    return std::ranges::any_of(status.jobs(), [&](const v1::StatusReply::Job& job) {
+      return !job.running() && job.server_index() == 0 && job.job() == Printable(options_.job) &&
+             job.name() == Printable(options_.name) && std::ranges::all_of(job.workers(), absent);
+    });
+  }
+
   // The name's holder may be an earlier attempt, whose end the server has yet to see.
   void AskAgain() {
-    if (patience_.waited() + (4 * kWaitTick) >=
-        std::min<Patience::Seconds>(options_.timeout, kBusyNameWait)) {
+    if (patience_.waited() + (4 * kWaitTick) >= std::min(options_.timeout, name_wait_)) {
       throw MakeError(ErrorCode::kAlreadyExists,
                       "{} is already running on server {}. Stop it, or give this job another name "
-                      "with job= or GRADKV_JOB.",
-                      store_, servers_.address(0));
+                      "with job= or GRADKV_JOB. If it is about to end, raise GRADKV_JOIN_WAIT, "
+                      "which allows it {:g} s within the timeout.",
+                      store_, servers_.address(0), name_wait_.count());
     }
     Pause();
     seats_[0].welcome.reset();
-    SayHello(0);
+    SayHello(0, 0);
   }
 
   void CheckSource() const {
@@ -177,7 +234,11 @@ class Servers::Join {
   const StoreOptions& options_;
   const std::string host_;
   const std::string store_;
+  const Patience::Seconds reach_wait_ = Patience::JoinWait(kReachWait);
+  const Patience::Seconds name_wait_ = Patience::JoinWait(kBusyNameWait);
   Patience patience_;
+  Patience::Seconds next_search_ = kSearchEvery;
+  int searches_ = 0;
   std::vector<std::uint64_t> instances_;
   std::unique_lock<std::mutex> lock_;
 };

@@ -15,6 +15,7 @@
 #include <map>
 #include <utility>
 
+#include "client/backends/host/lifeline.h"
 #include "client/backends/host/usage_file.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
@@ -25,6 +26,18 @@
 #include "common/engine/waits.h"
 
 namespace gradkv {
+namespace {
+
+constexpr std::chrono::milliseconds kLifelineTick{250};
+
+Error Died(int rank) {
+  return MakeError(ErrorCode::kUnavailable,
+                   "rank {} died: its process ended without closing the store. See its log, or "
+                   "the kernel's for an out-of-memory kill, then restart the job.",
+                   rank);
+}
+
+}  // namespace
 
 // All zeros is the first state of both.
 struct alignas(64) Group::Control {
@@ -32,7 +45,7 @@ struct alignas(64) Group::Control {
   std::atomic<int> departures;
 };
 
-// Only its worker writes to a seat, apart from ringing the bell.
+// Only its worker writes to a seat, apart from ringing the bell and trying the lifeline.
 struct alignas(64) Group::Seat {
   struct Mailbox {
     Ref data;
@@ -48,6 +61,8 @@ struct alignas(64) Group::Seat {
   std::atomic<std::uint32_t> bell;
   std::atomic<std::uint32_t> sleepers;
   std::atomic<bool> left;
+
+  alignas(64) Lifeline lifeline;  // Its watcher holds it.
 
   alignas(64) std::atomic<std::uint64_t> published;
   std::array<Mailbox, 2> mailboxes;  // Used in turn, so a slow reader still finds the last.
@@ -256,24 +271,27 @@ std::vector<int> Group::Departed() const {
   return ranks;
 }
 
-// Rank 0 watches everyone, and everyone watches rank 0. Once it has left, every wait that another
-// death could prolong needs rank 0 too, and has failed for that.
+// Sockets show a death at once, but only between rank 0 and the others. Rank 0 may be frozen or
+// gone, so the others also try each other's lifelines now and then.
 void Group::Watch() {
+  const bool tries_lifelines = rank_ > 0 && size_ > 2;
+  const int nap = tries_lifelines ? static_cast<int>(kLifelineTick.count()) : -1;
+  if (tries_lifelines) seats_[rank_].lifeline.Hold();
   std::vector<pollfd> fds;
   for (const Link& link : meeting_.links) fds.push_back({link.fd(), POLLIN, 0});
   const std::size_t peers = fds.size();
   fds.push_back({meeting_.listener.fd(), POLLIN, 0});
   fds.push_back({stop_.get(), POLLIN, 0});
   while (fds.back().revents == 0) {
-    if (poll(fds.data(), fds.size(), -1) < 0) continue;
+    if (poll(fds.data(), fds.size(), nap) < 0) continue;
+    for (int peer = 1; tries_lifelines && peer < size_; ++peer) {
+      Seat& seat = seats_[peer];
+      if (peer != rank_ && seat.lifeline.IsCut() && !seat.left) Fail(Died(JobRank(peer)));
+    }
     for (std::size_t peer = 0; peer < peers; ++peer) {
       if (fds[peer].revents == 0) continue;
       fds[peer].fd = -1;
-      if (seats_[peer].left) continue;
-      Fail(MakeError(ErrorCode::kUnavailable,
-                     "rank {} died: its process ended without closing the store. See its log, or "
-                     "the kernel's for an out-of-memory kill, then restart the job.",
-                     JobRank(static_cast<int>(peer))));
+      if (!seats_[peer].left) Fail(Died(JobRank(static_cast<int>(peer))));
     }
     try {
       if (fds[peers].revents != 0) TurnAwayLatecomers();
@@ -282,6 +300,7 @@ void Group::Watch() {
       fds[peers].fd = -1;
     }
   }
+  seats_[rank_].lifeline.LetGo();
 }
 
 void Group::TurnAwayLatecomers() {

@@ -218,11 +218,12 @@ class Join {
       throw MakeError(ErrorCode::kCancelled, "rank {} was interrupted while joining {}.", rank_,
                       store_);
     }
-    if (busy_ && (patience_.expired() || patience_.waited() >= kBusyNameWait)) {
+    if (busy_ && (patience_.expired() || patience_.waited() >= name_wait_)) {
       throw MakeError(ErrorCode::kAlreadyExists,
                       "{} is already running on this host. Stop it, or give this job another name "
-                      "with job= or GRADKV_JOB.",
-                      store_);
+                      "with job= or GRADKV_JOB. If it is about to end, raise GRADKV_JOIN_WAIT, "
+                      "which allows it {:g} s within the timeout.",
+                      store_, name_wait_.count());
     }
     if (patience_.expired()) {
       throw MakeError(
@@ -241,6 +242,7 @@ class Join {
   const int world_size_;
   const std::string store_;
   const Address address_;
+  const Patience::Seconds name_wait_ = Patience::JoinWait(kBusyNameWait);
   Patience patience_;
   bool busy_ = false;
   std::vector<Link> guests_;     // By rank.

@@ -16,7 +16,7 @@
 namespace gradkv {
 
 // Covers the messages, the layout of shared memory and the update rules.
-inline constexpr std::uint32_t kProtocol = 1;
+inline constexpr std::uint32_t kProtocol = 2;
 
 struct Message {
   enum class Kind : std::uint8_t {
