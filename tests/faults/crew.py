@@ -18,16 +18,18 @@ NOTICE_S = 2  # The promise: a fault is reported on the other ranks within this 
 class Worker:
     """A process that runs the commands of puppet.py."""
 
-    def __init__(self, wrapper, variables):
+    def __init__(self, wrapper, variables, program=PUPPET):
         self.process = subprocess.Popen(
-            [*wrapper, sys.executable, PUPPET],
+            [*wrapper, sys.executable, program],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"} | variables,
         )
+        self.unanswered = 1  # It says when it is ready.
 
     def send(self, command, **arguments):
+        self.unanswered += 1
         self.process.stdin.write(f"{json.dumps([command, arguments])}\n".encode())
 
     def has_replied(self, within_s=0):
@@ -37,6 +39,7 @@ class Worker:
         assert self.has_replied(PATIENCE_S), "the worker hangs"
         line = self.process.stdout.readline()
         assert line, f"the worker ended with status {self.process.wait(PATIENCE_S)}"
+        self.unanswered -= 1
         return json.loads(line)
 
     def result(self):
@@ -71,6 +74,11 @@ class Worker:
     def kill(self):
         return self.signal(signal.SIGKILL)
 
+    def thaw(self):
+        """For a worker that has said that it is about to freeze itself."""
+        os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
+        self.signal(signal.SIGCONT)
+
     def exit(self):
         """Lets the program end without a call to `close`, and returns its status."""
         self.process.stdin.close()
@@ -81,6 +89,13 @@ def call_all(workers, command, **arguments):
     for worker in workers:
         worker.send(command, **arguments)
     return [worker.result() for worker in workers]
+
+
+def inject(workers, fault):
+    """Arms an `injection.Fault`. Returns its worker, which says "struck" when it strikes."""
+    victim = workers[fault.rank]
+    victim.call("arm", **fault._asdict())
+    return victim
 
 
 class Crew:

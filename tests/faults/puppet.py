@@ -3,12 +3,12 @@
 It ends with its input, with the test's process, or after two minutes, whichever comes first.
 """
 
+import contextlib
 import ctypes
 import hashlib
 import itertools
 import json
 import os
-import resource
 import select
 import signal
 import sys
@@ -16,11 +16,13 @@ import threading
 import time
 
 import numpy as np
+from injection import Fault, Injector, limit_memory
 
 import gradkv
 
 LIFETIME_S = 120
 PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
 
 
 def reply(**fields):
@@ -38,6 +40,10 @@ def digest(array):
 
 
 class Commands:
+    injector = None
+    steps_done = 0
+    changed = False  # The process is no longer as it started.
+
     def create(self, type="local", **options):
         self.kv = gradkv.create(type, **options)
 
@@ -49,11 +55,40 @@ class Commands:
         self.weights.fill(0)
         self.kv.init("w", self.weights)
         self.kv.set_optimizer(gradkv.SGD(lr=1))
+        self.steps_done = 0
+
+    def arm(self, **fault):
+        self.injector = Injector(Fault(**fault), lambda: reply(value="struck"))
+        self.changed = True
 
     def step(self, wait=True):
-        if handle := self.kv.pushpull("w", self.gradient, out=self.weights, wait=wait):
+        if self.injector and self.injector.fault.step == self.steps_done + 1:
+            self.injector.step(self.kv, "w", self.gradient, self.weights)
+        elif handle := self.kv.pushpull("w", self.gradient, out=self.weights, wait=wait):
             handle.wait()
+        self.steps_done += 1
         return self.read()
+
+    def step_to(self, last):
+        """Steps until it has done so many, and checks each result."""
+        while self.steps_done < last:
+            assert self.step() == [self.steps_done * self.kv.num_workers], "a wrong result"
+
+    def count_steps(self):
+        return self.steps_done
+
+    def store(self, method, arguments=(), **keywords):
+        """Any call of the store that takes and gives plain values."""
+        return getattr(self.kv, method)(*arguments, **keywords)
+
+    def reset(self):
+        with contextlib.suppress(AttributeError, gradkv.Error):
+            self.kv.close()
+        if self.changed:
+            return "changed"
+        vars(self).clear()
+        signal.alarm(LIFETIME_S)
+        return "as new"
 
     def train(self):
         """Steps until the store fails. Its first reply says that it is under way."""
@@ -68,6 +103,39 @@ class Commands:
         self.kv.init(key, values)
         self.kv.pushpull(key, values)
         return digest(values)
+
+    def init_counters(self, keys):
+        """Keys to which each round adds the number of workers."""
+        self.kv.init(keys, [np.zeros(4, "float32") for _ in keys])
+        self.kv.set_optimizer(gradkv.SGD(lr=1))
+        self.calls = {key: [] for key in keys}
+
+    def _queue(self, key):
+        value = np.full(4, -1, "float32")
+        self.calls[key].append((self.kv.pushpull(key, value, wait=False), value))
+
+    def queue_calls(self, keys, rounds):
+        """Waits for nothing. Returns how many were accepted, and each distinct refusal."""
+        refusals = set()
+        for key in keys * rounds:
+            try:
+                self._queue(key)
+            except gradkv.Error as error:
+                refusals.add((error.code, error.message))
+        return sum(map(len, self.calls.values())), sorted(refusals)
+
+    def finish_calls(self, keys, rounds):
+        """Makes those that have yet to be made, a round at a time. Returns how many were right."""
+        right = 0
+        for index in range(rounds):
+            for key in keys:
+                if len(self.calls[key]) == index:
+                    self._queue(key)
+            for key in keys:
+                handle, value = self.calls[key][index]
+                handle.wait()
+                right += value.tolist() == [(index + 1) * self.kv.num_workers] * 4
+        return right
 
     def push(self):
         self.kv.push("w", self.gradient)
@@ -91,20 +159,28 @@ class Commands:
 
     def in_thread(self, name, after_s=0):
         """Runs another command, which replies for itself, in a daemon thread."""
+        self.changed = True
         timer = threading.Timer(after_s, self.run, (name, {}))
         timer.daemon = True
         timer.start()
 
     def close_on_sigterm(self):
+        self.changed = True
         signal.signal(signal.SIGTERM, lambda *_: self.run("close", {}))
 
     def set_lr(self, lr):
         self.kv.set_optimizer(gradkv.SGD(lr=lr))
 
     def leave_no_room_for_a_thread(self):
-        with open("/proc/self/statm") as statm:
-            mapped = int(statm.read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (mapped + 2**20, resource.RLIM_INFINITY))
+        self.changed = True
+        limit_memory(2**20)
+
+    def become_user(self, uid):
+        self.changed = True
+        os.setresuid(uid, uid, uid)
+        libc = ctypes.CDLL(None)  # A change of user undoes both of these.
+        libc.prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+        libc.prctl(PR_SET_DUMPABLE, 1)
 
     def crash(self):
         raise ValueError("a bug in the training loop")
@@ -114,6 +190,7 @@ class Commands:
 
     def fork_sleeper(self):
         """Forks a child, as a DataLoader does, that lives until the test closes the input."""
+        self.changed = True
         if pid := os.fork():
             return pid
         hangup = select.poll()

@@ -1,43 +1,40 @@
 """Closing and exiting while a round is open, and threads that share a worker."""
 
 import signal
-import time
 
-from crew import NOTICE_S
-
-HASTE_S = 2
+from backends import on, on_each_backend
 
 
+@on_each_backend
 def test_an_uncaught_exception_ends_the_process_though_a_push_is_open(crew):
     crasher, busy = crew.start(2)
     crasher.call("push")
-    start = time.monotonic()
     crasher.send("crash")
-    assert crasher.exit() == 1
-    assert time.monotonic() - start < HASTE_S + NOTICE_S
+    assert crasher.exit() == 1  # Long before its timeout.
     busy.send("step")
     busy.expect_error("cancelled", "rank 0", '"w"')
 
 
+@on("local")
 def test_a_blocked_daemon_thread_does_not_hold_up_the_exit(crew):
     leaver, _ = crew.start(2)
     leaver.call("in_thread", name="step", after_s=0.05)
     assert not leaver.has_replied(0.3)
-    start = time.monotonic()
     assert leaver.exit() == 0
-    assert time.monotonic() - start < HASTE_S + NOTICE_S
 
 
+@on("local")
 def test_close_in_a_signal_handler_ends_the_blocked_call(crew):
     waiter, _ = crew.start(2)
     waiter.call("close_on_sigterm")
     waiter.send("step")
     waiter.expect_blocked()
-    deadline = waiter.signal(signal.SIGTERM) + HASTE_S
+    waiter.signal(signal.SIGTERM)
     for _ in ("close", "step"):
-        waiter.expect_error("cancelled", "rank 0", by=deadline)
+        waiter.expect_error("cancelled", "rank 0")
 
 
+@on_each_backend
 def test_a_second_close_waits_for_the_first(crew):
     closer, late = crew.start(2)
     closer.call("push")
@@ -49,6 +46,7 @@ def test_a_second_close_waits_for_the_first(crew):
     assert [closer.result(), closer.result()] == [None, None]
 
 
+@on("local")
 def test_another_threads_barrier_holds_up_neither_a_schedule_nor_ctrl_c(crew):
     worker, _ = crew.start(2)
     worker.call("in_thread", name="barrier", after_s=0.05)
@@ -56,7 +54,8 @@ def test_another_threads_barrier_holds_up_neither_a_schedule_nor_ctrl_c(crew):
     worker.call("set_lr", lr=0.5)
     worker.send("barrier")
     worker.expect_blocked()
-    worker.expect_error("KeyboardInterrupt", by=worker.signal(signal.SIGINT))
+    worker.signal(signal.SIGINT)
+    worker.expect_error("KeyboardInterrupt")
 
 
 def test_a_thread_that_cannot_start_fails_the_store_and_says_why(crew):

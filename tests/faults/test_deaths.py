@@ -1,52 +1,96 @@
-"""A killed worker is named on the others within two seconds, and its job can start again."""
+"""A killed worker is named on the others, and its job can start again.
+
+The timeout is longer than a test waits for a reply, so no error here comes from it.
+tests/soak/test_detection.py measures how soon they come.
+"""
 
 import signal
-from pathlib import Path
 
 import pytest
-from crew import call_all
+from backends import on, on_each_backend, on_each_route, on_one_host, state_of
+from crew import call_all, inject
+from injection import EVEN_LENGTH, Fault
 
 
-def is_running(pid):
-    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+@on_each_route
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("point", ["pushed", "mid_pass", "before_publish"])
+def test_half_updated_weights_are_neither_returned_nor_saved(crew, rank, point, tmp_path):
+    workers = crew.join(crew.spawn(3))
+    call_all(workers, "init", length=EVEN_LENGTH)
+    victim = inject(workers, Fault("kill", rank, step=3, point=point))
+    for worker in workers:
+        worker.send("step_to", last=9)  # It ends at any result that is not the whole round's.
+    assert victim.result() == "struck"
+    workers.remove(victim)
+    for worker in workers:
+        first = worker.expect_error("unavailable", f"rank {rank}")
+        assert worker.call("count_steps") <= 3  # It may have had all that it needed for step 3.
+        worker.send("store", method="save", arguments=[str(tmp_path)])
+        worker.expect_error("unavailable", first["message"])
+    assert list(tmp_path.iterdir()) == []
+    assert victim.exit() == -signal.SIGKILL
 
 
+@on("local")
 @pytest.mark.parametrize("shared", [True, False], ids=["empty", "ordinary"])
-@pytest.mark.parametrize("victim", [0, 1, 2])
-def test_a_worker_killed_while_training_is_named(crew, victim, shared):
+def test_a_round_is_not_published_before_its_last_shard(crew, shared):
+    workers = crew.join(crew.spawn(2))
+    call_all(workers, "init", length=EVEN_LENGTH, shared=shared)
+    victim = inject(workers, Fault("freeze", rank=1, step=1, point="before_publish"))
+    for worker in workers:
+        worker.send("step")
+    assert victim.result() == "struck"
+    workers[0].expect_blocked()
+    victim.kill()
+    workers[0].expect_error("unavailable", "rank 1")
+
+
+@on_each_route
+@pytest.mark.parametrize(("victim", "shared"), [(0, False), (1, True)])
+def test_a_worker_killed_while_training_is_named_by_every_later_call(crew, victim, shared):
     workers = crew.join(crew.spawn(3))
     call_all(workers, "init", length=2_000_000, shared=shared)
     call_all(workers, "train")
-    deadline = workers.pop(victim).kill()
+    workers.pop(victim).kill()
     for worker in workers:
-        first = worker.expect_error("unavailable", f"rank {victim}", by=deadline)
+        first = worker.expect_error("unavailable", f"rank {victim}")
         for command in ("pull", "push", "barrier"):
             worker.send(command)
             worker.expect_error("unavailable", first["message"])
-    assert [worker.exit() for worker in workers] == [0, 0]
+    assert workers[0].exit() == 0
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@on_each_backend
 @pytest.mark.parametrize(
-    ("command", "arguments"), [("barrier", {}), ("step", {}), ("step", {"wait": False})], ids=str
+    ("victim", "command", "arguments"),
+    [(0, "barrier", {}), (1, "barrier", {}), (0, "step", {}), (1, "step", {"wait": False})],
+    ids=str,
 )
 def test_a_death_ends_any_wait(crew, victim, command, arguments):
     workers = crew.start(2)
     survivor = workers[1 - victim]
     survivor.send(command, **arguments)
     survivor.expect_blocked()
-    survivor.expect_error("unavailable", f"rank {victim}", by=workers[victim].kill())
+    workers[victim].kill()
+    survivor.expect_error("unavailable", f"rank {victim}")
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_worker_killed_after_its_push_gives_no_half_updated_result(crew, victim):
-    workers = crew.start(2)
-    workers[victim].call("push")
-    deadline = workers.pop(victim).kill()
-    workers[0].send("step")
-    workers[0].expect_error("unavailable", f"rank {victim}", by=deadline)
+@on_each_route
+def test_a_death_is_named_while_every_other_rank_is_frozen(crew):
+    first, victim, frozen, waiter = crew.start(4)
+    for worker in (first, frozen):
+        worker.signal(signal.SIGSTOP)
+    waiter.send("step")
+    victim.kill()
+    waiter.expect_error("unavailable", "rank 1")
+    for worker in (first, frozen):
+        worker.signal(signal.SIGCONT)
+        worker.send("step")
+        worker.expect_error("unavailable", "rank 1")
 
 
+@on_one_host
 def test_a_death_is_named_while_rank_zero_is_closing(crew):
     first, second, third = crew.start(3)
     for worker in (first, third):
@@ -55,31 +99,38 @@ def test_a_death_is_named_while_rank_zero_is_closing(crew):
     first.send("close")
     second.send("step")
     second.expect_blocked()
-    second.expect_error("unavailable", "rank 2", by=third.kill())
+    third.kill()
+    second.expect_error("unavailable", "rank 2")
 
 
+@on_each_route
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_forked_child_hides_no_death_and_keeps_no_name(crew, victim):
     workers = crew.start(2)
     sleeper = workers[victim].call("fork_sleeper")
     survivor = workers[1 - victim]
     survivor.send("step")
-    survivor.expect_error("unavailable", f"rank {victim}", by=workers[victim].kill())
-    survivor.kill()
-    crew.start(2, timeout=5)
-    assert is_running(sleeper)
+    workers[victim].kill()
+    survivor.expect_error("unavailable", f"rank {victim}")
+    survivor.call("close")
+    workers = crew.join([survivor, *crew.spawn(1)])
+    call_all(workers, "init")
+    assert call_all(workers, "step") == [[2], [2]]
+    assert state_of(sleeper) != "Z"
 
 
-@pytest.mark.parametrize("rank", [0, 1])
-def test_a_forked_child_is_refused_and_its_exit_harms_nobody(crew, rank):
-    workers = crew.start(2)
-    workers[rank].send("in_child", name="step")
-    workers[rank].expect_error("failed_precondition", "fork")
-    assert workers[rank].result() == 0
-    assert workers[rank].call("read") == [2]
-    assert call_all(workers, "step") == [[4], [4]]
+@on_each_route
+def test_a_forked_child_is_refused_and_its_exit_harms_nobody(crew):
+    workers = crew.start(3)
+    for worker in workers:
+        worker.send("in_child", name="step")
+        worker.expect_error("failed_precondition", "fork")
+        assert worker.result() == 0
+        assert worker.call("read") == [3]
+    assert call_all(workers, "step") == [[6]] * 3
 
 
+@on_each_route
 def test_a_restarted_job_starts_empty(crew):
     old = crew.start(2)
     old[1].call("push")  # An open round, which must not count in the new attempt.
@@ -90,14 +141,3 @@ def test_a_restarted_job_starts_empty(crew):
     old[1].send("step")
     old[1].expect_error("unavailable", "rank 0")
     assert call_all(new, "step") == [[4], [4]]
-
-
-def test_survivors_can_join_a_new_attempt_under_the_same_name(crew):
-    survivor, victim = crew.start(2)
-    victim.kill()
-    survivor.send("step")
-    survivor.expect_error("unavailable", "rank 1")
-    survivor.call("close")
-    workers = crew.join([survivor, *crew.spawn(1)], timeout=5)
-    call_all(workers, "init")
-    assert call_all(workers, "step") == [[2], [2]]

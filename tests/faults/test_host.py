@@ -2,25 +2,15 @@
 
 import os
 import shlex
+import signal
 import sys
 import tempfile
 from pathlib import Path
 
 import pytest
+from backends import on, on_each_route, on_one_host
 from crew import PUPPET, call_all
-
-
-def unix_sockets():
-    """The name of each named Unix socket, by inode. Abstract ones start with @."""
-    rows = [line.split() for line in Path("/proc/net/unix").read_text().splitlines()[1:]]
-    return {f"socket:[{row[6]}]": row[7] for row in rows if len(row) > 7}
-
-
-def socket_names(worker):
-    sockets = unix_sockets()
-    # The standard streams are the test runner's.
-    files = [fd for fd in Path(f"/proc/{worker.process.pid}/fd").iterdir() if int(fd.name) > 2]
-    return {sockets[target] for target in map(os.readlink, files) if target in sockets}
+from sockets import socket_names, unix_sockets
 
 
 def shared_mappings(worker):
@@ -35,6 +25,7 @@ def socket_dir():
         yield folder
 
 
+@on("local", "device", "host_sum")
 def test_all_that_a_job_holds_vanishes_with_its_processes(crew):
     workers = crew.start(2)
     names = set().union(*map(socket_names, workers))
@@ -44,9 +35,10 @@ def test_all_that_a_job_holds_vanishes_with_its_processes(crew):
     for worker in workers:
         worker.kill()
     assert not names & set(unix_sockets().values())
-    crew.start(2, timeout=5)
+    crew.start(2)
 
 
+@on_each_route
 def test_a_kill_leaves_no_file_in_tmp_or_dev_shm(crew, unshare, tmp_path):
     if any(Path(path).resolve().is_relative_to("/tmp") for path in (sys.prefix, PUPPET)):
         pytest.skip("a private /tmp would hide the code under test")
@@ -58,6 +50,7 @@ def test_a_kill_leaves_no_file_in_tmp_or_dev_shm(crew, unshare, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@on("local", "device", "host_sum")
 def test_a_store_gives_back_its_sockets_and_shared_memory(crew):
     workers = crew.join(crew.spawn(2))
     call_all(workers, "init", shared=False)
@@ -68,6 +61,7 @@ def test_a_store_gives_back_its_sockets_and_shared_memory(crew):
     assert not any(map(shared_mappings, workers))
 
 
+@on("local", "device", "host_sum")
 def test_a_small_dev_shm_is_enough(crew, unshare):
     workers = crew.join(crew.spawn(2, unshare("--mount", "mount -t tmpfs -o size=1m shm /dev/shm")))
     assert call_all(workers, "shm_bytes") == [2**20] * 2
@@ -75,6 +69,7 @@ def test_a_small_dev_shm_is_enough(crew, unshare):
     assert call_all(workers, "step") == [[2], [2]]
 
 
+@on_one_host
 def test_ranks_in_separate_network_namespaces_are_told_the_fix(crew, unshare):
     workers = crew.spawn(2, unshare("--net"))
     for rank, worker in enumerate(workers):
@@ -83,10 +78,28 @@ def test_ranks_in_separate_network_namespaces_are_told_the_fix(crew, unshare):
         worker.expect_error("deadline_exceeded", f"rank {1 - rank}", "GRADKV_SOCKET_DIR")
 
 
+@on_one_host
 def test_a_socket_folder_joins_separate_network_namespaces(crew, unshare, socket_dir):
     workers = crew.start(2, unshare("--net"), {"GRADKV_SOCKET_DIR": socket_dir})
     workers[0].send("step")
-    workers[0].expect_error("unavailable", "rank 1", by=workers[1].kill())
+    workers[1].kill()
+    workers[0].expect_error("unavailable", "rank 1")
+
+
+def test_containers_with_the_same_process_ids_see_a_death_past_a_frozen_rank_zero(
+    crew, unshare, socket_dir
+):
+    command, *rest = unshare("--net")
+    container = [command, "--pid", "--kill-child", *rest]
+    first, victim, waiter = crew.start(3, container, {"GRADKV_SOCKET_DIR": socket_dir})
+    task = Path(f"/proc/{first.process.pid}/task/{first.process.pid}")
+    if not (task / "children").exists():
+        pytest.skip("this kernel does not list a process's children")
+    os.kill(int((task / "children").read_text()), signal.SIGSTOP)
+    waiter.send("step")
+    assert not waiter.has_replied(0.6), waiter.reply()  # Nobody is taken for dead.
+    victim.kill()
+    waiter.expect_error("unavailable", "rank 1")
 
 
 def test_a_killed_jobs_socket_file_does_not_block_the_next(crew, socket_dir):

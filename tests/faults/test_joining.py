@@ -1,9 +1,11 @@
 """Who meets whom: two jobs on a host, and ranks that are missing, doubled or mismatched."""
 
 import pytest
+from backends import on_each_backend, on_one_host
 from crew import call_all
 
 
+@on_each_backend
 @pytest.mark.parametrize("differs", ["job", "name"])
 def test_stores_with_different_names_never_meet(crew, differs):
     workers = crew.spawn(4)
@@ -22,16 +24,18 @@ def test_stores_with_different_names_never_meet(crew, differs):
     assert call_all(theirs, "step") == [[2], [2]]
 
 
+@on_each_backend
 def test_a_live_name_is_refused_and_its_job_goes_on(crew):
     running = crew.start(2)
-    newcomers = crew.spawn(2)
-    for rank, worker in enumerate(newcomers):
-        crew.send_create(worker, rank, 2, timeout=1)
-    for worker in newcomers:
-        worker.expect_error("already_exists", crew.job)
+    newcomers = crew.spawn(1, variables={"GRADKV_JOIN_WAIT": "0.5"}) + crew.spawn(1)
+    crew.send_create(newcomers[0], 0, 2)
+    crew.send_create(newcomers[1], 1, 2, timeout=1)
+    newcomers[0].expect_error("already_exists", crew.job, "GRADKV_JOIN_WAIT", "0.5 s")
+    newcomers[1].expect_error("already_exists", crew.job, "45 s within the timeout")
     assert call_all(running, "step") == [[4], [4]]
 
 
+@on_each_backend
 def test_a_new_attempt_waits_for_the_old_one_to_free_the_name(crew):
     old, new = crew.start(2), crew.spawn(2)
     for rank, worker in enumerate(new):
@@ -43,14 +47,19 @@ def test_a_new_attempt_waits_for_the_old_one_to_free_the_name(crew):
     assert call_all(new, "step") == [[2], [2]]
 
 
-def test_a_duplicate_rank_fails_the_join(crew):
-    workers = crew.spawn(3)
-    for rank, worker in zip([0, 1, 1], workers, strict=True):
+@on_each_backend
+@pytest.mark.parametrize("twice", [0, 1])
+def test_a_duplicate_rank_fails_the_join(crew, twice):
+    *early, duplicate = workers = crew.spawn(3)
+    for rank, worker in enumerate(early):
         crew.send_create(worker, rank, 3)
+    early[0].expect_blocked()
+    crew.send_create(duplicate, twice, 3)
     for worker in workers:
-        worker.expect_error("already_exists", "rank 1")
+        worker.expect_error("already_exists", f"rank {twice}")
 
 
+@on_one_host
 def test_different_world_sizes_fail_the_join(crew):
     workers = crew.spawn(2)
     crew.send_create(workers[0], 0, 2)
@@ -59,6 +68,15 @@ def test_different_world_sizes_fail_the_join(crew):
         worker.expect_error("failed_precondition", "rank 0", "rank 1", "2", "3")
 
 
+def test_different_backends_fail_the_join(crew):
+    workers = crew.spawn(2)
+    crew.send_create(workers[0], 0, 2)
+    crew.send_create(workers[1], 1, 2, type="device", devices=["emu:0"])
+    for worker in workers:
+        worker.expect_error("failed_precondition", "rank 0", "rank 1", '"local"', '"device"')
+
+
+@on_each_backend
 def test_a_join_that_times_out_names_the_missing_ranks(crew):
     workers = crew.spawn(2)
     crew.send_create(workers[0], 0, 4, timeout=1)
@@ -67,11 +85,12 @@ def test_a_join_that_times_out_names_the_missing_ranks(crew):
         worker.expect_error("deadline_exceeded", "ranks 1 and 3")
 
 
+@on_each_backend
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_death_while_joining_is_named(crew, victim):
     workers = crew.spawn(2)
     for rank, worker in enumerate(workers):
         crew.send_create(worker, rank, 3)
     assert not workers[0].has_replied(0.5)
-    deadline = workers.pop(victim).kill()
-    workers[0].expect_error("unavailable", f"rank {victim}", by=deadline)
+    workers.pop(victim).kill()
+    workers[0].expect_error("unavailable", f"rank {victim}")

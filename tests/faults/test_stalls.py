@@ -1,31 +1,71 @@
-"""Workers that freeze, are interrupted or leave early."""
+"""Workers that freeze, are late, are interrupted or leave early."""
 
+import re
 import signal
 import time
 
 import pytest
-from crew import NOTICE_S, call_all
+from backends import on, on_each_backend, on_each_route
+from crew import PATIENCE_S, call_all, inject
+from injection import EVEN_LENGTH, Fault
+
+TIMEOUT_S = 1.5
 
 
-@pytest.mark.parametrize("frozen", [0, 2])
-def test_a_frozen_worker_is_named_at_the_timeout(crew, frozen):
-    workers = crew.start(3, timeout=1.5)
-    sleeper = workers.pop(frozen)
-    sleeper.signal(signal.SIGSTOP)
+def await_warnings(capfd, pattern, count=1):
+    """The first matches of `pattern` in what the workers log."""
+    log, deadline = "", time.monotonic() + PATIENCE_S
+    while len(found := re.findall(pattern, log)) < count:
+        assert time.monotonic() < deadline, log
+        time.sleep(0.02)
+        log += capfd.readouterr().err
+    return found[:count]
+
+
+@on_each_route
+def test_a_stall_warns_with_the_key_and_the_ranks_and_is_no_fault(crew, capfd):
+    (waiter,) = crew.spawn(1, variables={"GRADKV_STALL_WARNING": "0.2", "GRADKV_LOG": "warn"})
+    first, second, third = others = crew.spawn(3)
+    workers = crew.join([first, waiter, second, third])
+    call_all(workers, "init")
+    for worker in (waiter, second):
+        worker.send("step")
+    await_warnings(capfd, r'waiting for ranks 0 and 3 in round 1 of "w" .* timeout is 60 s', 2)
+    first.send("step")
+    await_warnings(capfd, r'waiting for rank 3 in round 1 of "w"')
+    third.send("step")
+    assert [worker.result() for worker in workers] == [[4]] * 4
+    waiter.send("barrier")
+    await_warnings(capfd, "waiting for ranks 0, 2 and 3 in barrier")
+    call_all(others, "barrier")
+    waiter.result()
+
+
+@on_each_backend
+def test_a_frozen_worker_is_warned_of_halfway_and_named_at_the_timeout(crew, capfd):
+    (waiter,) = crew.spawn(1, variables={"GRADKV_LOG": "warn"})
+    sleeper, patient = crew.spawn(2)
+    for rank, worker in enumerate((sleeper, waiter, patient)):
+        crew.send_create(worker, rank, 3, timeout=TIMEOUT_S if worker is waiter else 60)
+    workers = [sleeper, waiter, patient]
+    assert [worker.result() for worker in workers] == [None] * 3
+    call_all(workers, "init")
+    inject(workers, Fault("freeze", rank=0, step=2))
     start = time.monotonic()
     for worker in workers:
-        worker.send("step")
-    phrases = ['"w"', "round 2", f"rank {frozen}"]
-    for worker in workers:
-        reply = worker.expect_error("deadline_exceeded", *phrases, by=start + 1.5 + NOTICE_S)
-        assert reply["time"] >= start + 1.5
-    sleeper.signal(signal.SIGCONT)
-    sleeper.send("step")
+        worker.send("step_to", last=2)
+    assert sleeper.result() == "struck"
+    phrases = ['"w"', "round 2", "rank 0"]
+    for worker in (waiter, patient):
+        assert worker.expect_error("deadline_exceeded", *phrases)["time"] >= start + TIMEOUT_S
+    await_warnings(capfd, r'still waiting for ranks? 0.* in round 2 of "w"')
+    sleeper.thaw()
     sleeper.expect_error("deadline_exceeded", *phrases)
 
 
+@on("local", "device", "host_sum")  # The routes on which a worker does a part of the others' round.
 def test_a_thawed_owner_does_not_write_to_tensors_that_were_given_back(crew):
-    waiter, sleeper = crew.start(2, timeout=1.5)
+    waiter, sleeper = crew.start(2, timeout=TIMEOUT_S)
     sleeper.send("step")
     sleeper.expect_blocked()
     sleeper.signal(signal.SIGSTOP)  # Its gradient is in, so on waking it has a whole round to run.
@@ -34,21 +74,45 @@ def test_a_thawed_owner_does_not_write_to_tensors_that_were_given_back(crew):
     waiter.call("fill", value=99)
     sleeper.signal(signal.SIGCONT)
     sleeper.expect_error("deadline_exceeded")
-    assert sleeper.exit() == 0
+    sleeper.call("close")
     assert waiter.call("read") == [99]
 
 
-def test_a_pause_within_the_timeout_is_no_fault(crew):
-    waiter, sleeper = crew.start(2)
-    sleeper.send("step")
-    sleeper.expect_blocked()
-    sleeper.signal(signal.SIGSTOP)
-    waiter.send("step")
-    assert not waiter.has_replied(1.5)  # Both are in a call for longer than a deadlock takes.
-    sleeper.signal(signal.SIGCONT)
-    assert [waiter.result(), sleeper.result()] == [[4], [4]]
+@on("local", "host_sum")  # The routes on which a worker writes to the others' tensors.
+def test_an_owner_that_thaws_in_the_middle_of_its_pass_cannot_reach_the_next_attempt(crew):
+    survivor, sleeper = workers = crew.join(crew.spawn(2))
+    call_all(workers, "init", length=EVEN_LENGTH)
+    inject(workers, Fault("freeze", rank=1, step=1, point="mid_pass"))
+    for worker in workers:
+        worker.send("step")
+    assert sleeper.result() == "struck"
+    survivor.expect_blocked()
+    survivor.signal(signal.SIGINT)
+    survivor.expect_error("KeyboardInterrupt")
+    survivor.call("close")
+    workers = crew.join([survivor, *crew.spawn(1)])
+    call_all(workers, "init")
+    sleeper.thaw()
+    sleeper.expect_error("cancelled", "rank 0")
+    assert call_all(workers, "read") == [[0], [0]]
+    assert call_all(workers, "step") == [[2], [2]]
 
 
+@on_each_route
+def test_a_pause_in_the_middle_of_a_pass_is_no_fault(crew):
+    workers = crew.join(crew.spawn(2))
+    call_all(workers, "init", length=EVEN_LENGTH)
+    sleeper = inject(workers, Fault("freeze", rank=1, step=2, point="mid_pass"))
+    for worker in workers:
+        worker.send("step_to", last=4)
+    assert sleeper.result() == "struck"
+    assert not workers[0].has_replied(1.3)  # Both are in a call for longer than a deadlock takes.
+    sleeper.thaw()
+    assert [worker.result() for worker in workers] == [None, None]
+    assert call_all(workers, "read") == [[8], [8]]
+
+
+@on_each_backend
 @pytest.mark.parametrize(
     ("command", "arguments"), [("barrier", {}), ("step", {}), ("step", {"wait": False})], ids=str
 )
@@ -57,35 +121,39 @@ def test_ctrl_c_ends_a_wait_and_fails_every_rank(crew, command, arguments):
     for worker in (waiting, interrupted):
         worker.send(command, **arguments)
     interrupted.expect_blocked()
-    deadline = interrupted.signal(signal.SIGINT)
-    interrupted.expect_error("KeyboardInterrupt", by=deadline)
-    waiting.expect_error("cancelled", "rank 1", by=deadline)
+    interrupted.signal(signal.SIGINT)
+    interrupted.expect_error("KeyboardInterrupt")
+    waiting.expect_error("cancelled", "rank 1")
     for worker in (idle, interrupted):
         worker.send("step")
         worker.expect_error("cancelled")
-    assert interrupted.exit() == 0
 
 
+@on_each_backend
 @pytest.mark.parametrize("rank", [0, 1])
 def test_ctrl_c_ends_a_join(crew, rank):
     (worker,) = crew.spawn(1)
     crew.send_create(worker, rank, 2)
     worker.expect_blocked()
-    worker.expect_error("KeyboardInterrupt", by=worker.signal(signal.SIGINT))
+    worker.signal(signal.SIGINT)
+    worker.expect_error("KeyboardInterrupt")
 
 
-@pytest.mark.parametrize("leaver", [0, 2])
-def test_a_worker_that_exits_early_is_named_by_those_who_need_it(crew, leaver):
+@on_each_route
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_worker_that_exits_early_is_named_by_those_who_need_it(crew, rank):
     workers = crew.start(3)
-    gone = workers.pop(leaver)
-    workers[0].send("step")
-    assert gone.exit() == 0
-    deadline = time.monotonic() + NOTICE_S
-    workers[1].send("step")
+    leaver = inject(workers, Fault("exit_early", rank, step=3))
     for worker in workers:
-        worker.expect_error("aborted", f"rank {leaver}", by=deadline)
+        worker.send("step_to", last=3)
+    assert leaver.result() == "struck"
+    workers.remove(leaver)
+    for worker in workers:
+        worker.expect_error("aborted", f"rank {rank}", "round 3")
+    assert leaver.exit() == 0
 
 
+@on_each_route
 @pytest.mark.parametrize("leaver", [0, 2])
 def test_a_normal_exit_finishes_its_pushes_and_harms_nobody(crew, leaver):
     workers = crew.start(3)

@@ -3,19 +3,21 @@
 import os
 import signal
 import socket
-import time
 
+import numpy as np
 import pytest
 from fleet import Server
 from workers import (
-    NOTICE_S,
     addresses,
     await_nothing_held,
-    await_workers,
     call_all,
     crew_on,
     job_of,
+    on_each,
+    stores_on,
 )
+
+import gradkv
 
 KEEPALIVE_S = 2
 IMPATIENT = {"GRADKV_KEEPALIVE": str(KEEPALIVE_S)}
@@ -43,12 +45,11 @@ def crew(pair):
 
 
 def freeze(server):
-    """Returns the time by which impatient workers must have given it up."""
     server.process.send_signal(signal.SIGSTOP)
     os.waitid(os.P_PID, server.process.pid, os.WSTOPPED | os.WNOWAIT)
-    return time.monotonic() + KEEPALIVE_S + NOTICE_S
 
 
+# https://github.com/dmlc/ps-lite/issues/68
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_server_is_named_and_the_other_frees_the_job(start_server, victim):
     servers = [start_server(), start_server()]
@@ -57,10 +58,9 @@ def test_a_killed_server_is_named_and_the_other_frees_the_job(start_server, vict
         call_all(workers, "init", length=2_000_000)
         call_all(workers, "train")
         dead = servers.pop(victim)
-        deadline = time.monotonic() + NOTICE_S
         dead.kill()
         for worker in workers:
-            first = worker.expect_error("unavailable", dead.address, by=deadline)
+            first = worker.expect_error("unavailable", dead.address)
             for command in ("pull", "push", "barrier"):
                 worker.send(command)
                 worker.expect_error("unavailable", first["message"])
@@ -92,11 +92,11 @@ def test_a_frozen_server_is_given_up_at_the_keepalive(start_server, victim, leng
     with crew_on(*servers) as crew:
         workers = crew.join(crew.spawn(2, variables=IMPATIENT))
         call_all(workers, "init", length=length)
-        deadline = freeze(servers[victim])
+        freeze(servers[victim])
         for worker in workers:
             worker.send("step")
         for worker in workers:
-            worker.expect_error("unavailable", servers[victim].address, "KEEPALIVE", by=deadline)
+            worker.expect_error("unavailable", servers[victim].address, "KEEPALIVE")
         assert [worker.exit() for worker in workers] == [0, 0]
         servers[victim].process.send_signal(signal.SIGCONT)
         for server in servers:
@@ -136,9 +136,9 @@ def test_ctrl_c_ends_a_large_push_to_a_frozen_server(start_server):
         for worker in workers:
             worker.send("step")
         interrupted.expect_blocked()
-        deadline = interrupted.signal(signal.SIGINT)
-        interrupted.expect_error("KeyboardInterrupt", by=deadline)
-        other.expect_error("cancelled", "rank 0", by=deadline)
+        interrupted.signal(signal.SIGINT)
+        interrupted.expect_error("KeyboardInterrupt")
+        other.expect_error("cancelled", "rank 0")
         interrupted.call("fill", value=99)
         servers[0].process.send_signal(signal.SIGCONT)
         await_nothing_held(servers[0])
@@ -153,10 +153,11 @@ def test_an_unreachable_server_is_named(crew, pair, listens, cause):
         if listens:
             port.listen()
         address = f"127.0.0.1:{port.getsockname()[1]}"
-        (worker,) = crew.spawn(1)
-        deadline = time.monotonic() + 1 + NOTICE_S
-        crew.send_create(worker, 0, 1, servers=[pair[0].address, address], timeout=1)
-        worker.expect_error("unavailable", address, cause, by=deadline)
+        # Whichever is less ends the wait.
+        (worker,) = crew.spawn(1, variables={"GRADKV_JOIN_WAIT": "600" if listens else "1"})
+        servers = [pair[0].address, address]
+        crew.send_create(worker, 0, 1, servers=servers, timeout=1 if listens else 600)
+        worker.expect_error("unavailable", address, cause, "GRADKV_JOIN_WAIT")
 
 
 def test_a_server_that_starts_after_its_workers_is_waited_for(crew, start_server):
@@ -194,96 +195,55 @@ def test_ranks_that_disagree_fail_the_join(crew, pair, start_server):
             worker.expect_error("failed_precondition", "rank 0", "rank 1", *phrases)
 
 
-def test_ranks_that_list_the_servers_in_opposite_orders_are_told_to_check(crew, pair):
-    workers = crew.spawn(2)
-    crew.send_create(workers[0], 0, 2, timeout=1)
-    crew.send_create(workers[1], 1, 2, timeout=1, servers=addresses(pair)[::-1])
+@pytest.mark.parametrize("lists", ["ab ba", "ab ab b", "abc cab cab abc"])
+def test_ranks_that_list_different_servers_first_fail_the_join(crew, pair, start_server, lists):
+    named = dict(zip("abc", addresses([*pair, start_server()]), strict=True))
+    lists = [[named[letter] for letter in word] for word in lists.split()]
+    workers = crew.spawn(len(lists))
     for rank, worker in enumerate(workers):
-        worker.expect_error("deadline_exceeded", f"rank {1 - rank}", pair[rank].address)
-
-
-def test_a_duplicate_rank_fails_the_join(crew, pair):
-    workers = crew.spawn(3)
-    crew.send_create(workers[0], 0, 3)
-    await_workers(pair[0], 1)
-    for worker in workers[1:]:
-        crew.send_create(worker, 1, 3)
+        crew.send_create(worker, rank, len(workers), servers=lists[rank])
     for worker in workers:
-        worker.expect_error("already_exists", "rank 1")
+        worker.expect_error("failed_precondition", "disagree", *{each[0] for each in lists})
 
 
-def test_a_join_that_times_out_names_the_missing_ranks(crew, pair):
+def test_ranks_with_no_server_in_common_are_told_to_check(crew, pair, capfd):
     workers = crew.spawn(2)
-    crew.send_create(workers[1], 2, 4)
-    await_workers(pair[0], 1)
-    crew.send_create(workers[0], 0, 4, timeout=1)
-    for worker in workers:
-        worker.expect_error("deadline_exceeded", "ranks 1 and 3")
+    for rank, worker in enumerate(workers):
+        crew.send_create(worker, rank, 2, timeout=1.5, servers=[pair[rank].address])
+    for rank, worker in enumerate(workers):
+        worker.expect_error("deadline_exceeded", f"rank {1 - rank}", pair[rank].address, "order")
+    assert f"{pair[0].address}, which every rank must list first" in capfd.readouterr().err
 
 
-def test_a_busy_name_is_refused_until_its_job_ends(crew):
-    running, newcomers = crew.start(2), crew.spawn(2)
-    for rank, worker in enumerate(newcomers):
-        crew.send_create(worker, rank, 2, timeout=1)
-    for worker in newcomers:
-        worker.expect_error("already_exists", crew.job)
-    assert call_all(running, "step") == [[4], [4]]
-    for rank, worker in enumerate(newcomers):
-        crew.send_create(worker, rank, 2)
-    newcomers[0].expect_blocked()
-    call_all(running, "close")
-    assert [worker.result() for worker in newcomers] == [None, None]
-    call_all(newcomers, "init")
-    assert call_all(newcomers, "step") == [[2], [2]]
+def test_a_slow_join_is_not_failed_by_another_store_that_joins_on_its_second_server(crew, pair):
+    ours, theirs, late = crew.spawn(3)
+    crew.send_create(ours, 0, 2)
+    crew.send_create(theirs, 1, 2, name="another", servers=addresses(pair)[::-1])
+    assert not ours.has_replied(1.5), ours.reply()  # It has looked there by now.
+    crew.send_create(late, 1, 2)
+    assert [ours.result(), late.result()] == [None, None]
 
 
-@pytest.mark.parametrize("host_sum", [False, True], ids=["apart", "host_sum"])
-@pytest.mark.parametrize("victim", [0, 2])
-def test_a_worker_killed_while_training_is_named(crew, pair, victim, host_sum):
-    workers = crew.join(crew.spawn(3), host_sum=host_sum)
-    call_all(workers, "init", length=2_000_000)
-    call_all(workers, "train")
-    deadline = workers.pop(victim).kill()
-    for worker in workers:
-        worker.expect_error("unavailable", f"rank {victim}", by=deadline)
+def test_launchers_on_two_hosts_that_both_say_localhost_do_not_share_a_name(crew, pair):
+    launcher = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "none"}
+    crew.start(2, variables=launcher, job=None)
+    (job,) = pair[0].status()["jobs"]
+    assert job["job"].endswith(f"@{socket.gethostname()}")
+
+
+def test_a_killed_worker_is_named_in_the_status_of_every_server(crew, pair):
+    crew.start(2)[1].kill()
     for server in pair:
-        assert f"rank {victim}" in await_nothing_held(server)["failures"][-1]["message"]
-    assert [worker.exit() for worker in workers] == [0, 0]
+        assert "rank 1" in await_nothing_held(server)["failures"][-1]["message"]
 
 
-@pytest.mark.parametrize("host_sum", [False, True], ids=["apart", "host_sum"])
-def test_a_forked_child_hides_no_death_and_keeps_no_name(crew, host_sum):
-    victim, survivor = crew.start(2, host_sum=host_sum)
-    sleeper = victim.call("fork_sleeper")
-    survivor.send("step")
-    survivor.expect_blocked()
-    survivor.expect_error("unavailable", "rank 0", by=victim.kill())
-    survivor.call("close")
-    workers = crew.join([survivor, *crew.spawn(1)], timeout=5, host_sum=host_sum)
-    call_all(workers, "init")
-    assert call_all(workers, "step") == [[2], [2]]
-    os.kill(sleeper, 0)  # It has been there throughout.
-
-
-def test_a_forked_child_is_refused_any_store_and_its_exit_harms_nobody(crew):
-    workers = crew.start(2)
+def test_a_child_of_a_process_that_has_used_servers_is_refused_a_new_store(crew):
+    (worker,) = crew.start(1)
     another = crew.options | {"rank": 0, "world_size": 1, "job": f"{crew.job}-child"}
-    for name, arguments in [("step", {}), ("create", another)]:
-        workers[1].send("in_child", name=name, arguments=arguments)
-        workers[1].expect_error("failed_precondition", "fork")
-        assert workers[1].result() == 0
-    assert call_all(workers, "step") == [[4], [4]]
-
-
-def test_a_frozen_worker_is_named_at_the_timeout(crew):
-    waiter, sleeper = crew.start(2, timeout=1.5)
-    sleeper.signal(signal.SIGSTOP)
-    deadline = time.monotonic() + 1.5 + NOTICE_S
-    waiter.send("step")
-    waiter.expect_error("deadline_exceeded", '"w"', "round 2", "rank 1", by=deadline)
-    sleeper.signal(signal.SIGCONT)
-    sleeper.send("step")
-    sleeper.expect_error("deadline_exceeded", '"w"', "round 2", "rank 1")
+    worker.send("in_child", name="create", arguments=another)
+    worker.expect_error("failed_precondition", "fork", "spawn")
+    assert worker.result() == 0
+    assert worker.call("step") == [2]
 
 
 def test_a_keepalive_outlasts_a_long_wait_and_then_finds_a_frozen_worker(start_server):
@@ -293,9 +253,9 @@ def test_a_keepalive_outlasts_a_long_wait_and_then_finds_a_frozen_worker(start_s
         waiter.send("step")
         assert not waiter.has_replied(4), waiter.reply()  # By default gRPC allows two idle pings.
         assert [sleeper.call("step"), waiter.result()] == [[4], [4]]
-        deadline = sleeper.signal(signal.SIGSTOP) + 1
+        sleeper.signal(signal.SIGSTOP)
         waiter.send("step")
-        waiter.expect_error("unavailable", "rank 1", by=deadline)
+        waiter.expect_error("unavailable", "rank 1")
         waiter.call("close")
         await_nothing_held(server)
 
@@ -317,6 +277,48 @@ def test_a_job_that_does_not_fit_is_refused_beside_one_that_goes_on(start_server
     for server in (roomy, small):
         status = await_nothing_held(server)
         assert (status["jobs_finished"], status["jobs_failed"]) == (2, 0)
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["rows", "a table's first whole gradient"])
+def test_a_push_that_finds_no_room_fails_its_own_job_alone(start_server, whole):
+    server = start_server("--memory-limit", "8MiB")
+    rows = np.ones((5000, 256), "float32")  # 5 MB, which fits once.
+    with stores_on([server], 1) as (modest,), stores_on([server], 1) as (greedy,):
+        modest.init("w", np.zeros(4, "float32"))
+        greedy.init("table", shape=rows.shape)
+
+        def exchange():
+            if whole:
+                greedy.push("table", rows)
+            else:
+                greedy.push_rows("table", np.arange(len(rows)), rows)
+            greedy.pull_rows("table", [0])
+
+        for call in (exchange, greedy.barrier):
+            with pytest.raises(gradkv.Error, match=r'"table".*--memory-limit') as caught:
+                call()
+            assert caught.value.code == "resource_exhausted"
+        modest.push("w", np.ones(4, "float32"))
+        assert modest.pull("w").tolist() == [1] * 4
+    status = await_nothing_held(server)
+    assert (status["jobs_finished"], status["jobs_failed"]) == (1, 1)
+
+
+def test_the_status_keeps_the_last_32_failures(start_server):
+    server = start_server()
+
+    def disagree(kv):
+        kv.init("w", np.zeros(1, "float32"))
+        kv.set_optimizer(gradkv.SGD(lr=1))
+        kv.set_optimizer(gradkv.SGD(lr=1 + kv.rank))
+        with pytest.raises(gradkv.Error, match="lr"):
+            kv.pushpull("w", np.zeros(1, "float32"))
+
+    for number in range(34):
+        with stores_on([server], 2, job=str(number)) as stores:
+            on_each(stores, disagree)
+    status = server.wait_for(lambda status: status["jobs_failed"] == 34)
+    assert [failure["job"] for failure in status["failures"]] == [str(n) for n in range(2, 34)]
 
 
 @pytest.mark.parametrize("full", [0, 1])
