@@ -18,6 +18,7 @@ class ServerProcess {
   ServerProcess& operator=(const ServerProcess&) = delete;
 
   const std::string& address() const { return address_; }
+  pid_t pid() const { return pid_; }
 
   // Its exit status, or the signal that ended it. Nothing while it runs.
   std::optional<int> Ending() const;

@@ -19,6 +19,8 @@ from fleet import Server  # noqa: E402
 def server_pair():
     with Server() as first, Server() as second:
         yield first, second
+        for server in (first, second):  # However their jobs ended, they must have freed them.
+            server.wait_for(lambda status: not status["jobs"] and not status["memory"]["total"])
 
 
 @pytest.fixture(scope="session")
@@ -40,9 +42,6 @@ def crew(request, _idle_workers):
     options = options_of(request.param, lambda: request.getfixturevalue("server_pair"))
     with ThriftyCrew(_idle_workers, **options) as made:
         yield made
-    if "servers" in options:  # However the job ended, they must free it.
-        for server in request.getfixturevalue("server_pair"):
-            server.wait_for(lambda status: not status["jobs"] and not status["memory"]["total"])
 
 
 @pytest.fixture

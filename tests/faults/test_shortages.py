@@ -3,7 +3,7 @@
 import os
 import shlex
 
-from backends import on_each_backend, on_each_route, on_one_host
+from backends import on_each_backend, on_one_host
 from crew import call_all, inject
 from injection import Fault
 
@@ -53,7 +53,7 @@ def test_a_disk_that_fills_during_training_stops_only_the_saves(crew, unshare, t
     assert workers[0].call("pull") == [1]
 
 
-@on_each_route
+@on_each_backend
 def test_10000_calls_ahead_of_a_sleeping_rank_are_bounded_and_none_is_lost(crew):
     fast, slow = workers = crew.join(crew.spawn(2))
     keys = list(range(100))

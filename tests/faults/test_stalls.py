@@ -98,7 +98,7 @@ def test_an_owner_that_thaws_in_the_middle_of_its_pass_cannot_reach_the_next_att
     assert call_all(workers, "step") == [[2], [2]]
 
 
-@on_each_route
+@on_each_backend
 def test_a_pause_in_the_middle_of_a_pass_is_no_fault(crew):
     workers = crew.join(crew.spawn(2))
     call_all(workers, "init", length=EVEN_LENGTH)
@@ -139,7 +139,7 @@ def test_ctrl_c_ends_a_join(crew, rank):
     worker.expect_error("KeyboardInterrupt")
 
 
-@on_each_route
+@on_each_backend
 @pytest.mark.parametrize("rank", [0, 2])
 def test_a_worker_that_exits_early_is_named_by_those_who_need_it(crew, rank):
     workers = crew.start(3)
@@ -153,7 +153,7 @@ def test_a_worker_that_exits_early_is_named_by_those_who_need_it(crew, rank):
     assert leaver.exit() == 0
 
 
-@on_each_route
+@on_each_backend
 @pytest.mark.parametrize("leaver", [0, 2])
 def test_a_normal_exit_finishes_its_pushes_and_harms_nobody(crew, leaver):
     workers = crew.start(3)
