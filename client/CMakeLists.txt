@@ -16,6 +16,7 @@ add_library(gradkv STATIC
   backends/device/footprint.cc
   backends/device/pipeline.cc
   backends/device/placement.cc
+  backends/device/self_check.cc
   backends/host/call_queue.cc
   backends/host/collectives.cc
   backends/host/descriptor.cc

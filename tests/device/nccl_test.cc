@@ -26,7 +26,7 @@ Store Join(int rank, const std::string& job, std::chrono::seconds timeout) {
   return kv;
 }
 
-// Rank 1 stops just short of its first collective, so rank 0's is running and can never end.
+// Rank 1 stops just short of its first round, so rank 0's collective is running and can never end.
 void LoseAPeer(Fate fate, Caller caller) {
   alarm(60);
   const std::string job = "lost-peer-" + std::to_string(getpid());
@@ -44,11 +44,12 @@ void LoseAPeer(Fate fate, Caller caller) {
     Store kv = Join(0, job, fate == Fate::kFrozen ? 3s : 600s);
     const Tensor tensor = kv.Empty({kLarge});
     Tensor spare = kv.Empty({1});
+    const std::size_t collectives = Census().collectives;
     const Handle handle = kv.PushPullAsync({{"w", tensor, tensor}});
     int status = 0;
     waitpid(peer, &status, WUNTRACED);
     ASSERT_TRUE(WIFSTOPPED(status));
-    while (Census().collectives == 0) std::this_thread::sleep_for(1ms);
+    while (Census().collectives == collectives) std::this_thread::sleep_for(1ms);
 
     std::atomic<bool> struck = false;
     const std::jthread killer([&] {
@@ -82,6 +83,42 @@ TEST_F(StandIn, TheWatchdogFreesAThreadThatAKilledRankHoldsInTheDriver) {
 
 TEST_F(StandIn, TheWatchdogFreesAThreadThatAFrozenRankHoldsInTheDriver) {
   InAChild([] { LoseAPeer(Fate::kFrozen, Caller::kIsInTheDriver); });
+}
+
+TEST_F(StandIn, ARankKilledInTheSelfCheckIsNamed) {
+  InAChild([] {
+    alarm(60);
+    const std::string job = "lost-in-check-" + std::to_string(getpid());
+    const pid_t peer = fork();
+    ASSERT_GE(peer, 0);
+    if (peer == 0) {
+      prctl(PR_SET_PDEATHSIG, SIGKILL);
+      setenv("FAKE_NVIDIA_SIGNAL", std::to_string(SIGKILL).c_str(), 1);
+      setenv("FAKE_NVIDIA_SPARED", "1", 1);
+      Join(1, job, 600s);
+      _exit(1);
+    }
+    ExpectError(kUnavailable, {"rank 1"}, [&] { Join(0, job, 600s); });
+    EXPECT_EQ(Census().objects, 0U);
+    waitpid(peer, nullptr, 0);
+  });
+}
+
+// https://github.com/pytorch/pytorch/issues/84803
+TEST_F(StandIn, PeerCopiesThatGiveZerosFailCreateOnEveryRank) {
+  const auto create = [](const StoreOptions& options) {
+    ExpectError(kDataLoss, {"corrupt", "cuda:", "IOMMU", "NCCL_P2P_DISABLE"},
+                [&] { Store::Create("device", options); });
+    EXPECT_EQ(Census().objects, 0U);
+    return Store::Create("local");
+  };
+  for (const char* const knob : {"FAKE_NVIDIA_MUTE_RANK", "FAKE_NVIDIA_DEAF_RANK"}) {
+    InAChildWith({{knob, "1"}}, [&] {
+      RunRanks({.name = "", .workers = 2, .processes = true, .create = create},
+               [](Worker& w) { w.Sync(); });
+      create({});  // One worker with every GPU.
+    });
+  }
 }
 
 TEST_F(StandIn, RanksThatShareAGpuGetNcclsReason) {

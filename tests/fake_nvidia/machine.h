@@ -8,6 +8,9 @@
 //   FAKE_NVIDIA_LOAD_ERROR=N      cuModuleLoadData returns it
 //   FAKE_NVIDIA_NCCL_VERSION=N    as in 22809
 //   FAKE_NVIDIA_IGNORE_WAITS=1    cuStreamWaitEvent does nothing
+//   FAKE_NVIDIA_MUTE_RANK=N       what this NCCL rank sends in a reduce-scatter arrives as zeros
+//   FAKE_NVIDIA_DEAF_RANK=N       what it receives in an all-gather arrives as zeros
+//   FAKE_NVIDIA_SPARED=2          the next two spare so many collectives: a store's self-check
 //   FAKE_NVIDIA_SWAP_RANK=N       this NCCL rank swaps a reduce-scatter with the next all-gather
 //   FAKE_NVIDIA_SIGNAL=N          raised just before a collective would be queued
 #pragma once

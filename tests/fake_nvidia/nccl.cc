@@ -9,6 +9,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <cstring>
 #include <list>
 #include <set>
 #include <string>
@@ -32,6 +33,7 @@ struct Clique {
   bool connected = false;
   ncclResult_t failure = ncclSuccess;
   std::atomic<std::thread::id> user;
+  std::int64_t collectives = 0;
   std::size_t swapped_count = 0;
   Wire swapped_wire = Wire::kUInt8;
 };
@@ -152,10 +154,27 @@ void Connect(const std::vector<Call>& calls) {
                          static_cast<int>(calls.size()), clique->ranks);
 }
 
+// Zeroes the other ranks' columns in the buffer of the rank that `knob` names.
+void LosePeerCopies(const std::vector<Call>& calls, const char* knob) {
+  for (const Call& call : calls) {
+    if (Knob(knob, -1) != call.comm->rank) continue;
+    const auto zero = [buffer = static_cast<std::byte*>(call.buffer), own = call.comm->rank,
+                       ranks = call.comm->clique->ranks, bytes = call.count * WireSize(call.wire)] {
+      for (int rank = 0; rank < ranks; ++rank) {
+        if (rank != own) std::memset(buffer + (rank * bytes), 0, bytes);
+      }
+      return true;
+    };
+    TheMachine().timeline->Add({&call.queue->stream.queue(), 1}, zero);
+  }
+}
+
 void QueueCollective(const std::vector<Call>& calls) {
-  if (const auto signal = Knob("FAKE_NVIDIA_SIGNAL", 0)) std::raise(static_cast<int>(signal));
   const Call& first = calls[0];
   Clique& clique = *first.comm->clique;
+  const bool spared = clique.collectives++ < Knob("FAKE_NVIDIA_SPARED", 2);
+  const auto signal = static_cast<int>(Knob("FAKE_NVIDIA_SIGNAL", 0));
+  if (signal != 0 && !spared) std::raise(signal);
   const std::scoped_lock lock(TheMachine().mu);
   ++TheMachine().collectives;
   std::vector<Communicator::Member> members;
@@ -165,7 +184,8 @@ void QueueCollective(const std::vector<Call>& calls) {
     call.comm->borrowed = call.queue;
   }
   const bool reduces = first.kind == Kind::kReduceScatter;
-  const bool swaps = Knob("FAKE_NVIDIA_SWAP_RANK", -1) == first.comm->rank;
+  const bool swaps = !spared && Knob("FAKE_NVIDIA_SWAP_RANK", -1) == first.comm->rank;
+  if (reduces) LosePeerCopies(calls, "FAKE_NVIDIA_MUTE_RANK");
   if (reduces && !swaps) return clique.ring->ReduceScatter(members, first.count, first.wire);
   if (reduces) {
     clique.swapped_count = first.count;
@@ -175,6 +195,7 @@ void QueueCollective(const std::vector<Call>& calls) {
                                       clique.swapped_wire);
   }
   clique.ring->AllGather(members, first.count * WireSize(first.wire));
+  LosePeerCopies(calls, "FAKE_NVIDIA_DEAF_RANK");
 }
 
 // Both ends wait for the communicator's kernels, which an abort has told to stop.

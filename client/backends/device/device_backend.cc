@@ -7,6 +7,7 @@
 
 #include "client/backends/device/device_exchange.h"
 #include "client/backends/device/footprint.h"
+#include "client/backends/device/self_check.h"
 #include "client/backends/host/host_backend.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
@@ -199,9 +200,11 @@ class DeviceBackend final : public HostBackend {
       }
       return std::vector{stall};
     };
-    session().Wait({.reached = [this] { return ring_.communicator->Ready(); },
-                    .stalls = stalls,
-                    .polled = true});
+    const auto await = [&](const std::function<bool()>& reached) {
+      session().Wait({.reached = reached, .stalls = stalls, .polled = true});
+    };
+    await([this] { return ring_.communicator->Ready(); });
+    CheckRing(ring_, await);
     collectives().Barrier("create");
   } catch (const Error& error) {
     session().Fail(error);
