@@ -3,7 +3,7 @@ find_package(rapidcheck CONFIG REQUIRED)
 
 # Optimizing test bodies any further takes longer than it saves.
 add_library(test_bodies INTERFACE)
-target_compile_options(test_bodies INTERFACE $<$<CONFIG:Release>:-Og>)
+target_compile_options(test_bodies INTERFACE $<$<CONFIG:Release>:-Og> $<$<CONFIG:Sanitized>:-O0>)
 target_link_libraries(test_bodies INTERFACE gradkv_warnings)
 
 if(TARGET gradkv_cuda_headers)
@@ -21,9 +21,11 @@ function(add_stand_in_test name program filter)
     $<TARGET_FILE:${program}> --gtest_brief=1 --gtest_filter=${filter})
 endfunction()
 
+add_subdirectory(checkpoints)
 add_subdirectory(conformance)
 add_subdirectory(device)
 add_subdirectory(fake_nvml)
+add_subdirectory(fuzz)
 add_subdirectory(gpu)
 add_subdirectory(unit)
 
