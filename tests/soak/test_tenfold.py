@@ -9,7 +9,7 @@ from crew import call_all
 from team import BACKENDS, Team, cpu_seconds
 
 PLODDER = Path(__file__).with_name("plodder.py")
-REPEATS = 2
+REPEATS, SAVES = 2, 5
 MOST = 20  # Caches and noise blur 10, and a quadratic cost would give 100.
 
 # How keys are passed, then two sizes as keys and their length. The fewer bytes already overflow a
@@ -44,7 +44,9 @@ def costs(team, way, keys, length, folder):
     measured = {"init": cost(team, f"init_{way}")}
     measured["round"] = min(cost(team, f"round_{way}") for _ in range(REPEATS))
     if way == "together":
-        measured["save"] = cost(team, "save", folder=str(folder))
+        # The kernel's own cost of a write varies threefold, with the pages that it has at hand.
+        saves = range(SAVES if keys < 100 else 1)
+        measured["save"] = min(cost(team, "save", folder=str(folder)) for _ in saves)
         measured["load"] = cost(team, "load", folder=str(folder))
         shutil.rmtree(folder)
     cost(team, "drop_tensors")
