@@ -284,3 +284,12 @@ def test_compression_needs_servers(create):
         kv.set_gradient_compression({"type": "2bit", "threshold": 0.5})
     kv.init(0, dense(0))
     assert_close(pulled(kv, 0), dense(0).asnumpy(), 0)
+
+
+def test_the_stores_own_checkpoints_are_refused(create, tmp_path):
+    kv = create()
+    kv.init(0, dense(0))
+    for call in (kv.store.save, kv.store.load):
+        with raises("unimplemented", "Trainer.save_states"):
+            call(tmp_path)
+    assert not list(tmp_path.iterdir())

@@ -10,7 +10,8 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any, Literal, TypeAlias, TypedDict, overload
 
 import numpy as np
@@ -75,6 +76,9 @@ class Store:
     def __init__(self, native: _core.Store) -> None:
         self._native = native
         self._keeps_residuals = False  # Then a push whose result is dropped still affects the next.
+        self._compression = ""
+        # A framework that keeps part of a run outside the store puts its own save and load here.
+        self._adapter: Callable[[Store], Any] = attrgetter("_native")
         _open_stores.add(self)
 
     @property
@@ -219,7 +223,7 @@ class Store:
         is. Rank 0's `metadata`, anything that `json` writes, is saved with it. In sync mode all
         workers must have pushed equally often. After a disk's fault, training may go on.
         """
-        self._native.save(folder, _as_json(metadata))
+        self._adapter(self).save(folder, _as_json(metadata))
 
     def load(self, folder: Folder) -> Any:
         """Collective. Makes or overwrites the checkpoint's keys, and returns its metadata.
@@ -227,7 +231,7 @@ class Store:
         Any backend and any number of workers may have saved it. The error's code is "not_found"
         if there is none and "data_loss" if it is damaged, and then nothing has changed.
         """
-        return _from_json(self._native.load(folder))
+        return _from_json(self._adapter(self).load(folder))
 
     def barrier(self) -> None:
         """Collective. Returns once every worker has called it."""
@@ -422,7 +426,7 @@ def create(
         )
     )
     kind = compression["type"] if isinstance(compression, dict) else compression
-    store._keeps_residuals = kind == "2bit"
+    store._compression, store._keeps_residuals = kind or "", kind == "2bit"
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _close_after_threads, exitpriority=0)
     return store

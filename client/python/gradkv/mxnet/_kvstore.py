@@ -6,7 +6,7 @@ import logging
 import math
 import pickle
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import mxnet as mx
 
@@ -274,6 +274,21 @@ def create(name: str = "local", **options: Any) -> KVStore:
 
 
 def _open(name: str, options: dict[str, Any]) -> Store:
+    store = _choose(name, options)
+    store._adapter = _refuse_checkpoint
+    return store
+
+
+def _refuse_checkpoint(_: Store) -> NoReturn:
+    raise Error(
+        "unimplemented",
+        "MXNet keeps the update counts and its own copy of the weights, so the store's save and "
+        "load would not resume a run. Use save_parameters and Trainer.save_states, or "
+        "save_optimizer_states, and their loads.",
+    )
+
+
+def _choose(name: str, options: dict[str, Any]) -> Store:
     """MXNet's "device" also serves CPU contexts."""
     wants_gpus = isinstance(name, str) and name.lower() in _DEVICE
     if not wants_gpus or options.get("devices") is not None or mx.context.num_gpus():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from torch import nn
@@ -13,7 +13,7 @@ from gradkv._store import Store
 from gradkv.torch import _layout
 from gradkv.torch._average import Averager
 from gradkv.torch._masks import Mask, pick
-from gradkv.torch._plan import Plan, Slot
+from gradkv.torch._plan import Plan
 from gradkv.torch._rounds import Rounds
 from gradkv.torch._state import StoredState
 from gradkv.torch._table import tables_of
@@ -47,12 +47,12 @@ class Keys:
         for slot in pick(plan.slots, slots & plan.unadmitted):
             slot.admitted_as = (slot.parameter.dtype, slot.parameter.shape)
 
-    def bind_tables(self, model: nn.Module, namespace: str, slots: Sequence[Slot]) -> None:
+    def bind_tables(self, model: nn.Module, new_key: Callable[[str], str]) -> None:
         """Those that are not trained too, or their lookups would have no store."""
         tables = tables_of(model)
         for name, parameter in model.named_parameters():
             if table := tables.get(id(parameter)):
-                table.bind(self.store, f"{namespace}/table of {len(slots)}/{name}")
+                table.bind(self.store, table.key or new_key(f"table/{name}"))
 
     def start(self, plan: Plan, rules: Sequence[Rule]) -> None:
         """Starts each key that is new, or whose state a load has replaced."""

@@ -68,6 +68,20 @@ class Meeting:
             plan = self.start_keys()
         return Agreement(plan, rules, tally)
 
+    def adjourn(self) -> None:
+        """Collective. Ends what `backward` sent, which the next step sends again, and any load."""
+        self.vote.resize(len(self.roster.slots))
+        counts = np.empty((len(Flags._fields), len(self.roster.slots)), np.int32)
+        self.tracker.survey(counts)
+        counts[Flags._fields.index("stale")] = 1
+        tally = self.vote.cast(Ballot(Event.STEP, loaded=self.checkpoint.loaded), counts)
+        if not self.average_grads:
+            self.keys.rounds.reduce(tally, np.zeros_like(tally.mine.sent))
+            self.keys.rounds.finish()
+        if any(loaded := [ballot.loaded for ballot in tally.ballots]):
+            self.checkpoint.spread(loaded)
+            self.start_keys()
+
     def rules(self) -> list[Rule]:
         for group in self.wrapped.groups:
             _rules.check_group(group)

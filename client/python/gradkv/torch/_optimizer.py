@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gradkv import _core
 from gradkv._errors import Error
 from gradkv._store import Store
-from gradkv.torch import _checks, _entries, _placement, _rules, _state_view, _wrapped
+from gradkv.torch import _checks, _entries, _placement, _rules, _saving, _state_view, _wrapped
 from gradkv.torch._replica import Replica
 
 _log = logging.getLogger("gradkv")
@@ -95,6 +95,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 kv.close()
             raise
         wrapped.retire(self)
+        _saving.enrol(self._replica)
         if not has_rule and kv.rank == 0:
             _log.warning(
                 "gradkv: %s, so it averages the gradients, and each worker takes the step and "
@@ -104,7 +105,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @property
     def store(self) -> Store:
-        """The store that holds the optimizer's state."""
+        """The store that holds the optimizer's state. Its `save` and `load` cover the model too."""
         return self._replica.store
 
     @property
@@ -170,6 +171,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. Adds parameters of the model, which start from rank 0's values."""
         self._replica.add_group(param_group)
+        _saving.enrol(self._replica)  # It may have bound new tables.
 
     def no_sync(self) -> AbstractContextManager[None]:
         """As DistributedDataParallel's: passes in this context only accumulate, on this rank."""

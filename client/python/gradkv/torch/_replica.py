@@ -16,6 +16,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -32,6 +33,7 @@ from gradkv.torch._join import Join
 from gradkv.torch._keys import Keys
 from gradkv.torch._masks import Mask, pick
 from gradkv.torch._meeting import Meeting
+from gradkv.torch._plan import Slot
 from gradkv.torch._roster import Roster
 from gradkv.torch._rounds import Rounds
 from gradkv.torch._state import StoredState
@@ -57,13 +59,15 @@ class Replica:
         master_weights: bool,
     ) -> None:
         self.store = store
-        self._wrapped = wrapped
-        self._model = model
-        self._namespace = f"optimizer{next(_numbers.setdefault(store, itertools.count()))}"
+        self.wrapped = wrapped
+        self.model = model
+        self.master_weights = master_weights
+        self.namespace = f"optimizer{next(_numbers.setdefault(store, itertools.count()))}"
         self._everyone = list(range(store.num_workers))
         self._max_grad_norm: float | None = None
         self._buffers: BufferSync | None = None
         self._join: Join | None = None
+        self._stepping = False
 
         several = store.num_workers > 1
         self._in_step = several and store.mode == "sync"  # With the other ranks.
@@ -81,9 +85,9 @@ class Replica:
         needs_averages = averages or (several and not wrapped.has_rule)
         averager = Averager(store, tracker) if needs_averages else None
         edits = Edits.of(model) if self._in_step else Edits()
-        self._vote = vote = Vote(store, self._namespace)
+        self._vote = vote = Vote(store, self.namespace)
         self.roster = roster = Roster(
-            model, wrapped, store, self._namespace, self.hooks, average_grads, master_weights
+            model, wrapped, store, self.namespace, self.hooks, average_grads, master_weights
         )
         self._keys = keys = Keys(store, tracker, rounds, averager, state)
         self.checkpoint = checkpoint = Checkpoint(store, wrapped, roster, state, rule_for)
@@ -102,29 +106,29 @@ class Replica:
         self._start_keys()
         self.roster.forget_plan()  # Another optimizer may yet claim what this one only averages.
         if broadcast_buffers and self._in_step:
-            self._buffers = BufferSync.of(self._model, self.store)
+            self._buffers = BufferSync.of(self.model, self.store)
         elif broadcast_buffers:
-            _layout.broadcast(self.store, dict(self._model.named_buffers()))
+            _layout.broadcast(self.store, dict(self.model.named_buffers()))
 
     def add_group(self, group: dict[str, Any]) -> None:
         """Collective."""
         self._require_open()
         if self.store.mode == "async":
             self._meeting.find_edits(self.roster.plan())
-        self._wrapped.optimizer.add_param_group(group)
+        self.wrapped.optimizer.add_param_group(group)
         try:
             self.roster.adopt()
             self._meeting.rules()
-            added = set(map(id, self._wrapped.groups[-1]["params"]))
+            added = set(map(id, self.wrapped.groups[-1]["params"]))
             weights = self.roster.plan().weights
             _layout.broadcast(self.store, {k: p for k, p in weights.items() if id(p) in added})
         except Error:
-            self._wrapped.groups.pop()
+            self.wrapped.groups.pop()
             raise
         finally:
             self._keys.state.resize(len(self.roster.slots))
         plan = self.roster.plan()
-        self._create_keys(plan.listed & (plan.group_of == len(self._wrapped.groups) - 1))
+        self._create_keys(plan.listed & (plan.group_of == len(self.wrapped.groups) - 1))
         self._start_keys()
 
     def _create_keys(self, new: Mask) -> None:
@@ -132,7 +136,7 @@ class Replica:
         self._keys.state.resize(len(slots))
         self._keys.create(plan, new)  # First, or "auto" would choose by a small host key.
         self._vote.resize(len(slots))
-        self._keys.bind_tables(self._model, self._namespace, slots)
+        self._keys.bind_tables(self.model, self.roster.new_key)
         self._choose_early_sends()
         self.roster.forget_plan()
 
@@ -161,7 +165,7 @@ class Replica:
         if self._averages:
             helps = travels and not self.store._keeps_residuals  # A wasted sum would stay in them.
         else:
-            helps = self._in_step and self._wrapped.has_rule and travels
+            helps = self._in_step and self.wrapped.has_rule and travels
         send = weakly(self._send) if helps else None
         # The last bucket has nothing to overlap with, and a fused round goes both ways at once.
         self._tracker.send_early(send, BUCKET_BYTES, keeps_last=not (clips or self._averages))
@@ -181,8 +185,12 @@ class Replica:
         self.hooks.remove()
         self._buffers = None
 
+    @property
+    def is_open(self) -> bool:
+        return self.hooks.remove.alive
+
     def _require_open(self) -> None:
-        if not self.hooks.remove.alive:
+        if not self.is_open:
             raise Error(
                 "failed_precondition",
                 "this optimizer has been closed. Wrap a new one, and load this one's state_dict().",
@@ -191,9 +199,15 @@ class Replica:
     def step(self, losses: list[Any]) -> None:
         """Collective. `losses` has what the closure returned, if there was one."""
         self._require_open()
-        self._step(self._announce(Event.STEP), losses)
-        if self._buffers and not self._join:
-            self._buffers.broadcast(self.store)
+        self._stepping = True  # It stays so after Ctrl-C, which may leave half of a step.
+        try:
+            self._step(self._announce(Event.STEP), losses)
+            if self._buffers and not self._join:
+                self._buffers.broadcast(self.store)
+        except Exception:
+            self._stepping = False
+            raise
+        self._stepping = False
 
     def _step(self, active: list[int], losses: list[Any]) -> None:
         agreement = self._meeting.hold(Event.STEP, active, self._max_grad_norm)
@@ -223,12 +237,59 @@ class Replica:
         self.updater.average(plan, tally, plan.active & tally.anyones.fresh)
         self._tracker.restart()
 
+    def require_rest(self) -> None:
+        """For `save` and `load`. The other ranks are busy, so they cannot hear of this refusal."""
+        if self._join:
+            raise Error(
+                "failed_precondition",
+                "save and load need every rank, and inside join() one may have finished. Call "
+                "them outside that block.",
+            )
+        if self._stepping or torch._C._current_autograd_node() is not None:
+            raise Error(
+                "failed_precondition",
+                "a step or a backward pass is under way, or was interrupted. Call save and load "
+                "from the training loop; in a signal handler or a hook, only set a flag.",
+            )
+
+    def rest(self) -> None:
+        """Collective. Leaves no round open, and no state that waits to reach the store."""
+        self._meeting.adjourn()
+        plan = self.roster.plan()
+        self.admit([plan.slots[i] for i in self._keys.state.waiting if plan.group_of[i] >= 0])
+
+    def trained(self) -> list[Slot]:
+        """The slots whose keys have its rule."""
+        plan = self.roster.plan()
+        return pick(plan.slots, plan.listed & plan.keyed)
+
+    def admit(self, slots: list[Slot]) -> None:
+        """Collective. Gives them keys and rules, even those that are frozen."""
+        if not (new := [slot for slot in slots if not slot.keyed]):
+            return
+        frozen = [slot.parameter for slot in new if not slot.parameter.requires_grad]
+        try:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
+            self.roster.forget_plan()
+            self._create_keys(np.isin(range(len(self.roster.slots)), [s.index for s in new]))
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+        self._start_keys()
+
+    def resume(self, settings: _settings.Settings, loaded: list[Slot]) -> None:
+        """Collective. Follows a load that has overwritten those slots' keys. Others start anew."""
+        _settings.assign(self.wrapped.groups, settings)
+        self._keys.state.follow_store(self.roster.plan(), self._meeting.rules(), loaded)
+        self._meeting.settle(self._meeting.start_keys())
+
     def sync_weights(self) -> None:
         """Collective."""
         self._require_open()
         _checks.require_sync(self.store, "sync_weights()")
         self._take_weights(0)
-        _layout.broadcast(self.store, dict(self._model.named_buffers()))
+        _layout.broadcast(self.store, dict(self.model.named_buffers()))
 
     def _take_weights(self, source: int) -> None:
         plan = self.roster.plan()
@@ -292,8 +353,8 @@ class Replica:
         self._broadcast_buffers(source)
 
     def _settings(self) -> list[Any]:
-        return [_settings.read(self._wrapped.groups), self._max_grad_norm]
+        return [_settings.read(self.wrapped.groups), self._max_grad_norm]
 
     def _take_settings(self, settings: list[Any]) -> None:
         groups, self.max_grad_norm = settings
-        _settings.assign(self._wrapped.groups, groups)
+        _settings.assign(self.wrapped.groups, groups)

@@ -5,6 +5,7 @@ Whether they have is a fingerprint that C++ takes, so a steady step walks nothin
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping
 from operator import itemgetter
 from typing import Any
@@ -39,6 +40,7 @@ class Roster:
         self._wrapped = wrapped
         self._store = store
         self._namespace = namespace
+        self._uses: Counter[str] = Counter()
         self._hooks = hooks
         self._average_grads = average_grads
         self._master_weights = master_weights
@@ -53,6 +55,11 @@ class Roster:
     def slot_of(self, parameter: object) -> Slot | None:
         return self._by_id.get(id(parameter))
 
+    def new_key(self, name: str) -> str:
+        """Checkpoints know a key by its name, so only a name that is reused gets a number."""
+        self._uses[name] += 1
+        return f"{self._namespace}/{name}" + f"#{self._uses[name]}" * (self._uses[name] > 1)
+
     def adopt(self) -> None:
         """Gives a slot to each of the model's parameters that is new to the groups."""
         _checks.check_model(self._model, self._store.num_workers)
@@ -66,8 +73,7 @@ class Roster:
             identity, table = id(parameter), tables.get(id(parameter))
             followed = averages_all and parameter.is_floating_point() and not table
             if identity not in self._by_id and (identity in listed or followed):
-                index = len(self.slots)
-                key = f"{self._namespace}/{index}/{name}"  # A name alone may be reused.
+                index, key = len(self.slots), self.new_key(f"weight/{name}")
                 slot = Slot(index, parameter, name, key, identity in sparse, table)
                 self.slots.append(self._by_id.setdefault(identity, slot))
                 self._hooks.add(None if table else parameter, name, slot.sparse)

@@ -1,8 +1,8 @@
 """The part of the optimizer's state that the store keeps, slot by slot.
 
-The store does not say how many steps a key has taken or which of its arrays they have written, so
-each rank counts both from the vote. State that has been loaded waits on the host until its key
-exists and all ranks can write it together.
+Asking the store how many steps a key has taken, and which of its arrays they have written, is
+collective, so each rank counts both from the vote. State that has been loaded waits on the host
+until its key exists and all ranks can write it together.
 """
 
 from __future__ import annotations
@@ -44,6 +44,23 @@ class StoredState:
         self.waiting = entries
         self._steps[:] = 0
         self._written[:] = False
+
+    def follow_store(self, plan: Plan, rules: Sequence[Rule], loaded: list[Slot]) -> None:
+        """Collective. Takes those slots' counts from their keys. The others are left to `start`."""
+        self.replace({})
+        for slot in plan.slots:
+            slot.decoupled = None
+        homes: dict[Store, dict[str, Slot]] = {}
+        for slot in loaded:
+            store, key = self._home(slot)
+            homes.setdefault(store, {})[key] = slot
+        for store, slots in homes.items():
+            for slot, (steps, arrays) in zip(
+                slots.values(), store._progress(list(slots)), strict=True
+            ):
+                slot.decoupled = _rules.is_decoupled(rules[plan.group_of[slot.index]])
+                self._steps[slot.index] = steps
+                self._written[slot.index] = [array in arrays for array in ARRAYS]
 
     def start(self, plan: Plan, rules: Sequence[Rule], slots: Mask) -> None:
         """Collective. Gives the slots' keys their rules, and the state that waits for them."""

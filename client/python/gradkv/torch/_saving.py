@@ -1,0 +1,263 @@
+"""`store.save` and `store.load`, for a store that optimizers use.
+
+The store's keys alone would not resume a run: the model owns the weights, the groups own the
+hyperparameters, and some keys are scratch. So a save also writes a `_record`, and `_parts` for what
+is in no key of this store. Ranks share each refusal, so that all raise and nothing changes.
+"""
+
+from __future__ import annotations
+
+import errno
+import json
+import os
+import re
+import weakref
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from itertools import compress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradkv._errors import Error
+from gradkv._store import Folder, Store
+from gradkv.torch import _gather, _layout, _parts, _record, _settings, _vote
+from gradkv.torch._plan import Slot
+from gradkv.torch._replica import Replica
+from gradkv.torch._table import Table, tables_of
+
+_OURS = re.compile(r"optimizer\d+/")
+_NARROW = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_CODES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "resource_exhausted"),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "permission_denied"),
+}
+
+_replicas: weakref.WeakSet[Replica] = weakref.WeakSet()
+
+
+def enrol(replica: Replica) -> None:
+    """Takes over `save` and `load` of its store, and of its tables' stores."""
+    _replicas.add(replica)
+    for store in (replica.store, *(table.store for table in tables_of(replica.model).values())):
+        store._adapter = Saving
+
+
+class Saving:
+    """One call of `save` or `load`. All of it is collective."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._leads = store.rank == 0
+        self._open = [replica for replica in _replicas if replica.is_open]
+        mine = (replica for replica in self._open if replica.store is store)
+        self._replicas = sorted(mine, key=lambda replica: replica.namespace)
+        for replica in self._replicas:
+            replica.require_rest()
+        if len(set(self._on_all(self._check))) > 1:
+            raise Error(
+                "failed_precondition",
+                "the ranks have different optimizers or models on this store. Call close() on "
+                "every rank for an optimizer that has been replaced.",
+            )
+
+    def save(self, where: Folder, metadata: bytes | Error) -> None:
+        store, folder = self._store, _as_path(where)
+        if not self._replicas:
+            store._native.save(folder, metadata)
+            return
+        for replica in self._replicas:
+            replica.rest()
+        if store.mode == "sync":  # Otherwise the servers' weights are the ones that count.
+            self._write_weights([slot for each in self._replicas for slot in each.trained()])
+        record, loose, keys = self._describe()
+
+        with ExitStack() as stack:
+            stamp = self._on_leader(lambda: stack.enter_context(_parts.writing(folder)))
+            for (home, part), only in keys.items():
+                if part:
+                    home._native.save(_parts.path(folder, stamp, part), b"", only)
+            self._on_leader(lambda: _parts.finish(folder, stamp, loose))
+            text = self._on_leader(lambda: json.dumps(record | {"stamp": stamp}))
+            store._native.save(folder, metadata, keys[store, None], text)
+
+    def load(self, where: Folder) -> bytes:
+        store, folder = self._store, _as_path(where)
+        if not self._replicas:
+            return store._native.load(folder)
+        text = self._on_leader(lambda: _parts.read_record(folder))
+        record = _record.parse(text)
+        self._on_all(lambda: _record.check(record, self._replicas))
+        saved = record["optimizers"]
+        trained = [self._admit(each, saved[each.namespace]) for each in self._replicas]
+
+        keys: dict[tuple[Store, str | None], set[str]] = defaultdict(set)
+        keys[store, None] = {*record["keys"], *self._users_keys()}
+        dense = {}
+        for replica, name, tensor, table in self._tensors():
+            entry = saved[replica.namespace]["tensors"][name]
+            if entry["part"] != _parts.MODEL:
+                keys[table.store if table else store, entry["part"]].add(entry["key"])
+            if not table:
+                dense[id(tensor)] = tensor, entry
+        loose = {entry["key"]: tensor for tensor, entry in dense.values() if entry["part"]}
+
+        def load_from(home: Store, part: str, only: list[str]) -> None:
+            _parts.load(home, _parts.path(folder, record["stamp"], part), only)
+
+        with ExitStack() as stack:
+            lone = stack.enter_context(_parts.lone_store()) if self._leads and loose else None
+            self._on_leader(lambda: lone and load_from(lone, _parts.MODEL, list(loose)))
+            for part in sorted({part for _, part in keys if part}):
+                load_from(store, part, [])  # It only verifies.
+            metadata = store._native.load(folder, sorted(keys.pop((store, None))), text)
+            try:
+                for (home, part), only in keys.items():
+                    if part:
+                        load_from(home, part, sorted(only))
+                    else:
+                        home._native.load(folder, sorted(only), text)
+                if lone:
+                    for key, tensor in loose.items():
+                        tensor.data.copy_(_parts.read_tensor(lone, key, tensor))
+                _layout.broadcast(store, loose)
+                for tensor, entry in dense.values():
+                    if not entry["part"]:
+                        view = _layout.arrange(tensor.data, entry["order"])
+                        view.copy_(_parts.read_tensor(store, entry["key"], view))
+                torch.autograd.graph.increment_version([tensor for tensor, _ in dense.values()])
+                for replica, slots in zip(self._replicas, trained, strict=True):
+                    replica.resume(saved[replica.namespace]["settings"], slots)
+                    known = {slot.index for slot in slots}
+                    self._write_weights([s for s in replica.trained() if s.index not in known])
+                store.barrier()  # In async mode a rank could step while another reads.
+            except BaseException:
+                store._native.close_and_log(True)  # Nobody may train on half of a checkpoint.
+                raise
+        return metadata
+
+    def _check(self) -> int:
+        """Raises this rank's refusal, or returns a digest of what it has."""
+        store, tables = self._store, [table for *_, table in self._tensors()]
+        for other in self._open:
+            for slot in other.roster.slots if other.store is not store else ():
+                if slot.table and (slot.table.store is store or slot.table in tables):
+                    raise Error(
+                        "failed_precondition",
+                        f'the table "{slot.name}" is trained by an optimizer that has another '
+                        "store. Call save and load on that optimizer.store, which covers the "
+                        "table, or give all optimizers one store.",
+                    )
+        if not self._replicas and any(map(_OURS.match, store._native.keys())):
+            raise Error(
+                "failed_precondition",
+                "this store has keys of a DistributedOptimizer, but no open one that has its "
+                "model. Call optimizer.store.save and load before closing or dropping that.",
+            )
+        return _vote.digest([(each.namespace, _record.outline(each)) for each in self._replicas])
+
+    def _describe(
+        self,
+    ) -> tuple[dict[str, Any], dict[str, Tensor], dict[tuple[Store, str | None], list[str]]]:
+        """The record, the tensors that have no key, and the keys by their store and part."""
+        store = self._store
+        optimizers = {
+            each.namespace: _record.outline(each)
+            | {"settings": _settings.read(each.wrapped.groups), "trained": []}
+            for each in self._replicas
+        }
+        trained = {each: {id(s.parameter): s for s in each.trained()} for each in self._replicas}
+        anyones = dict(ChainMap(*trained.values()))
+        parts: dict[Store, str | None] = {store: None}
+        keys = defaultdict(list, {(store, parts[store]): self._users_keys()})
+        loose: dict[int, tuple[str, Tensor]] = {}
+        for replica, name, tensor, table in self._tensors():
+            if own := trained[replica].get(id(tensor)):
+                optimizers[replica.namespace]["trained"].append(name)
+            slot, order = own or anyones.get(id(tensor)), None
+            if table:
+                part, key = parts.setdefault(table.store, f"tables{len(parts)}"), table.key
+            elif slot:
+                part, key, order = None, slot.key, slot.order
+            else:
+                part = _parts.MODEL
+                key, _ = loose.setdefault(id(tensor), (f"{replica.namespace}/{name}", tensor))
+            if part != _parts.MODEL:
+                keys[table.store if table else store, part].append(key)
+            entry = optimizers[replica.namespace]["tensors"][name]
+            entry |= {"part": part, "key": key, "order": order}
+        record = _record.HEADER | {"keys": self._users_keys(), "optimizers": optimizers}
+        return record, dict(loose.values()), {at: sorted(set(only)) for at, only in keys.items()}
+
+    def _admit(self, replica: Replica, saved: dict[str, Any]) -> list[Slot]:
+        """Gives keys to the slots that had them. No step or state_dict shows a difference."""
+        replica.rest()
+        tensors = _record.tensors_of(replica.model)
+        named = {name: replica.roster.slot_of(tensors[name]) for name in saved["trained"]}
+        slots = {name: slot for name, slot in named.items() if slot}
+        replica.admit(list(slots.values()))
+        for name, slot in slots.items():
+            if tuple(saved["tensors"][name]["order"] or ()) != (slot.order or ()):
+                _record.refuse(f'"{name}" had another memory format, such as channels_last')
+        return list(slots.values())
+
+    def _write_weights(self, slots: list[Slot]) -> None:
+        """The store's copy lacks any edit since the last step."""
+        slots = [slot for slot in slots if not slot.table]
+        if narrow := _NARROW.get(self._store._compression):  # Then it is finer, and worth keeping.
+            edited = self._on_leader(lambda: [self._is_edited(slot, narrow) for slot in slots])
+            slots = list(compress(slots, edited))
+        for slot in slots:
+            self._store._write(slot.key, "value", _weight(slot) if self._leads else None)
+
+    def _is_edited(self, slot: Slot, narrow: torch.dtype) -> bool:
+        weight = _weight(slot)
+        stored = _parts.read_tensor(self._store, slot.key, weight)
+        return not torch.equal(stored.to(narrow).to(weight.dtype), weight)
+
+    def _tensors(self) -> Iterator[tuple[Replica, str, Tensor, Table | None]]:
+        for replica in self._replicas:
+            tables = tables_of(replica.model)
+            for name, tensor in _record.tensors_of(replica.model).items():
+                yield replica, name, tensor, tables.get(id(tensor))
+
+    def _users_keys(self) -> list[str]:
+        tables = {t.key for *_, t in self._tensors() if t and t.store is self._store}
+        keys = self._store._native.keys()
+        return [key for key in keys if not _OURS.match(key) and key not in tables]
+
+    def _on_leader(self, act: Callable[[], Any]) -> Any:
+        return self._on_all(act if self._leads else lambda: None)[0]
+
+    def _on_all(self, act: Callable[[], Any]) -> list[Any]:
+        """Every rank's result, or on all of them the first rank's error."""
+        try:
+            mine = [None, act()]
+        except Error as error:
+            mine = [error.code, error.message]
+        except OSError as error:
+            problem = f"cannot write {error.filename}: {error.strerror}. Free or change the folder."
+            mine = [_CODES.get(error.errno or 0, "failed_precondition"), problem]
+        heard = map(
+            json.loads, _gather.gather(self._store, "checkpoint", json.dumps(mine).encode())
+        )
+        results = []
+        for code, result in heard:
+            if code:
+                raise Error(code, result)
+            results.append(result)
+        return results
+
+
+def _weight(slot: Slot) -> Tensor:
+    return _layout.arrange(slot.parameter.data, slot.order).cpu().contiguous()
+
+
+def _as_path(folder: Folder) -> Path:
+    name = os.fsdecode(folder) if isinstance(folder, str | bytes | os.PathLike) else ""
+    if not name or "\0" in name:
+        raise Error("invalid_argument", f"the folder is {folder!r}. Pass a folder's path.")
+    return Path(name)
