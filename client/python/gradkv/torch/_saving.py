@@ -110,9 +110,9 @@ class Saving:
 
         with ExitStack() as stack:
             lone = stack.enter_context(_parts.lone_store()) if self._leads and loose else None
-            self._on_leader(lambda: lone and load_from(lone, _parts.MODEL, list(loose)))
-            for part in sorted({part for _, part in keys if part}):
-                load_from(store, part, [])  # It only verifies.
+            self._on_leader(lambda: load_from(lone, _parts.MODEL, list(loose)) if lone else None)
+            for each in sorted({part for _, part in keys if part}):
+                load_from(store, each, [])  # It only verifies.
             metadata = store._native.load(folder, sorted(keys.pop((store, None))), text)
             try:
                 for (home, part), only in keys.items():
@@ -164,7 +164,7 @@ class Saving:
     ) -> tuple[dict[str, Any], dict[str, Tensor], dict[tuple[Store, str | None], list[str]]]:
         """The record, the tensors that have no key, and the keys by their store and part."""
         store = self._store
-        optimizers = {
+        optimizers: dict[str, Any] = {
             each.namespace: _record.outline(each)
             | {"settings": _settings.read(each.wrapped.groups), "trained": []}
             for each in self._replicas
