@@ -58,14 +58,19 @@ class Pair:
         self._reference = sgd(self._expected.parameters())
         self._rounds = rounds = []
         training_step, pushpull = store._training_step, store.pushpull
+        slots = self.optimizer._replica.roster.slots
+
+        def indices(keys):
+            by_key = {slot.key: slot.index for slot in slots}
+            return [by_key[key.removesuffix("/gradient")] for key in keys]
 
         def record_step(keys, gradients, weights, stage="whole", **options):
-            rounds.append((stage, [int(key.split("/")[1]) for key in keys]))
+            rounds.append((stage, indices(keys)))
             return training_step(keys, gradients, weights, stage, **options)
 
         def record_sum(keys, *arguments, **options):
             if isinstance(keys, list):  # The vote is one key.
-                rounds.append(("sum", [int(key.split("/")[1]) for key in keys]))
+                rounds.append(("sum", indices(keys)))
             return pushpull(keys, *arguments, **options)
 
         store._training_step, store.pushpull = record_step, record_sum
