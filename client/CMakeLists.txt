@@ -6,6 +6,8 @@ endif()
 
 add_library(gradkv STATIC
   backends/auto/auto_backend.cc
+  backends/cpu_round/local_exchange.cc
+  backends/cpu_round/stager.cc
   backends/device/buckets.cc
   backends/device/device_backend.cc
   backends/device/device_exchange.cc
@@ -31,9 +33,7 @@ add_library(gradkv STATIC
   backends/host/socket.cc
   backends/host/usage_file.cc
   backends/local/local_backend.cc
-  backends/local/local_exchange.cc
   backends/local/local_rows.cc
-  backends/local/stager.cc
   checkpoint/file.cc
   checkpoint/folder.cc
   checkpoint/manifest.cc

@@ -4,11 +4,11 @@
 #include <deque>
 #include <utility>
 
+#include "client/backends/cpu_round/local_exchange.h"
 #include "client/backends/distributed/keeping.h"
 #include "client/backends/distributed/relay.h"
 #include "client/backends/distributed/remote_rows.h"
 #include "client/backends/host/host_backend.h"
-#include "client/backends/local/local_exchange.h"
 #include "proto/contract.h"
 
 namespace gradkv {

@@ -5,7 +5,7 @@
 #include <set>
 #include <utility>
 
-#include "client/backends/local/stager.h"
+#include "client/backends/cpu_round/stager.h"
 #include "common/core/hash.h"
 #include "common/core/tensor.h"
 #include "proto/convert.h"

@@ -5,9 +5,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "client/backends/cpu_round/owner.h"
 #include "client/backends/distributed/cluster.h"
 #include "client/backends/distributed/remote_key.h"
-#include "client/backends/local/owner.h"
 
 namespace gradkv {
 

@@ -5,11 +5,11 @@
 #include <unordered_map>
 #include <vector>
 
+#include "client/backends/cpu_round/local_key.h"
 #include "client/backends/distributed/cluster.h"
 #include "client/backends/distributed/remote_key.h"
 #include "client/backends/host/row_stager.h"
 #include "client/backends/host/session.h"
-#include "client/backends/local/local_key.h"
 
 namespace gradkv {
 

@@ -4,10 +4,10 @@
 #include <deque>
 #include <utility>
 
+#include "client/backends/cpu_round/local_exchange.h"
+#include "client/backends/cpu_round/stager.h"
 #include "client/backends/host/host_backend.h"
-#include "client/backends/local/local_exchange.h"
 #include "client/backends/local/local_rows.h"
-#include "client/backends/local/stager.h"
 #include "common/core/tensor.h"
 #include "common/engine/initializer.h"
 #include "common/kernels/cpu/squares.h"

@@ -2,8 +2,8 @@
 
 #include <deque>
 
+#include "client/backends/cpu_round/local_key.h"
 #include "client/backends/host/row_exchange.h"
-#include "client/backends/local/local_key.h"
 
 namespace gradkv {
 

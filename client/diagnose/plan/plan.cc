@@ -8,7 +8,7 @@
 #include <span>
 #include <utility>
 
-#include "client/backends/local/post.h"
+#include "client/backends/cpu_round/post.h"
 #include "common/core/error.h"
 #include "common/core/tensor.h"
 #include "common/engine/shard.h"

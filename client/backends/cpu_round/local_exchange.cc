@@ -1,4 +1,4 @@
-#include "client/backends/local/local_exchange.h"
+#include "client/backends/cpu_round/local_exchange.h"
 
 #include <algorithm>
 #include <span>

@@ -1,4 +1,4 @@
-// What the workers of `local` tell each other about a key, in shared memory.
+// What the workers of a host tell each other about a key, in shared memory.
 #pragma once
 
 #include <array>

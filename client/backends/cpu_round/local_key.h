@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "client/backends/cpu_round/post.h"
 #include "client/backends/host/board.h"
-#include "client/backends/local/post.h"
 #include "common/engine/partition.h"
 #include "common/engine/shard.h"
 

@@ -1,4 +1,4 @@
-#include "client/backends/local/stager.h"
+#include "client/backends/cpu_round/stager.h"
 
 #include <unistd.h>
 

@@ -5,9 +5,9 @@
 #include <memory>
 #include <vector>
 
+#include "client/backends/cpu_round/local_key.h"
 #include "client/backends/host/call_queue.h"
 #include "client/backends/host/gpu_set.h"
-#include "client/backends/local/local_key.h"
 
 namespace gradkv {
 

@@ -7,10 +7,10 @@
 #include <unordered_map>
 #include <vector>
 
+#include "client/backends/cpu_round/owner.h"
+#include "client/backends/cpu_round/stager.h"
 #include "client/backends/host/exchange.h"
 #include "client/backends/host/parking.h"
-#include "client/backends/local/owner.h"
-#include "client/backends/local/stager.h"
 #include "common/kernels/cpu/batch.h"
 
 namespace gradkv {

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "client/backends/cpu_round/local_key.h"
 #include "client/backends/host/call_queue.h"
-#include "client/backends/local/local_key.h"
 #include "common/engine/round.h"
 #include "common/kernels/cpu/batch.h"
 
