@@ -7,12 +7,13 @@ target_link_libraries(conformance_harness
   PUBLIC conformance_model gradkv::gradkv ${CMAKE_DL_LIBS} PRIVATE gradkv_warnings)
 
 add_executable(conformance_test
-  factories.cc collectives_test.cc failures_test.cc gpus_test.cc memory_test.cc optimizers_test.cc
-  refusals_test.cc registry_test.cc rounds_test.cc rows_test.cc stages_test.cc sums_test.cc)
+  factories.cc checkpoints_test.cc collectives_test.cc failures_test.cc freezes_test.cc
+  gpus_test.cc memory_test.cc optimizers_test.cc refusals_test.cc registry_test.cc rounds_test.cc
+  rows_test.cc sequences_test.cc stages_test.cc sums_test.cc)
 target_link_libraries(conformance_test PRIVATE conformance_harness test_bodies GTest::gmock_main)
 if(GRADKV_WITH_GRPC)
   target_sources(conformance_test PRIVATE server_factories.cc server_process.cc)
-  set_property(SOURCE server_factories.cc PROPERTY
+  set_property(SOURCE freezes_test.cc server_factories.cc PROPERTY
     COMPILE_DEFINITIONS GRADKV_SERVER_PROGRAM="$<TARGET_FILE:gradkv-server>")
   target_link_libraries(conformance_test PRIVATE gradkv_wire)
   add_dependencies(conformance_test gradkv-server)
