@@ -6,6 +6,7 @@
 
 #include <grpcpp/completion_queue.h>
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <utility>
@@ -14,14 +15,25 @@ namespace gradkv::wire {
 
 using Completion = std::function<void(bool ok)>;
 
-inline void* Then(Completion completion) { return new Completion(std::move(completion)); }
+// gRPC orders a completion after its Then, but ThreadSanitizer cannot see into a system's gRPC. It
+// can see `handed_over`.
+struct Tag {
+  Completion completion;
+  std::atomic<bool> handed_over = false;
+};
+
+inline void* Then(Completion completion) {
+  auto* const tag = new Tag{std::move(completion)};
+  tag->handed_over.store(true, std::memory_order_release);
+  return tag;
+}
 
 // Returns once the queue has been shut down and is empty.
 inline void Serve(grpc::CompletionQueue& queue) {
   void* tag = nullptr;
   for (bool ok = false; queue.Next(&tag, &ok);) {
-    const std::unique_ptr<Completion> completion(static_cast<Completion*>(tag));
-    (*completion)(ok);
+    const std::unique_ptr<Tag> finished(static_cast<Tag*>(tag));
+    if (finished->handed_over.load(std::memory_order_acquire)) finished->completion(ok);
   }
 }
 
