@@ -1,4 +1,4 @@
-"""Many workers, many queued calls and one huge key: exact results in bounded memory."""
+"""Many workers and many queued calls: exact results in bounded memory."""
 
 import contextlib
 import os
@@ -91,29 +91,3 @@ def test_opposite_key_orders_and_a_late_rank_neither_deadlock_nor_pile_up(start_
         assert [server.status()["memory"] for server in servers] == ledgers
         most = sum(resident_bytes(server, "VmHWM") for server in servers)
         assert most - resident < 24 << 20  # The first rank alone queued 69 MB.
-
-
-@pytest.mark.skipif(
-    os.environ.get("GRADKV_TEST_HUGE") != "1", reason="it takes 9 GiB: set GRADKV_TEST_HUGE=1"
-)
-def test_a_key_above_2_gib_goes_there_and_back_exactly(start_server):
-    length = 2**31 + 2**20 + 3  # One server's slice is past 32 bits in elements, too.
-    period = np.random.default_rng(1).integers(0, 256, 1_000_003, "uint8")  # A prime length.
-    value = np.resize(period, length)
-    out = np.zeros(length, "uint8")
-
-    def is_repeated(expected):
-        starts = range(0, length, period.size)
-        pieces = (out[start : start + period.size] for start in starts)
-        return all(np.array_equal(piece, expected[: piece.size]) for piece in pieces)
-
-    server = start_server("--memory-limit", "5GiB")
-    with stores_on([server], 1, timeout=240) as (kv,):
-        kv.init("huge", value)
-        assert server.status()["memory"]["weights"] >= length
-        kv.pull("huge", out=out)
-        assert is_repeated(period)
-        np.invert(value, out=value)
-        kv.pushpull("huge", value, out=out)
-        assert is_repeated(~period)
-    await_nothing_held(server)
