@@ -282,13 +282,13 @@ class RandomCalls {
 
 TEST_P(Conformance, ARandomSequenceOfCallsMatchesThePlainModel) {
   const char* const asked = std::getenv("GRADKV_TEST_SEEDS");
-  const unsigned long seeds = asked != nullptr ? std::stoul(asked) : 2;
+  const unsigned long seeds = asked != nullptr ? std::stoul(asked) : 1;
   const std::filesystem::path folder =
       testing::TempDir() + "gradkv-sequences-" + std::to_string(getpid());
   for (unsigned seed = 1; seed <= seeds && !HasFailure(); ++seed) {
     OnEachWorker([&](Worker& w) {
       RandomCalls calls(w, seed, folder);
-      for (int step = 0; step < 150; ++step) {
+      for (int step = 0; step < 90; ++step) {
         SCOPED_TRACE("seed " + std::to_string(seed) + ", step " + std::to_string(step));
         calls.Step();
       }

@@ -8,7 +8,7 @@ filter=
 for backend in local_3 device_emu_1x3; do
   filter="$filter:*.ARandomSequence*/$backend:*Refused*/$backend:*ACheckpointInANew*/$backend"
 done
-GRADKV_TEST_SEEDS=1 GRADKV_LOG=error "$1/tests/conformance/conformance_test" --gtest_brief=1 \
+GRADKV_LOG=error "$1/tests/conformance/conformance_test" --gtest_brief=1 \
   --gtest_filter="$filter"
 
 python3 "$(dirname "$0")/../fuzz/run.py" "$1" checkpoint model readings --inputs 1000
