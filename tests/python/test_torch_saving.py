@@ -2,9 +2,12 @@
 
 import contextlib
 import copy
+import errno
 import json
 import shutil
+import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -30,7 +33,7 @@ from torch_support import (
 )
 
 import gradkv
-from gradkv.torch import Embedding, _record, _replica
+from gradkv.torch import Embedding, _parts, _record, _replica
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "servers"))
 
@@ -407,6 +410,101 @@ def test_a_failed_save_leaves_the_old_checkpoint_whole(tmp_path):
             store.save(tmp_path / "manifest.json")
         store.load(tmp_path)
         assert_same(snapshot(model, optimizer), before)
+
+
+@contextlib.contextmanager
+def once_before(name, act):
+    """Does that just before the first call of a function of `_parts`."""
+    real, acts = getattr(_parts, name), [act]
+
+    def hooked(*arguments):
+        if acts:
+            acts.pop()()
+        return real(*arguments)
+
+    with mock.patch.object(_parts, name, hooked):
+        yield
+    assert not acts
+
+
+def test_a_signal_handler_cannot_save_half_of_a_load(tmp_path):
+    model, optimizer = start(0, "local")
+    train(model, optimizer, range(2))
+    optimizer.store.save(tmp_path)
+    expected = snapshot(model, optimizer)
+    model, optimizer = start(1, "local")
+
+    def handler(*_):
+        with refused("failed_precondition", "under way"):
+            optimizer.store.save(tmp_path)
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with once_before("read_tensor", lambda: signal.raise_signal(signal.SIGUSR1)):
+            optimizer.store.load(tmp_path)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert_same(snapshot(model, optimizer), expected)
+
+
+def test_another_thread_cannot_step_in_a_save(tmp_path):
+    model, optimizer = start(0, "local")
+    train(model, optimizer, range(2))
+    expected = snapshot(model, optimizer)
+
+    def step():
+        with ThreadPoolExecutor() as pool, refused("failed_precondition", "under way"):
+            pool.submit(optimizer.step).result()
+
+    with once_before("finish", step):
+        optimizer.store.save(tmp_path)
+    optimizer.store.load(tmp_path)
+    assert_same(snapshot(model, optimizer), expected)
+
+
+def test_a_checkpoint_that_is_replaced_in_a_load_is_not_called_damaged(tmp_path):
+    writer, reader = (start(seed, "local")[1] for seed in range(2))
+    writer.store.save(tmp_path, 1)
+    replace = once_before("lone_store", lambda: writer.store.save(tmp_path, 2))
+    with replace, refused("failed_precondition", "Load it again"):
+        reader.store.load(tmp_path)
+    assert reader.store.load(tmp_path) == 2
+
+
+def test_parts_of_killed_and_refused_saves_do_not_pile_up(tmp_path):
+    _, optimizer = start(0, "local")
+    optimizer.store.save(tmp_path)
+    parts = sorted(tmp_path.glob("parts/*"))
+    shutil.copytree(parts[0], _parts.path(tmp_path, "0" * 16, _parts.MODEL))
+    seen = []
+    with once_before("finish", lambda: seen.extend(sorted(tmp_path.glob("parts/*")))):
+        optimizer.store.save(tmp_path)
+    assert seen == parts
+
+    (foreign := tmp_path / "foreign").mkdir()
+    (foreign / "manifest.json").write_text("{}")
+    with refused("already_exists", "manifest.json"):
+        optimizer.store.save(foreign)
+    assert not list(foreign.glob("parts/*"))
+
+
+def test_a_file_system_that_cannot_sync_a_folder_takes_a_save(tmp_path):
+    _, optimizer = start(0, "local")
+    with mock.patch("os.fsync", side_effect=OSError(errno.EINVAL, "Invalid argument")):
+        optimizer.store.save(tmp_path, 1)
+    assert optimizer.store.load(tmp_path) == 1
+
+
+@on_workers(2)
+def test_an_expanded_buffer_loads(tmp_path):
+    model = net()
+    row = torch.arange(3)
+    model.register_buffer("positions", row.expand(2, 3))
+    optimizer = wrap(model)
+    optimizer.store.save(tmp_path)
+    row.zero_()
+    optimizer.store.load(tmp_path)
+    assert model.positions.tolist() == [[0, 1, 2]] * 2
 
 
 def other_groups(model):

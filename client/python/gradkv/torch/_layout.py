@@ -44,6 +44,11 @@ def restore(tensor: Tensor, order: Order) -> Tensor:
     return tensor if order is None else tensor.permute(np.argsort(order).tolist())
 
 
+def distinct(tensor: Tensor) -> tuple[slice, ...]:
+    """An index that has each element once, since `copy_` refuses a tensor that `expand` made."""
+    return tuple(slice(None if stride else 1) for stride in tensor.stride())
+
+
 def align(model: nn.Module) -> None:
     """Weights that are mapped from a safetensors file may start at any byte."""
     for tensor in chain(model.parameters(), model.buffers()):
@@ -62,17 +67,21 @@ class Staged:
         self._tensors = list(tensors)
         self._originals: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._targets: list[Tensor] = []  # The same two, for the way back.
+        self._sources: list[Tensor] = []
         for number, tensor in enumerate(tensors):
             if not (tensor.is_contiguous() and _is_aligned(tensor)):
                 self._tensors[number] = tensor.new_empty(tensor.shape)
                 self._originals.append(tensor.data)
                 self._copies.append(self._tensors[number])
+                self._targets.append(tensor.data[distinct(tensor)])
+                self._sources.append(self._tensors[number][distinct(tensor)])
 
     @contextmanager
     def writable(self) -> Iterator[list[Tensor]]:
         copy_all(self._copies, self._originals)
         yield self._tensors
-        copy_all(self._originals, self._copies)
+        copy_all(self._targets, self._sources)
 
 
 def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -7,6 +7,7 @@ first and the main manifest names them, so its one rename commits all.
 from __future__ import annotations
 
 import contextlib
+import errno
 import fcntl
 import json
 import os
@@ -44,9 +45,18 @@ def read_record(folder: Path) -> str:
     return text
 
 
+def require_unreplaced(folder: Path, record: str) -> None:
+    """Another job's save removes the old parts, which is no damage."""
+    if read_record(folder) != record:
+        raise Error(
+            "failed_precondition",
+            f"the checkpoint in {folder} was replaced while it was read. Load it again.",
+        )
+
+
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[str]:
-    """Gives the new parts' stamp, and at the end removes those that are not in use."""
+    """Gives the new parts' stamp, and before and after removes those that are not in use."""
     (folder / "parts").mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
         descriptor = os.open(folder / "parts", os.O_RDONLY | os.O_DIRECTORY)
@@ -60,21 +70,28 @@ def writing(folder: Path) -> Iterator[str]:
             ) from None
         except OSError:
             pass  # Some network file systems have no locks.
-        stack.callback(_sweep, folder)
-        yield secrets.token_hex(8)
+        stamp = secrets.token_hex(8)
+        _sweep(folder, stamp)  # What killed saves have left would fill the disk.
+        stack.callback(_sweep, folder, stamp)
+        yield stamp
 
 
-def _sweep(folder: Path) -> None:
+def _sweep(folder: Path, stamp: str) -> None:
     """It goes by the manifest, since a save may fail after its rename."""
+    parts = [name for each in (folder / "parts").glob("*") if (name := _NAME.fullmatch(each.name))]
+    if not parts:
+        return
     try:
         in_use = json.loads(read_record(folder) or "{}").get("stamp")
     except Error as error:
-        if error.code != "not_found":
-            return
         in_use = None
-    for part in (folder / "parts").glob("*"):
-        if (name := _NAME.fullmatch(part.name)) and name[1] != in_use:
-            shutil.rmtree(part, ignore_errors=True)
+        if error.code in ("data_loss", "failed_precondition"):  # It may need any but this save's.
+            parts = [name for name in parts if name[1] == stamp]
+        elif error.code != "not_found":
+            return
+    for name in parts:
+        if name[1] != in_use:
+            shutil.rmtree(folder / "parts" / name[0], ignore_errors=True)
 
 
 def lone_store() -> Store:
@@ -92,6 +109,9 @@ def finish(folder: Path, stamp: str, tensors: Mapping[str, Tensor]) -> None:
     descriptor = os.open(folder / "parts", os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # Some cannot sync one.
+            raise
     finally:
         os.close(descriptor)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -68,6 +69,7 @@ class Replica:
         self._buffers: BufferSync | None = None
         self._join: Join | None = None
         self._stepping = False
+        self._saving = threading.Lock()  # Held in a save or a load.
 
         several = store.num_workers > 1
         self._in_step = several and store.mode == "sync"  # With the other ranks.
@@ -201,6 +203,8 @@ class Replica:
         self._require_open()
         self._stepping = True  # It stays so after Ctrl-C, which may leave half of a step.
         try:
+            if self._saving.locked():  # Each side marks itself first, so one sees the other.
+                raise _overlap()
             self._step(self._announce(Event.STEP), losses)
             if self._buffers and not self._join:
                 self._buffers.broadcast(self.store)
@@ -237,8 +241,19 @@ class Replica:
         self.updater.average(plan, tally, plan.active & tally.anyones.fresh)
         self._tracker.restart()
 
-    def require_rest(self) -> None:
-        """For `save` and `load`. The other ranks are busy, so they cannot hear of this refusal."""
+    @contextmanager
+    def at_rest(self) -> Iterator[None]:
+        """For `save` and `load`, which are many calls of the store. None may come between them."""
+        if not self._saving.acquire(blocking=False):
+            raise _overlap()
+        try:
+            self._require_rest()
+            yield
+        finally:
+            self._saving.release()
+
+    def _require_rest(self) -> None:
+        """The other ranks are busy, so they cannot hear of this refusal."""
         if self._join:
             raise Error(
                 "failed_precondition",
@@ -358,3 +373,11 @@ class Replica:
     def _take_settings(self, settings: list[Any]) -> None:
         groups, self.max_grad_norm = settings
         _settings.assign(self.wrapped.groups, groups)
+
+
+def _overlap() -> Error:
+    return Error(
+        "failed_precondition",
+        "a save or load is under way, and this call would mix two moments of the run in it. Call "
+        "save and load from the training loop; in a signal handler or a thread, only set a flag.",
+    )

@@ -14,7 +14,7 @@ import re
 import weakref
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import compress
 from pathlib import Path
 from typing import Any
@@ -55,17 +55,30 @@ class Saving:
         self._open = [replica for replica in _replicas if replica.is_open]
         mine = (replica for replica in self._open if replica.store is store)
         self._replicas = sorted(mine, key=lambda replica: replica.namespace)
-        for replica in self._replicas:
-            replica.require_rest()
-        if len(set(self._on_all(self._check))) > 1:
-            raise Error(
-                "failed_precondition",
-                "the ranks have different optimizers or models on this store. Call close() on "
-                "every rank for an optimizer that has been replaced.",
-            )
 
     def save(self, where: Folder, metadata: bytes | Error) -> None:
-        store, folder = self._store, _as_path(where)
+        with self._at_rest():
+            self._save(_as_path(where), metadata)
+
+    def load(self, where: Folder) -> bytes:
+        with self._at_rest():
+            return self._load(_as_path(where))
+
+    @contextmanager
+    def _at_rest(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for replica in self._replicas:
+                stack.enter_context(replica.at_rest())
+            if len(set(self._on_all(self._check))) > 1:
+                raise Error(
+                    "failed_precondition",
+                    "the ranks have different optimizers or models on this store. Call close() on "
+                    "every rank for an optimizer that has been replaced.",
+                )
+            yield
+
+    def _save(self, folder: Path, metadata: bytes | Error) -> None:
+        store = self._store
         if not self._replicas:
             store._native.save(folder, metadata)
             return
@@ -84,8 +97,8 @@ class Saving:
             text = self._on_leader(lambda: json.dumps(record | {"stamp": stamp}))
             store._native.save(folder, metadata, keys[store, None], text)
 
-    def load(self, where: Folder) -> bytes:
-        store, folder = self._store, _as_path(where)
+    def _load(self, folder: Path) -> bytes:
+        store = self._store
         if not self._replicas:
             return store._native.load(folder)
         text = self._on_leader(lambda: _parts.read_record(folder))
@@ -110,9 +123,16 @@ class Saving:
 
         with ExitStack() as stack:
             lone = stack.enter_context(_parts.lone_store()) if self._leads and loose else None
-            self._on_leader(lambda: load_from(lone, _parts.MODEL, list(loose)) if lone else None)
-            for each in sorted({part for _, part in keys if part}):
-                load_from(store, each, [])  # It only verifies.
+            try:
+                self._on_leader(
+                    lambda: load_from(lone, _parts.MODEL, list(loose)) if lone else None
+                )
+                for each in sorted({part for _, part in keys if part}):
+                    load_from(store, each, [])  # It only verifies.
+            except Error as error:
+                if error.code == "data_loss":
+                    self._on_leader(lambda: _parts.require_unreplaced(folder, text))
+                raise
             metadata = store._native.load(folder, sorted(keys.pop((store, None))), text)
             try:
                 for (home, part), only in keys.items():
@@ -122,7 +142,8 @@ class Saving:
                         home._native.load(folder, sorted(only), text)
                 if lone:
                     for key, tensor in loose.items():
-                        tensor.data.copy_(_parts.read_tensor(lone, key, tensor))
+                        once = _layout.distinct(tensor)
+                        tensor.data[once].copy_(_parts.read_tensor(lone, key, tensor)[once])
                 _layout.broadcast(store, loose)
                 for tensor, entry in dense.values():
                     if not entry["part"]:
@@ -239,7 +260,8 @@ class Saving:
         except Error as error:
             mine = [error.code, error.message]
         except OSError as error:
-            problem = f"cannot write {error.filename}: {error.strerror}. Free or change the folder."
+            name = error.filename or "the checkpoint"
+            problem = f"cannot write {name}: {error.strerror}. Free or change the folder."
             mine = [_CODES.get(error.errno or 0, "failed_precondition"), problem]
         heard = map(
             json.loads, _gather.gather(self._store, "checkpoint", json.dumps(mine).encode())
