@@ -1,4 +1,4 @@
-// The floor for exchange.py: two workers' gradients summed, a rule applied and both workers'
+// The floor for `make bench`: two workers' gradients summed, a rule applied and both workers'
 // weights written, with no keys, rounds or options. It shares no code with the store.
 //
 // The vectors are explicit, so that the floor does not depend on what a compiler vectorizes.

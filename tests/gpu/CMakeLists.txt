@@ -10,7 +10,7 @@ install(TARGETS conformance_test device_test RUNTIME_DEPENDENCY_SET libraries
 install(TARGETS _core RUNTIME_DEPENDENCY_SET libraries DESTINATION gradkv ${component})
 install(DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/ ${PROJECT_SOURCE_DIR}/client/python/gradkv
   DESTINATION . ${component} FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)
-install(FILES ../bench/exchange.py DESTINATION . ${component})  # For ResNet-50's sizes.
+install(FILES ../bench/shapes.py DESTINATION . ${component})  # For ResNet-50's sizes.
 
 # The C and C++ runtimes stay the machine's own, which its driver and PyTorch were built for.
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib ${component}

@@ -21,7 +21,7 @@ from torch.profiler import ProfilerActivity, profile
 import gradkv
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))
-from exchange import resnet50_sizes
+from shapes import resnet50_sizes
 
 LARGE = 1 << 26  # 256 MiB an array, so that no cache holds it.
 LR = 1e-3

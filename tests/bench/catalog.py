@@ -1,0 +1,195 @@
+"""The works that are timed, the ways of doing each, and the settings that are tried."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import shapes
+import troupe
+
+RULES = ("RMSprop", "SGD", "AdamW")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A way, as the driver knows it."""
+
+    name: str
+    title: str
+    role: str  # "gradkv", "peer", "floor", or "part" for what does only some of the work.
+    maker: str  # The module and function that build it in a player.
+    copies: tuple  # Of the model that it needs at most: so many, and so many for each state.
+    knobs: dict = field(default_factory=dict)  # Ways that share a knob's name share its trial.
+    start: Callable = troupe.torch_troupe
+    start_knob: str = ""  # The knob that `start` takes. The maker takes the others.
+    own_processes: bool = False
+    first_rule_only: bool = False
+    beside: str = ""  # The way before it, whose group it must share.
+
+
+@dataclass(frozen=True)
+class Work:
+    name: str
+    title: str
+    sizes: list
+    entries: list  # The first is gradkv's, which is in every group.
+    rules: tuple = RULES
+    workers: int = 2
+    steps: int = 1  # In a turn, whose time is their median.
+    batched: int = 1  # The steps that a way times as one.
+    equal_turns: bool = False  # No way sits a round out.
+    tried_on: str = ""  # A smaller work, whose settings this one takes.
+    note: str = ""
+
+
+OPTIMIZER = {"optimizer": ["fused", "for-loop", "foreach"]}
+GLOO = {"exchange": ["flat, whole", "flat, 25 MiB", "flat, 4 MiB", "DDP"]}
+MPI = {"piece": ["1 MiB", "256 KiB", "4 MiB", "whole"], "single_copy": ["cma", "none"]}
+IN_MPI = {"start": troupe.mpi_troupe, "start_knob": "single_copy"}
+
+GRADKV = Entry("gradkv", "gradkv, kv.empty memory", "gradkv", "ways_gradkv.shared", (5, 1))
+TORCH = Entry("gloo", "gloo + torch.optim", "peer", "ways_torch.gloo", (6, 2), GLOO | OPTIMIZER)
+ON_ONE_HOST = [
+    GRADKV,
+    Entry("bare", "bare loop", "floor", "ways_floor.BareLoop", (4, 1)),
+    TORCH,
+    Entry("ordinary", "gradkv, ordinary tensors", "gradkv", "ways_gradkv.ordinary", (7, 1)),
+    Entry(
+        "optimizer", "gradkv, DistributedOptimizer.step", "gradkv", "ways_gradkv.Optimizer", (7, 1)
+    ),
+    Entry(
+        "mpi",
+        "Open MPI + torch.optim",
+        "peer",
+        "ways_mpi.with_optimizer",
+        (6, 2),
+        MPI | OPTIMIZER,
+        **IN_MPI,
+    ),
+    Entry(
+        "mpi-alone",
+        "Open MPI, no update",
+        "part",
+        "ways_mpi.Alone",
+        (3, 0),
+        MPI,
+        first_rule_only=True,
+        **IN_MPI,
+    ),
+    Entry(
+        "zero",
+        "gloo + ZeroRedundancyOptimizer",
+        "peer",
+        "ways_torch.zero",
+        (7, 1),
+        GLOO | OPTIMIZER | {"parameters_as_bucket_view": [True, False]},
+    ),
+    Entry(
+        "mxnet-local",
+        "MXNet local",
+        "peer",
+        "ways_mxnet.Store",
+        (8, 1),
+        {"engine": ["threads in an operator", "operators side by side", "naive"]},
+        start=troupe.mxnet_local_troupe,
+        start_knob="engine",
+        own_processes=True,
+    ),
+    Entry(
+        "mxnet-dist",
+        "MXNet dist_sync",
+        "peer",
+        "ways_mxnet.Store",
+        (11, 1),
+        {"servers": [2, 1]},
+        start=troupe.mxnet_dist_troupe,
+        start_knob="servers",
+        own_processes=True,
+    ),
+]
+OVER_TCP = [
+    Entry(
+        "distributed",
+        "gradkv, one server",
+        "gradkv",
+        "ways_gradkv.Served",
+        (8, 1),
+        first_rule_only=True,
+    ),
+    Entry(
+        "tcp",
+        "plain TCP, no update",
+        "floor",
+        "ways_floor.Tcp",
+        (6, 0),
+        {"overlapped": [True, False]},
+        first_rule_only=True,
+        beside="distributed",
+    ),
+]
+DDP_KNOBS = {
+    "gradient_as_bucket_view": [True, False],
+    "bucket_cap_mb": [25, 1, 128],
+    "set_to_none": [True, False],
+}
+TRAINING = [
+    Entry("gradkv", "with DistributedOptimizer", "gradkv", "ways_training.Gradkv", (7, 1)),
+    Entry("alone", "forward and backward alone", "floor", "ways_training.Alone", (4, 0)),
+    Entry(
+        "gloo",
+        "with DDP and torch.optim",
+        "peer",
+        "ways_training.Ddp",
+        (8, 2),
+        DDP_KNOBS | OPTIMIZER,
+    ),
+]
+TABLES = [
+    Entry("gradkv", "gradkv.torch.Embedding", "gradkv", "ways_embedding.Gradkv", (1, 1)),
+    Entry("gloo", "DDP, nn.Embedding(sparse=True)", "peer", "ways_embedding.ddp", (2, 2)),
+    Entry("tenth", "gradkv, a tenth of the rows", "part", "ways_embedding.tenth", (0.1, 0.1)),
+]
+WORKS = [
+    Work("resnet50", "ResNet-50", shapes.resnet50_sizes(), ON_ONE_HOST + OVER_TCP),
+    Work("gpt2", "GPT-2", shapes.gpt2_sizes(), ON_ONE_HOST + OVER_TCP, tried_on="resnet50"),
+    Work("tiny", "2,000 tiny keys", [64] * 2000, ON_ONE_HOST, steps=3),
+    Work("huge", "One 1 GiB key", [2**28], ON_ONE_HOST, ("RMSprop",), tried_on="resnet50"),
+    Work(
+        "embedding",
+        "A table of 5,000,000 rows of 64, 8,192 looked up by each worker",
+        [5_000_000 * shapes.TABLE_WIDTH],
+        TABLES,
+        ("Adagrad",),
+        batched=shapes.TABLE_STEPS,
+        note="ZeroRedundancyOptimizer and Open MPI's all-reduce take only dense gradients. "
+        "MXNet's row_sparse keys are not measured.",
+    ),
+    Work(
+        "step",
+        "A training step of six Linear(2048, 2048), batch 8",
+        [2048 * 2048] * 6,
+        TRAINING,
+        ("RMSprop",),
+        equal_turns=True,
+    ),
+    Work(
+        "crowded",
+        "ResNet-50, four workers on two cores",
+        shapes.resnet50_sizes(),
+        [GRADKV, TORCH],
+        ("RMSprop",),
+        workers=4,
+    ),
+]
+
+
+def scaled(work, scale):
+    return replace(work, sizes=[max(64, int(size * scale)) for size in work.sizes])
+
+
+def states(rule):
+    return 2 if rule == "AdamW" else 1
+
+
+def choices(entry, knob, rule):
+    """torch has no fused RMSprop."""
+    return [each for each in entry.knobs[knob] if (each, rule) != ("fused", "RMSprop")]

@@ -1,0 +1,112 @@
+"""Times one work under one rule.
+
+Ways that do not fit in memory together are split into groups. gradkv's way takes turns in every
+group, and a way is compared only with gradkv's times from its own group.
+"""
+
+import catalog
+import numpy as np
+import psutil
+from stage import interleave
+from troupe import Unavailable
+
+ROUNDS = 15
+FEWEST_TURNS = 3
+ALLOWANCE_S = 2  # A slow way sits rounds out, so that its turns take about this long in all.
+TARGETS_ALLOWANCE_S = 4  # For PyTorch's best, which most targets name.
+USABLE_MEMORY = 0.92
+
+
+def contest(stage, trials, work, rule, entries, rounds):
+    """`rounds`, if given, holds for every way, however slow."""
+    settings, skipped = {}, {}
+    for entry in entries:
+        try:
+            settings[entry.name] = trials.best_settings(work, rule, entry)
+        except Unavailable as reason:
+            skipped[entry.name] = str(reason)
+    own, *others = (entry for entry in entries if entry.name in settings)
+    groups, too_large = _pack(work, rule, own, others)
+    results = []
+    if groups:
+        anchor = stage.enter(work, rule, own, settings[own.name])
+        for group in groups:
+            rivals = [stage.enter(work, rule, entry, settings[entry.name]) for entry in group]
+            turns = {each: rounds or _turns(work, each) for each in [anchor, *rivals]}
+            turns[anchor] = max(turns[each] for each in rivals or [anchor])
+            seconds = interleave(turns, turns[anchor])
+            results.append([_figures(each, seconds[each], settings) for each in turns])
+            for rival in rivals:
+                rival.check()
+            for rival in rivals:
+                stage.leave(rival)
+        anchor.check()
+        stage.leave(anchor)
+    skipped |= too_large
+    return {
+        "work": work.name,
+        "title": work.title,
+        "rule": rule,
+        "workers": work.workers,
+        "keys": len(work.sizes),
+        "values": sum(work.sizes),
+        "note": work.note,
+        "groups": results,
+        "skipped": [
+            {
+                "way": entry.name,
+                "title": entry.title,
+                "role": entry.role,
+                "reason": skipped[entry.name],
+            }
+            for entry in entries
+            if entry.name in skipped
+        ],
+    }
+
+
+def _pack(work, rule, own, others):
+    """Groups that each fit beside `own`, and why any way fits in none."""
+
+    def need(entries):
+        copies = sum(e.copies[0] + e.copies[1] * catalog.states(rule) for e in [own, *entries])
+        return copies * 4 * sum(work.sizes) * work.workers / 2
+
+    room = USABLE_MEMORY * psutil.virtual_memory().available
+    parties, groups, too_large = [], [[]], {}
+    for entry in others:
+        if parties and parties[-1][-1].name == entry.beside:
+            parties[-1].append(entry)
+        else:
+            parties.append([entry])
+    for party in [[], *parties]:
+        if need(party) > room:
+            reason = f"it needs {need(party) / USABLE_MEMORY / 2**30:.1f} GiB of free memory."
+            too_large |= {entry.name: reason for entry in party or [own]}
+        elif (group := next((g for g in groups if need(g + party) <= room), None)) is not None:
+            group.extend(party)
+        else:
+            groups.append(party)
+    return [] if own.name in too_large else groups, too_large
+
+
+def _turns(work, contestant):
+    if work.equal_turns:
+        return ROUNDS
+    allowance = TARGETS_ALLOWANCE_S if contestant.entry.name == "gloo" else ALLOWANCE_S
+    return max(FEWEST_TURNS, min(ROUNDS, int(allowance / contestant.turn_seconds)))
+
+
+def _figures(contestant, seconds, settings):
+    entry = contestant.entry
+    low, median, high = np.percentile(seconds, [25, 50, 75]).tolist()
+    return {
+        "way": entry.name,
+        "title": entry.title,
+        "role": entry.role,
+        "settings": settings[entry.name],
+        "median_s": median,
+        "quartiles_s": [low, high],
+        "seconds": seconds,
+        "bytes_per_worker": contestant.bytes_per_worker,
+    }

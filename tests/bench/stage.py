@@ -1,0 +1,68 @@
+"""Keeps ways alive in their processes, and times their turns."""
+
+import itertools
+import os
+import statistics
+
+WARM_UP = 2
+SLOW_S = 1  # A peer with a longer turn warms up once.
+
+
+class Stage:
+    """Owns the processes. Ways share them where they can, since PyTorch is slow to import."""
+
+    def __init__(self):
+        self._troupes, self._numbers = {}, itertools.count()
+
+    def enter(self, work, rule, entry, settings):
+        name = f"{entry.name}-{os.getpid()}-{next(self._numbers)}"
+        settings = dict(settings)
+        arguments = [settings.pop(entry.start_knob)] if entry.start_knob else []
+        key = name if entry.own_processes else (entry.start, work.workers, *arguments)
+        if key not in self._troupes:
+            self._troupes[key] = entry.start(work.workers, *arguments)
+        return Contestant(self._troupes[key], name, work, rule, entry, settings)
+
+    def leave(self, contestant):
+        if contestant.entry.own_processes:
+            self._troupes.pop(contestant.name).close()
+        else:
+            contestant.troupe.call("drop", contestant.name)
+            contestant.troupe.call("trim")
+
+    def close(self):
+        while self._troupes:
+            self._troupes.popitem()[1].close()
+
+
+class Contestant:
+    """A way that has been built and warmed up."""
+
+    def __init__(self, troupe, name, work, rule, entry, settings):
+        self.troupe, self.name, self.entry, self._work = troupe, name, entry, work
+        before = troupe.resident_bytes()
+        task = {"workers": work.workers, "rule": rule, "sizes": work.sizes}
+        troupe.call("build", name, entry.maker, task, settings)
+        for _ in range(WARM_UP):
+            self.turn_seconds = self.take_turn() * work.steps * work.batched
+            if self.turn_seconds > SLOW_S and entry.role == "peer" and not work.equal_turns:
+                break
+        self.bytes_per_worker = max(0, troupe.resident_bytes() - before) // work.workers
+
+    def take_turn(self):
+        """The seconds of a step, which lasts until the slowest worker is done."""
+        by_worker = self.troupe.call("take_turn", self.name, self._work.steps)
+        return statistics.median(map(max, zip(*by_worker, strict=True))) / self._work.batched
+
+    def check(self):
+        self.troupe.call("check", self.name)
+
+
+def interleave(turns, rounds):
+    """Each contestant's times. `turns` gives its number of turns, which are spread evenly."""
+    seconds = {contestant: [] for contestant in turns}
+    for done in range(1, rounds + 1):
+        for contestant, times in seconds.items():
+            if len(times) < round(done * turns[contestant] / rounds):
+                times.append(contestant.take_turn())
+    return seconds
