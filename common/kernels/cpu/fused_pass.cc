@@ -1,9 +1,12 @@
 // The fused pass on the CPU. Highway compiles this file once for each instruction set.
 #include "common/kernels/cpu/fused_pass.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <span>
 
+#include "common/core/tensor.h"
 #include "common/kernels/half.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -34,15 +37,6 @@ HWY_INLINE auto SumGradients(const Pass& pass, Cursor at) {
   return sum;
 }
 
-// What the pass has just read is in the cache already, so streaming to it would only cost.
-template <class D, class Cursor>
-HWY_INLINE void Publish(const Pass& pass, Cursor at, D d, Bundle<hn::Vec<D>> result) {
-  at.Store(result, d, pass.value, pass.stream_outs && pass.value != pass.weights);
-  for (std::size_t i = 0; i < pass.num_outs; ++i) {
-    at.Store(result, d, pass.outs[i], pass.stream_outs && pass.outs[i] != pass.weights);
-  }
-}
-
 // Settles at compile time the slots that a rule never has.
 template <Rule kRule>
 HWY_INLINE bool Uses(const Pass& pass, int slot) {
@@ -68,7 +62,7 @@ struct Update {
   using Tag = typename Format::Tag;
 
   template <class Cursor>
-  static HWY_INLINE void Run(const Pass& pass, Cursor at) {
+  static HWY_INLINE Stored<Format> Run(const Pass& pass, Cursor at) {
     V result = pass.gradient_dtype == DType::kFloat32   ? SumGradients<Float32>(pass, at)
                : pass.gradient_dtype == DType::kFloat16 ? SumGradients<Float16>(pass, at)
                                                         : SumGradients<BFloat16>(pass, at);
@@ -87,7 +81,7 @@ struct Update {
       StoreState<kRule>(pass, at, slot::kExtra, extra);
       if (pass.master != nullptr) at.Store(result, Floats(), pass.master);
     }
-    Publish(pass, at, Tag(), Encode<Format>(result));
+    return Encode<Format>(result);
   }
 };
 
@@ -99,33 +93,71 @@ struct PlainSum {
   static HWY_INLINE hn::Vec<Tag> Decode(hn::Vec<Tag> stored) { return stored; }
 
   template <class Cursor>
-  static HWY_INLINE void Run(const Pass& pass, Cursor at) {
-    Publish(pass, at, Tag(), SumGradients<PlainSum>(pass, at));
+  static HWY_INLINE Stored<PlainSum> Run(const Pass& pass, Cursor at) {
+    return SumGradients<PlainSum>(pass, at);
   }
 };
 
-template <class Kernel>
+// Most passes have none of these options. Saying so lets the compiler drop their branches, and keep
+// the rest in registers.
+HWY_INLINE void MakeUsual(Pass& pass) {
+  pass.gradient_dtype = DType::kFloat32;
+  pass.master = nullptr;
+  pass.step.clips = pass.step.nesterov = pass.step.uses[slot::kExtra] = false;
+  pass.step.fresh[slot::kSquares] = pass.step.fresh[slot::kMomentum] = false;
+  pass.step.sign = 1;
+}
+
+bool IsUsual(const Pass& pass) {
+  const Step& step = pass.step;
+  return pass.dtype == DType::kFloat32 && pass.gradient_dtype == DType::kFloat32 &&
+         pass.master == nullptr && !step.clips && !step.nesterov && !step.uses[slot::kExtra] &&
+         !step.fresh[slot::kSquares] && !step.fresh[slot::kMomentum] && step.sign == 1;
+}
+
+// Results go to one array, and from there to each other one, a block at a time. Streaming line by
+// line is up to five times slower, when loads follow it at the same place in their pages.
+template <class Kernel, bool kUsual = false>
 HWY_NOINLINE void Sweep(const Pass& shared, std::size_t begin, std::size_t end) {
-  const Pass pass = shared;  // No store can alias a local, so its fields stay in registers.
-  constexpr std::size_t kWidth = kBundle * hn::MaxLanes(typename Kernel::Tag());
-  for (; begin + kWidth <= end; begin += kWidth) Kernel::Run(pass, Body{begin});
-  if (begin < end) Kernel::Run(pass, Tail{begin, end - begin});
+  using Tag = typename Kernel::Tag;
+  constexpr std::size_t kElementBytes = sizeof(hn::TFromD<Tag>);
+  constexpr std::size_t kWidth = kBundle * hn::MaxLanes(Tag());
+  constexpr std::size_t kBlock = kBlockBytes / kElementBytes;
+  Pass pass = shared;  // No store can alias a local, so its fields stay in registers.
+  if constexpr (kUsual) MakeUsual(pass);
+  const std::span outs(pass.outs, pass.num_outs);
+  // The weights have just been read, so they are in the cache already.
+  const auto weights = std::ranges::find(outs, pass.weights);
+  void* const first = weights == outs.end() ? pass.value : *weights;
+  for (; begin < end; begin += kBlock) {
+    const std::size_t stop = std::min(begin + kBlock, end);
+    std::size_t i = begin;
+    for (; i + kWidth <= stop; i += kWidth) Body{i}.Store(Kernel::Run(pass, Body{i}), Tag(), first);
+    if (const Tail tail{i, stop - i}; i < stop) tail.Store(Kernel::Run(pass, tail), Tag(), first);
+    const auto copy_to = [&](void* array) HWY_ATTR {
+      if (array == first) return;
+      CopyBlock(Advance(array, begin * kElementBytes), Advance(first, begin * kElementBytes),
+                (stop - begin) * kElementBytes, pass.stream_outs);
+    };
+    copy_to(pass.value);
+    for (void* const out : outs) copy_to(out);
+  }
   if (pass.stream_outs) hwy::FlushStream();
 }
 
 using SweepFn = void (*)(const Pass&, std::size_t, std::size_t);
 
-template <class Format>
+template <class Format, bool kUsual = false>
 SweepFn ChooseUpdate(Rule rule) {
   switch (rule) {
     case Rule::kSgd:
-      return Sweep<Update<Format, Rule::kSgd>>;
+      return Sweep<Update<Format, Rule::kSgd>, kUsual>;
     case Rule::kRmsProp:
-      return Sweep<Update<Format, Rule::kRmsProp>>;
+      return Sweep<Update<Format, Rule::kRmsProp>, kUsual>;
     case Rule::kAdam:
-      return Sweep<Update<Format, Rule::kAdam>>;
+      return Sweep<Update<Format, Rule::kAdam>, kUsual>;
     case Rule::kAdaGrad:
-      return Sweep<Update<Format, Rule::kAdaGrad>>;
+      return Sweep<Update<Format, Rule::kAdaGrad>, kUsual>;
     case Rule::kMxnet:
       return Sweep<Update<Format, Rule::kMxnet>>;
     case Rule::kSum:
@@ -135,6 +167,7 @@ SweepFn ChooseUpdate(Rule rule) {
 }
 
 SweepFn ChooseSweep(const Pass& pass) {
+  if (IsUsual(pass)) return ChooseUpdate<Float32, /*kUsual=*/true>(pass.step.rule);
   if (pass.dtype == DType::kFloat32) return ChooseUpdate<Float32>(pass.step.rule);
   if (pass.dtype == DType::kFloat16) return ChooseUpdate<Float16>(pass.step.rule);
   if (pass.dtype == DType::kBFloat16) return ChooseUpdate<BFloat16>(pass.step.rule);

@@ -10,8 +10,8 @@ constexpr std::size_t kLineBytes = 64;
 constexpr std::size_t kPrefetchBytes = 512;  // The processor's own prefetch stops at a page's end.
 
 // The pass works on a *bundle* of vectors at a time. Its options are branches, which would
-// otherwise cost as much as the memory traffic; and a streaming store must fill whole cache lines.
-constexpr std::size_t kBundle = 4;
+// otherwise cost as much as the memory traffic. A larger one would not fit in AVX2's registers.
+constexpr std::size_t kBundle = kLanes >= 8 ? 2 : 4;
 
 template <class Vector>
 struct Bundle {
@@ -143,15 +143,8 @@ struct Body {
   }
 
   template <class D>
-  HWY_INLINE void Store(Bundle<hn::Vec<D>> v, D d, void* array, bool stream = false) const {
+  HWY_INLINE void Store(Bundle<hn::Vec<D>> v, D d, void* array) const {
     auto* const first = static_cast<hn::TFromD<D>*>(array) + index;
-    if constexpr (kBundle * hn::MaxLanes(D()) * sizeof(*first) >= kLineBytes) {
-      if (stream && reinterpret_cast<std::uintptr_t>(first) % kLineBytes == 0) {
-        for (std::size_t i = 0; i < kBundle; ++i)
-          hn::Stream(v.at[i], d, first + (i * hn::MaxLanes(d)));
-        return;
-      }
-    }
     for (std::size_t i = 0; i < kBundle; ++i) hn::StoreU(v.at[i], d, first + (i * hn::MaxLanes(d)));
   }
 };
@@ -169,10 +162,31 @@ struct Tail {
   }
 
   template <class D>
-  HWY_INLINE void Store(Bundle<hn::Vec<D>> v, D d, void* array, bool /*stream*/ = false) const {
+  HWY_INLINE void Store(Bundle<hn::Vec<D>> v, D d, void* array) const {
     using T = hn::TFromD<D>;
     T lanes[kBundle * hn::MaxLanes(D())];
     Body{0}.Store(v, d, lanes);
     std::memcpy(static_cast<T*>(array) + index, lanes, count * sizeof(T));
   }
 };
+
+// Small, so that reading and writing memory still overlap.
+constexpr std::size_t kBlockBytes = 512;
+
+// A streaming store must fill whole cache lines.
+HWY_INLINE void CopyBlock(void* to, const void* from, std::size_t bytes, bool stream) {
+  const hn::ScalableTag<std::uint8_t> d;
+  const auto* const source = static_cast<const std::uint8_t*>(from);
+  auto* const target = static_cast<std::uint8_t*>(to);
+  if (bytes < kBlockBytes || hn::MaxLanes(d) == 1) {
+    std::memcpy(to, from, bytes);
+  } else if (stream && reinterpret_cast<std::uintptr_t>(to) % kLineBytes == 0) {
+    for (std::size_t i = 0; i < kBlockBytes; i += hn::MaxLanes(d)) {
+      hn::Stream(hn::LoadU(d, source + i), d, target + i);
+    }
+  } else {
+    for (std::size_t i = 0; i < kBlockBytes; i += hn::MaxLanes(d)) {
+      hn::StoreU(hn::LoadU(d, source + i), d, target + i);
+    }
+  }
+}
