@@ -72,9 +72,13 @@ File NewCheckpoint::Claim(const std::filesystem::path& path) {
   try {
     if (const auto text = ReadManifest(folder)) in_use = ParseManifest(*text).folder;
   } catch (const Error& error) {
-    // There is no telling which files it needs, so all stay until the commit.
-    if (!TensorFolders(folder).empty()) return folder;
     if (error.code() == ErrorCode::kPermissionDenied || error.code() == ErrorCode::kInternal) throw;
+    if (error.code() == ErrorCode::kFailedPrecondition) {
+      throw MakeError(error.code(), "the checkpoint in {} {} Or save to another folder.",
+                      folder.Name(), error.what());
+    }
+    // It is damaged, and there is no telling which files it needs. All stay until the commit.
+    if (!TensorFolders(folder).empty()) return folder;
     throw MakeError(ErrorCode::kAlreadyExists,
                     "{} has a {} that is no checkpoint's. Save to another folder, or remove it.",
                     folder.Name(), kManifest);

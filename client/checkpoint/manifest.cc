@@ -35,6 +35,13 @@ Error Damaged(fmt::format_string<Args...> format, Args&&... args) {
                    fmt::format(format, std::forward<Args>(args)...));
 }
 
+// The checksum has held, so a later release wrote it.
+Error Unknown(std::string_view kind, std::string_view name) {
+  return MakeError(ErrorCode::kFailedPrecondition,
+                   "has an unknown {} {}, from a later release. Upgrade gradkv.", kind,
+                   Quote(name.substr(0, kMaxNameBytes)));
+}
+
 std::string Hex(std::uint64_t hash) { return fmt::format("{:016x}", hash); }
 
 template <typename T>
@@ -163,13 +170,17 @@ bool Flag(const Json& object, std::string_view name) {
 
 int ArrayNamed(std::string_view name) {
   const auto* const found = std::ranges::find(kArrayNames, name);
-  if (found == kArrayNames.end()) throw Damaged("it has an unknown array");
+  if (found == kArrayNames.end()) throw Unknown("array", name);
   return static_cast<int>(found - kArrayNames.begin());
+}
+
+DType DTypeNamed(std::string_view name) try { return ParseDType(name); } catch (const Error&) {
+  throw Unknown("dtype", name);
 }
 
 Optimizer ReadOptimizer(const Json& json) {
   std::optional<Optimizer> optimizer = RuleNamed(Text(json, "rule"));
-  if (!optimizer) throw Damaged("it has an unknown optimizer");
+  if (!optimizer) throw Unknown("optimizer", Text(json, "rule"));
   std::size_t known = 1;
   const auto read = [&]<typename T>(std::string_view name, T& field) {
     const auto found = json.find(name);
@@ -184,7 +195,7 @@ Optimizer ReadOptimizer(const Json& json) {
     }
   };
   std::visit([&](auto& rule) { ForEachField(rule, read); }, *optimizer);
-  if (known != json.size()) throw Damaged("an optimizer has an unknown setting");
+  if (known != json.size()) throw Unknown("setting of", RuleName(*optimizer));
   Validate(*optimizer);
   return *optimizer;
 }
@@ -211,7 +222,7 @@ SavedFile ReadFile(const Json& json) {
 
 SavedKey ReadKey(const Json& json, const std::vector<Optimizer>& optimizers) {
   SavedKey key{.name = DecodeText(Text(json, "name")),
-               .dtype = ParseDType(Text(json, "dtype").substr(0, kMaxNameBytes)),
+               .dtype = DTypeNamed(Text(json, "dtype")),
                .shape = {},
                .table = Flag(json, "table"),
                .optimizer = Indexed(json, "optimizer", optimizers),
@@ -354,7 +365,8 @@ Manifest ParseManifest(std::string_view text) {
   try {
     return ReadManifest(json);
   } catch (const Error& error) {
-    if (error.code() == ErrorCode::kDataLoss) throw;
+    if (error.code() == ErrorCode::kDataLoss || error.code() == ErrorCode::kFailedPrecondition)
+      throw;
     throw MakeError(ErrorCode::kDataLoss, "is damaged: {}", error.what());
   }
 }

@@ -5,11 +5,13 @@
 #include <unordered_set>
 #include <utility>
 
+#include "client/store/windows.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/limits.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
+#include "common/core/verdict.h"
 
 namespace gradkv {
 namespace {
@@ -36,73 +38,57 @@ std::string Lead(const Joined& store, std::string_view call,
     CheckInterrupt(store, call);
     return std::move(store.backend->AllGather(call, news).front());
   };
-  std::string verdict;  // An error's code or zero, then its message or the result.
+  std::string message;
   if (store.rank == 0) {
     Clock::time_point last = Clock::now();
+    const auto progress = [&] {
+      if (Clock::now() - last < kWaitTick / 2) return;
+      meet({});
+      last = Clock::now();
+    };
     try {
-      verdict = '\0' + work([&] {
-                  if (Clock::now() - last < kWaitTick / 2) return;
-                  meet({});
-                  last = Clock::now();
-                });
-    } catch (const Error& error) {
-      verdict = static_cast<char>(error.code()) + std::string(error.what());
+      message = Verdict::Of([&] { return work(progress); }).Encode();
     } catch (const std::bad_alloc&) {
-      verdict = static_cast<char>(ErrorCode::kResourceExhausted) +
-                std::string("rank 0 ran out of host memory. Free some.");
+      message = Verdict{ErrorCode::kResourceExhausted, "rank 0 ran out of host memory. Free some."}
+                    .Encode();
     }
-    store.backend->AllGather(call, verdict);
+    store.backend->AllGather(call, message);
   }
-  while (verdict.empty()) verdict = meet({});
-  const auto code = static_cast<ErrorCode>(verdict.front());
-  if (verdict.front() == '\0') return verdict.substr(1);
-  throw MakeError(code, "{}: {}{}", call, verdict.substr(1),
-                  code == ErrorCode::kDataLoss
+  while (message.empty()) message = meet({});
+  const auto [error, text] = Verdict::Decode(message);
+  if (!error) return text;
+  throw MakeError(*error, "{}: {}{}", call, text,
+                  error == ErrorCode::kDataLoss
                       ? " Nothing was loaded. Restore that file, or load an older checkpoint."
                       : "");
 }
 
-// Requests for one array of a key, each of at most `window_bytes`. An empty array has one too.
-template <typename Visitor>
-void ForEachWindow(std::string_view call, KeyId id, const SavedKey& key, int array,
-                   std::size_t window_bytes, const Visitor& visit) {
-  const TensorView layout = key.Layout(array);
-  const std::size_t size = layout.size();
-  RowRequest request{.key = id,
-                     .label = fmt::format("{} of {}", call, Quote(key.name)),
-                     .array = static_cast<Array>(array),
-                     .num_rows = 1,
-                     .ids = {},
-                     .rows = {},
-                     .optimizer = Sum{}};
-  do {
-    request.width = std::min(window_bytes / DTypeSize(layout.dtype), size - request.first);
-    visit(request, DTypeSize(layout.dtype));
-    request.first += request.width;
-  } while (request.first < size);
-}
-
-void PointAt(RowRequest& request, DType dtype, void* data) {
-  static constexpr std::int64_t kOnlyRow = 0;
-  request.ids = View(&kOnlyRow, {});
-  request.rows =
-      TensorView{.data = data, .dtype = dtype, .shape = {static_cast<std::int64_t>(request.width)}};
+RowRequest WholeArray(std::string_view call, KeyId id, const SavedKey& key, int array) {
+  return {.key = id,
+          .label = fmt::format("{} of {}", call, Quote(key.name)),
+          .array = static_cast<Array>(array),
+          .width = key.Layout(array).size(),
+          .num_rows = 1,
+          .ids = {},
+          .rows = {},
+          .optimizer = Sum{}};
 }
 
 void SaveArray(Backend& backend, std::span<const KeyId> ids, const Manifest& manifest, int array,
                TensorWriter& writer, const std::function<void()>& progress) {
-  std::vector<std::byte> window;
+  std::vector<std::byte> buffer;
   for (const std::size_t index : manifest.KeysIn(array)) {
     const SavedKey& key = manifest.keys[index];
-    const auto read = [&](RowRequest& request, std::size_t element_bytes) {
-      window.resize(request.width * element_bytes);
-      PointAt(request, key.Layout(array).dtype, window.data());
-      request.optimizer = key.optimizer.value_or(Sum{});
-      backend.PullRows(request);
-      writer.Append(window);
+    const DType dtype = key.Layout(array).dtype;
+    RowRequest whole = WholeArray("save", ids[index], key, array);
+    whole.optimizer = key.optimizer.value_or(Sum{});
+    ForEachWindow(whole, kReadWindowBytes / DTypeSize(dtype), [&](RowRequest& window) {
+      buffer.resize(window.width * DTypeSize(dtype));
+      PointAt(window, {.data = buffer.data(), .dtype = dtype, .shape = {}});
+      backend.PullRows(window);
+      writer.Append(buffer);
       progress();
-    };
-    ForEachWindow("save", ids[index], key, array, kReadWindowBytes, read);
+    });
   }
 }
 
@@ -139,6 +125,23 @@ std::vector<std::string> CheckpointTerms(const std::filesystem::path& folder,
     terms.push_back("the key " + Quote(key.name()));
   }
   return terms;
+}
+
+// A push that waits for room may need one that another rank's gate is holding back.
+void AwaitOtherThreads(const Joined& store, std::string_view call, Gate& gate, Gate::Kind kind) {
+  constexpr int kMostTicks = 30;
+  for (int ticks = 1;; ++ticks) {
+    const std::vector<std::string> states =
+        store.backend->AllGather(call, gate.Empties(kind) ? "" : "busy");
+    const auto busy = std::ranges::find(states, "busy");
+    if (busy == states.end()) return;
+    CheckInterrupt(store, call);
+    if (ticks < kMostTicks || kind == Gate::Kind::kRead || store.world_size == 1) continue;
+    throw MakeError(ErrorCode::kFailedPrecondition,
+                    "{}: another thread of rank {} is still inside a push. Let every thread reach "
+                    "the same step first.",
+                    call, busy - states.begin());
+  }
 }
 
 std::vector<KeyProgress> GatherProgress(Backend& backend, std::string_view call,
@@ -257,27 +260,28 @@ void CheckpointLoader::WriteArrays(const KeyTable::LoadPlan& plan) {
     CheckInterrupt(store_, "load");
     backend.AllGather("load", {});  // In async mode a write waits for no other rank.
   };
-  std::vector<std::byte> window;
+  std::vector<std::byte> buffer;
   for (int array = 0; array < kNumArrays; ++array) {
     for (const std::size_t index : manifest_.KeysIn(array)) {
       const SavedKey& key = manifest_.keys[index];
       if (array != 0 && !key.optimizer) continue;
-      const auto write = [&](RowRequest& request, std::size_t element_bytes) {
-        const std::size_t bytes = request.width * element_bytes;
+      const DType dtype = key.Layout(array).dtype;
+      const std::size_t element_bytes = DTypeSize(dtype);
+      RowRequest whole = WholeArray("load", plan.ids[index], key, array);
+      whole.overwrites = true;
+      if (array == 0 && key.optimizer) whole.steps = key.steps;
+      ForEachWindow(whole, kWriteWindowBytes / element_bytes, [&](RowRequest& window) {
+        const std::size_t bytes = window.width * element_bytes;
         if (open.size() == kOpenWrites || open_bytes + bytes > 2 * kWriteWindowBytes) finish();
         if (saved_) {
-          window.resize(bytes);
-          saved_->Read(array, key.offsets[array].value_or(0) + (request.first * element_bytes),
-                       window);
-          PointAt(request, key.Layout(array).dtype, window.data());
+          buffer.resize(bytes);
+          saved_->Read(array, key.offsets[array].value_or(0) + (window.first * element_bytes),
+                       buffer);
+          PointAt(window, {.data = buffer.data(), .dtype = dtype, .shape = {}});
         }
-        request.overwrites = true;
-        const bool counts = array == 0 && request.first == 0 && key.optimizer;
-        request.steps = counts ? std::optional(key.steps) : std::nullopt;
-        open.push_back(backend.PushRows(request));
+        open.push_back(backend.PushRows(window));
         open_bytes += bytes;
-      };
-      ForEachWindow("load", plan.ids[index], key, array, kWriteWindowBytes, write);
+      });
     }
   }
   finish();

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "client/checkpoint/folder.h"
+#include "client/store/gate.h"
 #include "client/store/key_table.h"
 #include "client/store/registry.h"
 
@@ -19,6 +20,9 @@ namespace gradkv {
 // What ranks must agree on. Not collective.
 std::vector<std::string> CheckpointTerms(const std::filesystem::path& folder,
                                          const CheckpointScope& scope);
+
+// Returns once no rank has such a call in its gate, which is shut.
+void AwaitOtherThreads(const Joined& store, std::string_view call, Gate& gate, Gate::Kind kind);
 
 // What the owners of each key say between them.
 std::vector<KeyProgress> GatherProgress(Backend& backend, std::string_view call,

@@ -1,7 +1,5 @@
 #include "client/store/gate.h"
 
-#include <utility>
-
 #include "common/core/limits.h"
 #include "gradkv/error.h"
 
@@ -19,46 +17,43 @@ Error Nested() {
 
 }  // namespace
 
-void Gate::Await(std::unique_lock<std::mutex>& lock, const std::function<bool()>& done) {
-  while (!changed_.wait_for(lock, kWaitTick, done)) {
+Gate::Passage::Passage(Gate& gate, Kind kind)
+    : gate_(gate), count_(gate.passages_[static_cast<int>(kind)]), outer_(passing) {
+  std::unique_lock lock(gate.mu_);
+  if (gate.shut_by_ == std::this_thread::get_id()) throw Nested();
+  while (gate.shut_by_ && passing != &gate) {
+    if (gate.changed_.wait_for(lock, kWaitTick, [&gate] { return !gate.shut_by_; })) break;
     lock.unlock();
-    if (interrupted_ && interrupted_()) {
+    if (gate.interrupted_ && gate.interrupted_()) {
       throw Error(ErrorCode::kCancelled, "interrupted while waiting for another thread's call.");
     }
     lock.lock();
   }
-}
-
-Gate::Passage::Passage(Gate& gate) : gate_(gate), outer_(passing) {
-  std::unique_lock lock(gate.mu_);
-  if (gate.shut_by_ == std::this_thread::get_id()) throw Nested();
-  if (gate.shut_by_ && passing != &gate) gate.Await(lock, [&gate] { return !gate.shut_by_; });
-  ++gate.passages_;
+  ++count_;
   passing = &gate;
 }
 
 Gate::Passage::~Passage() {
   passing = outer_;
   const std::scoped_lock lock(gate_.mu_);
-  if (--gate_.passages_ == 0 && gate_.shut_by_) gate_.changed_.notify_all();
+  if (--count_ == 0 && gate_.shut_by_) gate_.changed_.notify_all();
 }
 
 Gate::Shut::Shut(Gate& gate) : gate_(gate) {
   if (passing == &gate) throw Nested();
-  try {
-    std::unique_lock lock(gate.mu_);
-    gate.shut_by_ = std::this_thread::get_id();
-    gate.Await(lock, [&gate] { return gate.passages_ == 0; });
-  } catch (const Error&) {
-    gate.Reopen();
-    throw;
-  }
+  const std::scoped_lock lock(gate.mu_);
+  gate.shut_by_ = std::this_thread::get_id();
 }
 
-void Gate::Reopen() {
-  const std::scoped_lock lock(mu_);
-  shut_by_.reset();
-  changed_.notify_all();
+Gate::Shut::~Shut() {
+  const std::scoped_lock lock(gate_.mu_);
+  gate_.shut_by_.reset();
+  gate_.changed_.notify_all();
+}
+
+bool Gate::Empties(Kind kind) {
+  std::unique_lock lock(mu_);
+  return changed_.wait_for(lock, kWaitTick, [&] { return passages_[static_cast<int>(kind)] == 0; });
 }
 
 }  // namespace gradkv

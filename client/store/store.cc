@@ -10,17 +10,20 @@
 #include <tuple>
 
 #include "client/store/agreement.h"
+#include "client/store/call_labels.h"
 #include "client/store/checkpoints.h"
 #include "client/store/checks.h"
 #include "client/store/gate.h"
 #include "client/store/key_table.h"
 #include "client/store/registry.h"
+#include "client/store/turn.h"
+#include "client/store/windows.h"
 #include "common/core/error.h"
-#include "common/core/limits.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
 #include "common/engine/initializer.h"
 #include "common/memory/report.h"
+#include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
@@ -37,10 +40,12 @@ void RefuseForkedChild(pid_t owner) {
 
 class OwnedPending final : public Pending {
  public:
-  explicit OwnedPending(std::shared_ptr<Pending> inner) : inner_(std::move(inner)) {}
+  OwnedPending(std::shared_ptr<Pending> inner, trace::Track* track)
+      : inner_(std::move(inner)), track_(track) {}
 
   void Wait() override {
     RefuseForkedChild(owner_);
+    const trace::Call call(track_, "handle.wait");
     inner_->Wait();
   }
 
@@ -52,6 +57,7 @@ class OwnedPending final : public Pending {
  private:
   const pid_t owner_ = getpid();
   const std::shared_ptr<Pending> inner_;
+  trace::Track* const track_;
 };
 
 std::vector<Entry> One(Key key, Tensors value, Tensors out) {
@@ -64,24 +70,17 @@ std::string Term(const std::string& key, const TensorView& tensor) {
   return fmt::format("{} as {}", Quote(key), Describe(tensor.dtype, tensor.shape));
 }
 
-// Cuts a request for a whole array, so that what is copied on the way stays bounded.
-void ForEachWindow(const RowRequest& whole, const std::function<void(const RowRequest&)>& visit) {
-  constexpr std::size_t kWindow = std::size_t{4} << 20;
-  static constexpr std::int64_t kOnlyRow = 0;
-  RowRequest window = whole;
-  do {
-    window.width = std::min(kWindow, whole.width - window.first);
+// Each window has its part of the caller's tensor, on the ranks that gave one.
+void ForEachPart(const RowRequest& whole, const std::function<void(const RowRequest&)>& visit) {
+  constexpr std::size_t kWindowElements = std::size_t{4} << 20;
+  ForEachWindow(whole, kWindowElements, [&](RowRequest& window) {
     if (!whole.rows.empty()) {
       TensorView part = whole.rows.front();
       part.data = Advance(part.data, window.first * DTypeSize(part.dtype));
-      part.shape = {static_cast<std::int64_t>(window.width)};
-      window.ids = View(&kOnlyRow, {});
-      window.rows = std::move(part);
+      PointAt(window, std::move(part));
     }
     visit(window);
-    window.first += window.width;
-    window.steps.reset();  // Setting it visits the whole key.
-  } while (window.first < whole.width);
+  });
 }
 
 }  // namespace
@@ -94,7 +93,8 @@ class Store::Impl {
   bool inherited() const { return getpid() != owner_; }
 
   void Init(const std::vector<Entry>& entries) {
-    const Turn turn(*this);
+    const trace::Call call(track_, "init");
+    const Turn turn = TakeTurn();
     const std::vector<NewKey> keys = Table()->PlanInit(entries);
     std::vector<std::string> terms;
     terms.reserve(keys.size());
@@ -105,7 +105,8 @@ class Store::Impl {
   }
 
   void Build(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer) {
-    const Turn turn(*this);
+    const trace::Call call(track_, "init");
+    const Turn turn = TakeTurn();
     const NewKey made = Table()->PlanBuild(key, shape, dtype, initializer);
     RequireAgreement(
         backend(), joined_.rank, "init",
@@ -115,6 +116,7 @@ class Store::Impl {
   }
 
   void SetOptimizer(const Optimizer& optimizer, const OptimizerOptions& options) {
+    const trace::Call call(track_, "set_optimizer");
     {
       const Gate::Passage passage(gate());
       const LockedTable table = Table();
@@ -122,7 +124,7 @@ class Store::Impl {
       if (!plan.grown.empty()) backend().ExtendState(plan.grown, optimizer);
       if (plan.terms.empty()) return table->Commit(plan);  // Not collective, so it needs no turn.
     }
-    const Turn turn(*this);
+    const Turn turn = TakeTurn();
     const KeyTable::RulePlan plan = Table()->PlanRule(optimizer, options);
     if (!plan.terms.empty()) {
       RequireAgreement(backend(), joined_.rank, "set_optimizer", plan.terms);
@@ -131,13 +133,25 @@ class Store::Impl {
     Table()->Commit(plan);
   }
 
+  // Only an asynchronous call leaves something to wait for.
   std::shared_ptr<Pending> Submit(Kind kind, std::vector<Entry> entries, CallOptions options) {
+    trace::Call call(track_, CallName(kind, options));
+    std::shared_ptr<Pending> pending = Queue(kind, std::move(entries), options, call);
+    if (kind == Kind::kPushPullAsync) return std::make_shared<OwnedPending>(pending, track_);
+    if (kind != Kind::kPush) pending->Wait();
+    return nullptr;
+  }
+
+  std::shared_ptr<Pending> Queue(Kind kind, std::vector<Entry> entries, CallOptions options,
+                                 trace::Call& call) {
     if (options.stage != Stage::kWhole && joined_.mode == "async") {
       throw Error(ErrorCode::kFailedPrecondition,
                   R"(in async mode there is no sum to hold or agree on. Use mode="sync".)");
     }
     const Gate::Passage passage(gate());
+    std::string least_key = call ? LeastKey(entries) : "";
     Request request = Table()->PlanRequest(kind, std::move(entries), options);
+    if (call) call.Describe(std::move(least_key), request.transfers.size(), BytesOf(request));
     std::vector<KeyId> pushed;
     if (kind != Kind::kPull) {
       for (const Transfer& transfer : request.transfers) pushed.push_back(transfer.key);
@@ -149,25 +163,31 @@ class Store::Impl {
   }
 
   void PushRows(const Key& key, Tensors ids, Tensors rows) {
+    trace::Call call(track_, "push_rows");
     const Gate::Passage passage(gate());
     const RowRequest request = Table()->PlanRows(true, key, std::move(ids), std::move(rows));
+    if (call) call.Describe(key.name(), 1, BytesOf(request.rows));
     backend().PushRows(request);
     const std::scoped_lock lock(table_mu_);
     table_.CountPushes({&request.key, 1});
   }
 
   void PullRows(const Key& key, Tensors ids, Tensors out) {
-    gate().AwaitOpen();
+    trace::Call call(track_, "pull_rows");
+    const Gate::Passage passage(gate(), Gate::Kind::kRead);
     const RowRequest request = Table()->PlanRows(false, key, std::move(ids), std::move(out));
+    if (call) call.Describe(key.name(), 1, BytesOf(request.rows));
     backend().PullRows(request);
   }
 
   double HeldSquares(const std::vector<Key>& keys) {
+    const trace::Call call(track_, "norm");
     return backend().HeldSquares(Find("norm", keys));
   }
 
   std::vector<KeyProgress> Progress(const std::vector<Key>& keys) {
-    const Turn turn(*this);
+    const trace::Call call(track_, "progress");
+    const Turn turn = TakeTurn();
     const std::vector<KeyId> ids = Find("progress", keys);
     Table()->RefuseRepeats("progress", ids);
     const Gate::Shut shut(gate_);
@@ -177,7 +197,8 @@ class Store::Impl {
 
   void Save(const std::filesystem::path& folder, std::string_view metadata,
             const CheckpointScope& scope) {
-    const Turn turn(*this);
+    const trace::Call call(track_, "save");
+    const Turn turn = TakeTurn();
     const std::vector<KeyId> ids = Find("save", scope.only ? *scope.only : Keys());
     Table()->RefuseRepeats("save", ids);
     const Gate::Shut shut(gate_);
@@ -189,7 +210,8 @@ class Store::Impl {
   }
 
   std::string Load(const std::filesystem::path& folder, const CheckpointScope& scope) {
-    const Turn turn(*this);
+    const trace::Call call(track_, "load");
+    const Turn turn = TakeTurn();
     const Gate::Shut shut(gate_);
     Settle("load", CheckpointTerms(folder, scope));
     CheckpointLoader loader(joined_, folder, scope);
@@ -203,14 +225,16 @@ class Store::Impl {
   std::vector<Key> Keys() { return Table()->Keys(); }
 
   void Read(const Key& key, Array array, const TensorView& out) {
-    gate().AwaitOpen();
+    const trace::Call call(track_, "read");
+    const Gate::Passage passage(gate(), Gate::Kind::kRead);
     const RowRequest whole = Table()->PlanArray(false, key, array, out);
-    ForEachWindow(whole, [this](const RowRequest& window) { backend().PullRows(window); });
+    ForEachPart(whole, [this](const RowRequest& window) { backend().PullRows(window); });
   }
 
   void Write(const Key& key, Array array, const Tensors& value,
              std::optional<std::uint64_t> steps) {
-    const Turn turn(*this);
+    const trace::Call call(track_, "write");
+    const Turn turn = TakeTurn();
     const bool leads = joined_.rank == 0;
     if (leads) CheckAlike({"write", key.name(), Argument::Role::kValue}, value);
     RowRequest whole = Table()->PlanArray(true, key, array, leads ? value : Tensors());
@@ -219,12 +243,13 @@ class Store::Impl {
         fmt::format("array {} of {} at step {}", static_cast<int>(array), Quote(key.name()),
                     steps ? std::to_string(*steps) : "unchanged");
     RequireAgreement(backend(), joined_.rank, "write", {term});
-    ForEachWindow(whole, [this](const RowRequest& window) { backend().PushRows(window)->Wait(); });
+    ForEachPart(whole, [this](const RowRequest& window) { backend().PushRows(window)->Wait(); });
     if (joined_.mode == "async") backend().AllGather("write", {});  // Its rounds wait for nobody.
   }
 
   std::vector<std::string> AllGather(std::string_view label, std::string_view message) {
-    const Turn turn(*this);
+    const trace::Call call(track_, "all_gather");
+    const Turn turn = TakeTurn();
     RequireAgreement(backend(), joined_.rank, label, {});
     return backend().AllGather(label, message);
   }
@@ -232,7 +257,8 @@ class Store::Impl {
   TensorView Layout(std::string_view call, const Key& key) { return Table()->Layout(call, key); }
 
   void Broadcast(const std::vector<Entry>& entries) {
-    const Turn turn(*this);
+    const trace::Call call(track_, "broadcast");
+    const Turn turn = TakeTurn();
     std::vector<std::string> terms;
     for (const Entry& entry : entries) {
       const std::string& name = entry.key.name();
@@ -249,7 +275,8 @@ class Store::Impl {
   }
 
   void Barrier() {
-    const Turn turn(*this);
+    const trace::Call call(track_, "barrier");
+    const Turn turn = TakeTurn();
     RequireAgreement(backend(), joined_.rank, "barrier", {});
   }
 
@@ -262,8 +289,11 @@ class Store::Impl {
   // It takes no turn, so that it can end another thread's wait, or run in a signal handler.
   void Close(bool haste) {
     if (inherited()) return;
-    const auto lock = Await(close_mu_);  // A second closer must not exit before the first is done.
+    // A second closer must not exit before the first is done.
+    const auto lock = AwaitOtherThread(close_mu_, joined_.interrupted);
     if (closed_.exchange(true)) return;
+    const trace::FlushAtEnd flush;
+    const trace::Call call(track_, "close");
     haste ? joined_.backend->CloseInHaste() : joined_.backend->Close();
   }
 
@@ -273,8 +303,6 @@ class Store::Impl {
   }
 
  private:
-  using Lock = std::unique_lock<std::recursive_timed_mutex>;
-
   std::vector<KeyId> Find(std::string_view call, const std::vector<Key>& keys) {
     std::vector<KeyId> ids;
     ids.reserve(keys.size());
@@ -289,45 +317,21 @@ class Store::Impl {
 
   // With the gate shut: returns once no worker has a call open. The counts are compared first,
   // since a round that some rank has not pushed would never end.
-  void Settle(std::string_view call, std::vector<std::string> terms) {
-    if (joined_.mode != "async")
-      std::ranges::move(Table()->PushCounts(), std::back_inserter(terms));
+  void Settle(std::string_view call, const std::vector<std::string>& terms) {
     RequireAgreement(backend(), joined_.rank, call, terms);
+    AwaitOtherThreads(joined_, call, gate_, Gate::Kind::kSubmit);
+    if (joined_.mode != "async") {
+      const std::vector<std::string> counts = Table()->PushCounts();
+      RequireAgreement(backend(), joined_.rank, call, counts);
+    }
     backend().Drain();
-    backend().AllGather(call, {});
+    AwaitOtherThreads(joined_, call, gate_, Gate::Kind::kRead);
   }
 
-  // Its holder is in a wait that has a deadline, so this needs none.
-  Lock Await(std::recursive_timed_mutex& mu) const {
-    Lock lock(mu, std::try_to_lock);
-    while (!lock && !lock.try_lock_until(std::chrono::system_clock::now() + kWaitTick)) {
-      if (joined_.interrupted && joined_.interrupted()) {
-        throw Error(ErrorCode::kCancelled, "interrupted while waiting for another thread's call.");
-      }
-    }
-    return lock;
+  Turn TakeTurn() {
+    CheckUsable();
+    return {turns_, joined_.interrupted};
   }
-
-  // Lets one collective call run at a time.
-  class Turn {
-   public:
-    explicit Turn(Impl& store) : store_(store) {
-      store.CheckUsable();
-      lock_ = store.Await(store.turn_mu_);
-      if (std::exchange(store.in_turn_, true)) {
-        throw Error(ErrorCode::kFailedPrecondition,
-                    "a collective call began inside another, as from a signal handler. Set a flag "
-                    "there, and make the call from the training loop.");
-      }
-    }
-    Turn(const Turn&) = delete;
-    Turn& operator=(const Turn&) = delete;
-    ~Turn() { store_.in_turn_ = false; }
-
-   private:
-    Impl& store_;
-    Lock lock_;
-  };
 
   // The table, locked until the end of the expression.
   struct LockedTable {
@@ -348,12 +352,12 @@ class Store::Impl {
   }
 
   const pid_t owner_ = getpid();
+  trace::Track* const track_ = trace::Current();
   const Joined joined_;
   Gate gate_;
   std::atomic<bool> closed_ = false;
   std::recursive_timed_mutex close_mu_;
-  std::recursive_timed_mutex turn_mu_;
-  bool in_turn_ = false;
+  Turn::Line turns_;
   std::mutex table_mu_;
   KeyTable table_;
 };
@@ -363,6 +367,7 @@ void Handle::Wait() const { pending_->Wait(); }
 bool Handle::Done() const { return pending_->Done(); }
 
 Store Store::Create(std::string_view type, const StoreOptions& options) {
+  const trace::Scope scope;  // JoinBackend finds out whose it is.
   return Store(std::make_unique<Impl>(JoinBackend(type, options)));
 }
 
@@ -431,7 +436,7 @@ void Store::Push(Key key, Tensors value, CallOptions options) {
 }
 
 void Store::Pull(std::vector<Entry> entries, CallOptions options) {
-  impl().Submit(Kind::kPull, std::move(entries), options)->Wait();
+  impl().Submit(Kind::kPull, std::move(entries), options);
 }
 
 void Store::Pull(Key key, Tensors out, CallOptions options) {
@@ -446,7 +451,7 @@ Tensor Store::Pull(Key key) {
 }
 
 void Store::PushPull(std::vector<Entry> entries, CallOptions options) {
-  impl().Submit(Kind::kPushPull, std::move(entries), options)->Wait();
+  impl().Submit(Kind::kPushPull, std::move(entries), options);
 }
 
 void Store::PushPull(Key key, Tensors value, Tensors out, CallOptions options) {
@@ -454,8 +459,7 @@ void Store::PushPull(Key key, Tensors value, Tensors out, CallOptions options) {
 }
 
 Handle Store::PushPullAsync(std::vector<Entry> entries, CallOptions options) {
-  return Handle(std::make_shared<OwnedPending>(
-      impl().Submit(Kind::kPushPullAsync, std::move(entries), options)));
+  return Handle(impl().Submit(Kind::kPushPullAsync, std::move(entries), options));
 }
 
 void Store::PushRows(const Key& key, Tensors ids, Tensors rows) {

@@ -3,6 +3,8 @@
 import contextlib
 import os
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -142,6 +144,41 @@ def test_a_newer_format_is_refused_with_both_versions(placement, servers, saved)
         manifest |= {"version": 27, "keys": "in some new way"}
     with unharmed(placement, servers) as job:
         refuse_load(job, saved, "failed_precondition", "27", " 1")
+        before = contents(saved)
+        job.refused(lambda kv: kv.save(saved), "failed_precondition", "27", "another folder")
+        assert contents(saved) == before
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda m: m["optimizers"][0].update(rule="Lion"),
+        lambda m: m["optimizers"][0].update(warm_up=10),
+        lambda m: m["keys"][1].update(dtype="float8"),
+        lambda m: m["keys"][1]["offsets"].update(scales=8),
+    ],
+)
+def test_what_a_later_release_has_added_is_not_called_damage(saved, edit):
+    with rewritten_manifest(saved) as manifest:
+        edit(manifest)
+    with unharmed() as job:
+        refuse_load(job, saved, "failed_precondition", "Upgrade gradkv")
+
+
+def test_a_thread_that_is_blocked_in_a_push_refuses_a_save_and_fails_nothing(folder):
+    ones = np.ones(6 * MIB, np.float32)  # The fourth waits for room, and so for rank 1.
+    with Job(LOCAL) as job, ThreadPoolExecutor(1) as thread:
+        job.each(lambda kv: kv.init("w", ones))
+        ahead, *others = job.stores
+        pushes = thread.submit(lambda: [ahead.push("w", ones) for _ in range(4)])
+        while ahead.memory()[0]["staging"] < 3 * ones.nbytes:
+            time.sleep(0.01)
+        time.sleep(0.3)
+        job.refused(lambda kv: kv.save(folder), "failed_precondition", "rank 0")
+        job.each(lambda kv: kv in others and [kv.push("w", ones) for _ in range(4)])
+        pushes.result()
+        job.save(folder)
+        assert (ahead.pull("w") == len(job.stores)).all()
 
 
 @pytest.mark.parametrize(
@@ -163,7 +200,6 @@ def test_a_newer_format_is_refused_with_both_versions(placement, servers, saved)
         lambda m: m["keys"][1]["offsets"].update(value=m["files"]["value"]["bytes"] - 4),
         lambda m: m["keys"][1]["offsets"].update(value=2**64 - 4),
         lambda m: m["keys"][1]["offsets"].pop("value"),
-        lambda m: m["optimizers"][0].update(rule="Lion"),
         lambda m: m["optimizers"][0].update(lr=-1),
         lambda m: m.update(default_optimizer=9),
     ],
@@ -237,7 +273,7 @@ def test_metadata_that_cannot_be_saved_is_refused_on_every_rank(folder):
 
     (circular := []).append(circular)
     with unharmed() as job:
-        for metadata in ({"weights": np.zeros(3)}, {(1, 2): 3}, circular):
+        for metadata in ({"weights": np.zeros(3)}, {(1, 2): 3}, [{"at": {30: 1}}], circular):
             job.refused(save(metadata), "invalid_argument", "metadata")
         job.refused(save("x" * MIB), "resource_exhausted", "1.0 MiB")
         assert not folder.exists()

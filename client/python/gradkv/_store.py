@@ -322,12 +322,24 @@ class Store:
 def _as_json(metadata: Any) -> bytes | Error:
     """The error is not raised here, since only rank 0's counts, and then for all ranks."""
     try:
-        return b"" if metadata is None else json.dumps(metadata).encode()
+        text = b"" if metadata is None else json.dumps(metadata).encode()
+        _require_text_keys(metadata)
+        return text
     except (TypeError, ValueError, RecursionError) as error:
         return Error(
             "invalid_argument",
             f"the metadata is not JSON ({error}). Use dicts, lists, str and plain numbers.",
         )
+
+
+def _require_text_keys(value: Any) -> None:
+    """`json` would turn the others into text, and `load` would return another dict."""
+    if isinstance(value, dict):
+        if others := [key for key in value if not isinstance(key, str)]:
+            raise TypeError(f"the key {others[0]!r} is not a str")
+        value = list(value.values())
+    for each in value if isinstance(value, list | tuple) else ():
+        _require_text_keys(each)
 
 
 def _from_json(metadata: bytes) -> Any:
