@@ -66,7 +66,11 @@ void LocalExchange::Admit() {
   const auto order = [](const Open& a, const Open& b) {
     return GoesBefore(*a.operation, *b.operation);
   };
-  std::sort(open_.begin() + before, open_.end(), order);
+  const auto sort_new = [&] {  // They mostly come in order.
+    const auto added = std::span(open_).subspan(before);
+    if (!std::ranges::is_sorted(added, order)) std::ranges::sort(added, order);
+  };
+  sort_new();
   for (const Open& open : std::span(open_).subspan(before)) {
     Staging& staging = StagingOf(*open.operation);
     StartCopies(staging, staging.downloads, &Streams::down);
@@ -74,7 +78,7 @@ void LocalExchange::Admit() {
   parking_.Release(open_);
   open_.insert(open_.end(), back_.begin(), back_.end());
   back_.clear();
-  std::sort(open_.begin() + before, open_.end(), order);
+  sort_new();
   std::inplace_merge(open_.begin(), open_.begin() + before, open_.end(), order);
 }
 

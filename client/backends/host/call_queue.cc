@@ -146,6 +146,7 @@ void CallQueue::Drop(const Error& cause) {
 }
 
 bool GoesBefore(const Operation& a, const Operation& b) {
+  if (a.call == b.call) return a.position < b.position;
   return std::tie(b.call->options.priority, a.call->sequence, a.position) <
          std::tie(a.call->options.priority, b.call->sequence, b.position);
 }
