@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
 #include <utility>
 
 #include "common/core/hash.h"
@@ -17,6 +16,7 @@
 #include "proto/contract.h"
 #include "proto/convert.h"
 #include "server/rounding.h"
+#include "server/standings.h"
 
 // NOLINTBEGIN(*-unchecked-optional-access): every chunk has its shard from the constructor on.
 namespace gradkv::server {
@@ -405,17 +405,12 @@ void ServedKey::ApplyAlone(Chunk& chunk, std::size_t source) {
 }
 
 void ServedKey::ReleaseHeld(Chunk& chunk, Answers& answers) {
-  std::uint64_t slowest = std::numeric_limits<std::uint64_t>::max();
-  for (int rank = 0; rank < roster_->size(); ++rank) {  // In async mode each is a source.
-    if (!roster_->left(rank)) slowest = std::min(slowest, chunk.posts[rank].round);
-  }
-  const v1::Hello& terms = roster_->terms();
+  // In async mode each rank is a source.
+  const Standings standings(*roster_, [&](int rank) { return chunk.posts[rank].round; });
   for (Post& post : chunk.posts) {
     if (!post.open) continue;
-    RaiseTo(rounds_, std::min(slowest, post.round));
-    if (!terms.has_staleness() || post.round <= slowest + terms.staleness()) {
-      Answer(chunk, post, /*skipped=*/false, answers);
-    }
+    RaiseTo(rounds_, std::min(standings.slowest(), post.round));
+    if (!standings.HoldsBack(post.round)) Answer(chunk, post, /*skipped=*/false, answers);
   }
 }
 
@@ -465,20 +460,15 @@ std::optional<Wait> ServedKey::Waiting() {
     const std::scoped_lock lock(chunk.mu);
     const auto post = std::ranges::find(chunk.posts, true, &Post::open);
     if (post == chunk.posts.end() || chunk.awaits_weights) continue;
-    Wait wait{DescribeRound(layout_.name, post->round),
-              post->rank,
-              {},
-              last_push_,
-              layout_.id,
-              post->round};
-    wait.guess = post->stage == Stage::kReduce;
-    for (int rank = 0; rank < roster_->size(); ++rank) {
-      const std::uint64_t round = chunk.posts[roster_->source_of(rank)].round;
-      if (round + roster_->terms().staleness() < post->round && !(async_ && roster_->left(rank))) {
-        wait.missing.push_back(rank);
-      }
-    }
-    return wait;
+    const Standings standings(
+        *roster_, [&](int rank) { return chunk.posts[roster_->source_of(rank)].round; });
+    return Wait{.what = DescribeRound(layout_.name, post->round),
+                .waiter = post->rank,
+                .missing = standings.Missing(post->round),
+                .since = last_push_,
+                .key = layout_.id,
+                .number = post->round,
+                .guess = post->stage == Stage::kReduce};
   }
   return std::nullopt;
 }

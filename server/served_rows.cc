@@ -1,12 +1,12 @@
 #include "server/served_rows.h"
 
 #include <algorithm>
-#include <limits>
 #include <utility>
 
 #include "proto/contract.h"
 #include "proto/convert.h"
 #include "server/served_key.h"
+#include "server/standings.h"
 
 namespace gradkv::server {
 
@@ -111,21 +111,15 @@ void ServedRows::Apply(std::span<Post> posts) {
   for (Post& post : posts) post.pieces.clear();
 }
 
-// Sync mode is a staleness of zero, in which a rank that has left still counts.
 void ServedRows::Answer(std::vector<Done>& done) {
-  std::uint64_t slowest = std::numeric_limits<std::uint64_t>::max();
-  for (int rank = 0; rank < roster_.size(); ++rank) {
-    if (!roster_.async() || !roster_.left(rank)) slowest = std::min(slowest, posts_[rank].round);
-  }
-  const bool unbounded = roster_.async() && !roster_.terms().has_staleness();
+  const Standings standings(roster_, [this](int rank) { return posts_[rank].round; });
   for (int rank = 0; rank < roster_.size(); ++rank) {
     Post& post = posts_[rank];
-    if (!post.request) continue;
-    if (!unbounded && post.round > slowest + roster_.terms().staleness()) continue;
+    if (!post.request || standings.HoldsBack(post.round)) continue;
     done.push_back({rank, *post.request});
     post.request.reset();
     --open_posts_;
-    rounds_ = std::max(rounds_.load(), std::min(slowest, post.round));
+    rounds_ = std::max(rounds_.load(), std::min(standings.slowest(), post.round));
   }
 }
 
@@ -157,20 +151,14 @@ std::optional<Wait> ServedRows::Waiting() {
   const auto open =
       std::ranges::find_if(posts_, [](const Post& p) { return p.request.has_value(); });
   if (open == posts_.end()) return std::nullopt;
-  Wait wait{.what = DescribeRowRound(key_.layout().name, open->round),
-            .waiter = static_cast<int>(open - posts_.begin()),
-            .missing = {},
-            .since = last_push_,
-            .key = key_.layout().id,
-            .number = open->round,
-            .rows = true};
-  for (int rank = 0; rank < roster_.size(); ++rank) {
-    if (posts_[rank].round + roster_.terms().staleness() < open->round &&
-        !(roster_.async() && roster_.left(rank))) {
-      wait.missing.push_back(rank);
-    }
-  }
-  return wait;
+  const Standings standings(roster_, [this](int rank) { return posts_[rank].round; });
+  return Wait{.what = DescribeRowRound(key_.layout().name, open->round),
+              .waiter = static_cast<int>(open - posts_.begin()),
+              .missing = standings.Missing(open->round),
+              .since = last_push_,
+              .key = key_.layout().id,
+              .number = open->round,
+              .rows = true};
 }
 
 }  // namespace gradkv::server

@@ -48,11 +48,9 @@ class DeviceBackend final : public HostBackend {
   void Init(std::span<const NewKey> new_keys) override {
     Partition partition = partition_;
     std::vector<DeviceKey> keys;
-    std::shared_ptr<Board<Announcement>> board;
     std::vector<KeyCost> costs;
     std::ranges::transform(new_keys, std::back_inserter(costs), KeyCost::Of);
-    const std::vector<std::string> addresses = collectives().Agree("init", [&] {
-      board = std::make_shared<Board<Announcement>>(*records_, heap(), new_keys.size());
+    AgreeOnKeys<Announcement>(*records_, new_keys.size(), [&](const auto& board) {
       const std::scoped_lock lock(submit_mu());
       try {
         for (const NewKey& key : new_keys) {
@@ -64,10 +62,8 @@ class DeviceBackend final : public HostBackend {
         costs.insert(costs.begin(), costs_.begin(), costs_.end());
         throw Advise(error, costs);
       }
-      return board->address();
     });
     try {
-      board->Join(addresses);
       FillValues(keys, new_keys);
       AdmitKeys(keys.size(), [&] {
         partition_ = std::move(partition);

@@ -62,12 +62,9 @@ class DistributedBackend final : public HostBackend {
     Partition partition = partition_;
     std::vector<LocalKey> keys;
     std::vector<RemoteKey> remote_keys;
-    std::shared_ptr<Board<Post>> board;
-    std::vector<std::string> addresses;
     bool reserved = false;
     try {
-      addresses = collectives().Agree("init", [&] {
-        board = std::make_shared<Board<Post>>(*pool_, heap(), new_keys.size());
+      AgreeOnKeys<Post>(*pool_, new_keys.size(), [&](const auto& board) {
         for (const NewKey& key : new_keys) {
           gpus().Find(key.value, 0);
           RemoteKey& remote = remote_keys.emplace_back(PlaceOnServers(key.value, partition));
@@ -75,7 +72,6 @@ class DistributedBackend final : public HostBackend {
         }
         if (leads) keeping.AddKeys(first, new_keys, remote_keys);
         reserved = leads;
-        return board->address();
       });
     } catch (const Error&) {
       if (reserved) keeping.Conclude(/*commit=*/false);
@@ -83,7 +79,6 @@ class DistributedBackend final : public HostBackend {
     }
 
     try {
-      JoinBoard(*board, addresses);
       if (leads) {
         keeping.Conclude(/*commit=*/true);
         keeping.Fill(first, new_keys, remote_keys, gpus());
@@ -207,22 +202,14 @@ class DistributedBackend final : public HostBackend {
     const std::size_t chunks = remote.chunks.size();
     const std::size_t owners = std::min(workers, chunks);
     const std::size_t width = DTypeSize(remote.dtype);
-    LocalKey key;
-    key.name = new_key.name;
-    key.dtype = remote.dtype;
-    key.bytes = new_key.value.bytes();
-    key.board = board;
-    key.index = index;
+    LocalKey key(new_key, board, index);
     for (std::size_t i = 0; i < owners; ++i) {
       const auto owner = static_cast<int>((id % (workers - owners + 1)) + i);
       const std::size_t first = chunks * i / owners;
       const std::size_t end = chunks * (i + 1) / owners;
       const std::size_t offset = remote.chunks[first].begin * width;
       const std::size_t limit = end == chunks ? key.bytes : remote.chunks[end].begin * width;
-      key.parts.push_back({owner, offset, limit - offset, nullptr});
-      if (owner != group().rank()) continue;
-      key.owned = true;
-      key.own = key.parts.back();
+      if (!key.AddPart({owner, offset, limit - offset}, group().rank())) continue;
       remote.first = first;
       remote.end = end;
     }
@@ -231,14 +218,6 @@ class DistributedBackend final : public HostBackend {
     }
     if (!new_key.table) ReserveForPushes(key, remote, Stage::kWhole);
     return key;
-  }
-
-  void JoinBoard(Board<Post>& board, const std::vector<std::string>& addresses) {
-    std::vector<std::string> here;
-    here.reserve(static_cast<std::size_t>(group().size()));
-    for (int rank = 0; rank < group().size(); ++rank)
-      here.push_back(addresses[group().JobRank(rank)]);
-    board.Join(here);
   }
 
   void FreeKeys(bool last) override {

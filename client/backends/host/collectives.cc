@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "common/core/error.h"
+#include "common/core/verdict.h"
 
 namespace gradkv {
 namespace {
@@ -61,22 +62,13 @@ std::vector<std::string> Collectives::AllGather(std::string_view call, std::stri
 std::vector<std::string> Collectives::Agree(std::string_view call,
                                             const std::function<std::string()>& attempt) {
   if (session_.peers().size() == 1) return {attempt()};
-  std::string verdict;  // An error's code or zero, then its message or the result.
-  try {
-    verdict = '\0' + attempt();
-  } catch (const Error& error) {
-    verdict = static_cast<char>(error.code()) + std::string(error.what());
+  std::vector<std::string> results;
+  for (const std::string& message : AllGather(call, Verdict::Of(attempt).Encode())) {
+    const auto [error, text] = Verdict::Decode(message);
+    if (error) throw MakeError(*error, "{} on rank {}: {}", call, results.size(), text);
+    results.push_back(text);
   }
-  std::vector<std::string> verdicts = AllGather(call, verdict);
-  for (std::size_t rank = 0; rank < verdicts.size(); ++rank) {
-    const char code = verdicts[rank].front();
-    verdicts[rank].erase(0, 1);
-    if (code != '\0') {
-      throw MakeError(static_cast<ErrorCode>(code), "{} on rank {}: {}", call, rank,
-                      verdicts[rank]);
-    }
-  }
-  return verdicts;
+  return results;
 }
 
 void Collectives::Broadcast(std::string_view call, std::span<const std::size_t> sizes,

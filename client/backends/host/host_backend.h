@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "client/backends/host/board.h"
 #include "client/backends/host/collectives.h"
 #include "client/backends/host/gpu_set.h"
 #include "client/backends/host/row_stager.h"
@@ -50,6 +51,12 @@ class HostBackend : public Backend {
 
   // Lists a pool in Memory, and lets Empty use it for tensors on `device`.
   void AddPlace(std::shared_ptr<Pool> pool, Device device);
+
+  // The half of Init that can be refused. Makes a record for each of `count` keys, and calls
+  // place(board) to reserve all else that they need. If that throws on any worker, all throw.
+  // Otherwise it returns with the records of this host's workers joined.
+  template <typename Record, typename PlaceKeys>
+  void AgreeOnKeys(Pool& pool, std::size_t count, const PlaceKeys& place);
 
   // Gives `count` new keys their lanes, and runs `keep` while nothing else can read the keys.
   void AdmitKeys(std::size_t count, const std::function<void()>& keep);
@@ -114,5 +121,22 @@ class HostBackend : public Backend {
   RowStager row_stager_;
   std::mutex submit_mu_;
 };
+
+template <typename Record, typename PlaceKeys>
+void HostBackend::AgreeOnKeys(Pool& pool, std::size_t count, const PlaceKeys& place) {
+  std::shared_ptr<Board<Record>> board;
+  const std::vector<std::string> addresses = collectives_.Agree("init", [&] {
+    board = std::make_shared<Board<Record>>(pool, heap(), count);
+    place(board);
+    return board->address();
+  });
+  std::vector<std::string> here(static_cast<std::size_t>(group().size()));
+  for (int rank = 0; rank < group().size(); ++rank) here[rank] = addresses[group().JobRank(rank)];
+  try {
+    board->Join(here);
+  } catch (const Error& error) {
+    session_->Fail(error);
+  }
+}
 
 }  // namespace gradkv

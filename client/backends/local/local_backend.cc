@@ -84,14 +84,10 @@ class LocalBackend final : public HostBackend {
   void Init(std::span<const NewKey> new_keys) override {
     Partition partition = partition_;
     std::vector<LocalKey> keys;
-    std::shared_ptr<Board<Post>> board;
-    const std::vector<std::string> addresses = collectives().Agree("init", [&] {
-      board = std::make_shared<Board<Post>>(*pool_, heap(), new_keys.size());
+    AgreeOnKeys<Post>(*pool_, new_keys.size(), [&](const auto& board) {
       for (const NewKey& key : new_keys) keys.push_back(Place(key, partition, board, keys.size()));
-      return board->address();
     });
     try {
-      board->Join(addresses);
       for (LocalKey& key : keys) FillValues(key, new_keys[key.index]);
       collectives().Barrier("init");
     } catch (const Error& error) {
@@ -164,17 +160,10 @@ class LocalBackend final : public HostBackend {
     gpus().Find(new_key.value, 0);
     const DType dtype = new_key.value.dtype;
     const std::size_t width = DTypeSize(dtype);
-    LocalKey key;
-    key.name = new_key.name;
-    key.dtype = dtype;
-    key.bytes = new_key.value.bytes();
-    key.board = board;
-    key.index = index;
+    LocalKey key(new_key, board, index);
     for (const Slice& slice : partition.Place(new_key.value.size(), width)) {
-      key.parts.push_back({slice.owner, slice.begin * width, slice.size * width, nullptr});
-      if (slice.owner != group().rank()) continue;
-      key.owned = true;
-      key.own = key.parts.back();
+      const LocalKey::Part part{slice.owner, slice.begin * width, slice.size * width};
+      if (!key.AddPart(part, group().rank())) continue;
       const Shard& shard = key.shard.emplace(*pool_, dtype, slice.size, new_key.optimizer);
       board->own(index).value = heap().Locate(shard.value(), key.own.bytes);
     }
