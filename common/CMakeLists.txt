@@ -27,8 +27,13 @@ add_library(gradkv_common STATIC
   memory/pool.cc
   memory/report.cc
   memory/slabs.cc
-  optim/optimizer.cc)
-target_include_directories(gradkv_common PUBLIC include ${PROJECT_SOURCE_DIR})
+  optim/optimizer.cc
+  trace/event.cc
+  trace/recorder.cc
+  trace/trace.cc
+  trace/trace_file.cc)
+target_include_directories(gradkv_common PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(gradkv_common
   PUBLIC spdlog::spdlog Threads::Threads
   PRIVATE gradkv_highway gradkv_warnings)

@@ -8,6 +8,7 @@
 
 #include "common/core/log.h"
 #include "common/engine/waits.h"
+#include "common/trace/trace.h"
 #include "proto/contract.h"
 #include "proto/convert.h"
 
@@ -104,10 +105,12 @@ void Attempt::HandleParts(int rank, const v1::Parts& parts, wire::Payload& paylo
   }
 
   Answers answers;
+  std::optional<trace::Batch> batch(std::in_place);
   for (int i = 0; i < parts.parts_size(); ++i) {
     keys[i]->Take(rank, parts.parts(i), optimizers, payload, answers);
     if (roster_->leaver() && !roster_->async()) RefuseIfAbandoned(keys[i]->Waiting());
   }
+  batch.reset();
   payload.ExpectEnd();
   Deliver(std::move(answers));
 }

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "common/core/log.h"
+#include "common/trace/trace.h"
 #include "proto/completion.h"
 #include "proto/contract.h"
 #include "proto/frame.h"
@@ -52,6 +53,8 @@ void Connection::OnRead(bool ok) {
     return End(std::nullopt);
   }
   try {
+    const trace::Span span(trace::Kind::kCall, {.bytes = trace::On() ? incoming_.Length() : 0},
+                           "receive");
     v1::WorkerMessage message;
     wire::Payload payload = wire::Unframe(incoming_, message, wire::kMaxWorkerHeaderBytes);
     incoming_.Clear();
@@ -133,8 +136,11 @@ void Connection::WriteNext(std::unique_lock<std::mutex> lock) {
   backlog_.items -= next.weight.items;
   backlog_.bytes -= next.weight.bytes;
   lock.unlock();
-  stream_.Write(wire::Frame(std::move(next.header), next.payload),
-                wire::Then([self = shared_from_this()](bool /*ok*/) {
+  const grpc::ByteBuffer frame = wire::Frame(std::move(next.header), next.payload);
+  trace::Sending sending;
+  if (trace::Track* const track = trace::Current()) sending = {*track, frame.Length()};
+  stream_.Write(frame, wire::Then([self = shared_from_this(), sending](bool /*ok*/) {
+                  sending.End();
                   self->WriteNext(std::unique_lock(self->mu_));
                 }));
 }

@@ -9,6 +9,7 @@
 #include "common/core/bytes.h"
 #include "common/core/log.h"
 #include "common/core/text.h"
+#include "common/trace/trace.h"
 #include "server/flags.h"
 #include "server/metrics.h"
 #include "server/server.h"
@@ -51,6 +52,7 @@ void Serve(const Flags& flags) {
   const Server server(flags.server);
   std::optional<Metrics> metrics;
   if (flags.metrics) metrics.emplace(server, *flags.metrics);
+  trace::BecomeServer(server.address().text());
   LogSettings(flags.server);
   std::cout << "listening on " << server.address().text() << '\n';
   if (metrics) std::cout << "metrics on " << metrics->address().text() << '\n';

@@ -21,6 +21,7 @@
 #include "common/core/log.h"
 #include "common/core/patience.h"
 #include "common/core/text.h"
+#include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
@@ -147,6 +148,7 @@ Joined JoinBackend(std::string_view type, StoreOptions options) {
   // A lone worker's store meets nobody, so only one rank may make it without shifting the names.
   const bool meets_others = identity.world_size > 1;
   if (meets_others && options.name.empty()) options.name = NextStoreName(identity);
+  trace::BecomeRank(identity.job, identity.rank, identity.world_size);
   Joined joined{backend,          options.mode,       identity.rank, identity.world_size,
                 factory(options), options.interrupted};
   if (meets_others) CountStore(identity);

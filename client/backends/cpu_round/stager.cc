@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <utility>
 
 #include "common/core/tensor.h"
+#include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
@@ -47,6 +49,12 @@ Attachments Stager::Stage(Request& request) {
   for (const Transfer& transfer : request.transfers)
     attachments.push_back(Reserve(request, transfer));
 
+  std::optional<trace::Span> copying;
+  if (trace::On() && request.kind == Request::Kind::kPush) {
+    std::size_t bytes = 0;
+    for (const Transfer& transfer : request.transfers) bytes += keys_[transfer.key].bytes;
+    copying.emplace(trace::Kind::kCopy, trace::Subject{.bytes = bytes});
+  }
   for (std::size_t i = 0; i < attachments.size(); ++i) {
     Transfer& transfer = request.transfers[i];
     auto& staging = static_cast<Staging&>(*attachments[i]);

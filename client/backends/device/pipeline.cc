@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include "common/core/tensor.h"
 #include "common/engine/round.h"
+#include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
@@ -21,6 +23,24 @@ const Placement& PlacementOf(const Job& job) {
 
 const void* At(const void* data, std::size_t bytes) {
   return data == nullptr ? nullptr : static_cast<const std::byte*>(data) + bytes;
+}
+
+// The bucket's first key stands for all.
+trace::Subject About(const auto& trip) {
+  if (!trace::On()) return {};
+  const Job& job = trip.run->jobs[trip.bucket.keys.front()];
+  std::size_t elements = 0;
+  for (const Bucket::Piece& piece : trip.bucket.pieces) elements += piece.size;
+  return {elements * DTypeSize(trip.run->dtype), job.key->name,
+          job.operation == nullptr ? 0 : job.operation->round, trip.bucket.keys.size()};
+}
+
+trace::Kind KindOfPass(const auto& trip) {
+  const Job& job = trip.run->jobs[trip.bucket.keys.front()];
+  if (!job.task.runs_pass()) return trace::Kind::kCopy;
+  const bool sums = job.task.kind == Task::Kind::kHold ||
+                    std::holds_alternative<Sum>(job.operation->transfer.optimizer);
+  return sums ? trace::Kind::kSum : trace::Kind::kUpdate;
 }
 
 }  // namespace
@@ -143,6 +163,7 @@ void Pipeline::ForEachPiece(const Trip& trip, const Visitor& visit) {
 void Pipeline::Pack(const Trip& trip) {
   const Run& run = *trip.run;
   const std::size_t width = DTypeSize(run.dtype);
+  std::optional<trace::Span> span(std::in_place, trace::Kind::kCopy, About(trip), "pack");
   ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
     if (run.task.reduces()) {
       const void* const gradient = PlacementOf(run.jobs[piece.key]).gradients[gpu];
@@ -155,6 +176,7 @@ void Pipeline::Pack(const Trip& trip) {
     }
   });
   if (run.task.reduces() && trip.bucket.column > 0) {
+    span.emplace(trace::Kind::kSum, About(trip), "reduce-scatter");
     ring_.communicator->ReduceScatter(trip.blocks, trip.bucket.column, WireOf(run.dtype));
   }
 }
@@ -162,6 +184,7 @@ void Pipeline::Pack(const Trip& trip) {
 void Pipeline::Update(const Trip& trip) {
   const Run& run = *trip.run;
   const std::size_t width = DTypeSize(run.dtype);
+  std::optional<trace::Span> span(std::in_place, KindOfPass(trip), About(trip));
   ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
     if (!run.task.runs_pass() || !Owns(gpu, piece)) return;
     const auto& [pass, gradient] = run.work[piece.key][gpu];
@@ -177,10 +200,12 @@ void Pipeline::Update(const Trip& trip) {
   if (!run.task.gathers() || trip.bucket.column == 0) return;
   std::vector<Communicator::Member> results = trip.blocks;
   for (std::size_t gpu = 0; gpu < results.size(); ++gpu) results[gpu].buffer = Results(trip, gpu);
+  span.emplace(trace::Kind::kSend, About(trip), "all-gather");
   ring_.communicator->AllGather(results, trip.bucket.column * width);
 }
 
 void Pipeline::Unpack(Trip& trip) {
+  const trace::Span span(trace::Kind::kCopy, About(trip), "unpack");
   const std::size_t width = DTypeSize(trip.run->dtype);
   ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
     const Placement& placement = PlacementOf(trip.run->jobs[piece.key]);
@@ -197,6 +222,7 @@ void Pipeline::Unpack(Trip& trip) {
 
 // With one GPU each piece is a whole key.
 void Pipeline::UpdateInPlace(Trip& trip) {
+  const trace::Span span(KindOfPass(trip), About(trip));
   const Run& run = *trip.run;
   ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
     const Placement& placement = PlacementOf(run.jobs[piece.key]);

@@ -13,6 +13,7 @@
 #include "client/backends/distributed/message_sizer.h"
 #include "common/core/limits.h"
 #include "common/core/thread.h"
+#include "common/trace/trace.h"
 #include "proto/completion.h"
 #include "proto/contract.h"
 #include "proto/convert.h"
@@ -151,6 +152,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   void OnWrite(bool ok) {
     const std::scoped_lock lock(mu_);
     writing_ = false;
+    std::exchange(sending_, {}).End();
     if (!ok) Seal();  // The read will fail too, and find out why.
     WriteNext();
     for (GrpcLink* const link : formation_->links) link->WriteNext();
@@ -185,6 +187,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
     if (messages.empty()) return;
     writing_ = true;
     written_at_ = std::chrono::steady_clock::now();
+    if (track_ != nullptr) sending_ = {*track_, messages.front().Length()};
     stream_->Write(messages.front(), Then(&GrpcLink::OnWrite));
     messages.pop_front();
   }
@@ -230,6 +233,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   const std::string address_;
   const Channel channel_;
   const Listener listener_;
+  trace::Track* const track_ = trace::Current();
   const std::shared_ptr<Formation> formation_;
   std::unique_ptr<grpc::ClientContext> context_ = std::make_unique<grpc::ClientContext>();
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> stream_;
@@ -252,6 +256,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   std::deque<grpc::ByteBuffer> behind_;
   bool writing_ = true;  // Starting the call counts.
   std::chrono::steady_clock::time_point written_at_;
+  trace::Sending sending_;
   bool sealed_ = false;
   bool ended_ = false;
 };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "common/trace/trace.h"
+
 namespace gradkv {
 
 std::span<const RunMerger::Merged> RowKeeper::Merge(std::span<const RowBlock* const> blocks,
@@ -51,12 +53,17 @@ Exchange::Outcome RowExchange::Progress() {
 
 void RowExchange::Apply(KeyId key, std::uint64_t round) {
   std::vector<const RowBlock*> blocks;
+  std::size_t bytes = 0;
   for (int rank = 0; rank < group_.size(); ++rank) {
     const RowPost& post = keeper_.post(key, rank);
     blocks.push_back(
         reinterpret_cast<const RowBlock*>(group_.heap()->Resolve(post.block, post.block_bytes)));
+    bytes += post.block_bytes;
     RequireSameTerms(keeper_.name(key), round, blocks.front()->terms, rank, blocks.back()->terms);
   }
+  const bool sums = std::holds_alternative<Sum>(blocks.front()->terms.optimizer);
+  const trace::Span span(sums ? trace::Kind::kSum : trace::Kind::kSumUpdate,
+                         {bytes, keeper_.name(key), round});
   keeper_.Apply(key, blocks);
 }
 

@@ -7,6 +7,7 @@
 
 #include "common/core/error.h"
 #include "common/core/tensor.h"
+#include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
@@ -85,6 +86,7 @@ Attachments RowStager::Stage(const RowRequest& request, std::span<const std::int
     staged->buffer = kept;
   }
 
+  const trace::Span span(trace::Kind::kCopy, {.bytes = bytes});
   std::byte* const base = staged->buffer->data();
   RowTerms terms{request.optimizer, {}, request.steps};
   if (request.overwrites) terms.overwrites = request.array;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <exception>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include "common/core/error.h"
@@ -10,6 +11,7 @@
 #include "common/core/thread.h"
 #include "common/core/thread_pool.h"
 #include "common/engine/waits.h"
+#include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
@@ -131,7 +133,10 @@ void Session::HandOver() try {
   const std::scoped_lock lock(mu_);
   if (waiters_ > 0 || !HasWork() || closing_) return;
   if (!background_.joinable()) {
-    background_ = StartThread([this](const std::stop_token& stop) { DriveInBackground(stop); });
+    background_ = StartThread([this, track = trace::Current()](const std::stop_token& stop) {
+      const trace::Scope scope(track);
+      DriveInBackground(stop);
+    });
   }
   unattended_.notify_one();
 } catch (const Error& error) {
@@ -220,6 +225,7 @@ void Session::Wait(const Goal& goal) {
 
 void Session::WaitUntil(const Goal& goal) {
   Patience patience(options_.timeout);
+  std::optional<trace::Span> polling;
   for (Clock::time_point active = Clock::now();;) {
     const std::uint32_t bell = group_.bell();
     const bool failed = group_.failed();
@@ -229,6 +235,8 @@ void Session::WaitUntil(const Goal& goal) {
 
     Outcome outcome = DriveOnce();
     if (goal.polled && outcome == Outcome::kIdle) outcome = Outcome::kBusy;
+    if (outcome != Outcome::kBusy) polling.reset();
+    if (outcome == Outcome::kBusy && !polling) polling.emplace(trace::Kind::kPoll);
     const bool tick = patience.Tick();
     if (tick) CheckPatience(goal, patience);
     if (outcome == Outcome::kWorked) continue;
@@ -238,6 +246,8 @@ void Session::WaitUntil(const Goal& goal) {
       CheckDeadlock(goal, bell);
     }
     if (spins_ && outcome == Outcome::kBusy && Clock::now() - active < kBusySpin) continue;
+    std::optional<trace::Span> waiting;
+    if (outcome == Outcome::kIdle) waiting.emplace(trace::Kind::kWait);
     for (const auto until = Clock::now() + kSpin;
          spins_ && group_.bell() == bell && Clock::now() < until;) {
       Relax();

@@ -1,5 +1,7 @@
 #include "client/backends/local/local_rows.h"
 
+#include "common/trace/trace.h"
+
 namespace gradkv {
 
 void LocalRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
@@ -12,6 +14,7 @@ void LocalRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
 }
 
 void LocalRows::Read(const RowRequest& request, const Rows& rows, void* out) const {
+  const trace::Span span(trace::Kind::kCopy, {.bytes = request.rows.front().bytes()});
   const LocalKey& key = keys_[request.key];
   const std::size_t width = DTypeSize(DTypeOf(request.array, key.dtype));
   for (const LocalKey::Part& part : key.parts) {

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <utility>
 
 #include "common/kernels/cpu/fused_pass.h"
+#include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
@@ -12,6 +14,31 @@ namespace {
 constexpr std::size_t kCopy = std::numeric_limits<std::size_t>::max();
 constexpr std::size_t kTaskBytes = std::size_t{256} << 10;
 constexpr std::size_t kBatchBytesPerThread = std::size_t{4} << 20;
+
+// For a trace. Calls `run` once for each kind of work, with only those pieces left in the tasks.
+template <typename Piece>
+void RunKindByKind(std::vector<Piece>& pieces, std::vector<std::size_t>& task_starts,
+                   const auto& measure, const auto& run) {
+  using trace::Kind;
+  const std::vector<Piece> all = pieces;
+  const std::vector<std::size_t> starts = task_starts;
+  for (const Kind wanted : {Kind::kCopy, Kind::kSum, Kind::kUpdate, Kind::kSumUpdate}) {
+    pieces.clear();
+    std::size_t total = 0;
+    for (std::size_t task = 0; task + 1 < starts.size(); ++task) {
+      for (std::size_t i = starts[task]; i < starts[task + 1]; ++i) {
+        const auto [kind, bytes] = measure(all[i]);
+        if (kind != wanted) continue;
+        pieces.push_back(all[i]);
+        total += bytes;
+      }
+      task_starts[task + 1] = pieces.size();
+    }
+    if (pieces.empty()) continue;
+    const trace::Span span(wanted, {.bytes = total});
+    run();
+  }
+}
 
 }  // namespace
 
@@ -53,7 +80,18 @@ void CpuBatch::Run() {
   }
   const std::size_t tasks = task_starts_.size();
   task_starts_.push_back(pieces_.size());
-  threads_.ForEach(tasks, [this](std::size_t task) { RunTask(task); });
+  const auto run = [&] { threads_.ForEach(tasks, [this](std::size_t task) { RunTask(task); }); };
+  if (trace::Current() == nullptr) [[likely]] {
+    run();
+  } else {
+    const auto measure = [this](const Piece& piece) {
+      const std::size_t size = piece.end - piece.begin;
+      if (piece.job == kCopy) return std::pair(trace::Kind::kCopy, size);
+      const Pass& pass = jobs_[piece.job].pass;
+      return std::pair(trace::KindOf(pass), size * DTypeSize(pass.dtype));
+    };
+    RunKindByKind(pieces_, task_starts_, measure, run);
+  }
   jobs_.clear();
   gradients_.clear();
   outs_.clear();
