@@ -37,7 +37,7 @@ class Work:
     steps: int = 1  # In a turn, whose time is their median.
     batched: int = 1  # The steps that a way times as one.
     equal_turns: bool = False  # No way sits a round out.
-    tried_on: str = ""  # A smaller work, whose settings this one takes.
+    tried_on: str = ""  # A cheaper work, whose settings this one takes.
     note: str = ""
 
 
@@ -150,8 +150,8 @@ TABLES = [
 ]
 WORKS = [
     Work("resnet50", "ResNet-50", shapes.resnet50_sizes(), ON_ONE_HOST + OVER_TCP),
-    Work("gpt2", "GPT-2", shapes.gpt2_sizes(), ON_ONE_HOST + OVER_TCP, tried_on="resnet50"),
-    Work("tiny", "2,000 tiny keys", [64] * 2000, ON_ONE_HOST, steps=3),
+    Work("gpt2", "GPT-2", shapes.gpt2_sizes(), ON_ONE_HOST, tried_on="resnet50"),
+    Work("tiny", "2,000 tiny keys", [64] * 2000, ON_ONE_HOST, ("RMSprop", "SGD"), steps=3),
     Work("huge", "One 1 GiB key", [2**28], ON_ONE_HOST, ("RMSprop",), tried_on="resnet50"),
     Work(
         "embedding",
@@ -178,6 +178,7 @@ WORKS = [
         [GRADKV, TORCH],
         ("RMSprop",),
         workers=4,
+        tried_on="resnet50",
     ),
 ]
 

@@ -12,8 +12,8 @@ from troupe import Unavailable
 
 ROUNDS = 15
 FEWEST_TURNS = 3
-ALLOWANCE_S = 2  # A slow way sits rounds out, so that its turns take about this long in all.
-TARGETS_ALLOWANCE_S = 4  # For PyTorch's best, which most targets name.
+ALLOWANCE_S = 1.5  # A slow way sits rounds out, so that its turns take about this long in all.
+LONGER_ALLOWANCE_S = {"gloo": 4, "bare": 3}  # Their ratios are the closest to the targets.
 USABLE_MEMORY = 0.92
 
 
@@ -29,9 +29,9 @@ def contest(stage, trials, work, rule, entries, rounds):
     groups, too_large = _pack(work, rule, own, others)
     results = []
     if groups:
-        anchor = stage.enter(work, rule, own, settings[own.name])
+        anchor = stage.enter(work, rule, own, settings[own.name]).warm_up()
         for group in groups:
-            rivals = [stage.enter(work, rule, entry, settings[entry.name]) for entry in group]
+            rivals = [stage.enter(work, rule, e, settings[e.name]).warm_up() for e in group]
             turns = {each: rounds or _turns(work, each) for each in [anchor, *rivals]}
             turns[anchor] = max(turns[each] for each in rivals or [anchor])
             seconds = interleave(turns, turns[anchor])
@@ -93,7 +93,7 @@ def _pack(work, rule, own, others):
 def _turns(work, contestant):
     if work.equal_turns:
         return ROUNDS
-    allowance = TARGETS_ALLOWANCE_S if contestant.entry.name == "gloo" else ALLOWANCE_S
+    allowance = LONGER_ALLOWANCE_S.get(contestant.entry.name, ALLOWANCE_S)
     return max(FEWEST_TURNS, min(ROUNDS, int(allowance / contestant.turn_seconds)))
 
 

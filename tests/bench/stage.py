@@ -3,9 +3,11 @@
 import itertools
 import os
 import statistics
+import time
 
 WARM_UP = 2
-SLOW_S = 1  # A peer with a longer turn warms up once.
+SLOW_S = 1.5  # A way with a longer step warms up once.
+BRIEF_S = 0.1  # Only a shorter step is repeated within a turn.
 
 
 class Stage:
@@ -36,23 +38,32 @@ class Stage:
 
 
 class Contestant:
-    """A way that has been built and warmed up."""
+    """A way that has been built in its processes."""
 
     def __init__(self, troupe, name, work, rule, entry, settings):
         self.troupe, self.name, self.entry, self._work = troupe, name, entry, work
-        before = troupe.resident_bytes()
+        self.turn_seconds = 0  # Of the latest, with its untimed parts.
+        self._steps, self._bytes_before = work.steps, troupe.resident_bytes()
         task = {"workers": work.workers, "rule": rule, "sizes": work.sizes}
         troupe.call("build", name, entry.maker, task, settings)
+
+    def warm_up(self):
+        """Also measures its memory, so call it before the next way enters."""
         for _ in range(WARM_UP):
-            self.turn_seconds = self.take_turn() * work.steps * work.batched
-            if self.turn_seconds > SLOW_S and entry.role == "peer" and not work.equal_turns:
+            if self.take_turn() > SLOW_S and not self._work.equal_turns:
                 break
-        self.bytes_per_worker = max(0, troupe.resident_bytes() - before) // work.workers
+        added = self.troupe.resident_bytes() - self._bytes_before
+        self.bytes_per_worker = max(0, added) // self._work.workers
+        return self
 
     def take_turn(self):
         """The seconds of a step, which lasts until the slowest worker is done."""
-        by_worker = self.troupe.call("take_turn", self.name, self._work.steps)
-        return statistics.median(map(max, zip(*by_worker, strict=True))) / self._work.batched
+        start = time.monotonic()
+        by_worker = self.troupe.call("take_turn", self.name, self._steps)
+        self.turn_seconds = time.monotonic() - start
+        seconds = statistics.median(map(max, zip(*by_worker, strict=True)))
+        self._steps = self._work.steps if seconds < BRIEF_S else 1
+        return seconds / self._work.batched
 
     def check(self):
         self.troupe.call("check", self.name)

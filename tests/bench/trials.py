@@ -4,7 +4,7 @@ import catalog
 from stage import interleave
 from troupe import Unavailable
 
-ROUNDS = 3
+ROUNDS = 4  # The fastest counts, so the first ones serve to warm up.
 
 
 class Trials:

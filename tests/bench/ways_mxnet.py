@@ -21,22 +21,34 @@ def join(_rank, _workers, _folder):
     return STORE._barrier
 
 
-def _arrays(sizes, period, rank):
-    values = pattern.fill([np.empty(size, np.float32) for size in sizes], period)
-    return [mx.nd.array(each, mx.cpu(rank)) for each in values]
+def _fill(arrays, period):
+    values = pattern.fill([np.empty(len(array), np.float32) for array in arrays], period)
+    for array, each in zip(arrays, values, strict=True):
+        array[:] = each
+    return arrays
 
 
 class Store(Way):
     def __init__(self, task):
         self._task, self._keys = task, list(range(len(task.sizes)))
         ranks = range(task.workers) if STORE.type == "local" else [STORE.rank]
-        self._replicas = [_arrays(task.sizes, pattern.WEIGHTS, rank) for rank in ranks]
-        gradients = [_arrays(task.sizes, pattern.gradient(rank), rank) for rank in ranks]
+
+        def arrays(rank):
+            return [mx.nd.empty(size, mx.cpu(rank)) for size in task.sizes]
+
+        self._replicas = [_fill(arrays(rank), pattern.WEIGHTS) for rank in ranks]
+        self._by_rank = {rank: arrays(rank) for rank in ranks}
         self._weights = list(map(list, zip(*self._replicas, strict=True)))
-        self._gradients = list(map(list, zip(*gradients, strict=True)))
+        self._gradients = list(map(list, zip(*self._by_rank.values(), strict=True)))
         rule = OPTIMIZERS[task.rule](learning_rate=pattern.LR, rescale_grad=1 / task.workers)
         STORE.set_optimizer(rule)
         STORE.init(self._keys, self._replicas[0])
+        mx.nd.waitall()
+
+    def prepare(self):
+        """dist_sync leaves the new weights in the gradients too."""
+        for rank, gradients in self._by_rank.items():
+            _fill(gradients, pattern.gradient(rank))
         mx.nd.waitall()
 
     def step(self):
