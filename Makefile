@@ -4,15 +4,24 @@ BUILD := build/cmake
 JOBS ?= $(shell nproc)
 CMAKE_SETTINGS ?=  # Such as GRADKV_CUDA_ARCHITECTURES=90.
 FUZZ_SECONDS ?= 600
+BENCH ?=  # Such as --works gpt2 --ways bare. See tests/bench/run.py --help.
+MXNET_RUNS = $(filter True-x86_64,$(shell python3 -c 'import sys; print(sys.version_info < (3, 12))')-$(shell uname -m))
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
-.PHONY: build demo demo-gpt2 test test-mxnet bench bench-embedding bench-network deploy-check gpu-check lint format clean
+.PHONY: build demo demo-gpt2 test test-mxnet bench bench-chart bench-embedding bench-network deploy-check gpu-check lint format clean
 .PHONY: sanitize sanitize-quick fuzz soak
+.PHONY: wheel test-cc
+
+PIP_BUILD = --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
+  -Ccmake.define.GRADKV_BUILD_TESTS=ON $(CMAKE_SETTINGS:%=-Ccmake.define.%)
 
 build: .venv/ready
-	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install --quiet --no-build-isolation --no-deps \
-	  -Cbuild-dir=$(BUILD) -Ccmake.define.GRADKV_BUILD_TESTS=ON \
-	  $(CMAKE_SETTINGS:%=-Ccmake.define.%) --editable .
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install $(PIP_BUILD) --editable .
+
+wheel: build
+	rm -rf build/wheel dist/gradkv-*.whl
+	$(BIN)/pip wheel $(PIP_BUILD) --wheel-dir build/wheel .
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python deploy/bundle.py build/wheel/*.whl dist
 
 .venv/ready: deploy/install-deps.sh deploy/requirements-dev.txt
 	deploy/install-deps.sh
@@ -32,14 +41,25 @@ demo-gpt2: build
 	$(FINETUNE) --ddp --report build/gpt2-ddp.json
 	$(FINETUNE) --compare build/gpt2-ddp.json
 
-test: build
+# Many tests only wait, so more parts run at once than there are cores. The longest start first.
+FOLDERS := $(sort $(patsubst tests/%/,%,$(dir $(wildcard tests/*/test_*.py))))
+LONGEST := python cc servers faults
+PARTS := $(LONGEST) $(filter-out $(LONGEST) soak,$(FOLDERS))
+
+test: wheel
+	$(MAKE) --no-print-directory --keep-going --output-sync=recurse -j $$(($(JOBS) + 1)) \
+	  -o build -o wheel $(PARTS:%=test-%)
+
+test-cc: build
 	ctest --test-dir $(BUILD) -j $(JOBS) --output-on-failure --timeout 600
-	$(BIN)/pytest -q
-	$(MAKE) --no-print-directory -o build test-mxnet
+
+test-packages: wheel
+test-%: build
+	$(BIN)/pytest -q tests/$*
 
 # MXNet has its own environment, for its old NumPy. Links give it the gradkv that .venv has.
 test-mxnet: build
-ifeq ($(shell python3 -c 'import sys; print(sys.version_info < (3, 12))')-$(shell uname -m),True-x86_64)
+ifneq ($(MXNET_RUNS),)
 	$(MAKE) --no-print-directory build/mxnet/ready
 	ln -sf $(CURDIR)/$(BIN)/gradkv $(CURDIR)/$(BIN)/gradkv-server build/mxnet/bin
 	cd build/mxnet/lib/python3*/site-packages && rm -rf gradkv && \
@@ -85,11 +105,22 @@ soak: build sanitize fuzz
 	  --gtest_brief=1 --gtest_filter='*.ARandomSequence*'
 	$(BIN)/pytest -s tests/soak
 
+# Without MXNet's environment, the results say that its stores did not run.
 bench: build
-	$(BIN)/python tests/bench/exchange.py
+	-$(if $(MXNET_RUNS),$(MAKE) --no-print-directory build/mxnet/ready)
+	$(BIN)/python tests/bench/run.py $(BENCH)
+	$(MAKE) --no-print-directory bench-chart
+
+bench-chart: build/bench-tools/ready
+	build/bench-tools/bin/python tests/bench/chart.py build/bench.json build/bench.svg
+
+build/bench-tools/ready: tests/bench/requirements.txt | .venv/ready
+	python3 -m venv --clear --without-pip build/bench-tools
+	$(BIN)/pip --python build/bench-tools/bin/python install --quiet --no-compile -r $<
+	touch $@
 
 bench-embedding: build
-	$(BIN)/python tests/bench/embedding.py
+	$(BIN)/python tests/bench/run.py --works embedding --json build/bench-embedding.json
 
 bench-network: build
 	$(BIN)/python tests/bench/network.py
@@ -113,7 +144,7 @@ lint: build
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	clang-format-22 --dry-run --Werror $(CXX_FILES)
-	printf '%s\n' $(filter %.cc,$(CXX_FILES)) | xargs -P $(JOBS) -n 1 clang-tidy-22 --quiet -p $(BUILD)
+	@$(BIN)/python .ci/tidy.py $(BUILD) --jobs $(JOBS) $(filter %.cc,$(CXX_FILES))
 
 format: .venv/ready
 	$(BIN)/ruff format .

@@ -49,8 +49,11 @@ add_library(gradkv STATIC
   store/store.cc)
 add_library(gradkv::gradkv ALIAS gradkv)
 target_compile_features(gradkv PUBLIC cxx_std_20)
-target_include_directories(gradkv PUBLIC include ../common/include)
-target_link_libraries(gradkv PRIVATE gradkv_common nlohmann_json::nlohmann_json gradkv_warnings)
+target_include_directories(gradkv PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/../common/include>)
+target_link_libraries(gradkv PRIVATE
+  gradkv_common $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> gradkv_warnings)
 
 if(GRADKV_WITH_GRPC)
   target_sources(gradkv PRIVATE
@@ -87,7 +90,6 @@ if(GRADKV_BUILD_PYTHON)
   target_compile_definitions(_core PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
   target_link_libraries(_core PRIVATE gradkv gradkv_common gradkv_warnings)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
-  install(TARGETS _core LIBRARY DESTINATION gradkv COMPONENT python)
 endif()
 
 if(GRADKV_BUILD_TESTS)

@@ -20,8 +20,11 @@ add_custom_command(
 
 add_library(gradkv_wire STATIC
   access.cc compression.cc convert.cc frame.cc transport.cc ${stem}.pb.cc)
-target_include_directories(gradkv_wire SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_link_libraries(gradkv_wire PUBLIC gradkv_common PkgConfig::GRPC PRIVATE gradkv_warnings)
+target_include_directories(gradkv_wire SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
+target_link_libraries(gradkv_wire
+  PUBLIC gradkv_common $<BUILD_INTERFACE:PkgConfig::GRPC>
+    $<INSTALL_INTERFACE:PkgConfig::GRADKV_GRPC>
+  PRIVATE gradkv_warnings)
 target_link_options(gradkv_wire INTERFACE LINKER:--as-needed)
 
 # The typed service, which only the server needs.

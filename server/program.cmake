@@ -11,9 +11,3 @@ add_executable(gradkv-server flags.cc main.cc metrics.cc)
 target_compile_definitions(gradkv-server PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradkv-server PRIVATE
   gradkv_server gradkv_wire CLI11::CLI11 prometheus-cpp::pull gradkv_warnings)
-
-if(SKBUILD)
-  install(TARGETS gradkv-server DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
-else()
-  install(TARGETS gradkv-server DESTINATION bin)
-endif()
