@@ -1,5 +1,5 @@
-# The sanitizer presets compile each target as one unit, which takes a quarter of the time. These
-# files use a private name that a neighbour uses too, so they are compiled alone.
+# CI and the sanitizer presets compile each target as one unit, which is far quicker. These files
+# use a private name that a neighbour uses too, so they are compiled alone.
 function(compile_alone target)
   if(TARGET ${target})
     list(TRANSFORM ARGN PREPEND ${PROJECT_SOURCE_DIR}/)
@@ -22,3 +22,10 @@ foreach(source ${sources})
   set_source_files_properties(client/${source} TARGET_DIRECTORY gradkv
     PROPERTIES UNITY_GROUP ${group})
 endforeach()
+
+# With these apart, a build without CUDA finds the rest of gradkv_common in ccache.
+file(GLOB sources RELATIVE ${PROJECT_SOURCE_DIR} common/device/cuda/*.cc)
+compile_alone(gradkv_common ${sources})
+
+# GCC takes a source file that a unit includes for a header, where a private type is a mistake.
+target_compile_options(gradkv_warnings INTERFACE $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
