@@ -3,7 +3,7 @@ if(NOT CLI11_FOUND)
   message(FATAL_ERROR "gradkv needs CLI11. On Debian or Ubuntu, run deploy/install-deps.sh.")
 endif()
 
-add_executable(gradkv_cli main.cc mem.cc plan.cc screen.cc table.cc)
+add_executable(gradkv_cli bench.cc bench_ways.cc main.cc mem.cc plan.cc screen.cc table.cc)
 set_target_properties(gradkv_cli PROPERTIES OUTPUT_NAME gradkv)
 target_compile_definitions(gradkv_cli PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradkv_cli PRIVATE
@@ -11,10 +11,11 @@ target_link_libraries(gradkv_cli PRIVATE
   gradkv_plan CLI11::CLI11 nlohmann_json::nlohmann_json gradkv_warnings)
 
 if(GRADKV_WITH_GRPC)
-  target_sources(gradkv_cli PRIVATE status.cc survey.cc survey_json.cc survey_text.cc)
+  target_sources(gradkv_cli PRIVATE
+    bench_server.cc status.cc survey.cc survey_json.cc survey_text.cc)
   target_link_libraries(gradkv_cli PRIVATE gradkv_wire)
 else()
-  target_sources(gradkv_cli PRIVATE no_status.cc)
+  target_sources(gradkv_cli PRIVATE no_bench_server.cc no_status.cc)
 endif()
 
 if(SKBUILD)

@@ -5,6 +5,7 @@
 #include <iostream>
 #include <memory>
 
+#include "client/cli/bench.h"
 #include "client/cli/exit_status.h"
 #include "client/cli/mem.h"
 #include "client/cli/plan.h"
@@ -88,6 +89,23 @@ void AddStatus(CLI::App& app, ExitStatus& result) {
   command.callback([options, &result] { result = RunStatus(*options); });
 }
 
+void AddBench(CLI::App& app, ExitStatus& result) {
+  const auto options = std::make_shared<BenchOptions>();
+  CLI::App& command = *app.add_subcommand(
+      "bench", "Time a round of each backend on this machine, beside its memory's floor");
+  const auto add = [&command](const char* name, auto& field, const char* type, const char* help) {
+    return command.add_option(name, field, help)->type_name(type);
+  };
+  add("--params", options->params, "COUNT", "Of float32. Default: 25M, as in ResNet-50");
+  add("--optimizer", options->optimizer, "NAME", "As for plan. Default: rmsprop");
+  add("--workers", options->workers, "N", "On the CPU. Default: 2")->transform(AsDecimal);
+  add("--rounds", options->rounds, "N", "Timed, for each way. Default: 9")->transform(AsDecimal);
+  add("--servers", options->servers, "HOST:PORT,...", "Default: one that it starts on loopback");
+  command.add_flag("--json", options->json, "Print JSON");
+  command.footer("It uses every GPU that CUDA_VISIBLE_DEVICES lets it see.");
+  command.callback([options, &result] { result = RunBench(*options); });
+}
+
 ExitStatus Run(int argc, const char* const* argv) {
   CLI::App app("Tools for gradkv, a key-value store that sums gradients.", "gradkv");
   app.set_version_flag("--version", "gradkv " GRADKV_VERSION, "Print the version and exit");
@@ -96,6 +114,7 @@ ExitStatus Run(int argc, const char* const* argv) {
   AddMem(app, result);
   AddPlan(app, result);
   AddStatus(app, result);
+  AddBench(app, result);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& answer) {
