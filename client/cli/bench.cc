@@ -60,7 +60,7 @@ void CheckMemory(const Workload& work, bool own_server) {
   const std::size_t state = work.state_arrays();
   const std::size_t tensors = 2 * 2 * workers;  // Gradients and weights, shared and ordinary.
   const std::size_t owned = (2 * (1 + state)) + state;  // By two `local` stores and the floor.
-  const std::size_t staged = (2 * workers) + 1;
+  const std::size_t staged = (2 * workers) + 5;  // With what gRPC has on the way, as measured.
   const std::size_t served = own_server ? 2 + state : 0;
   const std::size_t each = (tensors + owned + staged + served) * sizeof(float);
   const std::size_t available = AvailableHostBytes();
