@@ -3,7 +3,8 @@ if(NOT CLI11_FOUND)
   message(FATAL_ERROR "gradkv needs CLI11. On Debian or Ubuntu, run deploy/install-deps.sh.")
 endif()
 
-add_executable(gradkv_cli bench.cc bench_ways.cc main.cc mem.cc plan.cc screen.cc table.cc)
+add_executable(gradkv_cli bench.cc bench_ways.cc main.cc mem.cc plan.cc screen.cc table.cc
+  trace.cc trace_reader.cc trace_summary.cc)
 set_target_properties(gradkv_cli PROPERTIES OUTPUT_NAME gradkv)
 target_compile_definitions(gradkv_cli PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradkv_cli PRIVATE
@@ -16,10 +17,4 @@ if(GRADKV_WITH_GRPC)
   target_link_libraries(gradkv_cli PRIVATE gradkv_wire)
 else()
   target_sources(gradkv_cli PRIVATE no_bench_server.cc no_status.cc)
-endif()
-
-if(SKBUILD)
-  install(TARGETS gradkv_cli DESTINATION ${SKBUILD_SCRIPTS_DIR} COMPONENT python)
-else()
-  install(TARGETS gradkv_cli DESTINATION bin)
 endif()

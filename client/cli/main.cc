@@ -10,6 +10,7 @@
 #include "client/cli/mem.h"
 #include "client/cli/plan.h"
 #include "client/cli/status.h"
+#include "client/cli/trace.h"
 #include "common/core/decimal_flag.h"
 #include "common/core/error.h"
 #include "common/core/text.h"
@@ -106,6 +107,19 @@ void AddBench(CLI::App& app, ExitStatus& result) {
   command.callback([options, &result] { result = RunBench(*options); });
 }
 
+void AddTrace(CLI::App& app, ExitStatus& result) {
+  const auto options = std::make_shared<TraceOptions>();
+  CLI::App& command =
+      *app.add_subcommand("trace", "Name the slowest rank, and say where a step's time goes");
+  command
+      .add_option("files", options->files, "Written by GRADKV_TRACE=FILE, on one host or several")
+      ->type_name("FILE")
+      ->required();
+  command.add_flag("--json", options->json, "Print JSON");
+  command.footer("For the timeline, open a file in https://ui.perfetto.dev.");
+  command.callback([options, &result] { result = RunTrace(*options); });
+}
+
 ExitStatus Run(int argc, const char* const* argv) {
   CLI::App app("Tools for gradkv, a key-value store that sums gradients.", "gradkv");
   app.set_version_flag("--version", "gradkv " GRADKV_VERSION, "Print the version and exit");
@@ -114,6 +128,7 @@ ExitStatus Run(int argc, const char* const* argv) {
   AddMem(app, result);
   AddPlan(app, result);
   AddStatus(app, result);
+  AddTrace(app, result);
   AddBench(app, result);
   try {
     app.parse(argc, argv);
