@@ -13,6 +13,7 @@
 #include "common/kernels/cpu/squares.h"
 #include "common/kernels/cpu/two_bit.h"
 #include "common/optim/optimizer.h"
+#include "common/trace/trace.h"
 #include "proto/contract.h"
 #include "proto/convert.h"
 #include "server/rounding.h"
@@ -184,6 +185,8 @@ void ServedKey::Accept(Chunk& chunk, int rank, const Part& part, const Optimizer
   }
   if (stage != Stage::kReduce) CheckRule(chunk, optimizer);
   if (stage != Stage::kApplyHeld) chunk.holds = false;
+  const std::size_t bytes = part.kind() == Part::KIND_PUSH_NOTHING ? 0 : ValueBytes(chunk);
+  const trace::Span span(trace::Kind::kCopy, {bytes, layout_.name, part.round()});
   Part::Kind kind = stage == Stage::kApplyHeld ? post.kind : part.kind();
   if (part.kind() == Part::KIND_PUSH_COMPRESSED && roster_->compression().Covers(layout_.dtype)) {
     Expand(chunk, source, payload);
@@ -300,6 +303,7 @@ void ServedKey::SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t
   pass.gradient_dtype = wide ? DType::kFloat32 : layout_.dtype;
   pass.gradients = gradients.data();
   pass.num_gradients = gradients.size();
+  const trace::Span span(trace::KindOf(pass), {ValueBytes(chunk), layout_.name, chunk.version + 1});
   RunPassOnCpu(pass, 0, chunk.size);
 }
 

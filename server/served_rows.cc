@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/trace/trace.h"
 #include "proto/contract.h"
 #include "proto/convert.h"
 #include "server/served_key.h"
@@ -98,6 +99,9 @@ std::vector<ServedRows::Done> ServedRows::Push(int rank, std::uint64_t request,
 void ServedRows::Apply(std::span<Post> posts) {
   const RowTerms& terms = posts.front().terms;
   const std::size_t width = DTypeSize(DTypeOf(terms.array(), key_.layout().dtype));
+  const bool sums = std::holds_alternative<Sum>(terms.optimizer);
+  const trace::Span span(sums ? trace::Kind::kSum : trace::Kind::kSumUpdate,
+                         {.key = key_.layout().name, .round = posts.front().round});
   RunMerger merger;
   for (const Post& post : posts) {
     for (const Piece& piece : post.pieces) {
@@ -133,6 +137,7 @@ std::string ServedRows::Pull(const v1::Runs& runs) {
   std::string values(CheckRuns(runs), '\0');
   const Array array = wire::Decode(runs.array());
   const std::size_t width = DTypeSize(DTypeOf(array, key_.layout().dtype));
+  const trace::Span span(trace::Kind::kCopy, {values.size(), key_.layout().name});
   char* next = values.data();
   for (int i = 0; i < runs.begins_size(); ++i) {
     key_.ReadRun(array, runs.begins(i), runs.sizes(i), next);

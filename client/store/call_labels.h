@@ -10,7 +10,7 @@
 
 namespace gradkv {
 
-inline const char* CallName(Request::Kind kind, const CallOptions& options) {
+inline const char* CallLabel(Request::Kind kind, const CallOptions& options) {
   const bool async = kind == Request::Kind::kPushPullAsync;
   if (options.stage == Stage::kReduce) return "early_send";
   if (options.training_step) return async ? "training_step_async" : "training_step";

@@ -135,7 +135,7 @@ class Store::Impl {
 
   // Only an asynchronous call leaves something to wait for.
   std::shared_ptr<Pending> Submit(Kind kind, std::vector<Entry> entries, CallOptions options) {
-    trace::Call call(track_, CallName(kind, options));
+    trace::Call call(track_, CallLabel(kind, options));
     std::shared_ptr<Pending> pending = Queue(kind, std::move(entries), options, call);
     if (kind == Kind::kPushPullAsync) return std::make_shared<OwnedPending>(pending, track_);
     if (kind != Kind::kPush) pending->Wait();
