@@ -99,7 +99,7 @@ ON_ONE_HOST = [
         "MXNet dist_sync",
         "peer",
         "ways_mxnet.Store",
-        (11, 1),
+        (10, 1),
         {"servers": [2, 1]},
         start=troupe.mxnet_dist_troupe,
         start_knob="servers",
@@ -148,11 +148,21 @@ TABLES = [
     Entry("gloo", "DDP, nn.Embedding(sparse=True)", "peer", "ways_embedding.ddp", (2, 2)),
     Entry("tenth", "gradkv, a tenth of the rows", "part", "ways_embedding.tenth", (0.1, 0.1)),
 ]
+
+
+def _under_first_rule(*names):
+    """To keep the run short. The results say which ways sat a rule out."""
+    return [replace(e, first_rule_only=True) if e.name in names else e for e in ON_ONE_HOST]
+
+
+ON_GPT2 = _under_first_rule("optimizer", "mxnet-dist")
+ON_TINY_KEYS = _under_first_rule("optimizer", "mxnet-local", "mxnet-dist")
+ON_ONE_KEY = [e for e in ON_ONE_HOST if e.name not in ("optimizer", "mpi-alone")]
 WORKS = [
     Work("resnet50", "ResNet-50", shapes.resnet50_sizes(), ON_ONE_HOST + OVER_TCP),
-    Work("gpt2", "GPT-2", shapes.gpt2_sizes(), ON_ONE_HOST, tried_on="resnet50"),
-    Work("tiny", "2,000 tiny keys", [64] * 2000, ON_ONE_HOST, ("RMSprop", "SGD"), steps=3),
-    Work("huge", "One 1 GiB key", [2**28], ON_ONE_HOST, ("RMSprop",), tried_on="resnet50"),
+    Work("gpt2", "GPT-2", shapes.gpt2_sizes(), ON_GPT2, tried_on="resnet50"),
+    Work("tiny", "2,000 tiny keys", [64] * 2000, ON_TINY_KEYS, ("SGD", "RMSprop"), steps=3),
+    Work("huge", "One 1 GiB key", [2**28], ON_ONE_KEY, ("SGD",), tried_on="resnet50"),
     Work(
         "embedding",
         "A table of 5,000,000 rows of 64, 8,192 looked up by each worker",

@@ -17,7 +17,6 @@ LABELS = {
     "mxnet-dist": "MXNet dist_sync",
     "bare": "a bare loop (the floor)",
 }
-RULES = {"SGD": "SGD with momentum"}
 # The background is transparent, and these colours stand out on both white and black.
 INK = "#767d86"
 COLOURS = {"gradkv": "#2f81f7", "peer": "#d9822b", "floor": INK}
@@ -29,13 +28,13 @@ STYLE = {
 
 
 def draw_panel(axes, result, rows):
-    """A bar is a way's time over gradkv's in its group, on the scale of the first group."""
+    """A bar is a way's time over gradkv's in the same group."""
     first = result["groups"][0][0]["median_s"]
     ways = {way["way"]: (way, group[0]) for group in reversed(result["groups"]) for way in group}
     longest = 1
     for row, name in enumerate(rows):
         if name not in ways:
-            axes.text(0, row, " did not run", va="center", style="italic")
+            axes.text(0, row, " not timed", va="center", style="italic")
             continue
         way, own = ways[name]
         ratio = way["median_s"] / own["median_s"]
@@ -50,9 +49,8 @@ def draw_panel(axes, result, rows):
             label, (high, row), (4, 0), textcoords="offset points", va="center", weight=weight
         )
         longest = max(longest, high)
-    rule = RULES.get(result["rule"], result["rule"])
-    axes.set_title(f"{result['title']}, {rule}", loc="left", fontsize=10, weight="bold")
-    axes.set(xlim=(0, 1.25 * longest), xticks=[], ylim=(len(rows) - 0.4, -0.6))
+    axes.set_title(f"{result['title']}, {result['rule']}", loc="left", fontsize=10, weight="bold")
+    axes.set(xlim=(0, 1.3 * longest), xticks=[], ylim=(len(rows) - 0.4, -0.6))
     axes.set_yticks(range(len(rows)), [LABELS[name] for name in rows])
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
@@ -62,7 +60,7 @@ def draw(run, results):
     works, rules = (list(dict.fromkeys(r[field] for r in results)) for field in ("work", "rule"))
     named = {way["way"] for r in results for group in [*r["groups"], r["skipped"]] for way in group}
     rows = [name for name in LABELS if name in named]
-    size = (9, 0.7 + len(works) * (0.5 + 0.22 * len(rows)))
+    size = (9, 0.9 + len(works) * (0.5 + 0.22 * len(rows)))
     figure, grid = plt.subplots(
         len(works), len(rules), figsize=size, sharey=True, squeeze=False, layout="constrained"
     )
@@ -72,7 +70,7 @@ def draw(run, results):
     figure.suptitle("Time of one exchange and update, as a multiple of gradkv's", weight="bold")
     figure.supxlabel(
         f"Two workers on {run['hardware']['cores']} cores of {run['hardware']['cpu']}. Medians, "
-        f"with lines between the quartiles. MXNet runs Adam for AdamW.{scale}",
+        f"with lines between the quartiles.\nSGD has momentum. MXNet runs Adam for AdamW.{scale}",
         fontsize=9,
     )
     return figure

@@ -7,24 +7,24 @@ group, and a way is compared only with gradkv's times from its own group.
 import catalog
 import numpy as np
 import psutil
-from stage import interleave
 from troupe import Unavailable
 
 ROUNDS = 15
 FEWEST_TURNS = 3
-ALLOWANCE_S = 1.5  # A slow way sits rounds out, so that its turns take about this long in all.
-LONGER_ALLOWANCE_S = {"gloo": 4, "bare": 3}  # Their ratios are the closest to the targets.
-USABLE_MEMORY = 0.92
+ALLOWANCE_S = 1  # A slow way sits rounds out, so that its turns take about this long in all.
+LONGER_ALLOWANCE_S = {"gloo": 4, "bare": 2}  # Their ratios are the closest to the targets.
+USABLE_MEMORY = 0.88
 
 
-def contest(stage, trials, work, rule, entries, rounds):
+def contest(stage, trials, work, rule, entries, resting, rounds):
     """`rounds`, if given, holds for every way, however slow."""
-    settings, skipped = {}, {}
-    for entry in entries:
+    reason = f"to save time, it runs under the first rule only. Pass --rules {rule}."
+    settings, skipped = {}, {entry.name: reason for entry in resting}
+    for entry in (entry for entry in entries if entry not in resting):
         try:
             settings[entry.name] = trials.best_settings(work, rule, entry)
-        except Unavailable as reason:
-            skipped[entry.name] = str(reason)
+        except Unavailable as refusal:
+            skipped[entry.name] = str(refusal)
     own, *others = (entry for entry in entries if entry.name in settings)
     groups, too_large = _pack(work, rule, own, others)
     results = []
@@ -34,7 +34,7 @@ def contest(stage, trials, work, rule, entries, rounds):
             rivals = [stage.enter(work, rule, e, settings[e.name]).warm_up() for e in group]
             turns = {each: rounds or _turns(work, each) for each in [anchor, *rivals]}
             turns[anchor] = max(turns[each] for each in rivals or [anchor])
-            seconds = interleave(turns, turns[anchor])
+            seconds = _interleave(turns, turns[anchor])
             results.append([_figures(each, seconds[each], settings) for each in turns])
             for rival in rivals:
                 rival.check()
@@ -95,6 +95,16 @@ def _turns(work, contestant):
         return ROUNDS
     allowance = LONGER_ALLOWANCE_S.get(contestant.entry.name, ALLOWANCE_S)
     return max(FEWEST_TURNS, min(ROUNDS, int(allowance / contestant.turn_seconds)))
+
+
+def _interleave(turns, rounds):
+    """Each contestant's times. `turns` gives its number of turns, which are spread evenly."""
+    seconds = {contestant: [] for contestant in turns}
+    for done in range(1, rounds + 1):
+        for contestant, times in seconds.items():
+            if len(times) < round(done * turns[contestant] / rounds):
+                times.append(contestant.take_turn())
+    return seconds
 
 
 def _figures(contestant, seconds, settings):

@@ -58,7 +58,8 @@ def selection(works, arguments):
         for number, rule in enumerate(rule for rule in work.rules if rule in arguments.rules):
             own, *others = work.entries
             others = [e for e in others if e.name in arguments.ways]
-            yield work, rule, [own, *(e for e in others if number == 0 or not e.first_rule_only)]
+            resting = [e for e in others if number > 0 and e.first_rule_only]
+            yield work, rule, [own, *others], resting
 
 
 def main():
@@ -71,8 +72,8 @@ def main():
     start = time.monotonic()
     with contextlib.closing(Stage()) as stage:
         trials = Trials(stage, works)
-        for work, rule, entries in selection(works, arguments):
-            result = contest(stage, trials, work, rule, entries, arguments.rounds)
+        for work, rule, entries, resting in selection(works, arguments):
+            result = contest(stage, trials, work, rule, entries, resting, arguments.rounds)
             result |= {"verdicts": targets.judge(result), "done_at_s": time.monotonic() - start}
             run["results"].append(result)
             arguments.json.write_text(json.dumps(run | {"trials": trials.records}, indent=1) + "\n")

@@ -6,7 +6,7 @@ import statistics
 import time
 
 WARM_UP = 2
-SLOW_S = 1.5  # A way with a longer step warms up once.
+SLOW_S = 0.8  # A peer with a longer step warms up once.
 BRIEF_S = 0.1  # Only a shorter step is repeated within a turn.
 
 
@@ -50,7 +50,8 @@ class Contestant:
     def warm_up(self):
         """Also measures its memory, so call it before the next way enters."""
         for _ in range(WARM_UP):
-            if self.take_turn() > SLOW_S and not self._work.equal_turns:
+            is_slow = self.take_turn() > SLOW_S
+            if is_slow and self.entry.role == "peer" and not self._work.equal_turns:
                 break
         added = self.troupe.resident_bytes() - self._bytes_before
         self.bytes_per_worker = max(0, added) // self._work.workers
@@ -67,13 +68,3 @@ class Contestant:
 
     def check(self):
         self.troupe.call("check", self.name)
-
-
-def interleave(turns, rounds):
-    """Each contestant's times. `turns` gives its number of turns, which are spread evenly."""
-    seconds = {contestant: [] for contestant in turns}
-    for done in range(1, rounds + 1):
-        for contestant, times in seconds.items():
-            if len(times) < round(done * turns[contestant] / rounds):
-                times.append(contestant.take_turn())
-    return seconds

@@ -2,6 +2,7 @@
 
 import operator
 
+IN_TORCH = ("gloo", "zero")  # Either may be PyTorch's best, so both are held to its target.
 OVER_TORCH = {"RMSprop": 7, "SGD": 5, "AdamW": 5}
 OVER_OTHER_PEERS = 3
 OF_BARE_LOOP = 1.2
@@ -50,7 +51,7 @@ def _claims(result, way):
         return result["groups"][0][0]["bytes_per_worker"] * result["workers"] / 8 / result["values"]
 
     if work in ("resnet50", "gpt2") and is_peer:
-        target = OVER_TORCH[result["rule"]] if name == "gloo" else OVER_OTHER_PEERS
+        target = OVER_TORCH[result["rule"]] if name in IN_TORCH else OVER_OTHER_PEERS
         yield faster, "at least", target, speed_up
     elif work in ("resnet50", "gpt2") and name == "bare":
         yield "times the bare loop's time", "at most", OF_BARE_LOOP, lambda s: 1 / speed_up(s)

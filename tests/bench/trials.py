@@ -1,10 +1,12 @@
 """Finds each way's best settings, one knob at a time. A trial's times are not results."""
 
+import math
+
 import catalog
-from stage import interleave
 from troupe import Unavailable
 
 ROUNDS = 4  # The fastest counts, so the first ones serve to warm up.
+HOPELESS = 2  # A choice that is so many times slower than the best stops after two.
 
 
 class Trials:
@@ -33,10 +35,13 @@ class Trials:
                 refusals.append(refusal)
         if not rivals:
             raise refusals[0]
-        seconds = interleave(dict.fromkeys(rivals, ROUNDS), ROUNDS)
+        fastest = dict.fromkeys(rivals.values(), math.inf)
+        for done in range(ROUNDS):
+            for rival, choice in rivals.items():
+                if done < 2 or fastest[choice] < HOPELESS * min(fastest.values()):
+                    fastest[choice] = min(fastest[choice], rival.take_turn())
         for rival in rivals:
             self._stage.leave(rival)
-        fastest = {choice: min(seconds[rival]) for rival, choice in rivals.items()}
         self.records.append(
             {"work": work.name, "rule": rule, "way": entry.name, "knob": knob, "seconds": fastest}
         )

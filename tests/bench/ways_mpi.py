@@ -1,6 +1,7 @@
 """Open MPI's all-reduce over shared memory, alone and followed by torch.optim."""
 
 import ctypes
+import os
 
 import pattern
 import torch
@@ -16,6 +17,8 @@ FLOAT, SUM, WORLD = (  # As Open MPI's mpi.h defines them.
 
 
 def join(rank, workers, folder):
+    cores = sorted(os.sched_getaffinity(0))  # Ranks wait by spinning, so each needs its own.
+    os.sched_setaffinity(0, [cores[rank % len(cores)]])
     MPI.MPI_Init(None, None)  # By default, a call that fails ends the job.
     return ways_torch.join(rank, workers, folder)
 

@@ -58,9 +58,6 @@ class Training(Way):
         if not error <= 0.01 * moved:
             raise AssertionError(f"the weights are {error:.2g} away, and moved by {moved:.2g}")
 
-    def close(self):
-        _reference.cache_clear()
-
 
 class Alone(Training):
     def step(self):
@@ -99,5 +96,5 @@ class Gradkv(Training):
         self._optimizer.step()
 
     def close(self):
-        super().close()
+        _reference.cache_clear()
         self._kv.close()
