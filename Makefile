@@ -105,9 +105,12 @@ soak: build sanitize fuzz
 	  --gtest_brief=1 --gtest_filter='*.ARandomSequence*'
 	$(BIN)/pytest -s tests/soak
 
-# Without MXNet's environment, the results say that its stores did not run.
+# Without MXNet's environment, the results say that its stores did not run. It is imported dozens
+# of times, so it is worth compiling.
 bench: build
-	-$(if $(MXNET_RUNS),$(MAKE) --no-print-directory build/mxnet/ready)
+	-$(if $(MXNET_RUNS),$(MAKE) --no-print-directory build/mxnet/ready && \
+	  build/mxnet/bin/python -m compileall -q build/mxnet/lib/*/site-packages/mxnet \
+	    build/mxnet/lib/*/site-packages/numpy)
 	$(BIN)/python tests/bench/run.py $(BENCH)
 	$(MAKE) --no-print-directory bench-chart
 
