@@ -27,6 +27,12 @@ def flags_by_source(build: Path) -> dict[Path, tuple[str, ...]]:
     return flags
 
 
+def borrowed_flags(file: Path, flags: dict[Path, tuple[str, ...]]) -> tuple[str, ...]:
+    """The longest in the nearest folder, which have the most include paths."""
+    folder = next(up for up in file.parents if any(s.is_relative_to(up) for s in flags))
+    return max((flags[source] for source in flags if source.is_relative_to(folder)), key=len)
+
+
 def tidy(file: Path, flags: tuple[str, ...]) -> str:
     """Returns the complaints."""
     command = ["clang-tidy-22", "--quiet", "--config-file=.clang-tidy", file, "--", *flags]
@@ -68,8 +74,7 @@ def main() -> int:
     groups = defaultdict(list)
     for file in map(Path.resolve, options.files):
         if file not in flags:  # Such as no_cuda.cc in a build with CUDA.
-            nearest = next(s for up in file.parents for s in flags if s.is_relative_to(up))
-            groups[file, flags[nearest]].append(file)
+            groups[file, borrowed_flags(file, flags)].append(file)
         elif "HWY_TARGET_INCLUDE" in file.read_text():  # It includes itself.
             groups[file, flags[file]].append(file)
         else:
