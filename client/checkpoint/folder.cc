@@ -144,7 +144,7 @@ std::optional<std::string> SavedCheckpoint::OpenFiles(const File& folder) {
     readers_[array].reset();
     const std::optional<SavedFile>& saved = manifest_.files[array];
     if (!saved) continue;
-    const std::string name = manifest_.folder + '/' + FileName(array);
+    std::string name = manifest_.folder + '/' + FileName(array);
     std::optional<File> file = folder.Open(name);
     if (!file) return name;
     readers_[array].emplace(std::move(*file), *saved);
@@ -153,8 +153,9 @@ std::optional<std::string> SavedCheckpoint::OpenFiles(const File& folder) {
 }
 
 void SavedCheckpoint::Verify(const std::function<void()>& progress) {
-  for (std::optional<TensorReader>& reader : readers_) {
-    if (!reader) continue;
+  for (std::optional<TensorReader>& opened : readers_) {
+    TensorReader* reader = opened ? &*opened : nullptr;
+    if (reader == nullptr) continue;
     for (std::size_t index = 0; index < reader->num_blocks(); ++index) {
       reader->ReadBlock(index);
       progress();
