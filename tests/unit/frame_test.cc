@@ -277,13 +277,14 @@ TEST(Convert, AFailureKeepsItsCodeIfTheStoreHasIt) {
   const std::vector<ErrorCode> codes = {kCancelled,         kInvalidArgument,    kDeadlineExceeded,
                                         kNotFound,          kAlreadyExists,      kPermissionDenied,
                                         kResourceExhausted, kFailedPrecondition, kAborted,
-                                        kUnimplemented,     kInternal,           kUnavailable};
+                                        kUnimplemented,     kInternal,           kUnavailable,
+                                        kDataLoss};
   for (const ErrorCode code : codes) {
     const Error arrived = Decode(Encode(Error(code, "the cause")));
     EXPECT_EQ(arrived.code(), code);
     EXPECT_STREQ(arrived.what(), "the cause");
   }
-  for (const std::uint32_t number : {0U, 2U, 11U, 15U, 17U, ~0U}) {
+  for (const std::uint32_t number : {0U, 2U, 11U, 16U, 17U, ~0U}) {
     EXPECT_EQ(DecodeCode(number), kInternal) << number;
   }
 }
