@@ -123,17 +123,21 @@ void CheckRows(const Argument& argument, const Tensors& ids, const Tensors& rows
 // Sweeps the extents by address, so the cost is a sort's and not that of comparing every pair.
 void CheckOverlap(std::string_view call, std::span<const Entry> entries) {
   std::vector<Extent> extents;
-  for (const Entry& entry : entries) {
-    for (const Tensors* tensors : {&entry.out, &entry.value}) {
-      for (const TensorView& tensor : *tensors) {
+  extents.reserve(2 * entries.size());
+  const auto place = [](const Extent& e) { return std::tie(e.begin, e.end, e.read_only); };
+  for (const bool values : {false, true}) {  // Each kind alone is often in order already.
+    const auto before = std::ssize(extents);
+    for (const Entry& entry : entries) {
+      for (const TensorView& tensor : values ? entry.value : entry.out) {
         const auto begin = reinterpret_cast<std::uintptr_t>(tensor.data);
         const std::size_t bytes = tensor.bytes();
-        if (bytes > 0) extents.push_back({begin, begin + bytes, tensors == &entry.value, &entry});
+        if (bytes > 0) extents.push_back({begin, begin + bytes, values, &entry});
       }
     }
+    const auto added = std::span(extents).subspan(before);
+    if (!std::ranges::is_sorted(added, {}, place)) std::ranges::sort(added, {}, place);
+    std::ranges::inplace_merge(extents, extents.begin() + before, {}, place);
   }
-  std::ranges::sort(extents, {},
-                    [](const Extent& e) { return std::tie(e.begin, e.end, e.read_only); });
 
   const Extent* furthest = nullptr;
   const Extent* furthest_out = nullptr;

@@ -255,7 +255,10 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
   std::vector<KeyId> ids;
   ids.reserve(entries.size());
   for (Entry& entry : entries) {
-    const Info& info = keys_[ids.emplace_back(Find(call, entry.key))];
+    // Keys mostly come in the order of their init, and a right guess saves the table's misses.
+    const KeyId next = ids.empty() ? 0 : ids.back() + 1;
+    const bool guessed = next < keys_.size() && keys_[next].name == entry.key.name();
+    const Info& info = keys_[ids.emplace_back(guessed ? next : Find(call, entry.key))];
     const auto check = [&](Role role, const Tensors& tensors) {
       CheckTensors({call, info.name, role}, tensors, info.dtype, info.shape, "the key holds");
     };
@@ -355,7 +358,7 @@ KeyId KeyTable::Find(std::string_view call, const Key& key) const {
 }
 
 void KeyTable::RefuseRepeats(std::string_view call, std::vector<KeyId> keys) const {
-  std::ranges::sort(keys);
+  if (!std::ranges::is_sorted(keys)) std::ranges::sort(keys);
   if (const auto twice = std::ranges::adjacent_find(keys); twice != keys.end()) {
     throw Repeated(call, keys_[*twice].name);
   }

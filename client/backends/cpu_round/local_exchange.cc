@@ -9,9 +9,9 @@
 namespace gradkv {
 namespace {
 
-Staging& StagingOf(const Operation& operation) {
-  return static_cast<Staging&>(*operation.attachment);
-}
+// With many small keys, most of a step is the wait for lines that another core wrote last. So they
+// are asked for this many keys ahead.
+constexpr std::size_t kLookAhead = 4;
 
 bool Skipped(const Operation& operation, const LocalKey& key) {
   return operation.call->pushes() && key.tally().skipped_round == operation.round;
@@ -35,9 +35,9 @@ Exchange::Outcome LocalExchange::Progress() {
   prepared_.clear();
   const std::size_t away = away_.size();
   bool worked = owner_.BeforeBatch(batch_);
-  for (Open& open : open_) {
-    if (batch_.Full()) break;
-    if (Prepare(open)) prepared_.push_back(&open);
+  for (std::size_t i = 0; i < open_.size() && !batch_.Full(); ++i) {
+    if (i + kLookAhead < open_.size()) Prefetch(open_[i + kLookAhead]);
+    if (Prepare(open_[i])) prepared_.push_back(&open_[i]);
   }
   worked |= !prepared_.empty() || away_.size() > away;
   batch_.Run();
@@ -46,9 +46,14 @@ Exchange::Outcome LocalExchange::Progress() {
   for (const KeyId key : owner_.AfterBatch()) back_.push_back(away_.extract(key).mapped());
   for (Open& open : back_) prepared_.push_back(&open);
   bool awaited = false;
-  for (Open* const open : prepared_) {
-    if (!Announce(*open)) continue;
-    group_.GiveNews(open->operation->transfer.key);
+  for (std::size_t i = 0; i < prepared_.size(); ++i) {
+    if (i + kLookAhead < prepared_.size()) {
+      const LocalKey& later = keys_[prepared_[i + kLookAhead]->operation->transfer.key];
+      __builtin_prefetch(&later.tally());
+      __builtin_prefetch(&later.post(group_.rank()).posted_round);
+    }
+    if (!Announce(*prepared_[i])) continue;
+    group_.GiveNews(prepared_[i]->operation->transfer.key);
     awaited = true;
   }
   if (awaited) group_.RingAll();
@@ -72,8 +77,8 @@ void LocalExchange::Admit() {
   };
   sort_new();
   for (const Open& open : std::span(open_).subspan(before)) {
-    Staging& staging = StagingOf(*open.operation);
-    StartCopies(staging, staging.downloads, &Streams::down);
+    Staging* const staging = StagingOf(*open.operation);
+    if (staging != nullptr) StartCopies(*staging, staging->downloads, &Streams::down);
   }
   parking_.Release(open_);
   open_.insert(open_.end(), back_.begin(), back_.end());
@@ -94,7 +99,8 @@ void LocalExchange::StartCopies(Staging& staging, const std::vector<Staging::Cop
 }
 
 bool LocalExchange::StillCopying(const Operation& operation) {
-  std::vector<std::shared_ptr<Event>>& events = StagingOf(operation).copying;
+  if (StagingOf(operation) == nullptr) return false;
+  std::vector<std::shared_ptr<Event>>& events = StagingOf(operation)->copying;
   while (!events.empty() && events.back()->Done()) events.pop_back();
   copying_ |= !events.empty();
   return !events.empty();
@@ -107,6 +113,14 @@ void LocalExchange::Halt() noexcept {
     if (pair.up) streams.push_back(pair.up.get());
   }
   Quiesce(streams);
+}
+
+void LocalExchange::Prefetch(const Open& open) const {
+  const LocalKey& key = keys_[open.operation->transfer.key];
+  if (open.next == Step::kPost) return key.post(group_.rank()).Prefetch();
+  __builtin_prefetch(&key.tally());
+  if (open.next != Step::kApply) return;
+  for (int rank = 0; rank < group_.size(); ++rank) key.post(rank).Prefetch();
 }
 
 bool LocalExchange::Prepare(Open& open) {
@@ -142,18 +156,19 @@ bool LocalExchange::Announce(Open& open) {
   Post& post = key.post(group_.rank());
   if (open.next == Step::kPost) {
     open.next = key.owned ? Step::kApply : Step::kCollect;
-    post.posted_round = operation.round;
+    post.posted_round.store(operation.round, std::memory_order_release);
     return ++key.tally().arrivals == operation.round * group_.size();
   }
   if (open.next == Step::kApply) {
     open.next = Step::kCollect;
-    post.applied_round = operation.round;
+    post.applied_round.store(operation.round, std::memory_order_release);
     return ++key.tally().slices == operation.round * key.parts.size();
   }
-  Staging& staging = StagingOf(operation);
-  if (open.next == Step::kCollect && !staging.uploads.empty() && !Skipped(operation, key)) {
+  Staging* const staging = StagingOf(operation);
+  const bool uploads = staging != nullptr && !staging->uploads.empty();
+  if (open.next == Step::kCollect && uploads && !Skipped(operation, key)) {
     open.next = Step::kFinish;
-    StartCopies(staging, staging.uploads, &Streams::up);
+    StartCopies(*staging, staging->uploads, &Streams::up);
     return false;
   }
   open.gone = true;
@@ -176,7 +191,7 @@ void LocalExchange::PreparePost(const Operation& operation, const LocalKey& key)
     void* const gradient = operation.transfer.gradients[i].data;
     post.gradients[i] = {.data = heap_.Locate(gradient, key.bytes), .gap = 0};
     if (post.gradients[i].data != 0) continue;
-    std::byte* const staged = StagingOf(operation).host->data() + staging_used;
+    std::byte* const staged = StagingOf(operation)->host->data() + staging_used;
     staging_used += staged_bytes;
     batch_.AddCopy(staged, gradient, key.own.offset);
     batch_.AddCopy(staged + key.own.offset, Advance(gradient, after_own), key.bytes - after_own);

@@ -54,6 +54,8 @@ class LocalExchange final : public Exchange {
                    std::unique_ptr<Stream> Streams::* direction);
   bool StillCopying(const Operation& operation);
 
+  void Prefetch(const Open& open) const;
+
   // Adds the step's work to the batch if it can be done. Once the batch has run, Announce tells
   // the others, and returns true if they have been waiting for just that.
   bool Prepare(Open& open);

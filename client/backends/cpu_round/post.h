@@ -46,6 +46,14 @@ struct alignas(64) Post {
   std::array<Ref, kMaxDevices> outs = {};
 
   RowPost rows;
+
+  // What a push of one tensor uses.
+  void Prefetch() const {
+    __builtin_prefetch(&posted_round);
+    __builtin_prefetch(&num_gradients);
+    __builtin_prefetch(gradients.data());
+    __builtin_prefetch(outs.data());
+  }
 };
 
 static_assert(std::is_trivially_copyable_v<Optimizer>);

@@ -56,6 +56,7 @@ Attachments Stager::Stage(Request& request) {
     copying.emplace(trace::Kind::kCopy, trace::Subject{.bytes = bytes});
   }
   for (std::size_t i = 0; i < attachments.size(); ++i) {
+    if (!attachments[i]) continue;
     Transfer& transfer = request.transfers[i];
     auto& staging = static_cast<Staging&>(*attachments[i]);
     staging.fence = fence;
@@ -91,6 +92,7 @@ std::unique_ptr<Staging> Stager::Reserve(const Request& request, const Transfer&
     any_gpu = gpus_.Find(transfer.outs[i], i);
   }
 
+  if (host_bytes == 0 && any_gpu == nullptr) return nullptr;
   auto staging = std::make_unique<Staging>();
   const Kept& kept = kept_[transfer.key];
   const auto usable = [&](const auto& buffer, std::size_t bytes) {

@@ -47,6 +47,11 @@ struct Staging final : Attachment {
   bool exact = false;                           // Under `distributed`: not to be compressed.
 };
 
+// Null for an operation whose tensors need no copy.
+inline Staging* StagingOf(const Operation& operation) {
+  return static_cast<Staging*>(operation.attachment.get());
+}
+
 // Finds each operation its staging. A key keeps its buffers for its operations to use in turn, so
 // a steady step allocates nothing; only a push that must copy while they are busy gets others.
 // Its owner does the locking.

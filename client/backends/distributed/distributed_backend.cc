@@ -177,8 +177,10 @@ class DistributedBackend final : public HostBackend {
     }
     Attachments attachments = stager_.Stage(request);
     // An agreed gradient has been through the compression once, and only one worker sends it.
-    for (const auto& attachment : attachments) {
-      static_cast<Staging&>(*attachment).exact = stage == Stage::kApplyAgreed;
+    if (stage != Stage::kApplyAgreed) return attachments;
+    for (auto& attachment : attachments) {
+      if (!attachment) attachment = std::make_unique<Staging>();
+      static_cast<Staging&>(*attachment).exact = true;
     }
     return attachments;
   }

@@ -60,7 +60,8 @@ bool Relay::Apply(const Work& work, CpuBatch& batch) {
   if (key.compressor) {
     flight.compressor = &*key.compressor;
     flight.compressor->BeginRound(work.round.stage());
-    const bool exact = static_cast<const Staging&>(*work.operation.attachment).exact;
+    const Staging* const staging = StagingOf(work.operation);
+    const bool exact = staging != nullptr && staging->exact;
     if (!work.gradients.empty() && !exact) flight.kind = Part::KIND_PUSH_COMPRESSED;
   }
   if (work.gradients.size() == 1) flight.gradient = work.gradients.front();

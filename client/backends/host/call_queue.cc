@@ -42,8 +42,10 @@ std::shared_ptr<Call> CallQueue::Add(Request request, Attachments attachments) {
     if (!tensors.empty()) call->bytes += tensors.front().bytes();
     const std::size_t position = call->keys.size();
     call->keys.push_back(transfer.key);
-    Operation& operation = lane.operations.emplace_back(
-        Operation{std::move(transfer), round, call, position, std::move(attachments[position])});
+    if (spare_.empty()) spare_.emplace_back();
+    lane.operations.splice(lane.operations.end(), spare_, spare_.begin());
+    Operation& operation = lane.operations.back();
+    operation = {std::move(transfer), round, call, position, std::move(attachments[position])};
     if (lane.operations.size() == 1) {
       Open(operation);
     } else {
@@ -94,10 +96,11 @@ std::vector<Operation*> CallQueue::TakeOpenedRows() {
 }
 
 void CallQueue::Finish(const Operation& operation) {
-  const std::shared_ptr<Call> call = operation.call;
   const std::scoped_lock lock(mu_);
   std::list<Operation>& lane = lanes_[operation.transfer.key].operations;
-  lane.pop_front();
+  const std::shared_ptr<Call> call = std::exchange(lane.front(), {}).call;
+  spare_.splice(spare_.end(), lane, lane.begin());
+  if (spare_.size() > lanes_.size()) spare_.pop_back();
   if (!lane.empty()) {
     Operation& next = lane.front();
     if (--next.call->queued == 0) --queued_calls_;

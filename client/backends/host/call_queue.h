@@ -97,6 +97,7 @@ class CallQueue {
 
   mutable std::mutex mu_;
   std::deque<Lane> lanes_;
+  std::list<Operation> spare_;  // Empty nodes, which save an allocation for each key of a call.
   std::vector<Operation*> opened_;
   std::vector<Operation*> opened_rows_;
   std::atomic<std::size_t> unfinished_ = 0;

@@ -173,6 +173,7 @@ bool ToBool(nb::handle object, std::string_view what) {
 Keys ToKeys(nb::handle object) {
   if (!IsSequence(object)) return {{ToKey(object)}, false};
   Keys keys{{}, true};
+  if (IsList(object)) keys.keys.reserve(nb::len(object));
   for (const nb::handle item : object) keys.keys.push_back(ToKey(item));
   return keys;
 }
