@@ -200,7 +200,7 @@ class Bench {
     const int gpus = std::min(OpenCuda()->Count(), static_cast<int>(kMaxDevices));
     for (int i = 0; i < gpus; ++i) options.devices.push_back(fmt::format("cuda:{}", i));
     std::unique_ptr<Way> way = MakeStoreWay(work_, "device", options);
-    const Timed& floor = Add({"", "gpu", "GPU memory floor", MakeGpuFloor(way->replicas())});
+    const Timed& floor = Add({"", "gpu", "GPU floor, one copy", MakeGpuFloor(way->replicas())});
     Add({"device", "gpu", "device, " + Count(gpus, "GPU"), std::move(way), &floor});
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kUnavailable && error.code() != ErrorCode::kResourceExhausted) {

@@ -32,8 +32,8 @@ constexpr std::size_t kPeriod = 1021;
 using Pattern = std::vector<float>;
 
 // Multiples of 1/64, whose sums are exact in any order.
-Pattern GradientOf(std::size_t replica) {
-  std::mt19937 random(replica);
+Pattern GradientOf(std::size_t replica, bool last = false) {
+  std::mt19937 random((2 * replica) + (last ? 1 : 0));
   Pattern pattern(kPeriod);
   for (float& value : pattern) value = (static_cast<float>(random() % 129) - 64) / 64;
   return pattern;
@@ -42,14 +42,18 @@ Pattern GradientOf(std::size_t replica) {
 // The weights that one worker gets from the sum of the gradients, with nothing to exchange.
 Pattern Expected(const Optimizer& optimizer, std::size_t replicas, int rounds) {
   Pattern sum(kPeriod);
+  Pattern last(kPeriod);
   for (std::size_t replica = 0; replica < replicas; ++replica) {
     std::ranges::transform(sum, GradientOf(replica), sum.begin(), std::plus());
+    std::ranges::transform(last, GradientOf(replica, /*last=*/true), last.begin(), std::plus());
   }
   Pattern weights(kPeriod);
   Store alone = Store::Create("local", {.rank = 0, .world_size = 1});
   alone.Init("w", View(weights));
   alone.SetOptimizer(optimizer);
-  for (int round = 0; round < rounds; ++round) alone.PushPull("w", View(sum), View(weights));
+  for (int round = 1; round <= rounds; ++round) {
+    alone.PushPull("w", View(round < rounds ? sum : last), View(weights));
+  }
   return weights;
 }
 
@@ -110,9 +114,14 @@ class StoreWay final : public Way {
     ++rounds_;
   }
 
+  // With a new gradient: a stale copy of the old one would pass, and under RMSProp a steady one
+  // shows only its sign.
   void Check() override {
     const Pattern unwritten(kPeriod, std::numeric_limits<float>::quiet_NaN());
     for (const Replica& replica : replicas_) Fill(replica.weights, replica.gpu.get(), unwritten);
+    for (std::size_t i = 0; i < replicas_.size(); ++i) {
+      Fill(replicas_[i].gradient, replicas_[i].gpu.get(), GradientOf(i, /*last=*/true));
+    }
     Round();
     const Pattern expected = Expected(work_.optimizer, replicas_.size(), rounds_);
     for (const Replica& replica : replicas_) {

@@ -38,7 +38,7 @@ class Way {
   // Returns once every worker has its weights.
   virtual void Round() = 0;
 
-  // Runs one more round, and throws kInternal if any weight is then wrong.
+  // Runs a last round, and throws kInternal if any weight is then wrong.
   virtual void Check() {}
 
   virtual const std::vector<Replica>& replicas() const = 0;

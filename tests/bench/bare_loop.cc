@@ -6,6 +6,10 @@
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // A false alarm in GCC 12's AVX-512 header.
 #endif
 
+#ifdef __AVX__
+#include <immintrin.h>
+#endif
+
 #include <cmath>
 #include <cstddef>
 #include <experimental/simd>
@@ -16,6 +20,7 @@ struct Slice {
   float* weights[2];
   float* state[2];
   std::size_t size;
+  std::size_t streams;  // Not zero: the second weights, which start on a line, bypass the cache.
 };
 
 namespace {
@@ -33,21 +38,46 @@ void Store(V v, float* to) {
 }
 
 template <class V, class Rule>
+[[gnu::always_inline]] inline V Update(std::size_t i, const Slice& s, Rule rule) {
+  const V gradient = (Load<V>(s.gradients[0] + i) + Load<V>(s.gradients[1] + i)) * 0.5F;
+  const V weight = rule(gradient, Load<V>(s.weights[0] + i), s.state[0] + i, s.state[1] + i);
+  Store(weight, s.weights[0] + i);
+  return weight;
+}
+
+template <class V, class Rule>
 std::size_t SweepFrom(std::size_t i, Slice s, Rule rule) {
-  for (; i + V::size() <= s.size; i += V::size()) {
-    const V gradient = (Load<V>(s.gradients[0] + i) + Load<V>(s.gradients[1] + i)) * 0.5F;
-    const V weight = rule(gradient, Load<V>(s.weights[0] + i), s.state[0] + i, s.state[1] + i);
-    Store(weight, s.weights[0] + i);
-    Store(weight, s.weights[1] + i);
-  }
+  for (; i + V::size() <= s.size; i += V::size()) Store(Update<V>(i, s, rule), s.weights[1] + i);
   return i;
 }
 
+#ifdef __AVX__
+// A block at a time, since streaming line by line stalls the loads that follow.
+template <class V, class Rule>
+std::size_t Stream(Slice s, Rule rule) {
+  constexpr std::size_t kBlock = 128;
+  std::size_t begin = 0;
+  for (; begin + kBlock <= s.size; begin += kBlock) {
+    for (std::size_t i = begin; i < begin + kBlock; i += V::size()) Update<V>(i, s, rule);
+    for (std::size_t i = begin; i < begin + kBlock; i += 8) {
+      _mm256_stream_ps(s.weights[1] + i, _mm256_loadu_ps(s.weights[0] + i));
+    }
+  }
+  _mm_sfence();
+  return begin;
+}
+#endif
+
 template <class Rule>
 void Sweep(const Slice* slices, std::size_t count, Rule rule) {
+  using Wide = stdx::native_simd<float>;
   for (std::size_t k = 0; k < count; ++k) {
-    const std::size_t tail = SweepFrom<stdx::native_simd<float>>(0, slices[k], rule);
-    SweepFrom<stdx::simd<float, stdx::simd_abi::scalar>>(tail, slices[k], rule);
+    std::size_t done = 0;
+#ifdef __AVX__
+    if (slices[k].streams != 0) done = Stream<Wide>(slices[k], rule);
+#endif
+    done = SweepFrom<Wide>(done, slices[k], rule);
+    SweepFrom<stdx::simd<float, stdx::simd_abi::scalar>>(done, slices[k], rule);
   }
 }
 

@@ -50,7 +50,7 @@ GRADKV = Entry("gradkv", "gradkv, kv.empty memory", "gradkv", "ways_gradkv.share
 TORCH = Entry("gloo", "gloo + torch.optim", "peer", "ways_torch.gloo", (6, 2), GLOO | OPTIMIZER)
 ON_ONE_HOST = [
     GRADKV,
-    Entry("bare", "bare loop", "floor", "ways_floor.BareLoop", (4, 1)),
+    Entry("bare", "bare loop", "floor", "ways_floor.BareLoop", (4, 1), {"streams": [True, False]}),
     TORCH,
     Entry("ordinary", "gradkv, ordinary tensors", "gradkv", "ways_gradkv.ordinary", (7, 1)),
     Entry(
@@ -150,18 +150,11 @@ TABLES = [
 ]
 
 
-def _under_first_rule(*names):
-    """To keep the run short. The results say which ways sat a rule out."""
-    return [replace(e, first_rule_only=True) if e.name in names else e for e in ON_ONE_HOST]
-
-
-ON_GPT2 = _under_first_rule("optimizer", "mxnet-dist")
-ON_TINY_KEYS = _under_first_rule("optimizer", "mxnet-local", "mxnet-dist")
 ON_ONE_KEY = [e for e in ON_ONE_HOST if e.name not in ("optimizer", "mpi-alone")]
 WORKS = [
     Work("resnet50", "ResNet-50", shapes.resnet50_sizes(), ON_ONE_HOST + OVER_TCP),
-    Work("gpt2", "GPT-2", shapes.gpt2_sizes(), ON_GPT2, tried_on="resnet50"),
-    Work("tiny", "2,000 tiny keys", [64] * 2000, ON_TINY_KEYS, ("SGD", "RMSprop"), steps=3),
+    Work("gpt2", "GPT-2", shapes.gpt2_sizes(), ON_ONE_HOST, tried_on="resnet50"),
+    Work("tiny", "2,000 tiny keys", [64] * 2000, ON_ONE_HOST, ("SGD", "RMSprop"), steps=3),
     Work("huge", "One 1 GiB key", [2**28], ON_ONE_KEY, ("SGD",), tried_on="resnet50"),
     Work(
         "embedding",

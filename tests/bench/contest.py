@@ -5,8 +5,8 @@ group, and a way is compared only with gradkv's times from its own group.
 """
 
 import catalog
+import machine
 import numpy as np
-import psutil
 from troupe import Unavailable
 
 ROUNDS = 15
@@ -31,7 +31,12 @@ def contest(stage, trials, work, rule, entries, resting, rounds):
     if groups:
         anchor = stage.enter(work, rule, own, settings[own.name]).warm_up()
         for group in groups:
-            rivals = [stage.enter(work, rule, e, settings[e.name]).warm_up() for e in group]
+            rivals = []
+            for entry in group:
+                try:
+                    rivals.append(stage.enter(work, rule, entry, settings[entry.name]).warm_up())
+                except Unavailable as refusal:
+                    skipped[entry.name] = str(refusal)
             turns = {each: rounds or _turns(work, each) for each in [anchor, *rivals]}
             turns[anchor] = max(turns[each] for each in rivals or [anchor])
             seconds = _interleave(turns, turns[anchor])
@@ -72,7 +77,7 @@ def _pack(work, rule, own, others):
         copies = sum(e.copies[0] + e.copies[1] * catalog.states(rule) for e in [own, *entries])
         return copies * 4 * sum(work.sizes) * work.workers / 2
 
-    room = USABLE_MEMORY * psutil.virtual_memory().available
+    room = USABLE_MEMORY * machine.available_bytes()
     parties, groups, too_large = [], [[]], {}
     for entry in others:
         if parties and parties[-1][-1].name == entry.beside:

@@ -1,6 +1,7 @@
 """The machine that the benchmark runs on: what it is, and keeping to two cores and loopback."""
 
 import atexit
+import contextlib
 import importlib.metadata
 import os
 import platform
@@ -30,6 +31,19 @@ def output_of(*command):
 
 def remove_at_exit(folder):
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
+
+
+def available_bytes():
+    """The host's, or less in a container."""
+    available = psutil.virtual_memory().available
+    for limit, used in (
+        ("memory.max", "memory.current"),
+        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+    ):
+        with contextlib.suppress(OSError, ValueError):  # No such cgroup, or no limit.
+            most, taken = (int(Path("/sys/fs/cgroup", name).read_text()) for name in (limit, used))
+            available = min(available, most - taken)
+    return available
 
 
 def has_only_loopback():

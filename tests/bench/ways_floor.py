@@ -43,7 +43,7 @@ def _map_store_file(inode):
 class BareLoop(Exchange):
     """Each worker updates its half of every tensor. The rows of `_slices` are C++'s Slice."""
 
-    def __init__(self, task):
+    def __init__(self, task, streams):
         self._kv, self._steps = create(task), 0
         super().__init__(task, shared_tensors(self._kv, task.sizes, pattern.WEIGHTS))
         self._gradients = shared_tensors(self._kv, task.sizes, pattern.gradient(task.rank))
@@ -61,7 +61,7 @@ class BareLoop(Exchange):
         self._state = [np.zeros(spans.sum() + 16, np.float32) for _ in range(2)]
         private = [-(-s.ctypes.data // 64) * 64 + 4 * (spans.cumsum() - spans) for s in self._state]
         shared = self._memory.ctypes.data + places[..., 1] + 4 * begins
-        self._slices = np.vstack([shared, private, lengths]).T.copy()
+        self._slices = np.vstack([shared, private, lengths, 0 * sizes + streams]).T.copy()
 
         self._sweep = getattr(ctypes.CDLL(str(machine.BARE_LOOP)), f"Bare{task.rule}")
         self._sweep.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_float, ctypes.c_int]

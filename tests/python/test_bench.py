@@ -26,7 +26,7 @@ def test_a_short_run_reports_its_ways_and_targets(tmp_path):
     tried = {
         trial["knob"]: min(trial["seconds"], key=trial["seconds"].get) for trial in run["trials"]
     }
-    assert gloo["settings"] == tried
+    assert gloo["settings"] | {"streams": json.dumps(bare["settings"]["streams"])} == tried
     of_floor, over_torch = own["median_s"] / bare["median_s"], gloo["median_s"] / own["median_s"]
     assert [(verdict["value"], verdict["met"]) for verdict in result["verdicts"]] == [
         (pytest.approx(of_floor), of_floor <= 1.2),
