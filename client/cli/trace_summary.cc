@@ -13,6 +13,7 @@ namespace gradkv::cli {
 namespace {
 
 constexpr auto kWait = static_cast<std::size_t>(trace::Kind::kWait);
+constexpr auto kPoll = static_cast<std::size_t>(trace::Kind::kPoll);
 
 // The start of the first step, then the end of each. Empty if there is none.
 using Bounds = std::vector<std::int64_t>;
@@ -120,6 +121,17 @@ StepTimes Measure(const TracedProcess& process, const Bounds& bounds) {
   return times;
 }
 
+bool PollingHidesIdleness(const JobTimes& job) {
+  constexpr double kNotable = 0.1;
+  double idle = 0;
+  double polling = 0;
+  for (const StepTimes& times : job.ranks) {
+    idle = std::max(idle, times.idle_share());
+    polling = std::max(polling, Share(times.by_kind_us[kPoll], times.total_us));
+  }
+  return polling > std::max(idle, kNotable);
+}
+
 void Conclude(JobTimes& job, std::set<std::string>& notes) {
   const auto rank_of = [](const StepTimes& times) { return times.process->rank; };
   std::ranges::stable_sort(job.ranks, {}, rank_of);
@@ -142,6 +154,12 @@ void Conclude(JobTimes& job, std::set<std::string>& notes) {
                              Quote(job.job)));
   }
   if (job.world_size == 1) job.slowest.reset();  // Several such have nothing to do with each other.
+  if (job.slowest && PollingHidesIdleness(job)) {
+    notes.insert(fmt::format(
+        "the ranks of job {} mostly wait for their own GPUs, which includes NCCL's wait for the "
+        "others. So another rank may be the slowest. Nsight Systems shows the GPUs' own time.",
+        Quote(job.job)));
+  }
 }
 
 }  // namespace

@@ -36,6 +36,7 @@ struct ThreadState {
 thread_local ThreadState this_thread;
 
 std::atomic<Track*> server = nullptr;
+std::atomic<int> server_messages = 0;  // Being handled.
 std::atomic<std::int64_t> server_active_ns = 0;
 
 void Emit(const Track* track, int row, Kind kind, const char* name, std::int64_t start_ns,
@@ -56,11 +57,19 @@ int ThisRow() {
 }
 
 // No thread of a server waits for a round, so its waits are the times when none has a message.
-void NoteServerActive(const Track* track, std::int64_t now_ns, bool ends_wait) {
-  const std::int64_t since_ns = server_active_ns.exchange(now_ns);
-  if (ends_wait && now_ns - since_ns >= kShortestServerWaitNs) {
+void BeginServerMessage(const Track* track, std::int64_t now_ns) {
+  if (server_messages++ > 0) return;
+  const std::int64_t since_ns = server_active_ns;
+  if (now_ns - since_ns >= kShortestServerWaitNs) {
     Emit(track, Event::kWaitingRow, Kind::kWait, NameOf(Kind::kWait), since_ns, now_ns, {});
   }
+}
+
+void EndServerMessage(std::int64_t now_ns) {
+  std::int64_t latest_ns = server_active_ns;
+  while (latest_ns < now_ns && !server_active_ns.compare_exchange_weak(latest_ns, now_ns)) {
+  }
+  --server_messages;
 }
 
 }  // namespace
@@ -100,7 +109,7 @@ void Span::Begin(Kind kind, const Subject& subject, const char* name) {
   subject_ = subject;
   PushRange(name_);
   start_ns_ = NowNs();
-  if (kind == Kind::kCall && track_ == server) NoteServerActive(track_, start_ns_, true);
+  if (kind == Kind::kCall && track_ == server) BeginServerMessage(track_, start_ns_);
 }
 
 void Span::End() noexcept {
@@ -114,7 +123,7 @@ void Span::End() noexcept {
     total.ns += end_ns - start_ns_;
     return;
   }
-  if (kind_ == Kind::kCall && track_ == server) NoteServerActive(track_, end_ns, false);
+  if (kind_ == Kind::kCall && track_ == server) EndServerMessage(end_ns);
   Emit(track_, ThisRow(), kind_, name_, start_ns_, end_ns, subject_);
 }
 

@@ -67,6 +67,14 @@ def test_files_of_several_hosts_merge(write):
     assert "repeats" in run("trace", paths[0], paths[0]).stderr
 
 
+def test_waiting_for_gpus_casts_doubt_on_the_verdict(write):
+    events = rank(0, 780) + rank(1, 790)
+    assert summary(write(events))["notes"] == []
+    events += [span(0, "poll", start, start + 700) for start in (0, 1000, 2000)]
+    (note,) = summary(write(events))["notes"]
+    assert "another rank may be the slowest" in note
+
+
 def test_each_microsecond_counts_once(write):
     chance = random.Random(1)
     spans = [("call", 0, 0), ("call", 990, 1000)]
