@@ -15,7 +15,11 @@ CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 PIP_BUILD = --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
   -Ccmake.define.GRADKV_BUILD_TESTS=ON $(CMAKE_SETTINGS:%=-Ccmake.define.%)
 
+# CMake's cache would keep an earlier call's settings, and a wheel would ship with them.
 build: .venv/ready
+	@mkdir -p $(BUILD) && echo '$(strip $(CMAKE_SETTINGS))' >$(BUILD)/settings.new
+	@cmp -s $(BUILD)/settings.new $(BUILD)/settings || rm -f $(BUILD)/CMakeCache.txt
+	@mv $(BUILD)/settings.new $(BUILD)/settings
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install $(PIP_BUILD) --editable .
 
 wheel: build

@@ -1,6 +1,7 @@
 # Adds CUDA to gradkv_common, or its stand-in. Nothing of NVIDIA's is linked: the kernels are
 # embedded as a fat binary, and the driver and NCCL are opened at run time.
 set(GRADKV_WITH_CUDA AUTO CACHE STRING "ON, OFF, or AUTO to use nvcc where there is one")
+option(GRADKV_WITH_NCCL "With CUDA, let the device backend take several GPUs" ON)
 set(GRADKV_CUDA_ARCHITECTURES 75 80 86 89 90 100 120 CACHE STRING "Compute capabilities")
 
 if(GRADKV_WITH_CUDA STREQUAL "AUTO")
@@ -58,8 +59,12 @@ set_source_files_properties(${here}/gpu.cc PROPERTIES
 # NVIDIA's headers, for the test libraries too. pip puts nccl.h beside PyTorch.
 add_library(gradkv_cuda_headers INTERFACE)
 target_include_directories(gradkv_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
+if(Python_EXECUTABLE)  # An isolated build does not name the environment's packages.
+  cmake_path(GET Python_EXECUTABLE PARENT_PATH python_bin)
+  file(GLOB python_packages ${python_bin}/../lib/python3*/site-packages)
+endif()
 find_path(GRADKV_NCCL_INCLUDE_DIR nccl.h
-  HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CMAKE_PREFIX_PATH}
+  HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CMAKE_PREFIX_PATH} ${python_packages}
   PATH_SUFFIXES nvidia/nccl/include)
 
 target_sources(gradkv_common PRIVATE ${here}/driver.cc ${here}/gpu.cc ${here}/platform.cc)
@@ -71,10 +76,13 @@ else()
   message(WARNING "gradkv: no nvtx3/nvToolsExt.h, so traces will have no NVTX ranges")
   target_sources(gradkv_common PRIVATE ${here}/no_nvtx.cc)
 endif()
-if(GRADKV_NCCL_INCLUDE_DIR)
+if(NOT GRADKV_WITH_NCCL)
+  target_sources(gradkv_common PRIVATE ${here}/no_nccl.cc)
+elseif(GRADKV_NCCL_INCLUDE_DIR)
   target_include_directories(gradkv_cuda_headers SYSTEM INTERFACE ${GRADKV_NCCL_INCLUDE_DIR})
   target_sources(gradkv_common PRIVATE ${here}/nccl.cc)
 else()
-  message(WARNING "gradkv: no nccl.h, so the device backend will take one GPU only")
-  target_sources(gradkv_common PRIVATE ${here}/no_nccl.cc)
+  message(FATAL_ERROR "gradkv found CUDA but no nccl.h, which several GPUs need. Install PyTorch "
+    "or libnccl-dev first, or name the header's folder in GRADKV_NCCL_INCLUDE_DIR. For one GPU "
+    "only, set GRADKV_WITH_NCCL=OFF (with pip: -Ccmake.define.GRADKV_WITH_NCCL=OFF).")
 endif()

@@ -1,4 +1,4 @@
-// Stands in for nccl.cc in a build that found no nccl.h.
+// Stands in for nccl.cc in a build without NCCL.
 #include "common/core/error.h"
 #include "common/device/cuda/collectives.h"
 
@@ -7,8 +7,8 @@ namespace {
 
 Error NotBuilt() {
   return {ErrorCode::kUnavailable,
-          "several GPUs need NCCL, and this gradkv was built without it. Install NCCL's header, or "
-          "name its folder in GRADKV_NCCL_INCLUDE_DIR, and build again."};
+          "several GPUs need NCCL, and this gradkv was built without it. Build it again with "
+          "GRADKV_WITH_NCCL=ON."};
 }
 
 }  // namespace
