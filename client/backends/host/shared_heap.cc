@@ -87,9 +87,7 @@ SharedHeap::SharedHeap(Descriptor file)
       directory_(reinterpret_cast<Directory*>(MapFile(file_, 0, sizeof(Directory)))) {}
 
 SharedHeap::~SharedHeap() {
-  for (const Segment& segment : segments_) {
-    if (segment.base != nullptr) Descriptor::Unmap(segment.base, segment.size);
-  }
+  for (const auto& [index, segment] : segments_) Descriptor::Unmap(segment.base, segment.size);
   Descriptor::Unmap(directory_, sizeof(Directory));
 }
 
@@ -139,27 +137,26 @@ void SharedHeap::ClaimSegment(std::size_t at_least) {
   }
   directory_->entries[index].file_offset = kHugePage + directory_->claimed_bytes.fetch_add(size);
   directory_->entries[index].size = size;
-  Map(index);
-  own_.push_back(index);
+  Segment* const segment = Map(index);
+  segment->older = newest_own_;
+  newest_own_ = segment;
   claimed_bytes_ += size;
   free_.Give(MakeRef(index, 0), size);
 }
 
-const SharedHeap::Segment& SharedHeap::Map(std::size_t index) {
-  if (index >= segments_.size()) segments_.resize(index + 1);
-  Segment& segment = segments_[index];
+SharedHeap::Segment* SharedHeap::Map(std::size_t index) {
+  if (const auto met = segments_.find(index); met != segments_.end()) return &met->second;
+  if (index >= kMaxSegments || directory_->entries[index].size == 0) return nullptr;
   const Directory::Entry& entry = directory_->entries[index];
-  if (segment.base == nullptr && entry.size > 0) {
-    segment = {MapFile(file_, entry.file_offset, entry.size), entry.size, entry.file_offset};
-  }
-  return segment;
+  std::byte* const base = MapFile(file_, entry.file_offset, entry.size);
+  return &(segments_[index] = {index, base, entry.size, entry.file_offset});
 }
 
 void SharedHeap::Free(void* data, std::size_t bytes) noexcept {
   static const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   bytes = Padded(bytes);
   const std::scoped_lock lock(mu_);
-  const Ref ref = LocateLocked(data, bytes);
+  const Ref ref = Locate(data, bytes);
   const FreeList::Range gap = free_.Give(ref, bytes);
 
   // Gives back the pages that this block touched and no other still does.
@@ -174,27 +171,23 @@ void SharedHeap::Free(void* data, std::size_t bytes) noexcept {
 std::size_t SharedHeap::FreeBytes() { return AvailableHostBytes(); }
 
 Ref SharedHeap::Locate(const void* data, std::size_t bytes) const {
-  const std::scoped_lock lock(mu_);
-  return LocateLocked(data, bytes);
-}
-
-Ref SharedHeap::LocateLocked(const void* data, std::size_t bytes) const {
-  for (const std::size_t index : own_) {
-    const Segment& segment = segments_[index];
+  for (const Segment* own = newest_own_; own != nullptr; own = own->older) {
     const std::size_t offset =
-        reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(segment.base);
-    if (offset < segment.size && bytes <= segment.size - offset) return MakeRef(index, offset);
+        reinterpret_cast<std::uintptr_t>(data) - reinterpret_cast<std::uintptr_t>(own->base);
+    if (offset < own->size && bytes <= own->size - offset) return MakeRef(own->index, offset);
   }
   return 0;
 }
 
 std::byte* SharedHeap::Resolve(Ref ref, std::size_t bytes) {
-  if (SegmentOf(ref) < kMaxSegments) {
+  std::atomic<const Segment*>& slot = resolved_[SegmentOf(ref) % resolved_.size()];
+  const Segment* segment = slot;
+  if (segment == nullptr || segment->index != SegmentOf(ref)) {
     const std::scoped_lock lock(mu_);
-    const Segment& segment = Map(SegmentOf(ref));
-    if (segment.base != nullptr && OffsetOf(ref) + bytes <= segment.size) {
-      return segment.base + OffsetOf(ref);
-    }
+    slot = segment = Map(SegmentOf(ref));
+  }
+  if (segment != nullptr && OffsetOf(ref) + bytes <= segment->size) {
+    return segment->base + OffsetOf(ref);
   }
   throw Error(ErrorCode::kInternal,
               "the store's shared memory is corrupt. Look for a write past the end of a tensor "

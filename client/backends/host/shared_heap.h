@@ -1,10 +1,12 @@
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
-#include <vector>
 
 #include "client/backends/host/descriptor.h"
 #include "common/memory/free_list.h"
@@ -42,25 +44,29 @@ class SharedHeap final : public MemorySource {
  private:
   struct Directory;
   struct Segment {
+    std::size_t index = 0;
     std::byte* base = nullptr;
     std::size_t size = 0;
     std::size_t file_offset = 0;
+    const Segment* older = nullptr;  // Among this worker's own.
   };
 
   bool HasRoomFor(std::size_t bytes);
   void ClaimSegment(std::size_t at_least);
-  const Segment& Map(std::size_t index);
-  Ref LocateLocked(const void* data, std::size_t bytes) const;
+  Segment* Map(std::size_t index);  // Null if nobody has claimed it.
 
   Descriptor file_;
   Directory* directory_;
 
-  mutable std::mutex mu_;
-  std::vector<Segment> segments_;  // By index; those not yet met have no base.
-  std::vector<std::size_t> own_;
+  std::mutex mu_;
+  std::map<std::size_t, Segment> segments_;  // Those met so far, by index.
   FreeList free_;  // Of Refs.
   std::size_t claimed_bytes_ = 0;
   std::size_t unchecked_bytes_ = 0;
+
+  // Locate and Resolve run several times for each key of a round, so these spare them the lock.
+  std::atomic<const Segment*> newest_own_ = nullptr;
+  std::array<std::atomic<const Segment*>, 64> resolved_ = {};  // By index, modulo the size.
 };
 
 }  // namespace gradkv
