@@ -18,6 +18,8 @@ from contest import ROUNDS, contest
 from stage import Stage
 from trials import Trials
 
+MOST_ROUNDS = 45  # With more, fp32's rounding alone could part a way from its reference.
+
 
 def add_filter(parser, flag, names, note=""):
     known = list(dict.fromkeys(names))
@@ -44,8 +46,10 @@ def parse_arguments():
     parser.add_argument("--scale", type=float, default=1, help="multiplies each tensor's size")
     parser.add_argument("--json", type=Path, default=machine.ROOT / "build/bench.json")
     arguments = parser.parse_args()
-    if (arguments.rounds is not None and arguments.rounds < 1) or not 0 < arguments.scale <= 1:
-        parser.error("--rounds must be at least 1, and --scale above 0 and at most 1")
+    if arguments.rounds is not None and not 1 <= arguments.rounds <= MOST_ROUNDS:
+        parser.error(f"--rounds must be from 1 to {MOST_ROUNDS}")
+    if not 0 < arguments.scale <= 1:
+        parser.error("--scale must be above 0 and at most 1")
     if not machine.BARE_LOOP.exists():
         parser.error(f"{machine.BARE_LOOP} is missing. Run `make build` first.")
     if not list(selection(catalog.WORKS, arguments)):

@@ -17,6 +17,12 @@ import psutil
 
 PATIENCE_S = 600
 PLAYER = str(Path(__file__).with_name("player.py"))
+# Or torch.optim's temporaries would be mapped anew, and fault page by page, in every step.
+ALLOCATOR = {
+    "MALLOC_MMAP_MAX_": 0,
+    "MALLOC_TRIM_THRESHOLD_": 2**36,
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 class Unavailable(Exception):
@@ -36,9 +42,10 @@ class Troupe:
                 listener.bind(f"{self._folder.name}/socket")
                 listener.listen()
                 for command, variables in commands:
+                    added = {name: str(value) for name, value in (ALLOCATOR | variables).items()}
                     process = subprocess.Popen(
                         ["setpriv", "--pdeathsig", "KILL", *command, *tail],
-                        env=os.environ | {name: str(value) for name, value in variables.items()},
+                        env=os.environ | added,
                         stdin=subprocess.DEVNULL,
                         stdout=log,
                         stderr=log,

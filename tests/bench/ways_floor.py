@@ -57,8 +57,8 @@ class BareLoop(Exchange):
         middles = sizes // 32 * 16  # On a cache line's edge.
         begins, lengths = (0 * sizes, middles) if task.rank == 0 else (middles, sizes - middles)
         spans = -(-lengths // 16) * 16
-        # NumPy asks for huge pages, and those of a state that the rule lacks are never touched.
-        self._state = [np.zeros(spans.sum() + 16, np.float32) for _ in range(2)]
+        first = np.zeros(spans.sum() + 16, np.float32)
+        self._state = [first, first.copy() if task.rule == "AdamW" else first]
         private = [-(-s.ctypes.data // 64) * 64 + 4 * (spans.cumsum() - spans) for s in self._state]
         shared = self._memory.ctypes.data + places[..., 1] + 4 * begins
         self._slices = np.vstack([shared, private, lengths, 0 * sizes + streams]).T.copy()
