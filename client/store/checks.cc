@@ -102,7 +102,7 @@ Shape ShapeOfRows(std::string_view call, std::string_view key, const Shape& shap
     throw Refusal(argument, fmt::format("holds {}. Pass integers.", DTypeName(ids.dtype)));
   }
   Shape rows = ids.shape;
-  rows.insert(rows.end(), shape.begin() + 1, shape.end());
+  for (const std::int64_t extent : std::span(shape).subspan(1)) rows.push_back(extent);
   return rows;
 }
 

@@ -108,8 +108,8 @@ TEST_P(CudaTensors, HostTensorsMixWithGpuTensors) {
           w.factory().copy(host.data(), gradients[0].data, gradients[0].bytes());
           gradients[0] = View(host);
         }
-        Tensors outs = out;
-        outs.insert(outs.begin(), View(host_out));
+        Tensors outs = View(host_out);
+        for (const TensorView& each : Tensors(out)) outs.push_back(each);
         if ((mix & 4U) == 0) {
           w.kv.PushPull(length, gradients, outs);
         } else {

@@ -123,7 +123,8 @@ void HostBackend::GiveAgreedOnce(Request& request) const {
   const Peers& peers = session_->peers();
   for (Transfer& transfer : request.transfers) {
     const bool gives = std::cmp_equal(transfer.key % peers.size(), peers.rank());
-    transfer.gradients.resize(gives && !transfer.gradients.empty() ? 1 : 0);
+    Tensors& gradients = transfer.gradients;
+    gradients = gives && !gradients.empty() ? Tensors(gradients.front()) : Tensors();
   }
 }
 

@@ -60,7 +60,7 @@ class SharedHeap final : public MemorySource {
 
   std::mutex mu_;
   std::map<std::size_t, Segment> segments_;  // Those met so far, by index.
-  FreeList free_;  // Of Refs.
+  FreeList free_;                            // Of Refs.
   std::size_t claimed_bytes_ = 0;
   std::size_t unchecked_bytes_ = 0;
 

@@ -29,6 +29,7 @@
 #include "gradkv/initializer.h"
 #include "gradkv/memory_usage.h"
 #include "gradkv/optimizer.h"
+#include "gradkv/small_vector.h"
 #include "gradkv/tensor.h"
 
 namespace gradkv {
@@ -48,12 +49,12 @@ class Key {
 };
 
 // One tensor, or one for each of the worker's devices.
-struct Tensors : std::vector<TensorView> {
+struct Tensors : SmallVector<TensorView, 1> {
   Tensors() = default;
   Tensors(TensorView view) { push_back(std::move(view)); }
   Tensors(const Tensor& tensor) { push_back(tensor); }
-  Tensors(std::vector<TensorView> views) : vector(std::move(views)) {}
-  Tensors(std::initializer_list<TensorView> views) : vector(views) {}
+  Tensors(const std::vector<TensorView>& views) : SmallVector(views) {}
+  Tensors(std::initializer_list<TensorView> views) : SmallVector(views) {}
 };
 
 // One key's part in a call that takes many. Each call says which fields it reads.

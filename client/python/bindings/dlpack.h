@@ -40,7 +40,7 @@ struct ExchangeApi {
   void* allocate;
   int (*from_python)(void* object, Managed** out);
   void* to_python;
-  void* view_from_python;
+  int (*view_from_python)(void* object, Tensor* out);  // May be null.
   int (*current_stream)(int device_type, std::int32_t device_id, void** out);
 };
 

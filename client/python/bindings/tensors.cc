@@ -104,6 +104,13 @@ TensorView FromDLPack(const dlpack::Managed& managed) {
                              managed.version.major, dlpack::kMajorVersion));
 }
 
+bool IsTorchTensor(nb::handle type) {
+  const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  if (!torch.is_valid()) return false;
+  const nb::object tensor = nb::getattr(torch, "Tensor", nb::none());
+  return tensor.is_type() && PyObject_IsSubclass(type.ptr(), tensor.ptr()) == 1;
+}
+
 // PyTorch hands over a lazy view's raw memory. Only these two kinds can be contiguous.
 TensorView RefuseLazy(nb::handle object, TensorView view) {
   const auto is = [&](const char* test) {
@@ -196,13 +203,24 @@ const dlpack::ExchangeApi* Loan::FindExchangeApi(nb::handle type) {
   }
   while (api != nullptr && api->version.major != dlpack::kMajorVersion) api = api->previous;
   last_type_ = type;
+  last_is_torch_ = api != nullptr && IsTorchTensor(type);
   return last_api_ = api;
 }
 
 TensorView Loan::FromExchangeApi(nb::handle object, const dlpack::ExchangeApi& api) {
-  dlpack::Managed* managed = nullptr;
-  if (api.from_python(object.ptr(), &managed) != 0) throw nb::python_error();
-  TensorView view = FromDLPack(*managed_.emplace_back(managed));
+  TensorView view;
+  // PyTorch's managed tensor sets no flags and only holds the tensor, which we can do without its
+  // allocation. No other library promises that.
+  if (last_is_torch_ && api.view_from_python != nullptr) {
+    dlpack::Tensor tensor;
+    if (api.view_from_python(object.ptr(), &tensor) != 0) throw nb::python_error();
+    objects_.push_back(nb::borrow(object));
+    view = FromDLPack(tensor, 0);
+  } else {
+    dlpack::Managed* managed = nullptr;
+    if (api.from_python(object.ptr(), &managed) != 0) throw nb::python_error();
+    view = FromDLPack(*managed_.emplace_back(managed));
+  }
   if (view.device.kind == Device::Kind::kCuda &&
       api.current_stream(dlpack::kCuda, view.device.index, &view.stream) != 0) {
     throw nb::python_error();
@@ -243,12 +261,12 @@ TensorView Loan::FromCapsule(nb::handle object) {
   const nb::object exporter = plain.attr("__dlpack__");
   try {
     const nb::tuple version = nb::make_tuple(dlpack::kMajorVersion, 0);
-    capsules_.push_back(exporter(nb::arg("max_version") = version, **options));
+    objects_.push_back(exporter(nb::arg("max_version") = version, **options));
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_TypeError)) throw;
-    capsules_.push_back(exporter(**options));
+    objects_.push_back(exporter(**options));
   }
-  PyObject* const capsule = capsules_.back().ptr();
+  PyObject* const capsule = objects_.back().ptr();
   if (PyCapsule_IsValid(capsule, "dltensor_versioned") != 0) {
     return FromDLPack(
         *static_cast<const dlpack::Managed*>(PyCapsule_GetPointer(capsule, "dltensor_versioned")));

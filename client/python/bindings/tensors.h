@@ -37,9 +37,10 @@ class Loan {
   std::string_view call_;
   nb::handle last_type_;
   const dlpack::ExchangeApi* last_api_ = nullptr;
+  bool last_is_torch_ = false;
   std::vector<std::unique_ptr<dlpack::Managed, Release>> managed_;
   std::vector<std::unique_ptr<Py_buffer, Release>> buffers_;
-  std::vector<nb::object> capsules_;
+  std::vector<nb::object> objects_;  // Capsules, and PyTorch's tensors.
 };
 
 // A NumPy array, or where NumPy cannot hold it, an object that speaks DLPack.

@@ -6,7 +6,8 @@
 #include <string>
 #include <string_view>
 #include <type_traits>
-#include <vector>
+
+#include "gradkv/small_vector.h"
 
 namespace gradkv {
 
@@ -45,7 +46,7 @@ constexpr DType DTypeOf() {
   return std::is_signed_v<T> ? kInt64 : kUInt64;
 }
 
-using Shape = std::vector<std::int64_t>;
+using Shape = SmallVector<std::int64_t, 4>;
 
 // Where memory lives.
 struct Device {
