@@ -18,7 +18,7 @@ class Entry:
     role: str  # "gradkv", "peer", "floor", or "part" for what does only some of the work.
     maker: str  # The module and function that build it in a player.
     copies: tuple  # Of the model that it needs at most: so many, and so many for each state.
-    knobs: dict = field(default_factory=dict)  # Ways that share a knob's name share its trial.
+    knobs: dict = field(default_factory=dict)  # Ways share a knob's trial, but for `optimizer`.
     start: Callable = troupe.torch_troupe
     start_knob: str = ""  # The knob that `start` takes. The maker takes the others.
     own_processes: bool = False
@@ -43,7 +43,7 @@ class Work:
 
 OPTIMIZER = {"optimizer": ["fused", "for-loop", "foreach"]}
 GLOO = {"exchange": ["flat, whole", "flat, 25 MiB", "flat, 4 MiB", "DDP"]}
-MPI = {"piece": ["1 MiB", "256 KiB", "4 MiB", "whole"], "single_copy": ["cma", "none"]}
+MPI = {"piece": ["4 MiB", "1 MiB", "256 KiB", "whole"], "single_copy": ["cma", "none"]}
 IN_MPI = {"start": troupe.mpi_troupe, "start_knob": "single_copy"}
 
 GRADKV = Entry("gradkv", "gradkv, kv.empty memory", "gradkv", "ways_gradkv.shared", (5, 1))

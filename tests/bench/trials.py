@@ -5,8 +5,9 @@ import math
 import catalog
 from troupe import Unavailable
 
-ROUNDS = 4  # The fastest counts, so the first ones serve to warm up.
+ROUNDS = 8  # The fastest counts, so the first ones serve to warm up.
 HOPELESS = 2  # A choice that is so many times slower than the best stops after two.
+MARGIN = 0.95  # A knob lists its usual winner first, which noise must not unseat.
 
 
 class Trials:
@@ -16,7 +17,10 @@ class Trials:
 
     def best_settings(self, work, rule, entry):
         work = self._works[work.tried_on or work.name]
-        keys = {knob: (work.name, knob, knob == "optimizer" and rule) for knob in entry.knobs}
+        keys = {
+            knob: (work.name, knob, knob == "optimizer" and (rule, entry.name))
+            for knob in entry.knobs
+        }
         settings = {
             knob: self._chosen.get(key, catalog.choices(entry, knob, rule)[0])
             for knob, key in keys.items()
@@ -45,4 +49,5 @@ class Trials:
         self.records.append(
             {"work": work.name, "rule": rule, "way": entry.name, "knob": knob, "seconds": fastest}
         )
-        return min(fastest, key=fastest.get)
+        usual, best = next(iter(fastest)), min(fastest, key=fastest.get)
+        return best if fastest[best] < MARGIN * fastest[usual] else usual
