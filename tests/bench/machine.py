@@ -36,13 +36,15 @@ def remove_at_exit(folder):
 def available_bytes():
     """The host's, or less in a container."""
     available = psutil.virtual_memory().available
-    for limit, used in (
-        ("memory.max", "memory.current"),
-        ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
+    for folder, limit, used, cache in (
+        ("", "memory.max", "memory.current", "inactive_file"),
+        ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
     ):
+        cgroup = Path("/sys/fs/cgroup", folder)
         with contextlib.suppress(OSError, ValueError):  # No such cgroup, or no limit.
-            most, taken = (int(Path("/sys/fs/cgroup", name).read_text()) for name in (limit, used))
-            available = min(available, most - taken)
+            most, taken = (int((cgroup / name).read_text()) for name in (limit, used))
+            stats = dict(map(str.split, (cgroup / "memory.stat").read_text().splitlines()))
+            available = min(available, most - taken + int(stats.get(cache, 0)))
     return available
 
 

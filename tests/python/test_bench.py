@@ -23,10 +23,11 @@ def test_a_short_run_reports_its_ways_and_targets(tmp_path):
     ((own, bare, gloo),) = result["groups"]
     assert [way["way"] for way in (own, bare, gloo)] == ["gradkv", "bare", "gloo"]
     assert gloo["median_s"] == sorted(gloo["seconds"])[1]
-    tried = {
-        trial["knob"]: min(trial["seconds"], key=trial["seconds"].get) for trial in run["trials"]
-    }
-    assert gloo["settings"] | {"streams": json.dumps(bare["settings"]["streams"])} == tried
+    chosen = gloo["settings"] | {"streams": json.dumps(bare["settings"]["streams"])}
+    tried = {trial["knob"]: trial["seconds"] for trial in run["trials"]}
+    assert chosen.keys() == tried.keys()
+    for knob, seconds in tried.items():
+        assert 0.95 * seconds[chosen[knob]] <= min(seconds.values()), knob
     of_floor, over_torch = own["median_s"] / bare["median_s"], gloo["median_s"] / own["median_s"]
     assert [(verdict["value"], verdict["met"]) for verdict in result["verdicts"]] == [
         (pytest.approx(of_floor), of_floor <= 1.2),

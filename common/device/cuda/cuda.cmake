@@ -61,7 +61,8 @@ add_library(gradkv_cuda_headers INTERFACE)
 target_include_directories(gradkv_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
 if(Python_EXECUTABLE)  # An isolated build does not name the environment's packages.
   cmake_path(GET Python_EXECUTABLE PARENT_PATH python_bin)
-  file(GLOB python_packages ${python_bin}/../lib/python3*/site-packages)
+  file(GLOB python_packages ${python_bin}/../lib/python3*/*-packages
+    ${python_bin}/../local/lib/python3*/*-packages $ENV{HOME}/.local/lib/python3*/site-packages)
 endif()
 find_path(GRADKV_NCCL_INCLUDE_DIR nccl.h
   HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CMAKE_PREFIX_PATH} ${python_packages}
