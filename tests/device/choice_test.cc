@@ -76,7 +76,8 @@ void ExpectAutoChooses(const std::string& type, const std::string& reason,
   Tensors tensors = gpus.empty() ? Tensors(View(host)) : Tensors();
   for (const int index : gpus) {
     const std::shared_ptr<Gpu> gpu = OpenCuda()->Open(index);
-    TensorView& tensor = tensors.emplace_back(View(host));
+    tensors.push_back(View(host));
+    TensorView& tensor = tensors.back();
     const auto pool = std::make_shared<Pool>(gpu->name(), gpu, std::nullopt);
     tensor.data = memory.emplace_back(pool->Allocate(tensor.bytes(), Purpose::kWeights)).data();
     tensor.device = gpu->device();
