@@ -73,7 +73,7 @@ struct Side {
 };
 
 struct Failure {
-  CUresult result;
+  int result;  // Tests also ask about codes that are outside the enum.
   const char* name;
   const char* text;
 };
@@ -88,7 +88,8 @@ constexpr Failure kFailures[] = {
 };
 
 CUresult Describe(CUresult result, const char* Failure::* field, const char** text) {
-  const auto* const found = std::ranges::find(kFailures, result, &Failure::result);
+  const auto* const found =
+      std::ranges::find(kFailures, static_cast<int>(result), &Failure::result);
   *text = found == std::end(kFailures) ? nullptr : found->*field;
   return *text == nullptr ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
