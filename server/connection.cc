@@ -1,5 +1,7 @@
 #include "server/connection.h"
 
+#include <atomic>
+#include <cstdint>
 #include <utility>
 
 #include "common/core/log.h"
@@ -14,6 +16,13 @@ namespace {
 
 constexpr std::chrono::seconds kCancelAfter{3};
 constexpr std::chrono::seconds kCutAfter{4};
+
+// A value is read for sending before its receiver's host can push again, but that order runs
+// through gRPC's sockets, where ThreadSanitizer cannot see it. It can see this count.
+std::atomic<std::uint64_t>& MessagesSent() {
+  static std::atomic<std::uint64_t> count = 0;
+  return count;
+}
 
 grpc::Status ToStatus(const Error& error, std::string_view details) {
   return {static_cast<grpc::StatusCode>(error.code()),
@@ -52,6 +61,7 @@ void Connection::OnRead(bool ok) {
     if (attempt_) attempt_->Lose(rank_);
     return End(std::nullopt);
   }
+  MessagesSent().load(std::memory_order_acquire);
   try {
     const trace::Span span(trace::Kind::kCall, {.bytes = trace::On() ? incoming_.Length() : 0},
                            "receive");
@@ -137,6 +147,7 @@ void Connection::WriteNext(std::unique_lock<std::mutex> lock) {
   backlog_.bytes -= next.weight.bytes;
   lock.unlock();
   const grpc::ByteBuffer frame = wire::Frame(std::move(next.header), next.payload);
+  MessagesSent().fetch_add(1, std::memory_order_release);
   trace::Sending sending;
   if (trace::Track* const track = trace::Current()) sending = {*track, frame.Length()};
   stream_.Write(frame, wire::Then([self = shared_from_this(), sending](bool /*ok*/) {
