@@ -4,13 +4,16 @@ BUILD := build/cmake
 JOBS ?= $(shell nproc)
 CMAKE_SETTINGS ?=  # Such as GRADKV_CUDA_ARCHITECTURES=90.
 FUZZ_SECONDS ?= 600
+# The Python of the machine that has the GPU, such as python3.12.
+GPU_PYTHON ?=
+GPU_CHECK ?=  # Such as --only training. See tests/gpu/check.py --help.
 BENCH ?=  # Such as --works gpt2 --ways bare. See tests/bench/run.py --help.
 MXNET_RUNS = $(filter True-x86_64,$(shell python3 -c 'import sys; print(sys.version_info < (3, 12))')-$(shell uname -m))
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
 .PHONY: build demo demo-gpt2 test test-mxnet bench bench-chart bench-embedding bench-network deploy-check gpu-check lint format clean
 .PHONY: sanitize sanitize-quick fuzz soak
-.PHONY: wheel test-cc
+.PHONY: wheel test-cc gpu-check-folder
 
 PIP_BUILD = --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
   -Ccmake.define.GRADKV_BUILD_TESTS=ON $(CMAKE_SETTINGS:%=-Ccmake.define.%)
@@ -139,11 +142,22 @@ deploy-check: build
 	PATH="$(CURDIR)/$(BIN):$(CURDIR)/build/deploy-tools/bin:$$PATH" \
 	  build/deploy-tools/bin/pytest -q -rs deploy/check
 
-# The folder runs by itself, so it can be copied to a machine that has the GPU.
-gpu-check: build
+gpu-check: gpu-check-folder
+	$(BIN)/python build/gpu-check/check.py $(GPU_CHECK)
+
+# The folder runs by itself, so it can be copied to a machine that has the GPU. Another Python
+# needs a build tree of its own.
+gpu-check-folder: TREE = $(if $(GPU_PYTHON),build/gpu-cmake,$(BUILD))
+gpu-check-folder: $(if $(GPU_PYTHON),.venv/ready,build)
+ifdef GPU_PYTHON
+	cmake -S . -B $(TREE) -G Ninja --fresh --log-level=WARNING $(CMAKE_SETTINGS:%=-D%) \
+	  -DGRADKV_BUILD_PYTHON=ON -DPython_EXECUTABLE="$$(command -v $(GPU_PYTHON) || echo $(GPU_PYTHON))" \
+	  -DCMAKE_PREFIX_PATH="$$(echo $(CURDIR)/.venv/lib/python3*/site-packages)"
+	cmake --build $(TREE) -j $(JOBS) --target gpu_check
+endif
 	rm -rf build/gpu-check
-	cmake --install $(BUILD) --component gpu_check --prefix build/gpu-check >/dev/null
-	$(BIN)/python build/gpu-check/check.py
+	cmake --install $(TREE) --component gpu_check --prefix build/gpu-check --strip >/dev/null
+	du -sh build/gpu-check
 
 lint: build
 	deploy/install-deps.sh --dev

@@ -26,8 +26,8 @@ add_subdirectory(conformance)
 add_subdirectory(device)
 add_subdirectory(fake_nvml)
 add_subdirectory(fuzz)
-add_subdirectory(gpu)
 add_subdirectory(unit)
+add_subdirectory(gpu)  # It gathers the others' programs.
 
 add_test(NAME example COMMAND linear_regression)
 set_tests_properties(example PROPERTIES PASS_REGULAR_EXPRESSION "^y = 2x \\+ 1\n")

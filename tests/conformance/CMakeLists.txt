@@ -13,7 +13,7 @@ add_executable(conformance_test
 target_link_libraries(conformance_test PRIVATE conformance_harness test_bodies GTest::gmock_main)
 if(GRADKV_WITH_GRPC)
   target_sources(conformance_test PRIVATE server_factories.cc server_process.cc)
-  set_property(SOURCE freezes_test.cc server_factories.cc PROPERTY
+  set_property(SOURCE freezes_test.cc server_process.cc PROPERTY
     COMPILE_DEFINITIONS GRADKV_SERVER_PROGRAM="$<TARGET_FILE:gradkv-server>")
   target_link_libraries(conformance_test PRIVATE gradkv_wire)
   add_dependencies(conformance_test gradkv-server)

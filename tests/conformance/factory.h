@@ -26,9 +26,8 @@ struct Factory {
   bool buckets = false;  // Rounds go through cached blocks of GPU memory.
   int cuda_gpus = 0;     // How many it needs. With any, the caller's tensors are on them.
 
-  int servers = 0;         // With any, the shards are there and the ranks keep none.
-  int per_host = 1;        // Ranks in a row that send the servers one sum between them.
-  std::string lacks = {};  // Why its tests must be skipped here, if they must.
+  int servers = 0;   // With any, the shards are there and the ranks keep none.
+  int per_host = 1;  // Ranks in a row that send the servers one sum between them.
 
   // Makes one rank's store. The options arrive with rank, world_size, job and servers filled in.
   std::function<Store(const StoreOptions&)> create;

@@ -83,7 +83,7 @@ INSTANTIATE_TEST_SUITE_P(Backends, Freezes, testing::ValuesIn(Pairs()),
 
 #ifdef GRADKV_SERVER_PROGRAM
 TEST(FrozenServer, TheNetworkLetsGoOfTensorsBeforeTheCallThrows) {
-  const ServerProcess server(GRADKV_SERVER_PROGRAM, {});
+  const ServerProcess server({});
   InAChild([&] {
     const Shape shape = {8'000'000};  // More than the sockets' buffers hold.
     StoreOptions options{.rank = 0, .world_size = 1, .timeout = 3s};

@@ -272,10 +272,7 @@ void InAChild(const std::function<void()>& body) {
   });
 }
 
-void Conformance::SetUp() {
-  if (!GetParam().lacks.empty()) GTEST_SKIP() << GetParam().lacks;
-  NeedCudaGpus(GetParam().cuda_gpus);
-}
+void Conformance::SetUp() { NeedCudaGpus(GetParam().cuda_gpus); }
 
 void Conformance::OnEachWorker(const Body& body) { RunRanks(GetParam(), body); }
 

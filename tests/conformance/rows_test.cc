@@ -390,8 +390,7 @@ TEST_P(SeveralWorkers, RanksMustAgreeOnInitializersAndOnTheRuleOfARoundOfRows) {
   });
 }
 
-TEST_P(EachKind, RowsAgainstADensePushFailInsteadOfHanging) {
-  if (GetParam().workers == 1) GTEST_SKIP() << "it takes two to disagree";
+TEST_P(SeveralWorkers, RowsAgainstADensePushFailInsteadOfHanging) {
   OnEachWorker([](Worker& w) {
     Table table(w, "t");
     w.Sync();

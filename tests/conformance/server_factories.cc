@@ -1,7 +1,6 @@
 #include "server_factories.h"
 
 #include <gtest/gtest.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <chrono>
@@ -20,8 +19,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr const char* kProgram = GRADKV_SERVER_PROGRAM;
-
 std::vector<std::string> StartServers(int count, std::optional<std::size_t> last_limit) {
   // They serve test after test, so what a failed job leaves behind meets the next one.
   static std::map<std::pair<int, std::vector<std::string>>, ServerProcess> running;
@@ -34,8 +31,7 @@ std::vector<std::string> StartServers(int count, std::optional<std::size_t> last
   for (int index = 0; index < count; ++index) {
     std::vector<std::string> flags;
     if (last_limit && index == count - 1) flags = {"--memory-limit", std::to_string(*last_limit)};
-    addresses.push_back(
-        running.try_emplace({index, flags}, kProgram, flags).first->second.address());
+    addresses.push_back(running.try_emplace({index, flags}, flags).first->second.address());
   }
   return addresses;
 }
@@ -75,7 +71,6 @@ Factory Served(const std::string& name, Factory factory, int servers, int per_ho
   factory.per_host = per_host;
   factory.start_servers = std::bind_front(StartServers, servers);
   factory.server_memory = ServerMemory;
-  if (access(kProgram, X_OK) != 0) factory.lacks = std::string("there is no ") + kProgram;
   factory.create = [per_host, create = factory.create](StoreOptions options) {
     options.host_sum = per_host > 1;
     const std::string host = std::to_string(options.rank.value_or(0) / per_host);
@@ -89,7 +84,6 @@ Factory Served(const std::string& name, Factory factory, int servers, int per_ho
 
 }  // namespace
 
-// No name has "cuda" in it: tests/gpu/check.py runs those that do, where there is no server.
 std::vector<Factory> ServerFactories() {
   return {
       Served("1x3", OnHost(1, 3), 1),

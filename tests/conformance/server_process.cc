@@ -31,7 +31,9 @@ std::string ReadLine(int descriptor) {
 
 }  // namespace
 
-ServerProcess::ServerProcess(const std::string& program, const std::vector<std::string>& flags) {
+ServerProcess::ServerProcess(const std::vector<std::string>& flags) {
+  const char* const copied = std::getenv("GRADKV_TEST_SERVER");  // On a machine without the build.
+  const std::string program = copied != nullptr ? copied : GRADKV_SERVER_PROGRAM;
   std::vector<std::string> words = {program, "--listen", "127.0.0.1:0"};
   words.insert(words.end(), flags.begin(), flags.end());
   std::vector<char*> arguments;

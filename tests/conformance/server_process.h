@@ -12,7 +12,7 @@ namespace gradkv::conformance {
 class ServerProcess {
  public:
   // Returns once it listens. Throws if it does not.
-  ServerProcess(const std::string& program, const std::vector<std::string>& flags);
+  explicit ServerProcess(const std::vector<std::string>& flags);
   ~ServerProcess();
   ServerProcess(const ServerProcess&) = delete;
   ServerProcess& operator=(const ServerProcess&) = delete;

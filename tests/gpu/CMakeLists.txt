@@ -5,8 +5,15 @@ if(NOT TARGET _core)
 endif()
 set(component COMPONENT gpu_check EXCLUDE_FROM_ALL)
 
-install(TARGETS conformance_test device_test RUNTIME_DEPENDENCY_SET libraries
-  DESTINATION . ${component})
+set(tests conformance_test device_test unit_test)
+set(programs gradkv_cli)
+if(GRADKV_WITH_GRPC)
+  list(APPEND programs gradkv-server)
+endif()
+add_custom_target(gpu_check DEPENDS _core ${tests} ${programs})
+
+install(TARGETS ${tests} RUNTIME_DEPENDENCY_SET libraries DESTINATION . ${component})
+install(TARGETS ${programs} RUNTIME_DEPENDENCY_SET libraries DESTINATION bin ${component})
 install(TARGETS _core RUNTIME_DEPENDENCY_SET libraries DESTINATION gradkv ${component})
 install(DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/ ${PROJECT_SOURCE_DIR}/client/python/gradkv
   DESTINATION . ${component} FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)

@@ -1,7 +1,8 @@
-"""Runs all that needs a real GPU. A step that is skipped, or that runs no test, is a failure.
+"""Runs all that needs a real GPU, the most telling steps first.
 
-`make gpu-check` gathers this program and what it runs in build/gpu-check. A copy of that folder
-needs a driver, compute-sanitizer, and the build's version of Python with PyTorch and NumPy.
+A step that is skipped, that runs no test, or that has no time left is a failure. The folder that
+`make gpu-check-folder` gathers needs a driver, compute-sanitizer, and the Python that it was built
+for, with PyTorch and NumPy.
 """
 
 import argparse
@@ -15,18 +16,23 @@ import sys
 import tempfile
 import time
 import uuid
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 HERE = Path(__file__).resolve().parent
-STEP_SECONDS = 1800
-CUDA_TESTS = "*cuda*"
-NEED_TWO_GPUS = "*_cuda_1x2:*_cuda_2x1"
+
+# Filters of the conformance suite, by what its factories need.
+ONE_PROCESS = "*/device_cuda_1x1"
+SHARING_A_GPU = "*/local_cuda_2x1_one_gpu:*/distributed_gpu_*"
+NCCL_ON_ONE_GPU = "*/device_cuda_2x1_one_gpu"
+TWO_GPUS = "*_cuda_1x2:*_cuda_2x1"
 # Ragged ends and unaligned views, where a kernel would overrun, and the narrow dtypes.
-SANITIZED_TESTS = ":".join(
-    f"*{name}*/*cuda*"
+SANITIZED = ":".join(
+    f"*{name}*/device_cuda_1x1"
     for name in ["EdgeLength", "UnalignedViews", "MasterWeightsFollow", "IntegersSum"]
 )
-EMULATED_TESTS = "*UnalignedViews*/device_emu_1x3"
+EMULATED = "*UnalignedViews*/device_emu_1x3"
 
 # In a process of its own, so that this one holds no context.
 PROBE = """
@@ -40,7 +46,7 @@ import torch
 if not torch.cuda.is_available():
     sys.exit(f"PyTorch {torch.__version__} cannot use the GPU. Install a build for this driver.")
 for index in range(torch.cuda.device_count()):
-    print(torch.cuda.get_device_name(index))
+    print(f"{torch.cuda.get_device_name(index)}, PyTorch {torch.__version__}")
 """
 
 
@@ -48,51 +54,74 @@ class StepError(Exception):
     pass
 
 
-def run_together(commands):
-    """Runs (arguments, variables) pairs at once. The first to fail ends the others."""
-    processes = []
-    deadline = time.monotonic() + STEP_SECONDS
-    try:
-        for arguments, variables in commands:
-            environment = os.environ | variables
-            processes.append(subprocess.Popen(arguments, env=environment, start_new_session=True))
-        while True:
-            statuses = [process.poll() for process in processes]
-            if any(statuses):
-                raise StepError(f"exit status {next(filter(None, statuses))}")
-            if None not in statuses:
-                return
-            if time.monotonic() > deadline:
-                raise StepError(f"still running after {STEP_SECONDS} s")
-            time.sleep(0.05)
-    finally:
-        for process in processes:
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+@dataclass
+class Runner:
+    """Runs one step's programs, until a deadline on time.monotonic()."""
 
+    log: IO[str]
+    deadline: float
 
-def conformance(program, pattern, wrapper=()):
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report.json")
-        flags = [f"--gtest_filter={pattern}", f"--gtest_output=json:{report}", "--gtest_brief=1"]
-        run_together([([*wrapper, program, *flags], {})])
-        suites = json.loads(report.read_text())["testsuites"]
-    results = [test["result"] for suite in suites for test in suite["testsuite"]]
-    if not results:
-        raise StepError(f"no test matches {pattern}")
-    if skipped := len(results) - results.count("COMPLETED"):
-        raise StepError(f"{skipped} of {len(results)} tests were skipped")
+    def together(self, commands):
+        """Runs (arguments, variables) pairs at once. The first to fail ends the others."""
+        processes = []
+        try:
+            for arguments, variables in commands:
+                environment = os.environ | {"PYTHONUNBUFFERED": "1"} | variables
+                output = {"stdout": self.log, "stderr": self.log}
+                processes.append(
+                    subprocess.Popen(arguments, env=environment, start_new_session=True, **output)
+                )
+            while True:
+                statuses = [process.poll() for process in processes]
+                if any(statuses):
+                    raise StepError(f"exit status {next(filter(None, statuses))}")
+                if None not in statuses:
+                    return
+                if time.monotonic() > self.deadline:
+                    raise StepError("it ran out of time")
+                time.sleep(0.05)
+        finally:
+            for process in processes:
+                if process.poll() is None:
+                    os.killpg(process.pid, signal.SIGKILL)
+                    process.wait()
 
+    def tests(self, program, pattern, wrapper=(), shards=1):
+        """GoogleTest. Most of a test's time goes to starting CUDA, so shards run side by side."""
+        with tempfile.TemporaryDirectory() as folder:
+            reports = [Path(folder, f"{shard}.json") for shard in range(shards)]
+            # One shard's failure must not end the others. The reports tell of it.
+            command = ["sh", "-c", '"$@"; test $? -le 1', "sh", *wrapper, program]
+            command += [f"--gtest_filter={pattern}", "--gtest_brief=1"]
+            self.together(
+                (
+                    [*command, f"--gtest_output=json:{report}"],
+                    {"GTEST_TOTAL_SHARDS": str(shards), "GTEST_SHARD_INDEX": str(shard)},
+                )
+                for shard, report in enumerate(reports)
+            )
+            suites = [s for report in reports for s in json.loads(report.read_text())["testsuites"]]
+        tests = [test for suite in suites for test in suite["testsuite"]]
+        if not tests:
+            raise StepError(f"no test matches {pattern}")
+        if failed := sum("failures" in test for test in tests):
+            raise StepError(f"{failed} of {len(tests)} tests failed")
+        if skipped := sum(test["result"] != "COMPLETED" for test in tests):
+            raise StepError(f"{skipped} of {len(tests)} tests were skipped")
+        return f"{len(tests)} tests"
 
-def sanitize(program, pattern):
-    toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
-    tool = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
-    if tool is None:
-        raise StepError("compute-sanitizer is not on the PATH")
-    # NCCL probes with calls that may fail, and gradkv checks the result of each of its own.
-    flags = ["--target-processes", "all", "--error-exitcode", "1", "--report-api-errors", "no"]
-    conformance(program, pattern, [tool, *flags])
+    def sanitized(self, program, pattern):
+        toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
+        tool = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
+        if tool is None:
+            raise StepError("compute-sanitizer is not on the PATH")
+        # NCCL probes with calls that may fail, and gradkv checks the result of each of its own.
+        flags = ["--target-processes", "all", "--error-exitcode", "2", "--report-api-errors", "no"]
+        return self.tests(program, pattern, [tool, *flags])
+
+    def python(self, script, flags=(), workers=1, gpus=1):
+        arguments = [sys.executable, HERE / script, *flags]
+        self.together((arguments, variables) for variables in worker_variables(workers, gpus))
 
 
 def worker_variables(workers, gpus):
@@ -106,16 +135,46 @@ def worker_variables(workers, gpus):
         yield variables
 
 
-def python(script, flags, workers, gpus):
-    arguments = [sys.executable, HERE / script, *flags]
-    run_together((arguments, variables) for variables in worker_variables(workers, gpus))
+def real_steps(suite, gpus):
+    """By name: the most seconds that each may take, and what it does with a Runner."""
+    shards = min(len(os.sched_getaffinity(0)), 8)
+    steps = {
+        "training": (60, lambda run: run.python("train.py")),
+        "training-two-ranks": (120, lambda run: run.python("train.py", workers=2, gpus=gpus)),
+        "kernels": (30, lambda run: run.tests(HERE / "device_test", "*/cuda", shards=shards)),
+        "conformance": (90, lambda run: run.tests(suite, ONE_PROCESS, shards=shards)),
+        "update-benchmark": (60, lambda run: run.python("update_benchmark.py")),
+        "step-benchmark": (180, lambda run: run.python("step_benchmark.py")),
+        "nccl": (180, lambda run: run.tests(suite, NCCL_ON_ONE_GPU, shards=shards)),
+        "offload": (180, lambda run: run.tests(suite, SHARING_A_GPU, shards=shards)),
+        "sanitizer": (90, lambda run: run.sanitized(suite, SANITIZED)),
+        "memory": (40, lambda run: run.python("live_memory.py")),
+        "cpu-kernels": (40, lambda run: run.tests(HERE / "unit_test", "*")),
+    }
+    if gpus > 1:
+        steps["two-gpus"] = (240, lambda run: run.tests(suite, TWO_GPUS, shards=shards))
+    return steps
 
 
-def find_libraries():
-    """The build's own, and PyTorch's NCCL for the C++ tests, which do not load PyTorch."""
-    if (HERE / "lib").is_dir():
-        paths = [str(HERE / "lib"), os.environ.get("LD_LIBRARY_PATH")]
-        os.environ["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, paths))
+def emulated_steps(suite):
+    flags = ["--emulate"]
+    return {
+        "training": (300, lambda run: run.python("train.py", flags)),
+        "training-two-ranks": (300, lambda run: run.python("train.py", flags, 2, 2)),
+        "conformance": (300, lambda run: run.tests(suite, EMULATED)),
+        "update-benchmark": (300, lambda run: run.python("update_benchmark.py", flags)),
+        "step-benchmark": (300, lambda run: run.python("step_benchmark.py", flags)),
+    }
+
+
+def use_own_files():
+    """The folder's libraries and programs, and PyTorch's NCCL for the tests that do not load it."""
+    for variable, folder in [("LD_LIBRARY_PATH", HERE / "lib"), ("PATH", HERE / "bin")]:
+        if folder.is_dir():
+            paths = [str(folder), os.environ.get(variable)]
+            os.environ[variable] = os.pathsep.join(filter(None, paths))
+    if (server := HERE / "bin/gradkv-server").exists():
+        os.environ["GRADKV_TEST_SERVER"] = str(server)
     if torch := importlib.util.find_spec("torch"):
         nccl = Path(torch.origin).parents[1] / "nvidia/nccl/lib/libnccl.so.2"
         if nccl.exists():
@@ -129,55 +188,58 @@ def count_gpus():
     if probe.returncode != 0:
         sys.exit(f"gpu-check cannot run: {probe.stderr.strip()}")
     names = probe.stdout.splitlines()
-    print(f"GPUs: {', '.join(names)}")
+    print(*names, sep="\n")
     return len(names)
 
 
-def run_steps(steps):
-    """Runs them all, since time on a GPU may be short. True if all passed."""
-    failures = {}
-    for title, step in steps.items():
-        print(f"\n== {title}", flush=True)
+def run_steps(steps, folder, deadline):
+    """Runs them all, whichever fail, and writes each result as it comes. True if all passed."""
+    folder.mkdir(parents=True, exist_ok=True)
+    results = []
+    for name, (limit, step) in steps.items():
+        print(f"\n== {name}", flush=True)
+        start, log = time.monotonic(), folder / f"{name}.log"
         try:
-            step()
+            with log.open("w") as output:
+                if start >= deadline:
+                    raise StepError("there was no time left for it")
+                verdict, detail = "passed", step(Runner(output, min(deadline, start + limit)))
         except (StepError, OSError) as error:
-            failures[title] = error
-    print()
-    for title in steps:
-        print(f"FAILED  {title}: {failures[title]}" if title in failures else f"passed  {title}")
-    return not failures
+            verdict, detail = "FAILED", error
+        seconds = time.monotonic() - start
+        results.append(f"{verdict}  {name} ({seconds:.0f} s)" + (f": {detail}" if detail else ""))
+        (folder / "results.txt").write_text("\n".join(results) + "\n")
+        print(log.read_text(errors="replace") + results[-1], flush=True)
+    print("", *results, sep="\n")
+    return all(result.startswith("passed") for result in results)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    names = list(real_steps(None, gpus=2))
+    parser.add_argument("--only", nargs="+", choices=names, metavar="STEP", help=", ".join(names))
+    parser.add_argument("--seconds", type=float, default=600, help="for all steps together")
+    parser.add_argument("--results", type=Path, default=HERE / "results", help="a folder for logs")
     parser.add_argument("--conformance", type=Path, default=HERE / "conformance_test")
     parser.add_argument("--emulate", action="store_true", help="rehearse on emulated devices")
     arguments = parser.parse_args()
-    suite, emulate = arguments.conformance.resolve(), arguments.emulate
+    deadline = time.monotonic() + arguments.seconds
+    suite = arguments.conformance.resolve()
 
-    find_libraries()
-    gpus = 2 if emulate else count_gpus()
-    flags = ["--emulate"] if emulate else []
-    if emulate:
-        steps = {"conformance, in part": lambda: conformance(suite, EMULATED_TESTS)}
+    use_own_files()
+    if arguments.emulate:
+        steps = emulated_steps(suite)
     else:
         os.environ["GRADKV_REQUIRE_GPU"] = "1"
-        but = f"-{NEED_TWO_GPUS}" if gpus < 2 else ""
-        steps = {
-            "conformance": lambda: conformance(suite, CUDA_TESTS + but),
-            "kernels against the CPU's bits": lambda: conformance(HERE / "device_test", "*/cuda"),
-            "compute-sanitizer": lambda: sanitize(suite, SANITIZED_TESTS + but),
-        }
-    pair = "two workers" if gpus > 1 else "two workers on one GPU"
-    steps["training, one worker"] = lambda: python("train.py", flags, 1, gpus)
-    steps[f"training, {pair}"] = lambda: python("train.py", flags, 2, gpus)
-    steps["kernel benchmark"] = lambda: python("update_benchmark.py", flags, 1, gpus)
+        steps = real_steps(suite, count_gpus())
+    if absent := set(arguments.only or ()) - set(steps):
+        sys.exit(f"gpu-check cannot run {', '.join(sorted(absent))} on these devices.")
 
-    passed = run_steps(steps)
-    if emulate:
+    passed = run_steps({n: steps[n] for n in arguments.only or steps}, arguments.results, deadline)
+    if arguments.emulate:
         print("The devices were emulated: this says nothing about CUDA or NCCL.")
-    elif gpus < 2:
-        print(f"NOT RUN, with one GPU: the conformance tests that need two ({NEED_TWO_GPUS}).")
+    elif "two-gpus" not in steps:
+        print("NOT RUN: two-gpus, since there is one GPU.")
     sys.exit(0 if passed else 1)
 
 

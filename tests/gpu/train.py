@@ -7,8 +7,14 @@ import argparse
 import contextlib
 import copy
 import os
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 import gradkv
@@ -17,66 +23,137 @@ from gradkv.torch import DistributedOptimizer
 RANK = int(os.environ.get("RANK", "0"))
 WORKERS = int(os.environ.get("WORLD_SIZE", "1"))
 STEPS = 4
-DELAY_CYCLES = 100_000_000
+DELAY_CYCLES = 30_000_000
 
 # A large eps keeps the quotient from magnifying the rounding of a gradient near zero.
 RULES = {
     "RMSprop": {"lr": 1e-3, "eps": 1e-2, "momentum": 0.5},
     "AdamW": {"lr": 1e-2, "eps": 1e-2, "weight_decay": 0.1},
+    "NAdam": {"lr": 1e-2, "eps": 1e-2},  # The store has no rule for it.
 }
 
 
-def make_model(device):
-    """It has buffers, a channels_last weight, small keys, and one that is cut among owners."""
-    torch.manual_seed(0)
-    layers = [nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Flatten()]
-    layers += [nn.Linear(8 * 6 * 6, 301), nn.Tanh(), nn.Linear(301, 5)]
-    return nn.Sequential(*layers).to(device, memory_format=torch.channels_last)
+@dataclass
+class Case:
+    name: str
+    rule: str = "AdamW"
+    dtype: torch.dtype = torch.float32
+    max_norm: float | None = None
+    loop_on_side_stream: bool = False
+    branch_on_side_stream: bool = False
+    process_group: bool = False
+
+
+CASES = [
+    Case("RMSprop", rule="RMSprop"),
+    Case("AdamW with clipping", max_norm=0.5),
+    Case("NAdam", rule="NAdam"),
+    Case("bfloat16", dtype=torch.bfloat16),
+    Case("a loop on a side stream", loop_on_side_stream=True),
+    Case("a branch on a side stream", branch_on_side_stream=True, max_norm=0.5),
+    Case("NCCL calls of the script's own in backward", process_group=True, max_norm=0.5),
+]
+
+
+def delay(*_):
+    """Holds up the current stream, so that a store that does not wait for it reads too early."""
+    if torch.cuda.is_initialized():
+        torch.cuda._sleep(DELAY_CYCLES)
+
+
+class Model(nn.Module):
+    """It has buffers, a channels_last weight, small keys, and several buckets of large ones."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.Flatten())
+        self.widen = nn.Linear(8 * 6 * 6, width)
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(3))
+        self.branch = nn.Linear(width, 5, bias=False)
+        self.head = nn.Linear(width, 5)
+
+    def forward(self, x, side_stream=None, in_backward=None):
+        x = self.widen(self.stem(x)).tanh()
+        for layer in self.layers:
+            x = layer(x).tanh()
+            if in_backward:
+                x.register_hook(in_backward)
+        if side_stream is None:
+            return self.branch(x) + self.head(x)
+        side_stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side_stream):
+            branch = self.branch(x.detach())
+            branch.register_hook(delay)
+        torch.cuda.current_stream().wait_stream(side_stream)
+        return branch + self.head(x)
 
 
 def make_optimizer(rule, model):
-    groups = [{"params": model[:2].parameters(), "lr": 3e-3}, {"params": model[2:].parameters()}]
+    rest = [p for name, p in model.named_parameters() if not name.startswith("stem")]
+    groups = [{"params": model.stem.parameters(), "lr": 3e-3}, {"params": rest}]
     return getattr(torch.optim, rule)(groups, **RULES[rule])
 
 
-def loss_of(model, batch):
-    return (model(batch) - 1).square().mean()
+def all_reduce_something(gradient):
+    dist.all_reduce(torch.ones(1000, device=gradient.device))
 
 
-def train(store, rule, device):
+def loss_of(model, batch, **options):
+    return (model(batch, **options).float() - 1).square().mean()
+
+
+def train(store, case, device):
     """Returns the backend that ran."""
-    model = make_model(device)
+    on_gpu = device.type == "cuda"
+    torch.manual_seed(0)
+    model = Model(3001 if on_gpu else 301).to(device, case.dtype, memory_format=torch.channels_last)
     expected = copy.deepcopy(model)
-    batches = torch.randn(STEPS, WORKERS, 16, 3, 8, 8).to(device)
+    batches = torch.randn(STEPS, WORKERS, 16, 3, 8, 8).to(device, case.dtype)
+    side = torch.cuda.Stream() if case.branch_on_side_stream else None
+    hook = all_reduce_something if case.process_group else None
     if RANK > 0:
-        nn.init.zeros_(model[4].weight)  # Rank 0's must replace it.
+        nn.init.zeros_(model.widen.weight)  # Rank 0's must replace it.
 
-    optimizer = DistributedOptimizer(make_optimizer(rule, model), model, store)
-    for step in batches:
-        optimizer.zero_grad()
-        loss = loss_of(model, step[RANK])
-        if device.type == "cuda":  # A store that does not wait for this stream reads too early.
-            torch.cuda._sleep(DELAY_CYCLES)
-        loss.backward()
-        optimizer.step()
-
-    reference = make_optimizer(rule, expected)
-    for step in batches:
-        reference.zero_grad()
-        for batch in step:
-            (loss_of(expected, batch) / WORKERS).backward()
-        reference.step()
-
-    torch.testing.assert_close(
-        dict(model.named_parameters()), dict(expected.named_parameters()), rtol=1e-4, atol=1e-5
+    optimizer = DistributedOptimizer(
+        make_optimizer(case.rule, model), model, store, max_grad_norm=case.max_norm
     )
     with optimizer.store as kv:
+        for step in batches:
+            optimizer.zero_grad()
+            loss = loss_of(model, step[RANK], side_stream=side, in_backward=hook)
+            delay()
+            loss.backward()
+            optimizer.step()
         for name, tensor in model.state_dict().items():
             mine = tensor.contiguous()
             first = kv.broadcast(name, mine, out=torch.empty_like(mine))
             assert torch.equal(mine, first), f"{name} differs between ranks 0 and {RANK}"
         kv.barrier()
-        return kv.type
+        backend = kv.type
+
+    reference = make_optimizer(case.rule, expected)
+    for step in batches:
+        reference.zero_grad()
+        for batch in step:
+            (loss_of(expected, batch, side_stream=side) / WORKERS).backward()
+        if case.max_norm:
+            nn.utils.clip_grad_norm_(expected.parameters(), case.max_norm)
+        reference.step()
+    # torch.optim keeps a bfloat16 model's state in bfloat16, and the store in float32.
+    rtol, atol = (1e-4, 1e-5) if case.dtype == torch.float32 else (2e-2, 5e-3)
+    torch.testing.assert_close(
+        dict(model.named_parameters()), dict(expected.named_parameters()), rtol=rtol, atol=atol
+    )
+    return backend
+
+
+def run_case(name, backend, case, device):
+    emulate = device.type == "cpu"
+    store = gradkv.create(name, devices=[f"emu:{RANK}"] if emulate else [device], timeout=30)
+    side = case.loop_on_side_stream
+    with torch.cuda.stream(torch.cuda.Stream()) if side else contextlib.nullcontext():
+        ran = train(store, case, device)
+    assert ran == backend, f'"{name}" ran as "{ran}"'
 
 
 def main():
@@ -84,32 +161,37 @@ def main():
     parser.add_argument("--emulate", action="store_true", help="emulated devices, CPU tensors")
     emulate = parser.parse_args().emulate
 
-    streams = {"default stream": contextlib.nullcontext}
     if emulate:
         torch.set_num_threads(1)
         device, gpus = torch.device("cpu"), WORKERS
+        cases = [case for case in CASES if "stream" not in case.name and not case.process_group]
     else:
-        gpus = torch.cuda.device_count()
+        gpus, cases = torch.cuda.device_count(), CASES
         device = torch.device("cuda", RANK % gpus)
         torch.cuda.set_device(device)
         torch.backends.cudnn.enabled = False  # It may round to TF32, and need not repeat itself.
-        streams["side stream"] = lambda: torch.cuda.stream(torch.cuda.Stream())
+        meeting_place = Path(tempfile.gettempdir(), os.environ["GRADKV_JOB"]).as_uri()
+        dist.init_process_group("nccl", meeting_place, rank=RANK, world_size=WORKERS)
 
-    chosen = "device" if gpus >= WORKERS else "local"
-    for name, backend in [("device", "device"), ("local", "local"), ("auto", chosen)]:
-        for stream, on_stream in streams.items():
-            for rule in RULES:
-                store = gradkv.create(name, devices=[f"emu:{RANK}"]) if emulate else name
-                with on_stream():
-                    ran = train(store, rule, device)
-                assert ran == backend, f'"{name}" ran as "{ran}"'
-                if RANK == 0:
-                    where = "emulated" if emulate else stream
-                    print(f"{name}, {rule}, {where}: matches torch.optim", flush=True)
+    runs = [(name, name, case) for name in ("device", "local") for case in cases]
+    runs.append(("auto", "device" if gpus >= WORKERS else "local", cases[0]))
+    failures = 0
+    for name, backend, case in runs:
+        try:
+            run_case(name, backend, case, device)
+        except (AssertionError, gradkv.Error):
+            failures += 1
+            print(f"{name}, {case.name}: FAILED on rank {RANK}\n{traceback.format_exc()}")
+        else:
+            if RANK == 0:
+                print(f"{name}, {case.name}: matches torch.optim{' (emulated)' * emulate}")
 
     if not emulate:
+        dist.destroy_process_group()
         opened = [index for index in range(gpus) if torch._C._cuda_hasPrimaryContext(index)]
         assert opened == [device.index], f"rank {RANK} has contexts on GPUs {opened}"
+    if failures:
+        sys.exit(f"{failures} of {len(runs)} runs failed on rank {RANK}")
 
 
 if __name__ == "__main__":

@@ -3,9 +3,11 @@
 import importlib
 import io
 import os
+import re
 import runpy
 import subprocess
 import sys
+import time
 from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
@@ -34,7 +36,15 @@ def rehearse(program):
 
 @on_workers(1, 2)
 def test_the_training_run_on_emulated_devices():
-    assert rehearse("train.py").count("emulated: matches torch.optim") == (6 if rank() == 0 else 0)
+    assert rehearse("train.py").count("matches torch.optim (emulated)") == (9 if rank() == 0 else 0)
+
+
+@on_workers(1)
+def test_the_step_benchmark_on_emulated_devices_prints_no_timings():
+    _, *lines = rehearse("step_benchmark.py").splitlines()
+    titles, losses = zip(*(line.split("emulated") for line in lines), strict=True)
+    assert list(map(str.strip, titles)) == ["torch fused AdamW", "gradkv device", "gradkv local"]
+    assert len(set(losses)) == 1
 
 
 @on_workers(1)
@@ -45,23 +55,23 @@ def test_the_benchmark_on_emulated_devices_prints_no_timings():
     ]
 
 
-def test_each_program_is_started_with_its_workers(load, monkeypatch, tmp_path, capfd):
+def test_the_chosen_programs_are_started_with_their_workers(load, monkeypatch, tmp_path):
     check = load("check")
     for name in ("train.py", "update_benchmark.py"):
         line = f"{name} {{sys.argv[1]}} {{os.getenv('RANK')}}/{{os.getenv('WORLD_SIZE')}}"
         (tmp_path / name).write_text(f'import os, sys; os.write(1, f"{line}\\n".encode())')
     monkeypatch.setattr(check, "HERE", tmp_path)
-    monkeypatch.setattr(sys, "argv", ["check.py", "--emulate", f"--conformance={CONFORMANCE}"])
+    steps = ["update-benchmark", "training-two-ranks", "conformance"]
+    flags = ["--emulate", f"--conformance={CONFORMANCE}", "--only", *steps]
+    monkeypatch.setattr(sys, "argv", ["check.py", *flags])
     with mock.patch.dict(os.environ), pytest.raises(SystemExit) as ended:
         check.main()
-    lines = capfd.readouterr().out.splitlines()
-    assert ended.value.code == 0, lines
-    assert sorted(line for line in lines if "--emulate" in line) == [
-        "train.py --emulate 0/1",
-        "train.py --emulate 0/2",
-        "train.py --emulate 1/2",
-        "update_benchmark.py --emulate 0/1",
-    ]
+    logs = {path.stem: path.read_text().splitlines() for path in tmp_path.glob("results/*")}
+    assert ended.value.code == 0, logs
+    assert [line.split()[:2] for line in logs.pop("results")] == [["passed", s] for s in steps]
+    assert logs.keys() == set(steps)
+    assert logs["update-benchmark"] == ["update_benchmark.py --emulate 0/1"]
+    assert sorted(logs[steps[1]]) == ["train.py --emulate 0/2", "train.py --emulate 1/2"]
 
 
 def test_with_no_gpu_it_stops_at_once_and_says_why(monkeypatch):
@@ -72,29 +82,56 @@ def test_with_no_gpu_it_stops_at_once_and_says_why(monkeypatch):
     assert "NVIDIA driver" in result.stderr or "without CUDA" in result.stderr
 
 
-def test_a_step_that_runs_no_test_fails_and_the_next_still_runs(load, capsys):
-    check = load("check")
-    steps = {"none": lambda: check.conformance(CONFORMANCE, "NoSuchTest"), "next": lambda: None}
-    assert not check.run_steps(steps)
-    assert "FAILED  none: no test matches NoSuchTest\npassed  next" in capsys.readouterr().out
+def results_of(check, folder, seconds, **steps):
+    limited = {name: (60, step) for name, step in steps.items()}
+    passed = check.run_steps(limited, folder, time.monotonic() + seconds)
+    lines = re.sub(r" \(\d+ s\)", "", (folder / "results.txt").read_text()).splitlines()
+    assert passed == all(line.startswith("passed") for line in lines)
+    return lines
 
 
-def test_a_skipped_test_fails_its_step(load):
-    check = load("check")
-    skips = """
-import json, sys
-suite = {"testsuite": [{"result": "COMPLETED"}, {"result": "SKIPPED"}]}
-with open(sys.argv[3].partition("json:")[2], "w") as report:
-    json.dump({"testsuites": [suite]}, report)
+def test_a_step_that_runs_no_test_fails_and_the_next_finds_that_written(load, tmp_path):
+    assert results_of(
+        load("check"),
+        tmp_path,
+        60,
+        none=lambda run: run.tests(CONFORMANCE, "NoSuchTest"),
+        next=lambda run: (tmp_path / "results.txt").read_text()[:6],
+    ) == ["FAILED  none: no test matches NoSuchTest", "passed  next: FAILED"]
+
+
+def test_the_budget_ends_a_step_and_fails_those_after_it(load, tmp_path):
+    assert results_of(
+        load("check"),
+        tmp_path,
+        0.2,
+        slow=lambda run: run.together([(["sleep", "600"], {})]),
+        next=lambda run: None,
+    ) == ["FAILED  slow: it ran out of time", "FAILED  next: there was no time left for it"]
+
+
+@pytest.mark.parametrize(
+    ("test", "verdict"),
+    [({"result": "SKIPPED"}, "were skipped"), ({"result": "COMPLETED", "failures": []}, "failed")],
+)
+def test_a_skipped_or_failed_test_of_any_shard_fails_its_step(load, tmp_path, test, verdict):
+    program = f"""
+import json, os, sys
+test = {test} if os.environ["GTEST_SHARD_INDEX"] == "1" else {{"result": "COMPLETED"}}
+with open(sys.argv[4].partition("json:")[2], "w") as report:
+    json.dump({{"testsuites": [{{"testsuite": [test]}}]}}, report)
 """
-    with pytest.raises(check.StepError, match="1 of 2 tests were skipped"):
-        check.conformance("suite", "*", [sys.executable, "-c", skips])
+    wrapper = [sys.executable, "-c", program]
+    assert results_of(
+        load("check"), tmp_path, 60, step=lambda run: run.tests("suite", "*", wrapper, shards=3)
+    ) == [f"FAILED  step: 1 of 3 tests {verdict}"]
 
 
-def test_a_worker_that_fails_ends_its_peer(load):
-    check = load("check")
-    with pytest.raises(check.StepError, match="exit status 1"):
-        check.run_together([(["sleep", "600"], {}), (["false"], {})])
+def test_a_worker_that_fails_ends_its_peer(load, tmp_path):
+    commands = [(["sleep", "600"], {}), (["false"], {})]
+    assert results_of(load("check"), tmp_path, 60, step=lambda run: run.together(commands)) == [
+        "FAILED  step: exit status 1"
+    ]
 
 
 def test_ranks_that_share_a_gpu_seem_to_nccl_to_be_on_two_hosts(load):

@@ -1,0 +1,154 @@
+"""Times whole training steps of a GPT-2-shaped model on one GPU, with and without CPU offload.
+
+Every way trains the same float32 model with AdamW and bfloat16 autocast. A way whose loss strays
+from plain PyTorch's fails the run.
+"""
+
+import argparse
+import gc
+import importlib.util
+import statistics
+import time
+from contextlib import ExitStack
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn import functional
+
+import gradkv
+from gradkv.torch import DistributedOptimizer
+
+ADAMW = {"lr": 1e-4, "weight_decay": 0.1}
+MAX_NORM = 1.0
+WARM_UP, TIMED = 2, 5
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norms = nn.ModuleList([nn.LayerNorm(width), nn.LayerNorm(width)])
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        qkv = self.qkv(self.norms[0](x)).unflatten(-1, (3, -1, 64)).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(*qkv, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.down(functional.gelu(self.up(self.norms[1](x))))
+
+
+class Gpt(nn.Module):
+    def __init__(self, words, length, width, depth):
+        super().__init__()
+        self.words, self.places = nn.Embedding(words, width), nn.Embedding(length, width)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+        self.norm = nn.LayerNorm(width)
+        for table in (self.words, self.places):
+            nn.init.normal_(table.weight, std=0.02)
+
+    def forward(self, tokens):
+        x = self.norm(self.blocks(self.words(tokens[:, :-1]) + self.places.weight))
+        logits = functional.linear(x, self.words.weight)
+        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def plain(model, _):
+    return torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
+
+
+def fsdp2_offload(model, exits):
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
+    exits.callback(dist.destroy_process_group)
+    for module in [*model.blocks, model]:  # Keeping the weights for backward is its faster setting.
+        fully_shard(module, offload_policy=CPUOffloadPolicy(), reshard_after_forward=False)
+    return plain(model, exits)
+
+
+def torchao_offload(model, _):
+    from torchao.optim import CPUOffloadOptimizer
+
+    options = {"offload_gradients": True, "fused": True}
+    return CPUOffloadOptimizer(model.parameters(), torch.optim.AdamW, **options, **ADAMW)
+
+
+def in_store(backend):
+    def wrap(model, exits):
+        device = next(model.parameters()).device
+        devices = ["emu:0" if device.type == "cpu" else device]
+        store = exits.enter_context(gradkv.create(backend, devices=devices))
+        return DistributedOptimizer(torch.optim.AdamW(model.parameters(), **ADAMW), model, store)
+
+    return wrap
+
+
+def measure(wrap, clips, make_model, tokens):
+    """Returns the last loss, the median seconds of a step, and the most bytes on the GPU."""
+    on_gpu = tokens.is_cuda
+    with ExitStack() as exits:
+        model = make_model()
+        optimizer = wrap(model, exits)
+        times = []
+        for number, batch in enumerate(tokens):
+            if on_gpu and number == WARM_UP:
+                torch.cuda.reset_peak_memory_stats()
+            start = time.perf_counter()
+            with torch.autocast(tokens.device.type, torch.bfloat16, enabled=on_gpu):
+                loss = model(batch)
+            loss.backward()
+            if clips:
+                nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
+            optimizer.step()
+            optimizer.zero_grad()
+            (torch.cuda if on_gpu else torch.cpu).synchronize()
+            times.append(time.perf_counter() - start)
+        places = optimizer.store.memory() if isinstance(optimizer, DistributedOptimizer) else []
+        peak = sum(place["peak"] for place in places if place["place"] != "host")
+        peak += torch.cuda.max_memory_allocated() if on_gpu else 0
+    return loss.item(), statistics.median(times[WARM_UP:]), peak
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--emulate", action="store_true", help="a small model, and no timings")
+    parser.add_argument("--batch", type=int, default=16, help="sequences in a step")
+    parser.add_argument("--ways", default="", help="only those whose title has this text")
+    arguments = parser.parse_args()
+    emulate = arguments.emulate
+    device = torch.device("cpu" if emulate else "cuda:0")
+    words, length, width, depth = (100, 8, 64, 2) if emulate else (50304, 1024, 2048, 18)
+
+    def make_model():
+        torch.manual_seed(0)
+        with device:
+            return Gpt(words, length, width, depth)
+
+    # By title: how to make the optimizer, and whether the loop clips. torchao's cannot.
+    ways = {"torch fused AdamW": (plain, True)}
+    ways |= {f"gradkv {name}": (in_store(name), True) for name in ("device", "local")}
+    if not emulate:
+        ways["FSDP2 offload"] = (fsdp2_offload, True)
+        if importlib.util.find_spec("torchao"):
+            ways["torchao offload, no clipping"] = (torchao_offload, False)
+        else:
+            print("torchao is not installed, so its offload is left out.")
+
+    tokens = torch.randint(words // 10, (WARM_UP + TIMED, arguments.batch, length + 1)).to(device)
+    print(f"{sum(p.numel() for p in make_model().parameters()):,} parameters")
+    losses = []
+    for title, (wrap, clips) in ways.items():
+        if losses and arguments.ways not in title:
+            continue
+        loss, seconds, peak = measure(wrap, clips, make_model, tokens)
+        figures = "emulated" if emulate else f"{seconds * 1e3:5.0f} ms {peak / 2**30:5.1f} GiB"
+        print(f"{title:30}{figures}   loss {loss:.4f}")
+        losses.append(loss)
+        assert not clips or abs(loss - losses[0]) < 2e-3 * losses[0], f"{title} has another loss"
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+if __name__ == "__main__":
+    main()
