@@ -84,9 +84,9 @@ if(GRADKV_BUILD_PYTHON)
     python/bindings/module.cc
     python/bindings/py_store.cc
     python/bindings/tensors.cc
+    python/bindings/torch_hook.cc
     python/bindings/torch_module.cc
-    python/bindings/torch_scan.cc
-    python/bindings/torch_tracker.cc)
+    python/bindings/torch_scan.cc)
   target_compile_definitions(_core PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
   target_link_libraries(_core PRIVATE gradkv gradkv_common gradkv_warnings)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)

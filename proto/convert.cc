@@ -13,7 +13,7 @@ namespace {
 
 static_assert(static_cast<int>(DType::kFloat32) + 1 == v1::DTYPE_FLOAT32 &&
               static_cast<int>(DType::kUInt64) + 1 == v1::DTYPE_UINT64);
-static_assert(static_cast<int>(Array::kMaster) == v1::Runs::ARRAY_MASTER &&
+static_assert(static_cast<int>(Array::kAverage) == v1::Runs::ARRAY_AVERAGE &&
               static_cast<int>(Stage::kApplyHeld) == v1::Part::STAGE_APPLY);
 
 Optimizer DefaultsOf(std::string_view rule) {
@@ -70,7 +70,7 @@ Optimizer Decode(const v1::Optimizer& message) {
       throw Malformed("{} has no setting {}", message.rule(), Quote(setting.name().substr(0, 64)));
     }
   }
-  Validate(optimizer);
+  ValidateScheduled(optimizer);
   return optimizer;
 }
 

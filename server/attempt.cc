@@ -209,14 +209,20 @@ void Attempt::HandleRead(int rank, const Request& request) {
   if (request.has_pull_rows()) {
     values = FindKey(request.pull_rows().key())->rows().Pull(request.pull_rows());
   }
-  const auto& measured = request.measure().keys();
-  for (const std::uint32_t id : std::set(measured.begin(), measured.end())) {
-    reply.set_squares(reply.squares() + FindKey(id)->HeldSquares());
+  std::set<std::uint32_t> named;
+  const auto find_once = [&](std::uint32_t id) {
+    if (!named.insert(id).second) throw Malformed("it asks about key {} twice", id);
+    return FindKey(id);
+  };
+  for (const std::uint32_t id : request.measure().keys()) {
+    const Norms norms = find_once(id)->AverageNorms();
+    v1::Norms& told = *reply.add_norms();
+    told.set_magnitudes(norms.magnitudes);
+    told.set_squares(norms.squares);
+    told.set_largest(norms.largest);
   }
-  std::set<std::uint32_t> inspected;
   for (const std::uint32_t id : request.inspect().keys()) {
-    if (!inspected.insert(id).second) throw Malformed("it inspects key {} twice", id);
-    const KeyProgress progress = FindKey(id)->Progress();
+    const KeyProgress progress = find_once(id)->Progress();
     v1::Progress& told = *reply.add_progress();
     told.set_steps(progress.steps);
     told.set_written(static_cast<std::uint32_t>(progress.written.to_ulong()));
@@ -242,8 +248,7 @@ void Attempt::Goodbye(int rank) {
 }
 
 void Attempt::RefuseIfAbandoned(const std::optional<Wait>& wait) const {
-  if (wait && !wait->guess)
-    throw LeftEarly(roster_->leaver().value_or(0), wait->waiter, wait->what);
+  if (wait) throw LeftEarly(roster_->leaver().value_or(0), wait->waiter, wait->what);
 }
 
 // A rank that arrived and then left has done its part, and needs nobody.

@@ -46,9 +46,12 @@ void KeySet::Add(const v1::AddKeys& request) {
     if (key.id() >= kMaxKeys || key.name().size() > kMaxNameBytes) {
       throw Malformed("key {} is past the limit on keys or on names", key.id());
     }
-    const ServedKey::Layout layout{key.id(), key.name(), wire::Decode(key.dtype()),
+    const ServedKey::Layout layout{key.id(),
+                                   key.name(),
+                                   wire::Decode(key.dtype()),
                                    std::min<std::size_t>(key.elements(), kMaxElements),
-                                   key.table()};
+                                   key.table(),
+                                   key.holds_average()};
     const Optimizer rule = wire::Decode(key.optimizer());
     CheckRule(layout, rule);
     if (keys_.contains(key.id()) || new_keys_.contains(key.id()) ||

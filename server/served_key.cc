@@ -7,10 +7,9 @@
 #include "common/core/hash.h"
 #include "common/core/tensor.h"
 #include "common/engine/initializer.h"
-#include "common/engine/round.h"
 #include "common/kernels/cpu/convert.h"
 #include "common/kernels/cpu/fused_pass.h"
-#include "common/kernels/cpu/squares.h"
+#include "common/kernels/cpu/norms.h"
 #include "common/kernels/cpu/two_bit.h"
 #include "common/optim/optimizer.h"
 #include "common/trace/trace.h"
@@ -50,7 +49,7 @@ std::size_t ServedKey::RecordBytes(std::size_t chunks, std::size_t sources) {
 
 std::size_t ServedKey::BytesNeeded(const Layout& layout, const Optimizer& rule,
                                    std::size_t sources) {
-  return (layout.elements * Shard::BytesPerElement(layout.dtype, rule)) +
+  return (layout.elements * Shard::BytesPerElement(layout.dtype, rule, layout.holds_average)) +
          (layout.table ? 0 : sources * SlotBytes(layout.dtype, layout.elements)) +
          RecordBytes(CountChunks(layout), sources);
 }
@@ -76,7 +75,7 @@ ServedKey::ServedKey(Layout layout, const Optimizer& rule, std::shared_ptr<Pool>
     chunk.index = index;
     chunk.size = std::min(whole, layout_.elements - (index * whole));
     chunk.rule = rule;
-    chunk.shard.emplace(*pool_, layout_.dtype, chunk.size, rule);
+    chunk.shard.emplace(*pool_, layout_.dtype, chunk.size, rule, layout_.holds_average);
     chunk.posts = std::span(posts_).subspan(index * sources, sources);
   }
 }
@@ -179,15 +178,14 @@ void ServedKey::Accept(Chunk& chunk, int rank, const Part& part, const Optimizer
   const Stage stage = wire::Decode(part.stage());
   if ((async_ && stage != Stage::kWhole) ||
       (stage != Stage::kWhole && !IsTrainable(layout_.dtype)) ||
-      (stage == Stage::kReduce && part.wants_value()) ||
+      (stage == Stage::kReduce && !layout_.holds_average) ||
       (stage == Stage::kApplyHeld && part.kind() != Part::KIND_PUSH_NOTHING)) {
     throw Malformed("{} takes no such part at stage {}", Quote(layout_.name), +part.stage());
   }
   if (stage != Stage::kReduce) CheckRule(chunk, optimizer);
-  if (stage != Stage::kApplyHeld) chunk.holds = false;
   const std::size_t bytes = part.kind() == Part::KIND_PUSH_NOTHING ? 0 : ValueBytes(chunk);
   const trace::Span span(trace::Kind::kCopy, {bytes, layout_.name, part.round()});
-  Part::Kind kind = stage == Stage::kApplyHeld ? post.kind : part.kind();
+  Part::Kind kind = part.kind();
   if (part.kind() == Part::KIND_PUSH_COMPRESSED && roster_->compression().Covers(layout_.dtype)) {
     Expand(chunk, source, payload);
     kind = Part::KIND_PUSH;
@@ -202,7 +200,8 @@ void ServedKey::Accept(Chunk& chunk, int rank, const Part& part, const Optimizer
     chunk.keeper = rank;
     chunk.weights_hash = part.weights_hash();
   }
-  post = {optimizer, part.round(), post.version_seen, rank, kind, stage, part.wants_value(), true};
+  post = {optimizer, part.round(), post.version_seen,  part.carry(), rank,
+          kind,      stage,        part.wants_value(), true};
   ++chunk.open_posts;
   last_push_ = Clock::now();
   ++open_posts_;
@@ -251,11 +250,25 @@ void ServedKey::SendValue(Chunk& chunk, int rank, std::optional<DType> narrow, A
                      copy.value_or(wire::Piece{value, shared_from_this()})});
 }
 
+void ServedKey::SendAverage(Chunk& chunk, int rank, Answers& answers) {
+  const DType dtype = narrow_.value_or(layout_.dtype);
+  const std::byte* average = chunk.shard->Find(Array::kAverage);
+  if (dtype != DType::kFloat32) {
+    std::byte* const slot = Slot(chunk, roster_->source_of(rank));
+    Convert(std::exchange(average, slot), DType::kFloat32, slot, dtype, chunk.size);
+  }
+  answers.push_back({rank, Result::KIND_VALUE, layout_.id, chunk.index,
+                     wire::Piece{{average, chunk.size * DTypeSize(dtype)}, shared_from_this()}});
+}
+
 void ServedKey::Answer(Chunk& chunk, Post& post, bool skipped, Answers& answers) {
   post.open = false;
   --chunk.open_posts;
   --open_posts_;
-  if (post.wants_value && !skipped) return SendValue(chunk, post.rank, narrow_, answers);
+  if (post.wants_value && !skipped) {
+    if (post.stage == Stage::kReduce) return SendAverage(chunk, post.rank, answers);
+    return SendValue(chunk, post.rank, narrow_, answers);
+  }
   answers.push_back(
       {post.rank, skipped ? Result::KIND_SKIPPED : Result::KIND_APPLIED, layout_.id, chunk.index});
 }
@@ -279,14 +292,22 @@ void ServedKey::CountRowSteps(Chunk& chunk, std::uint64_t row_steps) {
 }
 
 // SGD's momentum begins once for the whole key, even in a chunk that rows have missed.
-void ServedKey::Apply(Chunk& chunk, const Optimizer& optimizer, std::size_t first,
-                      std::size_t count) {
+Pass ServedKey::NextPass(Chunk& chunk, const Optimizer& optimizer) {
   chunk.sent_rounded = false;
   CountRowSteps(chunk, row_steps_);
-  SumSlots(chunk,
-           rows_had_momentum_ ? chunk.shard->NextPass(RowTerms{optimizer}, Shard::FillOnCpu)
-                              : chunk.shard->NextPass(optimizer),
-           first, count);
+  return rows_had_momentum_ ? chunk.shard->NextPass(RowTerms{optimizer}, Shard::FillOnCpu)
+                            : chunk.shard->NextPass(optimizer);
+}
+
+void ServedKey::Reduce(Chunk& chunk, const Round& round) {
+  if (round.drops_average()) {
+    chunk.shard->DropAverage();
+    chunk.norms = {};
+  } else if (!round.skipped()) {
+    SumSlots(chunk, chunk.shard->AveragingPass(roster_->size(), round.carry()), 0,
+             chunk.posts.size());
+    chunk.norms = NormsOnCpu({chunk.shard->average(), chunk.size});
+  }
 }
 
 // Runs the pass with the slots of `count` sources from `first` on as its gradients.
@@ -301,23 +322,22 @@ void ServedKey::SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t
     if (kind != Part::KIND_PUSH_NOTHING) gradients.push_back(Slot(chunk, source));
   }
   pass.gradient_dtype = wide ? DType::kFloat32 : layout_.dtype;
+  RunPass(chunk, pass, gradients);
+}
+
+void ServedKey::RunPass(const Chunk& chunk, Pass pass,
+                        std::span<const void* const> gradients) const {
   pass.gradients = gradients.data();
   pass.num_gradients = gradients.size();
   const trace::Span span(trace::KindOf(pass), {ValueBytes(chunk), layout_.name, chunk.version + 1});
   RunPassOnCpu(pass, 0, chunk.size);
 }
 
-double ServedKey::HeldSquares() {
-  double total = 0;
-  std::vector<float> sum;
+Norms ServedKey::AverageNorms() {
+  Norms total;
   for (Chunk& chunk : chunks_) {
     const std::scoped_lock lock(chunk.mu);
-    if (!chunk.holds) continue;
-    sum.resize(chunk.size);
-    Pass pass;
-    pass.value = sum.data();
-    SumSlots(chunk, pass, 0, chunk.posts.size());
-    total += SumOfSquares(sum);
+    total.Add(chunk.norms);
   }
   return total;
 }
@@ -384,18 +404,26 @@ void ServedKey::CloseRound(Chunk& chunk, Answers& answers) {
   for (std::size_t source = 0; source < chunk.posts.size(); ++source) {
     const Post& post = chunk.posts[source];
     round.Add(roster_->sources()[source].front(), post.optimizer,
-              post.kind != Part::KIND_PUSH_NOTHING, post.stage);
+              post.kind != Part::KIND_PUSH_NOTHING, post.stage, post.carry);
   }
-  if (round.stage() == Stage::kApplyHeld && !chunk.holds) throw NothingHeld(layout_.name);
-  if (!round.skipped() && round.stage() != Stage::kReduce) {
+  const void* const average = chunk.shard->average();
+  if (round.stage() == Stage::kApplyHeld && average == nullptr) throw NothingHeld(layout_.name);
+  if (round.stage() == Stage::kReduce) {
+    Reduce(chunk, round);
+  } else if (!round.skipped()) {
     if (chunk.keeper && Edited(chunk)) {
       chunk.awaits_weights = true;
       answers.push_back({*chunk.keeper, Result::KIND_SEND_WEIGHTS, layout_.id, chunk.index});
       return;
     }
-    Apply(chunk, round.optimizer(), 0, chunk.posts.size());
+    Pass pass = NextPass(chunk, round.optimizer());
+    if (round.stage() == Stage::kApplyHeld) {
+      pass.gradient_dtype = DType::kFloat32;
+      RunPass(chunk, pass, {&average, 1});
+    } else {
+      SumSlots(chunk, pass, 0, chunk.posts.size());
+    }
   }
-  chunk.holds = round.stage() == Stage::kReduce && !round.skipped();
   chunk.keeper.reset();
   RaiseTo(rounds_, ++chunk.version);
   for (Post& post : chunk.posts) Answer(chunk, post, round.skipped(), answers);
@@ -404,7 +432,7 @@ void ServedKey::CloseRound(Chunk& chunk, Answers& answers) {
 void ServedKey::ApplyAlone(Chunk& chunk, std::size_t source) {
   Post& post = chunk.posts[source];
   if (post.kind == Part::KIND_PUSH_NOTHING) return;
-  Apply(chunk, post.optimizer, source, 1);
+  SumSlots(chunk, NextPass(chunk, post.optimizer), source, 1);
   RaiseTo(max_staleness_, chunk.version++ - post.version_seen++);
 }
 
@@ -471,8 +499,7 @@ std::optional<Wait> ServedKey::Waiting() {
                 .missing = standings.Missing(post->round),
                 .since = last_push_,
                 .key = layout_.id,
-                .number = post->round,
-                .guess = post->stage == Stage::kReduce};
+                .number = post->round};
   }
   return std::nullopt;
 }

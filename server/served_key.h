@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "common/engine/round.h"
 #include "common/engine/shard.h"
 #include "gradkv/initializer.h"
 #include "server/roster.h"
@@ -35,7 +36,7 @@ using Answers = std::vector<Answer>;
 //
 // A chunk has a *slot* for each source, in which its gradient waits for the others', since sums go
 // in order whatever the order of arrival. So a push is never held back, and only a table's first
-// allocates. Stage::kReduce just leaves the gradients there.
+// allocates.
 //
 // In sync mode a value is sent from where it lies: it cannot change until its receiver has pushed
 // again. In async mode it can, so it is sent from a copy in the receiver's slot. So is a value
@@ -49,6 +50,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     DType dtype;
     std::size_t elements;
     bool table = false;
+    bool holds_average = false;
   };
 
   // All that the constructor would take from its pool.
@@ -71,7 +73,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   // Answers what was held back only for a rank that has since left.
   void Release(Answers& answers);
 
-  double HeldSquares();
+  Norms AverageNorms();
   KeyProgress Progress();
 
   ServedRows& rows() { return rows_; }
@@ -98,6 +100,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     Optimizer optimizer;
     std::uint64_t round = 0;
     std::uint64_t version_seen = 0;
+    double carry = 0;
     int rank = 0;
     v1::Part::Kind kind = v1::Part::KIND_PUSH_NOTHING;  // Of what is in its slot.
     Stage stage = Stage::kWhole;
@@ -113,11 +116,11 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     std::size_t size = 0;
     std::span<Post> posts;  // By source.
     bool filled = false;
-    bool holds = false;           // Its slots have the gradients of Stage::kReduce.
     bool sent_rounded = false;    // Workers have its value, but only in 16 bits.
     std::uint64_t row_steps = 0;  // Those of the key's that its shard has counted.
     std::uint64_t version = 0;    // Rounds closed, or in async mode pushes applied.
     std::size_t open_posts = 0;
+    Norms norms;  // Of the average that its shard holds.
 
     std::optional<int> keeper;  // The rank whose weights this round starts from.
     std::uint64_t weights_hash = 0;
@@ -135,6 +138,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   std::byte* Slot(const Chunk& chunk, std::size_t source);
   static std::span<float> Floats(const Chunk& chunk);
   void SendValue(Chunk& chunk, int rank, std::optional<DType> narrow, Answers& answers);
+  void SendAverage(Chunk& chunk, int rank, Answers& answers);
   void Expand(Chunk& chunk, std::size_t source, wire::Payload& payload);
   bool Edited(const Chunk& chunk) const;
   void TakeWeights(Chunk& chunk, wire::Payload& payload);
@@ -142,7 +146,9 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
               wire::Payload& payload);
   void Answer(Chunk& chunk, Post& post, bool skipped, Answers& answers);
 
-  void Apply(Chunk& chunk, const Optimizer& optimizer, std::size_t first, std::size_t count);
+  Pass NextPass(Chunk& chunk, const Optimizer& optimizer);
+  void Reduce(Chunk& chunk, const Round& round);
+  void RunPass(const Chunk& chunk, Pass pass, std::span<const void* const> gradients) const;
   void SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t count);
   void Widen(Chunk& chunk, std::size_t source);
   static void CountRowSteps(Chunk& chunk, std::uint64_t row_steps);

@@ -43,6 +43,7 @@ std::size_t ServedRows::CheckRuns(const v1::Runs& runs) const {
 
 RowTerms ServedRows::TermsOf(const v1::PushRows& push) const {
   const Array array = wire::Decode(push.runs().array());
+  if (array == Array::kAverage) throw Malformed("it writes the average");
   if (!push.has_optimizer()) {
     return {Sum{}, array, push.has_steps() ? std::optional(push.steps()) : std::nullopt};
   }

@@ -20,7 +20,6 @@ struct Wait {
   std::optional<std::uint32_t> key = {};
   std::uint64_t number = 0;  // The waiter's round of that key; without one, the gather's number.
   bool rows = false;
-  bool guess = false;  // Stage::kReduce, which a rank may leave unmatched.
 };
 
 }  // namespace gradkv::server

@@ -196,7 +196,7 @@ Optimizer ReadOptimizer(const Json& json) {
   };
   std::visit([&](auto& rule) { ForEachField(rule, read); }, *optimizer);
   if (known != json.size()) throw Unknown("setting of", RuleName(*optimizer));
-  Validate(*optimizer);
+  ValidateScheduled(*optimizer);
   return *optimizer;
 }
 

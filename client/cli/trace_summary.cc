@@ -22,16 +22,15 @@ double Share(std::int64_t part, std::int64_t whole) {
   return whole > 0 ? static_cast<double>(part) / static_cast<double>(whole) : 0;
 }
 
-bool Pushes(const TracedCall& call) {
-  return call.name.starts_with("push") || call.name.starts_with("training_step") ||
-         call.name == "early_send";
-}
+bool Sums(const TracedCall& call) { return call.name.starts_with("push") || call.name == "reduce"; }
+
+bool Pushes(const TracedCall& call) { return Sums(call) || call.name.starts_with("training_step"); }
 
 // Of the keys that were pushed repeatedly, the one with the largest call; then the latest.
 std::string_view HeaviestKey(const std::vector<TracedCall>& calls) {
   std::map<std::string_view, std::tuple<bool, double, std::int64_t>> weights;
   for (const TracedCall& call : calls) {
-    if (!call.name.starts_with("push")) continue;
+    if (!Sums(call)) continue;
     const auto [entry, first] = weights.try_emplace(call.key);
     auto& [repeats, bytes, last_us] = entry->second;
     repeats = !first;
@@ -52,7 +51,7 @@ Bounds StepsOfRank(const std::vector<TracedCall>& calls) {
   std::int64_t first_push_us = std::numeric_limits<std::int64_t>::max();
   for (const TracedCall& call : calls) {
     if (Pushes(call)) first_push_us = std::min(first_push_us, call.start_us);
-    if (marked ? call.name == "training_step" : call.name.starts_with("push") && call.key == key) {
+    if (marked ? call.name == "training_step" : Sums(call) && call.key == key) {
       bounds.push_back(call.end_us);
     }
   }

@@ -37,15 +37,22 @@ Error Disagreement(std::string_view first, std::string_view other, int other_ran
 
 }  // namespace
 
-void RequireAgreement(Backend& backend, int rank, std::string_view call,
-                      const std::vector<std::string>& arguments) {
+std::vector<std::string> RequireAgreement(Backend& backend, int rank, std::string_view call,
+                                          const std::vector<std::string>& arguments,
+                                          std::string_view payload) {
   std::string message(call);
   for (const std::string& line : arguments) message += '\n' + line;
 
   // Digests first: an init of many keys among many ranks would otherwise move gigabytes.
-  const std::vector<std::string> digests = backend.AllGather(call, HashName(message));
-  const auto other = std::ranges::adjacent_find(digests, std::not_equal_to());
-  if (other == digests.end()) return;
+  const std::string digest = HashName(message);
+  std::vector<std::string> digests = backend.AllGather(call, std::string(digest).append(payload));
+  const auto other = std::ranges::adjacent_find(digests, [&](const auto& a, const auto& b) {
+    return a.compare(0, digest.size(), b, 0, digest.size()) != 0;
+  });
+  if (other == digests.end()) {
+    for (std::string& each : digests) each.erase(0, digest.size());
+    return digests;
+  }
   const auto other_rank = static_cast<int>(other - digests.begin()) + 1;
   const std::vector<std::string> messages =
       backend.AllGather(call, rank == 0 || rank == other_rank ? message : "");

@@ -18,7 +18,7 @@ std::shared_ptr<Pending> Backend::PushRows(const RowRequest& /*request*/) { thro
 
 void Backend::PullRows(const RowRequest& /*request*/) { throw Lacks("rows"); }
 
-double Backend::HeldSquares(std::span<const KeyId> /*keys*/) { throw Lacks("stages"); }
+std::vector<Norms> Backend::AverageNorms(std::span<const KeyId> /*keys*/) { throw Lacks("stages"); }
 
 void Backend::Drain() { throw Lacks("checkpoints"); }
 

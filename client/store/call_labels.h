@@ -12,7 +12,7 @@ namespace gradkv {
 
 inline const char* CallLabel(Request::Kind kind, const CallOptions& options) {
   const bool async = kind == Request::Kind::kPushPullAsync;
-  if (options.stage == Stage::kReduce) return "early_send";
+  if (options.stage == Stage::kReduce) return "reduce";
   if (options.training_step) return async ? "training_step_async" : "training_step";
   if (kind == Request::Kind::kPush) return "push";
   if (kind == Request::Kind::kPull) return "pull";

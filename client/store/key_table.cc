@@ -58,7 +58,8 @@ NewKey KeyTable::PlanKey(const std::string& name, const TensorView& value) const
   return {name, value, IsTrainable(value.dtype) ? for_all_.value_or(Sum{}) : Sum{}, {}};
 }
 
-std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries) const {
+std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries,
+                                       const InitOptions& options) const {
   CheckRoom(entries.size());
   std::vector<NewKey> made;
   std::unordered_set<std::string_view> seen;
@@ -69,6 +70,7 @@ std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries) const {
     CheckAlike({"init", name, Role::kValue}, entry.value);
     made.push_back(PlanKey(name, entry.value.front()));
     for (const TensorView& each : entry.value) made.back().devices.push_back(each.device);
+    made.back().holds_average = options.holds_average && IsTrainable(entry.value.front().dtype);
   }
   return made;
 }
@@ -97,6 +99,7 @@ void KeyTable::Commit(std::span<const NewKey> keys) {
     keys_.push_back(
         {key.name, key.value.dtype, key.value.shape, inherits ? for_all_ : std::nullopt});
     keys_.back().table = key.table;
+    keys_.back().holds_average = key.holds_average;
     any_optimizer_ |= !IsSum(key.optimizer);
   }
 }
@@ -128,7 +131,7 @@ std::vector<KeyId> KeyTable::Cover(const Optimizer& optimizer,
 
 KeyTable::RulePlan KeyTable::PlanRule(const Optimizer& optimizer,
                                       const OptimizerOptions& options) const {
-  Validate(optimizer);
+  options.scheduled ? ValidateScheduled(optimizer) : Validate(optimizer);
   RulePlan plan{optimizer, options.keys.has_value(), Cover(optimizer, options), {}, {}, {}};
   for (const KeyId id : plan.covered) {
     const Info& info = keys_[id];
@@ -250,7 +253,7 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
     throw Error(ErrorCode::kInvalidArgument, "only a training step has stages. Set training_step.");
   }
   const bool reduces = options.stage == Stage::kReduce;
-  const bool pulls = kind != Request::Kind::kPush && !reduces;
+  const bool pulls = kind != Request::Kind::kPush;
 
   std::vector<KeyId> ids;
   ids.reserve(entries.size());
@@ -267,12 +270,18 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
                       "step of {}: a key of {} has no stages. Use float32, float16 or bfloat16.",
                       Quote(info.name), DTypeName(info.dtype));
     }
+    if (reduces && !info.holds_average) {
+      throw MakeError(ErrorCode::kFailedPrecondition,
+                      "reduce of {}: its owners have no room for an average. Init it with "
+                      "holds_average.",
+                      Quote(info.name));
+    }
     if (!pushes || options.stage == Stage::kApplyHeld) entry.value.clear();
     if (!pulls) entry.out.clear();
     if (pushes && (!options.training_step || !entry.value.empty())) {
       check(Role::kGradient, entry.value);
     }
-    if (pulls) check(Role::kOut, entry.out);
+    if (pulls && !(reduces && entry.out.empty())) check(Role::kOut, entry.out);
   }
   RefuseRepeats(call, ids);
   if (pulls) CheckOverlap(call, entries);
@@ -282,7 +291,8 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
   request.transfers.reserve(entries.size());
   for (std::size_t i = 0; i < entries.size(); ++i) {
     request.transfers.push_back({ids[i], std::move(entries[i].value), std::move(entries[i].out),
-                                 pushes && !reduces ? RuleOfPush(call, keys_[ids[i]]) : Sum{}});
+                                 pushes && !reduces ? RuleOfPush(call, keys_[ids[i]]) : Sum{},
+                                 entries[i].carry});
   }
   return request;
 }
@@ -311,6 +321,10 @@ RowRequest KeyTable::PlanArray(bool overwrites, const Key& key, Array array,
     throw MakeError(ErrorCode::kInvalidArgument,
                     "{} of {}: a key of {} has no state. Ask for its value.", call,
                     Quote(info.name), DTypeName(info.dtype));
+  }
+  if (overwrites && array == Array::kAverage) {
+    throw MakeError(ErrorCode::kInvalidArgument, "write of {}: only a reduce sets the average.",
+                    Quote(info.name));
   }
   if (!tensors.empty()) {
     CheckTensors({call, info.name, overwrites ? Role::kValue : Role::kOut}, tensors,

@@ -36,7 +36,7 @@ class KeyTable {
     std::vector<std::pair<Optimizer, std::vector<KeyId>>> resets;  // The keys that were there.
   };
 
-  std::vector<NewKey> PlanInit(std::span<const Entry> entries) const;
+  std::vector<NewKey> PlanInit(std::span<const Entry> entries, const InitOptions& options) const;
   NewKey PlanBuild(const Key& key, const Shape& shape, DType dtype,
                    const Initializer& initializer) const;
   void Commit(std::span<const NewKey> keys);
@@ -75,6 +75,7 @@ class KeyTable {
     bool by_name = false;  // Its rule was not the one for all keys.
     std::uint64_t pushes = 0;
     bool table = false;
+    bool holds_average = false;
   };
 
   std::string PushCount(KeyId key) const;

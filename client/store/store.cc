@@ -92,13 +92,14 @@ class Store::Impl {
   const Joined& joined() const { return joined_; }
   bool inherited() const { return getpid() != owner_; }
 
-  void Init(const std::vector<Entry>& entries) {
+  void Init(const std::vector<Entry>& entries, const InitOptions& options) {
     const trace::Call call(track_, "init");
     const Turn turn = TakeTurn();
-    const std::vector<NewKey> keys = Table()->PlanInit(entries);
+    const std::vector<NewKey> keys = Table()->PlanInit(entries, options);
     std::vector<std::string> terms;
     terms.reserve(keys.size());
     for (const NewKey& key : keys) terms.push_back(Term(key.name, key.value));
+    if (options.holds_average) terms.emplace_back("room for an average");
     RequireAgreement(backend(), joined_.rank, "init", terms);
     backend().Init(keys);
     Table()->Commit(keys);
@@ -180,9 +181,9 @@ class Store::Impl {
     backend().PullRows(request);
   }
 
-  double HeldSquares(const std::vector<Key>& keys) {
+  std::vector<Norms> AverageNorms(const std::vector<Key>& keys) {
     const trace::Call call(track_, "norm");
-    return backend().HeldSquares(Find("norm", keys));
+    return backend().AverageNorms(Find("norm", keys));
   }
 
   std::vector<KeyProgress> Progress(const std::vector<Key>& keys) {
@@ -250,8 +251,7 @@ class Store::Impl {
   std::vector<std::string> AllGather(std::string_view label, std::string_view message) {
     const trace::Call call(track_, "all_gather");
     const Turn turn = TakeTurn();
-    RequireAgreement(backend(), joined_.rank, label, {});
-    return backend().AllGather(label, message);
+    return RequireAgreement(backend(), joined_.rank, label, {}, message);
   }
 
   TensorView Layout(std::string_view call, const Key& key) { return Table()->Layout(call, key); }
@@ -408,7 +408,11 @@ std::string Store::type() const {
 std::string Store::mode() const { return impl().joined().mode; }
 
 // NOLINTBEGIN(*-unnecessary-value-param): every call takes its entries alike, free to keep them.
-void Store::Init(std::vector<Entry> entries) { impl().Init(entries); }
+void Store::Init(std::vector<Entry> entries) { impl().Init(entries, {}); }
+
+void Store::Init(std::vector<Entry> entries, const InitOptions& options) {
+  impl().Init(entries, options);
+}
 
 void Store::Broadcast(std::vector<Entry> entries) { impl().Broadcast(entries); }
 // NOLINTEND(*-unnecessary-value-param)
@@ -478,7 +482,9 @@ Tensor Store::PullRows(const Key& key, const TensorView& ids) {
   return rows;
 }
 
-double Store::HeldSquares(const std::vector<Key>& keys) { return impl().HeldSquares(keys); }
+std::vector<Norms> Store::AverageNorms(const std::vector<Key>& keys) {
+  return impl().AverageNorms(keys);
+}
 
 void Store::Read(const Key& key, Array array, const TensorView& out) {
   impl().Read(key, array, out);

@@ -17,6 +17,11 @@ std::size_t LaneSize(Lane lane) {
   return lane == Lane::kBits8 || lane == Lane::kZero ? 1 : 2;
 }
 
+Lane TwoByteLane(DType dtype) {
+  if (dtype == DType::kFloat16) return Lane::kFloat16;
+  return dtype == DType::kBFloat16 ? Lane::kBFloat16 : Lane::kBits16;
+}
+
 // The widest lane that divides all of these.
 Lane WidestLane(const void* to, const void* from, std::size_t bytes) {
   const std::uintptr_t bits =
@@ -86,19 +91,21 @@ void Launcher::AddToWire(void* to, const void* from, std::size_t size, DType dty
   if (from == nullptr || DTypeSize(dtype) != 2) {
     return AddCopy(to, from, size * WireSize(WireOf(dtype)));
   }
-  const Lane lane = dtype == DType::kFloat16    ? Lane::kFloat16
-                    : dtype == DType::kBFloat16 ? Lane::kBFloat16
-                                                : Lane::kBits16;
-  AddMove({from, to, size, lane, Lane::kBits32, false});
+  AddMove({from, to, size, TwoByteLane(dtype), Lane::kBits32, false});
 }
 
 void Launcher::AddFromWire(void* to, const void* from, std::size_t size, DType dtype) {
   if (DTypeSize(dtype) != 2) return AddCopy(to, from, size * DTypeSize(dtype));
-  AddMove({from, to, size, Lane::kBits32, Lane::kBits16, false});
+  AddMove({from, to, size, Lane::kBits32, TwoByteLane(dtype), false});
 }
 
-void Launcher::AddSquares(double* total, const float* values, std::size_t size) {
-  Add(*moves_, MoveTask{values, total, size, Lane::kBits32, Lane::kSquares, false});
+void Launcher::AddNorms(Norms* total, const float* values, std::size_t size) {
+  Add(*moves_, MoveTask{values, total, size, Lane::kBits32, Lane::kNorms, false});
+}
+
+void Launcher::AddDigest(std::uint64_t* total, const void* data, std::size_t bytes) {
+  const Lane lane = WidestLane(data, data, bytes) == Lane::kBits32 ? Lane::kBits32 : Lane::kBits8;
+  Add(*moves_, MoveTask{data, total, bytes / LaneSize(lane), lane, Lane::kDigest, false});
 }
 
 void Launcher::Flush() {

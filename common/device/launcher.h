@@ -25,11 +25,12 @@ class Launcher {
   // From `dtype` to WireOf(dtype). With no `from` it writes zeros.
   void AddToWire(void* to, const void* from, std::size_t size, DType dtype);
 
-  // The reverse, for the dtypes that no optimizer takes.
+  // The reverse.
   void AddFromWire(void* to, const void* from, std::size_t size, DType dtype);
 
-  // Adds the squares of the values to `*total`.
-  void AddSquares(double* total, const float* values, std::size_t size);
+  // Both add to what `total` holds. Equal bytes give equal digests, if aligned alike.
+  void AddNorms(Norms* total, const float* values, std::size_t size);
+  void AddDigest(std::uint64_t* total, const void* data, std::size_t bytes);
 
   void Flush();
 

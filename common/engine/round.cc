@@ -11,11 +11,11 @@ std::string DescribeRound(std::string_view key, std::uint64_t round) {
 
 Error NothingHeld(std::string_view key) {
   return MakeError(ErrorCode::kFailedPrecondition,
-                   "step of {}: no sum is held for it. Reduce a gradient in the round before.",
-                   Quote(key));
+                   "step of {}: no average is held for it. Reduce a gradient first.", Quote(key));
 }
 
-void Round::Add(int rank, const Optimizer& optimizer, bool has_gradient, Stage stage) {
+void Round::Add(int rank, const Optimizer& optimizer, bool has_gradient, Stage stage,
+                double carry) {
   if (!first_rank_) {
     first_rank_ = rank;
     optimizer_ = optimizer;
@@ -33,6 +33,7 @@ void Round::Add(int rank, const Optimizer& optimizer, bool has_gradient, Stage s
                     DescribeRound(key_, number_), *first_rank_, Describe(optimizer_), rank,
                     Describe(optimizer));
   }
+  carry_ += carry;
   if (has_gradient || stage == Stage::kApplyHeld) skipped_ = false;
 }
 

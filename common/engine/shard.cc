@@ -25,19 +25,20 @@ auto& BufferOf(auto& state, Array array) {
 
 }  // namespace
 
-Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer)
+Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer,
+             bool holds_average)
     : pool_(&pool),
       dtype_(dtype),
       size_(size),
       value_(pool.Allocate(size * DTypeSize(dtype), Purpose::kWeights)) {
   state_ = Reserve(optimizer);
+  if (holds_average) average_ = pool.Allocate(size * sizeof(float), Purpose::kStaging);
 }
 
-std::size_t Shard::BytesPerElement(DType dtype, const Optimizer& optimizer) {
-  const Step step = MakeStep(optimizer, 1);
-  const bool master = NeedsMaster(dtype, optimizer);
-  return DTypeSize(dtype) +
-         (sizeof(float) * (std::ranges::count(step.uses, true) + (master ? 1 : 0)));
+std::size_t Shard::BytesPerElement(DType dtype, const Optimizer& optimizer, bool holds_average) {
+  const std::size_t arrays = std::ranges::count(MakeStep(optimizer, 1).uses, true) +
+                             (NeedsMaster(dtype, optimizer) ? 1 : 0) + (holds_average ? 1 : 0);
+  return DTypeSize(dtype) + (sizeof(float) * arrays);
 }
 
 Shard::State Shard::Reserve(const Optimizer& optimizer) const {
@@ -97,7 +98,6 @@ Pass Shard::NextPass(const Optimizer& optimizer) {
     if (pass.step.uses[i] && !state_.slots[i]) Extend(Reserve(optimizer));
   }
   ++steps_;
-  holds_ = false;
   if (NeedsMaster(dtype_, optimizer)) {
     std::tie(pass.master, pass.step.fresh_master) = Use(Array::kMaster);
   }
@@ -132,22 +132,22 @@ Pass Shard::NextPass(const RowTerms& terms, const Fill& fill) {
 
 const std::byte* Shard::Find(Array array) const {
   if (array == Array::kValue) return value_.data();
+  if (array == Array::kAverage) return has_average_ ? average_.data() : nullptr;
   return written_[static_cast<int>(array)] ? BufferOf(state_, array).data() : nullptr;
 }
 
-void Shard::ReserveHeld() {
-  if (!held_) held_ = pool_->Allocate(size_ * sizeof(float), Purpose::kStaging);
-}
-
-Pass Shard::HoldingPass() {
-  holds_ = true;
-  Pass pass = PassTo(held_.data(), DType::kFloat32);
+Pass Shard::AveragingPass(int workers, double carry) {
+  Pass pass = PassTo(average_.data(), DType::kFloat32);
   pass.gradient_dtype = dtype_;
+  pass.step.rule = Rule::kAverage;
+  pass.step.rescale = static_cast<float>(1.0 / workers);
+  pass.step.weight_factor = std::exchange(has_average_, true) ? static_cast<float>(carry) : 0;
   return pass;
 }
 
 void Shard::Abandon() {
   value_.Abandon();
+  average_.Abandon();
   state_.master.Abandon();
   for (Buffer& buffer : state_.slots) buffer.Abandon();
 }

@@ -24,10 +24,12 @@ class Shard {
   };
 
   // The value is uninitialised. `pool` must outlive the shard.
-  Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer);
+  Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer,
+        bool holds_average = false);
 
-  // What an element costs its owner: the value, and the state that the rule keeps.
-  static std::size_t BytesPerElement(DType dtype, const Optimizer& optimizer);
+  // What an element costs its owner: the value, the state that the rule keeps, and the average.
+  static std::size_t BytesPerElement(DType dtype, const Optimizer& optimizer,
+                                     bool holds_average = false);
 
   std::byte* value() const { return value_.data(); }
   std::size_t size() const { return size_; }
@@ -56,11 +58,11 @@ class Shard {
   // Null for state that nothing has written.
   const std::byte* Find(Array array) const;
 
-  // Stage::kReduce is a pass that leaves its fp32 sum here, until the next round.
-  void ReserveHeld();
-  Pass HoldingPass();
-  const float* held() const { return holds_ ? reinterpret_cast<float*>(held_.data()) : nullptr; }
-  void DropHeld() { holds_ = false; }
+  // Stage::kReduce. The pass leaves the average of `workers` gradients here, in fp32, as if each
+  // had added its part of `carry` times the last one.
+  Pass AveragingPass(int workers, double carry);
+  const float* average() const { return reinterpret_cast<const float*>(Find(Array::kAverage)); }
+  void DropAverage() { has_average_ = false; }
 
   // Leaves the arrays in place for the other workers when the shard goes.
   void Abandon();
@@ -75,8 +77,8 @@ class Shard {
   std::size_t size_;
   Buffer value_;
   State state_;
-  Buffer held_;
-  bool holds_ = false;
+  Buffer average_;
+  bool has_average_ = false;
   std::bitset<kNumArrays> written_;
   std::uint64_t steps_ = 0;
 };

@@ -11,10 +11,6 @@ namespace gradkv {
 // A pass reads each gradient once, sums them in order, applies the rule, and writes the result to
 // `value` and to every out. All pointers are to the shard's first element. An out may be one of
 // the gradients, or `weights`.
-//
-// Reduce and apply can be taken apart. A kSum pass whose dtype is float32 reduces 16-bit
-// gradients without rounding; a pass with that sum as its one gradient then gives the same bits
-// as the fused pass would have.
 struct Pass {
   Step step;
   std::size_t size = 0;

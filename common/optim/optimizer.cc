@@ -15,12 +15,25 @@ namespace gradkv {
 namespace {
 
 // What the field must be, or nothing if it is in range. Comparisons are false for NaN.
-std::string_view Requirement(std::string_view field, double value) {
+std::string_view Requirement(std::string_view field, double value, bool any_sign) {
   if (field.starts_with("clip_")) return value > 0 ? "" : "above 0";
+  if (any_sign) value = std::abs(value);
   if (field == "beta1" || field == "beta2") return value >= 0 && value < 1 ? "" : "in [0, 1)";
   const bool finite = std::abs(value) <= std::numeric_limits<float>::max();
-  if (field == "rescale_grad" || field == "dampening") return finite ? "" : "finite";
+  if (any_sign || field == "rescale_grad" || field == "dampening") return finite ? "" : "finite";
   return finite && value >= 0 ? "" : "finite and at least 0";
+}
+
+void CheckFields(const Optimizer& optimizer, bool any_sign) {
+  const auto check = [&]<typename Field>(std::string_view name, Field value) {
+    if constexpr (std::is_same_v<Field, double>) {
+      if (const std::string_view needed = Requirement(name, value, any_sign); !needed.empty()) {
+        throw MakeError(ErrorCode::kInvalidArgument, "{}: {} is {}, but must be {}.",
+                        RuleName(optimizer), name, value, needed);
+      }
+    }
+  };
+  std::visit([&](const auto& o) { ForEachField(o, check); }, optimizer);
 }
 
 // Constants are worked out in double and rounded once, as PyTorch does.
@@ -184,16 +197,10 @@ std::string Describe(const Optimizer& optimizer) {
   return fmt::format("{}({})", RuleName(optimizer), fmt::join(changed, ", "));
 }
 
+void ValidateScheduled(const Optimizer& optimizer) { CheckFields(optimizer, /*any_sign=*/true); }
+
 void Validate(const Optimizer& optimizer) {
-  const auto check = [&]<typename Field>(std::string_view name, Field value) {
-    if constexpr (std::is_same_v<Field, double>) {
-      if (const std::string_view needed = Requirement(name, value); !needed.empty()) {
-        throw MakeError(ErrorCode::kInvalidArgument, "{}: {} is {}, but must be {}.",
-                        RuleName(optimizer), name, value, needed);
-      }
-    }
-  };
-  std::visit([&](const auto& o) { ForEachField(o, check); }, optimizer);
+  CheckFields(optimizer, /*any_sign=*/false);
   const auto* sgd = std::get_if<SGD>(&optimizer);
   if (sgd != nullptr && sgd->nesterov && (sgd->momentum == 0 || sgd->dampening != 0)) {
     throw Error(ErrorCode::kInvalidArgument,

@@ -53,6 +53,9 @@ std::string Describe(const Optimizer& optimizer);
 // Throws kInvalidArgument, naming the first field that is out of range.
 void Validate(const Optimizer& optimizer);
 
+// The same for one that a schedule has changed: only what no step can be taken with is refused.
+void ValidateScheduled(const Optimizer& optimizer);
+
 bool HasMasterWeights(const Optimizer& optimizer);
 
 // True if one can replace the other and keep the state.

@@ -161,7 +161,11 @@ GRADKV_RULE_FN V ApplyMxnetRule(const Step& step, V sum, V weight, V& squares, V
 // Returns the new weight, and updates the state.
 template <Rule kRule, class Math, class V>
 GRADKV_RULE_FN V ApplyRule(const Step& step, V sum, V weight, V& squares, V& momentum, V& extra) {
-  if constexpr (kRule == Rule::kMxnet) {
+  if constexpr (kRule == Rule::kAverage) {
+    // With nothing carried, the old average may be garbage or infinite.
+    if (step.weight_factor != 0) sum = sum + Math::Splat(step.weight_factor) * weight;
+    return sum * Math::Splat(step.rescale);
+  } else if constexpr (kRule == Rule::kMxnet) {
     return ApplyMxnetRule<Math>(step, sum, weight, squares, momentum, extra);
   } else {
     const V gradient = Condition<Math>(step, sum, weight);

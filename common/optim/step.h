@@ -5,8 +5,9 @@
 
 namespace gradkv {
 
-// AdamW is Adam with `weight_factor` in place of `weight_decay`.
-enum class Rule : std::uint8_t { kSum, kSgd, kRmsProp, kAdam, kAdaGrad, kMxnet };
+// AdamW is Adam with `weight_factor` in place of `weight_decay`. kAverage is Stage::kReduce, whose
+// "weights" are the average that was held before.
+enum class Rule : std::uint8_t { kSum, kAverage, kSgd, kRmsProp, kAdam, kAdaGrad, kMxnet };
 
 // Each Rule has a kernel for every format and instruction set, so MXNet's formulas share one.
 enum class MxnetRule : std::uint8_t { kSgd, kSgdDecayingLate, kRmsProp, kAdam, kAdaGrad };
@@ -38,8 +39,8 @@ struct Step {
   float weight_clip = 0;
   float sign = 1;  // -1 to maximize.
   float weight_decay = 0;
-  float weight_factor = 1;
-  float lr = 0;  // With Adam's bias correction or AdaGrad's decay.
+  float weight_factor = 1;  // For kAverage, the workers' carries together.
+  float lr = 0;             // With Adam's bias correction or AdaGrad's decay.
   float eps = 0;
   float momentum = 0;
   float momentum_gain = 1;  // 1 - dampening, or 1 - beta1.

@@ -25,7 +25,7 @@ inline constexpr std::array kKindNames = {"call", "wait", "poll",   "send",
 constexpr const char* NameOf(Kind kind) { return kKindNames[static_cast<std::size_t>(kind)]; }
 
 inline Kind KindOf(const Pass& pass) {
-  if (pass.step.rule == Rule::kSum) return Kind::kSum;
+  if (pass.step.rule == Rule::kSum || pass.step.rule == Rule::kAverage) return Kind::kSum;
   return pass.num_gradients > 1 ? Kind::kSumUpdate : Kind::kUpdate;
 }
 

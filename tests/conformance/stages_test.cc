@@ -1,6 +1,10 @@
 // What frameworks use: a step in stages, its norm, and a key's state read and written.
+#include <algorithm>
+#include <chrono>
 #include <cmath>
+#include <functional>
 #include <numeric>
+#include <thread>
 
 #include "harness.h"
 #include "rules.h"
@@ -15,8 +19,16 @@ using enum Stage;
 
 CallOptions At(Stage stage) { return {.training_step = true, .stage = stage}; }
 
-void Reduce(Worker& w, const Key& key, const Tensors& gradient) {
-  w.kv.PushPull({{key, gradient}}, At(kReduce));
+void Reduce(Worker& w, const Key& key, const Tensors& gradient, double carry = 0,
+            const Tensors& out = {}) {
+  w.kv.PushPull({{key, gradient, out, carry}}, At(kReduce));
+}
+
+// Makes a key that can be reduced, and returns what it holds.
+Values InitForReduce(Worker& w, const Key& key, std::int64_t length, DType dtype = kFloat32) {
+  Values initial = Pattern(1, static_cast<std::size_t>(length));
+  w.kv.Init({{key, w.Holding(initial, dtype)}}, {.holds_average = true});
+  return initial;
 }
 
 Values Read(Worker& w, const Key& key, Array array, std::int64_t length = kLarge) {
@@ -32,7 +44,11 @@ Values Scaled(Values values, double factor) {
   return values;
 }
 
-TEST_P(Conformance, ReduceThenApplyGivesTheBitsOfAWholeStep) {
+Values Average(const Worker& w, int seed, std::int64_t length = kLarge) {
+  return Scaled(w.Total(seed, length), 1.0 / w.factory().workers);
+}
+
+TEST_P(Conformance, ReduceThenApplyGivesAWholeStepOnTheAverage) {
   OnEachWorker([](Worker& w) {
     int key = 0;
     for (const DType dtype : {kFloat32, kBFloat16}) {
@@ -41,15 +57,18 @@ TEST_P(Conformance, ReduceThenApplyGivesTheBitsOfAWholeStep) {
         const Buffer whole = w.Holding(initial, dtype);
         const Buffer staged = w.Holding(initial, dtype);
         key += 2;
-        w.kv.Init({{key, whole}, {key + 1, staged}});
-        w.kv.SetOptimizer(Adam{.lr = 0.1, .rescale_grad = 0.5, .master_weights = true});
+        w.kv.Init({{key, whole}, {key + 1, staged}}, {.holds_average = true});
+        Adam rule{.lr = 0.1, .eps = 1, .rescale_grad = 0.5, .master_weights = true};
+        w.kv.SetOptimizer(rule, Only({key + 1}));
+        rule.rescale_grad /= w.factory().workers;
+        w.kv.SetOptimizer(rule, Only({key}));
         for (const int seed : {1, 2}) {
           const Buffer gradient = w.Gradient(seed, length, dtype);
           w.kv.PushPull(key, gradient, whole, At(kWhole));
           Reduce(w, key + 1, gradient);
           w.kv.PushPull(key + 1, {}, staged, At(kApplyHeld));
         }
-        EXPECT_TRUE(Same(staged.Read(), whole.Read())) << key;
+        EXPECT_TRUE(Near(staged.Read(), whole.Read(), dtype)) << key;
         EXPECT_FALSE(Same(staged.Read(), initial));
       }
     }
@@ -58,7 +77,7 @@ TEST_P(Conformance, ReduceThenApplyGivesTheBitsOfAWholeStep) {
 
 TEST_P(Conformance, AReduceChangesNothingAndTheLastOneCounts) {
   OnEachWorker([](Worker& w) {
-    Model model(w.Init("w", kLarge));
+    Model model(InitForReduce(w, "w", kLarge));
     w.kv.SetOptimizer(Adam{});
     w.kv.SetOptimizer(Adam{.lr = 1.0 + w.rank()});  // Ranks may differ: a reduce takes no rule.
     Reduce(w, "w", w.Gradient(1, kLarge));
@@ -72,8 +91,50 @@ TEST_P(Conformance, AReduceChangesNothingAndTheLastOneCounts) {
     model.weights = Pattern(3, kLarge);
     const Buffer weights = w.Holding(model.weights);
     w.kv.PushPull("w", {}, weights, At(kApplyHeld));
-    model.Step(rule, Scaled(Pattern(2, kLarge), w.factory().devices));
+    const Values average =
+        Scaled(Pattern(2, kLarge), 1.0 * w.sources() / w.factory().workers / w.factory().workers);
+    model.Step(rule, average);
     EXPECT_TRUE(Near(weights.Read(), model.weights));
+    EXPECT_TRUE(Near(Read(w, "w", kAverage), average));  // A step leaves it there.
+  });
+}
+
+TEST_P(Conformance, AnyWorkerMayTakeTheAverageWithTheRoundOrReadItAlone) {
+  OnEachWorker([](Worker& w) {
+    int key = 0;
+    for (const DType dtype : {kFloat32, kFloat16}) {
+      for (const std::int64_t length : {kSmall, 2 * kLarge}) {
+        const Values initial = InitForReduce(w, ++key, length, dtype);
+        const Buffer out = w.New({length}, dtype);
+        Reduce(w, key, w.Gradient(1, length, dtype), 0, w.is_last() ? Tensors(out) : Tensors());
+        if (w.is_last()) {
+          EXPECT_TRUE(Near(out.Read(), Average(w, 1, length), dtype)) << key;
+        }
+        if (w.rank() == 0) {
+          EXPECT_TRUE(Near(Read(w, key, kAverage, length), Average(w, 1, length))) << key;
+        }
+        EXPECT_TRUE(Same(w.Pull(key, length, dtype), initial));
+      }
+    }
+  });
+}
+
+TEST_P(Conformance, EachWorkerCarriesItsOwnShareOfTheLastAverage) {
+  OnEachWorker([](Worker& w) {
+    InitForReduce(w, "w", kLarge);
+    Reduce(w, "w", w.Gradient(1, kLarge), 5);  // There is none to carry yet.
+    Reduce(w, "w", w.Gradient(2, kLarge), w.is_last() ? 3 : 0);
+    Values expected = Average(w, 2);
+    const Values carried = Scaled(Average(w, 1), 3.0 / w.factory().workers);
+    std::ranges::transform(expected, carried, expected.begin(), std::plus());
+    EXPECT_TRUE(Near(Read(w, "w", kAverage), expected));
+
+    Reduce(w, "w", {}, 2);  // With no gradient at all it stays as it is.
+    EXPECT_TRUE(Near(Read(w, "w", kAverage), expected));
+
+    Reduce(w, "w", w.Holding(Values(kLarge, NAN)));
+    Reduce(w, "w", w.Gradient(3, kLarge));
+    EXPECT_TRUE(Near(Read(w, "w", kAverage), Average(w, 3)));
   });
 }
 
@@ -95,43 +156,63 @@ TEST_P(Conformance, AnAgreedGradientCountsOnce) {
   });
 }
 
-TEST_P(Conformance, TheSharesOfTheHeldSquaresAddUp) {
+Values NormsOf(const Values& values) {
+  Values norms = {0, Squares(values), 0};
+  for (const double value : values) {
+    norms[0] += std::abs(value);
+    norms[2] = std::max(norms[2], std::abs(value));
+  }
+  return norms;
+}
+
+TEST_P(Conformance, TheSharesOfAnAveragesNormsAddUp) {
   OnEachWorker([](Worker& w) {
-    const auto total = [&](const std::vector<Key>& keys) {
-      double sum = 0;
-      for (const Values& share : w.Gather({w.kv.HeldSquares(keys)})) sum += share.front();
-      return sum;
+    const auto total = [&](const std::vector<Key>& keys, std::size_t which) {
+      const Norms mine = w.kv.AverageNorms(keys).at(which);
+      Norms sum;
+      for (const Values& share : w.Gather({mine.magnitudes, mine.squares, mine.largest})) {
+        sum.Add({share[0], share[1], share[2]});
+      }
+      return Values{sum.magnitudes, sum.squares, sum.largest};
     };
-    w.Init("small", kSmall, kFloat16);
-    w.Init("large", 4 * kLarge);
+    InitForReduce(w, "small", kSmall, kFloat16);
+    InitForReduce(w, "large", 4 * kLarge);
     Reduce(w, "small", w.Gradient(1, kSmall, kFloat16));
     Reduce(w, "large", w.Gradient(2, 4 * kLarge));
-    const double small = Squares(w.Total(1, kSmall));
-    const double large = Squares(w.Total(2, 4 * kLarge));
-    EXPECT_TRUE(Near({total({"small", "large"}), total({"small"})}, {small + large, small}));
+    EXPECT_TRUE(Near(total({"large", "small"}, 0), NormsOf(Average(w, 2, 4 * kLarge))));
+    EXPECT_TRUE(Near(total({"large", "small"}, 1), NormsOf(Average(w, 1, kSmall))));
 
-    Reduce(w, "large", {});  // A sum of no gradients replaces the old one too.
-    EXPECT_TRUE(Near({total({"small", "large"})}, {small}));
-    Reduce(w, "small", w.Holding(Values(kSmall, w.is_last() ? INFINITY : 0), kFloat16));
-    EXPECT_FALSE(std::isfinite(total({"small"})));
+    Reduce(w, "large", {});  // Nobody carries it.
+    EXPECT_TRUE(Same(total({"large"}, 0), {0, 0, 0}));
+    Reduce(w, "large", w.Holding(Values(4 * kLarge, 1e30)));
+    EXPECT_TRUE(std::isfinite(total({"large"}, 0)[1]));
+    for (const double bad : {INFINITY, NAN}) {
+      Reduce(w, "small", w.Holding(Values(kSmall, w.is_last() ? bad : 0), kFloat16));
+      EXPECT_EQ(std::fpclassify(total({"small"}, 0)[1]), std::fpclassify(bad));
+    }
   });
 }
 
-TEST_P(EachKind, ApplyingWithNoSumHeldIsAnError) {
+TEST_P(EachKind, StagesNeedRoomForAnAverageAndAnAverageInIt) {
   OnEachWorker([](Worker& w) {
-    const Buffer weights = w.Holding(w.Init("w", kLarge));
+    const Buffer weights = w.Holding(InitForReduce(w, "w", kLarge));
+    w.Init("plain", kLarge);
     w.kv.SetOptimizer(SGD{});
     ExpectError(kInvalidArgument, {"training_step"},
                 [&] { w.kv.PushPull("w", weights, weights, {.stage = kReduce}); });
+    ExpectError(kFailedPrecondition, {"\"plain\"", "holds_average"},
+                [&] { Reduce(w, "plain", weights); });
+    ExpectError(kInvalidArgument, {"only a reduce"},
+                [&] { w.kv.Write("w", kAverage, weights.view()); });
     w.Sync();
-    ExpectError(kFailedPrecondition, {"\"w\"", "no sum"},
+    ExpectError(kFailedPrecondition, {"\"w\"", "no average"},
                 [&] { w.kv.PushPull("w", {}, weights, At(kApplyHeld)); });
   });
 }
 
 TEST_P(SeveralWorkers, RanksAtDifferentStagesFailTheStore) {
   OnEachWorker([](Worker& w) {
-    const Buffer weights = w.Holding(w.Init("w", kLarge));
+    const Buffer weights = w.Holding(InitForReduce(w, "w", kLarge));
     w.kv.SetOptimizer(SGD{});
     w.Sync();
     ExpectError(kFailedPrecondition, {"\"w\"", "different stages"}, [&] {
@@ -140,25 +221,37 @@ TEST_P(SeveralWorkers, RanksAtDifferentStagesFailTheStore) {
   });
 }
 
+// A backward pass that fails on one rank leaves such a round.
 TEST_P(SeveralWorkers, AnOpenReduceHoldsUpNeitherReadsNorClose) {
-  for (const bool others_first : {false, true}) {
-    OnEachWorker([others_first](Worker& w) {
-      const Values initial = w.Init("w", kLarge);
+  if (GetParam().buckets) GTEST_SKIP() << "on GPUs a reduce waits to be issued";
+  OnEachWorker([](Worker& w) {
+    const Values initial = InitForReduce(w, "w", kLarge);
+    if (w.is_last()) {
       const Buffer gradient = w.Gradient(1, kLarge);
-      if (!w.is_last()) {
-        if (!others_first) w.Sync();
-        w.kv.Close();
-        if (others_first) w.Sync();
-        return;
-      }
-      if (others_first) w.Sync();
       const Handle open = w.kv.PushPullAsync({{"w", gradient}}, At(kReduce));
       EXPECT_TRUE(Same(Read(w, "w", kValue), initial));
       w.kv.Close();
       EXPECT_TRUE(open.Done());
-      if (!others_first) w.Sync();
-    });
-  }
+    }
+    w.Sync();
+  });
+}
+
+// Otherwise ranks could order it differently against another communicator's collectives.
+TEST_P(Buckets, AReduceReturnsOnlyOnceEveryRankHasMadeIt) {
+  OnEachWorker([](Worker& w) {
+    const auto now = [] {
+      return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch());
+    };
+    InitForReduce(w, "w", kLarge);
+    const Buffer gradient = w.Gradient(1, kLarge);
+    if (w.is_last()) std::this_thread::sleep_for(std::chrono::milliseconds(30));
+    const double called = now().count();
+    Handle reduce = w.kv.PushPullAsync({{"w", gradient}}, At(kReduce));
+    const double returned = now().count();
+    for (const Values& theirs : w.Gather({called})) EXPECT_GE(returned, theirs.front());
+    reduce.Wait();
+  });
 }
 
 TEST_P(Conformance, StateReadsAsThePlainLoopsEvenAfterTheOthersHaveClosed) {

@@ -1,4 +1,5 @@
 // The GPU kernels, through Launcher, against the CPU's pass.
+#include <cmath>
 #include <cstring>
 
 #include "common/core/tensor.h"
@@ -176,12 +177,13 @@ TEST_P(Kernels, SixteenBitFloatsWidenForTheWireAndNoGradientIsZeros) {
   });
 }
 
-TEST_P(Kernels, OtherDtypesComeBackFromTheWireUnchanged) {
+TEST_P(Kernels, EveryDtypeComesBackFromTheWireUnchanged) {
   OnAGpu([](Bench& bench) {
-    for (const DType dtype : {kFloat64, kInt8, kInt16, kUInt16, kInt32, kUInt64}) {
+    for (const DType dtype :
+         {kFloat16, kBFloat16, kFloat64, kInt8, kInt16, kUInt16, kInt32, kUInt64}) {
       for (const std::size_t length : kLengths) {
         const std::size_t width = DTypeSize(dtype);
-        Bytes bytes = Inexact(length, 2 * length, kFloat32);
+        Bytes bytes = Inexact(length, 2 * length, IsTrainable(dtype) ? dtype : kFloat32);
         bytes.resize(length * width);
         std::byte* const wire = bench.Place(Bytes(length * WireSize(WireOf(dtype))), 0);
         std::byte* const back = bench.Place(Bytes(bytes.size()), width);
@@ -190,6 +192,57 @@ TEST_P(Kernels, OtherDtypesComeBackFromTheWireUnchanged) {
         bench.launcher.AddFromWire(back, wire, length, dtype);
         EXPECT_TRUE(bench.Holds(back, bytes)) << length << " of " << DTypeName(dtype);
       }
+    }
+  });
+}
+
+template <typename Total>
+Total ReadTotal(Bench& bench, const std::byte* placed) {
+  Total total;
+  std::memcpy(&total, bench.Read(placed, sizeof(total)).data(), sizeof(total));
+  return total;
+}
+
+TEST_P(Kernels, NormsEqualThePlainLoops) {
+  OnAGpu([](Bench& bench) {
+    for (const std::size_t length : kLengths) {
+      for (const std::size_t shift : {0, 4}) {
+        const Bytes values = Inexact(length, length, kFloat32);
+        Norms expected;
+        for (const double x : Decode(values, kFloat32)) {
+          expected.Add({std::abs(x), x * x, std::abs(x)});
+        }
+        std::byte* const total = bench.Place(Bytes(sizeof(Norms)), 0);
+        bench.launcher.AddNorms(reinterpret_cast<Norms*>(total),
+                                reinterpret_cast<float*>(bench.Place(values, shift)), length);
+        const auto found = ReadTotal<Norms>(bench, total);
+        EXPECT_TRUE(Near({found.magnitudes, found.squares, found.largest},
+                         {expected.magnitudes, expected.squares, expected.largest}));
+      }
+    }
+  });
+}
+
+TEST_P(Kernels, ADigestFollowsEveryByteAndItsPlace) {
+  OnAGpu([](Bench& bench) {
+    const auto digest = [&](const Bytes& bytes, std::size_t shift = 0) {
+      std::byte* const total = bench.Place(Bytes(sizeof(std::uint64_t)), 0);
+      bench.launcher.AddDigest(reinterpret_cast<std::uint64_t*>(total), bench.Place(bytes, shift),
+                               bytes.size());
+      return ReadTotal<std::uint64_t>(bench, total);
+    };
+    for (const std::size_t length : kLengths) {
+      const Bytes bytes = Inexact(length, length, kFloat32);
+      const std::uint64_t original = digest(bytes);
+      for (const std::size_t shift : {0, 4, 8}) EXPECT_EQ(digest(bytes, shift), original);
+      for (const std::size_t place : {std::size_t{0}, bytes.size() / 2, bytes.size() - 1}) {
+        Bytes edited = bytes;
+        edited[place] ^= std::byte{1};
+        EXPECT_NE(digest(edited), original) << length << " at " << place;
+      }
+      Bytes turned = bytes;
+      std::ranges::rotate(turned, turned.begin() + 4);
+      EXPECT_EQ(digest(turned) == original, turned == bytes) << length;
     }
   });
 }

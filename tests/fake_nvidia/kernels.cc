@@ -59,9 +59,9 @@ void Resolve(MoveTask& task) {
     return lane == Lane::kBits8 || lane == Lane::kZero ? 1 : 2;
   };
   if (task.from_lane != Lane::kZero) Resolve(task, task.from, width(task.from_lane));
-  if (task.to_lane != Lane::kSquares) return Resolve(task, task.to, width(task.to_lane));
+  if (task.to_lane < Lane::kNorms) return Resolve(task, task.to, width(task.to_lane));
   MoveTask total = task;
-  total.size = 1;
+  total.size = task.to_lane == Lane::kNorms ? sizeof(Norms) / sizeof(double) : 1;
   Resolve(total, task.to, sizeof(double));
 }
 

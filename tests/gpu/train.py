@@ -39,6 +39,10 @@ class Case:
     rule: str = "AdamW"
     dtype: torch.dtype = torch.float32
     max_norm: float | None = None
+    passes: int = 1
+    scales_loss: bool = False
+    looks: bool = False
+    sync_batch_norm: bool = False
     loop_on_side_stream: bool = False
     branch_on_side_stream: bool = False
     process_group: bool = False
@@ -49,9 +53,12 @@ CASES = [
     Case("AdamW with clipping", max_norm=0.5),
     Case("NAdam", rule="NAdam"),
     Case("bfloat16", dtype=torch.bfloat16),
+    Case("accumulation under GradScaler", passes=2, scales_loss=True, max_norm=0.5),
+    Case("reads and edits of gradients and state", looks=True, max_norm=0.5),
     Case("a loop on a side stream", loop_on_side_stream=True),
     Case("a branch on a side stream", branch_on_side_stream=True, max_norm=0.5),
     Case("NCCL calls of the script's own in backward", process_group=True, max_norm=0.5),
+    Case("SyncBatchNorm", process_group=True, sync_batch_norm=True),
 ]
 
 
@@ -102,6 +109,21 @@ def loss_of(model, batch, **options):
     return (model(batch, **options).float() - 1).square().mean()
 
 
+def finish_step(model, optimizer, case, scaler):
+    scaler.unscale_(optimizer)
+    if case.looks:
+        if RANK == 0:
+            assert model.widen.weight.grad.isfinite().all()
+        model.layers[0].weight.grad[::2] = 0
+        if state := optimizer.state.get(model.layers[1].weight):
+            state["exp_avg"].mul_(0.5)
+    if case.max_norm:
+        nn.utils.clip_grad_norm_(model.parameters(), case.max_norm)
+    scaler.step(optimizer)
+    scaler.update()
+    optimizer.zero_grad()
+
+
 def train(store, case, device):
     """Returns the backend that ran."""
     on_gpu = device.type == "cuda"
@@ -114,16 +136,17 @@ def train(store, case, device):
     if RANK > 0:
         nn.init.zeros_(model.widen.weight)  # Rank 0's must replace it.
 
-    optimizer = DistributedOptimizer(
-        make_optimizer(case.rule, model), model, store, max_grad_norm=case.max_norm
-    )
+    if case.sync_batch_norm:
+        model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    optimizer = DistributedOptimizer(make_optimizer(case.rule, model), model, store)
+    scaler = torch.amp.GradScaler(device.type, enabled=case.scales_loss)
     with optimizer.store as kv:
         for step in batches:
-            optimizer.zero_grad()
-            loss = loss_of(model, step[RANK], side_stream=side, in_backward=hook)
-            delay()
-            loss.backward()
-            optimizer.step()
+            for _ in range(case.passes):
+                loss = loss_of(model, step[RANK], side_stream=side, in_backward=hook)
+                delay()
+                scaler.scale(loss).backward()
+            finish_step(model, optimizer, case, scaler)
         for name, tensor in model.state_dict().items():
             mine = tensor.contiguous()
             first = kv.broadcast(name, mine, out=torch.empty_like(mine))
@@ -133,12 +156,10 @@ def train(store, case, device):
 
     reference = make_optimizer(case.rule, expected)
     for step in batches:
-        reference.zero_grad()
-        for batch in step:
-            (loss_of(expected, batch, side_stream=side) / WORKERS).backward()
-        if case.max_norm:
-            nn.utils.clip_grad_norm_(expected.parameters(), case.max_norm)
-        reference.step()
+        parts = [step.flatten(0, 1)] if case.sync_batch_norm else list(step)
+        for batch in parts * case.passes:
+            scaler.scale(loss_of(expected, batch, side_stream=side) / len(parts)).backward()
+        finish_step(expected, reference, case, scaler)
     # torch.optim keeps a bfloat16 model's state in bfloat16, and the store in float32.
     rtol, atol = (1e-4, 1e-5) if case.dtype == torch.float32 else (2e-2, 5e-3)
     torch.testing.assert_close(

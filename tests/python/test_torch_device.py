@@ -72,14 +72,12 @@ def test_unused_parameters_count_as_zero_or_are_left_alone():
 
 
 @on_workers(2)
-def test_auto_sees_every_group_in_its_first_init():
+def test_auto_takes_the_devices_if_all_groups_fit():
     def make_optimizer(p):
         return adamw([{"params": p[:1], "lr": 0.05}, {"params": p[1:]}])
 
     store = emulated("auto")
-    with mock.patch.object(store, "init", wraps=store.init) as init:
-        assert_trains_as_ddp(make_optimizer=make_optimizer, store=store)
-    assert len(init.call_args_list[0].args[0]) == 4
+    assert_trains_as_ddp(make_optimizer=make_optimizer, store=store)
     assert store.type == "device"
 
 
@@ -89,6 +87,31 @@ def test_auto_counts_a_later_group_that_does_not_fit():
     store = gradkv.create("auto", devices=[f"emu:{rank()}"], timeout=30, memory_limit="2900KiB")
     wrap(model, torch.optim.SGD([{"params": [v]} for v in model.vectors]), store)
     assert store.type == "local"
+
+
+@on_workers(2)
+def test_wrapping_takes_all_that_the_owners_will_hold():
+    model = Vectors([500_000])
+    optimizer = wrap(model, adamw(model.parameters()), emulated())
+
+    def held():
+        (usage,) = optimizer.store.memory()
+        return usage["total"] - usage["cached"]
+
+    before = held()
+    assert before == pytest.approx(500_000 * 16 / 2, rel=0.01)
+    model.vectors[0].sum().backward()
+    optimizer.step()
+    assert held() == before
+
+
+@on_workers(2)
+def test_a_rank_with_no_room_for_the_average_fails_all_at_wrapping():
+    limit = "3MiB" if rank() == 1 else None  # Enough for its half of the weights, and no more.
+    store = gradkv.create("device", devices=[f"emu:{rank()}"], timeout=30, memory_limit=limit)
+    model = Vectors([1_000_000])
+    with refused("resource_exhausted", "emu:1"):
+        wrap(model, torch.optim.SGD(model.parameters()), store)
 
 
 @pytest.mark.parametrize("name", ["device", "NCCL", "local_allreduce_device"])

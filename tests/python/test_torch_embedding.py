@@ -165,8 +165,8 @@ def test_a_rank_with_no_lookup_counts_as_zero_and_no_worker_holds_the_table():
 def test_a_second_optimizer_trains_the_table_where_the_first_cannot():
     model, ddp = twins()
     with refused("unimplemented", "table.weight"):
-        wrap(model, sgd(model), average_grads=True)
-    dense = wrap(model, torch.optim.Adamax(model.head.parameters()), average_grads=True)
+        wrap(model, torch.optim.Adamax(model.parameters()))
+    dense = wrap(model, torch.optim.Adamax(model.head.parameters()))
     ours = [dense, wrap(model, adagrad(model.table))]
     theirs = [torch.optim.Adamax(ddp.module.head.parameters()), adagrad(ddp.module.table)]
     for ids in [batch(), batch()]:
@@ -176,6 +176,45 @@ def test_a_second_optimizer_trains_the_table_where_the_first_cannot():
             for optimizer in optimizers:
                 optimizer.step()
     assert_close(model.state_dict(), ddp.module.state_dict())
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+@on_workers(2)
+def test_one_rank_throwing_away_a_tables_gradient_is_refused(repeats):
+    table = Embedding(10, 3, initializer=gradkv.Constant(1))
+    optimizer = wrap(table, sgd(table))
+    table(IDS).sum().backward()
+    if rank() == 1:
+        optimizer.zero_grad()
+        if repeats:
+            table(IDS).sum().backward()
+    with refused("failed_precondition", 'rank 1 threw away the gradient of "weight"'):
+        optimizer.step()
+    assert moved_rows(table) == []
+    optimizer.zero_grad()
+    table(IDS).sum().backward()
+    optimizer.step()
+    assert table(torch.tensor(1)).tolist() == pytest.approx([0.9] * 3)
+
+
+@on_workers(2)
+def test_all_may_throw_away_a_pass_in_which_only_one_looked_rows_up():
+    model = Net(Embedding(10, WIDTH, initializer=gradkv.Constant(1)))
+    optimizer = wrap(model, sgd(model))
+    (model(IDS) if rank() else model.head(torch.ones(WIDTH)).sum()).backward()
+    optimizer.zero_grad()
+    model(torch.tensor([5])).backward()
+    optimizer.step()
+    assert moved_rows(model.table) == [5]
+
+
+def test_a_pickle_from_the_first_release_loads_and_trains():
+    table = torch.load(Path(__file__).parent / "data/embedding-v1.pt", weights_only=False)
+    assert table.state_dict()["weight"].tolist() == [[1, 1], [0.5, 0.5], [1, 1]]
+    optimizer = wrap(table, sgd(table))
+    table(torch.tensor(2)).sum().backward()
+    optimizer.step()
+    assert moved_rows(table) == [1, 2]
 
 
 @on_workers(2)
@@ -364,7 +403,7 @@ MISSES = {
 @pytest.mark.parametrize("miss", MISSES)
 def test_what_would_miss_the_table_is_refused(table, miss):
     table(IDS).sum().backward()
-    with refused("failed_precondition", "stand"):
+    with refused("failed_precondition", "placeholder|stands for"):
         MISSES[miss](table)
 
 

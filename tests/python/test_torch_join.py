@@ -49,8 +49,7 @@ def test_a_finished_rank_follows_two_optimizers_a_schedule_and_edits(average_gra
         return table, sgd(model.head.parameters())
 
     def finish_step(model, optimizers):
-        if average_grads:
-            nn.utils.clip_grad_norm_(model.head.parameters(), 0.1)
+        nn.utils.clip_grad_norm_(model.head.parameters(), 0.1)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.param_groups[0]["lr"] *= 0.9
@@ -94,7 +93,7 @@ def test_a_finished_rank_pushes_no_rows_of_a_table():
 @on_workers(2)
 def test_active_ranks_that_do_different_things_are_refused():
     model = net()
-    optimizer = wrap(model, average_grads=True)
+    optimizer = wrap(model)
     message = r"rank 0 is in step\(\).*rank 1 in backward\(\)"
     with refused("failed_precondition", message), optimizer.join():
         optimizer.step() if rank() == 0 else loss_of(model).backward()

@@ -19,34 +19,28 @@ sys.path.append(str(ROOT / "tests/servers"))
 
 from fleet import Server  # noqa: E402
 
-MODES = ("default", "averaged")
 BACKENDS = ("local", "distributed", "device")
 
 
 class Setup(NamedTuple):
     backend: str
     workers: int
+    eager: bool = False
 
 
-def setups_of(recipe, mode):
-    """Three workers make uneven shards and an inexact mean. A lone one has only one mode."""
-    setups = [Setup(backend, recipe.workers or 3) for backend in BACKENDS]
-    if (
-        mode == "default"
-        and recipe.alone
-        and not recipe.workers
-        and isinstance(recipe.default, Same)
-    ):
+def setups_of(recipe):
+    """Three workers make uneven shards and an inexact mean."""
+    workers, kinds = recipe.workers or 3, [False, True][: 1 + recipe.eager]
+    setups = [Setup(backend, workers, eager) for backend in BACKENDS for eager in kinds]
+    if recipe.alone and not recipe.workers and isinstance(recipe.outcome, Same):
         setups.append(Setup("local", 1))
     return setups
 
 
 MATRIX = [
-    pytest.param(name, mode, setup, id=f"{name}-{mode}-{setup.backend}-{setup.workers}")
+    pytest.param(name, setup, id=f"{name}-{setup.backend}-{setup.workers}{'-eager' * setup.eager}")
     for name, recipe in RECIPES.items()
-    for mode in MODES
-    if getattr(recipe, mode)
-    for setup in setups_of(recipe, mode)
+    for setup in setups_of(recipe)
 ]
 
 
@@ -109,14 +103,14 @@ def dense(state):
     return tree_map_only(torch.Tensor, torch.Tensor.to_dense, state)
 
 
-@pytest.mark.parametrize(("name", "mode", "setup"), MATRIX)
-def test_recipe(name, mode, setup, servers):
+@pytest.mark.parametrize(("name", "setup"), MATRIX)
+def test_recipe(name, setup, servers):
     recipe = RECIPES[name]
-    outcome = getattr(recipe, mode)
+    outcome = recipe.outcome
     store = {"type": setup.backend}
     if setup.backend == "distributed":
         store |= {"servers": servers, "host_sum": setup.workers == 2}
-    legs = run_legs(name, setup.workers, store, average_grads=mode == "averaged")
+    legs = run_legs(name, setup.workers, store, average_grads=setup.eager)
 
     if isinstance(outcome, Refused):
         assert_refused(legs[-1], outcome)
@@ -131,8 +125,10 @@ def test_recipe(name, mode, setup, servers):
         assert all(other.checksums == first.checksums for other in others), "ranks' bits differ"
         assert [level for level, _ in first.log] == ["WARNING"] * recipe.log_lines, first.log
         assert not any(other.log for other in others)
-        if recipe.sends_early and setup.backend != "local":
+        if recipe.sends_early:
             assert all(result.sent_early for result in results)
+        if not recipe.gathers and setup.workers > 1:
+            assert [result.gathered for result in results] == [setup.eager] * len(results)
 
 
 def documented_rows():
@@ -141,16 +137,12 @@ def documented_rows():
     return [[cell.strip() for cell in line.strip("|").split("|")] for line in table.splitlines()]
 
 
-def test_the_docs_table_has_each_recipes_name_outcomes_and_fix():
+def test_the_docs_table_has_each_recipes_name_outcome_and_fix():
     rows = documented_rows()
-    tested = {
-        (recipe.row, *(o.label if o else "no" for o in (recipe.default, recipe.averaged)))
-        for recipe in RECIPES.values()
-    }
-    assert sorted(tuple(row[:3]) for row in rows) == sorted(tested)
+    tested = {(recipe.row, recipe.outcome.label) for recipe in RECIPES.values()}
+    assert sorted(tuple(row[:2]) for row in rows) == sorted(tested)
 
-    notes = {row[0]: row[3].replace("`", "") for row in rows}
+    notes = {row[0]: row[2].replace("`", "") for row in rows}
     for recipe in RECIPES.values():
-        for outcome in (recipe.default, recipe.averaged):
-            if isinstance(outcome, Refused):
-                assert all(fix in notes[recipe.row] for fix in outcome.fixes), recipe.row
+        if isinstance(recipe.outcome, Refused):
+            assert all(fix in notes[recipe.row] for fix in recipe.outcome.fixes), recipe.row

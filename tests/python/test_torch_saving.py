@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 from torch_support import (
     adamw,
     assert_close,
@@ -33,7 +33,9 @@ from torch_support import (
 )
 
 import gradkv
-from gradkv.torch import Embedding, _parts, _record, _replica
+from gradkv.torch import Embedding
+from gradkv.torch._checkpoint import parts, record
+from gradkv.torch._embedding.table import Table
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "servers"))
 
@@ -107,7 +109,7 @@ def snapshot(model, *optimizers):
 
 def assert_same(actual, expected):
     def exactly(tree):
-        return [bits([leaf]) if torch.is_tensor(leaf) else leaf for leaf in tree_leaves(tree)]
+        return tree_map_only(torch.Tensor, lambda leaf: bits([leaf]), tree)
 
     assert exactly(actual) == exactly(expected)
 
@@ -161,11 +163,11 @@ def leg(number, backend, servers, folder, **options):
         model, optimizer = start(number, store, **options)
         first = copy.deepcopy(model.state_dict())
         if number:
-            with mock.patch.object(gradkv.torch._table.Table, "read", side_effect=AssertionError):
+            with mock.patch.object(Table, "read", side_effect=AssertionError):
                 store.load(folder)
             model.late.requires_grad_(True)
         train(model, optimizer, range(2 * number, 2 * number + 2), my_share())
-        with mock.patch.object(gradkv.torch._table.Table, "read", side_effect=AssertionError):
+        with mock.patch.object(Table, "read", side_effect=AssertionError):
             store.save(folder)
         return first, snapshot(model, optimizer)
 
@@ -261,15 +263,13 @@ def test_a_save_between_backward_and_step_changes_nothing(compression, servers, 
             for number in range(4):
                 torch.manual_seed(10 * number + rank())
                 optimizer.zero_grad()
-                # Rank 1 sends less during backward, so the keys' pushes are uneven.
                 loss_of(model[0] if rank() else model).backward()
                 if saves:
                     store.save(tmp_path)
                 optimizer.step()
             return snapshot(model, optimizer)
 
-    with mock.patch.object(_replica, "BUCKET_BYTES", 1):
-        assert_same(run(saves=True), run(saves=False))
+    assert_same(run(saves=True), run(saves=False))
 
 
 @on_workers(2)
@@ -415,14 +415,14 @@ def test_a_failed_save_leaves_the_old_checkpoint_whole(tmp_path):
 @contextlib.contextmanager
 def once_before(name, act):
     """Does that just before the first call of a function of `_parts`."""
-    real, acts = getattr(_parts, name), [act]
+    real, acts = getattr(parts, name), [act]
 
     def hooked(*arguments):
         if acts:
             acts.pop()()
         return real(*arguments)
 
-    with mock.patch.object(_parts, name, hooked):
+    with mock.patch.object(parts, name, hooked):
         yield
     assert not acts
 
@@ -474,12 +474,12 @@ def test_a_checkpoint_that_is_replaced_in_a_load_is_not_called_damaged(tmp_path)
 def test_parts_of_killed_and_refused_saves_do_not_pile_up(tmp_path):
     _, optimizer = start(0, "local")
     optimizer.store.save(tmp_path)
-    parts = sorted(tmp_path.glob("parts/*"))
-    shutil.copytree(parts[0], _parts.path(tmp_path, "0" * 16, _parts.MODEL))
+    before = sorted(tmp_path.glob("parts/*"))
+    shutil.copytree(before[0], parts.path(tmp_path, "0" * 16, parts.MODEL))
     seen = []
     with once_before("finish", lambda: seen.extend(sorted(tmp_path.glob("parts/*")))):
         optimizer.store.save(tmp_path)
-    assert seen == parts
+    assert seen == before
 
     (foreign := tmp_path / "foreign").mkdir()
     (foreign / "manifest.json").write_text("{}")
@@ -543,7 +543,7 @@ def test_a_checkpoint_of_another_job_is_refused(tmp_path):
         optimizer = wrap_adamw(net(), store=store)  # So the load has made no key.
         with refused("failed_precondition", "before wrapping"):
             store.load(tmp_path / "plain")
-        with mock.patch.dict(_record.HEADER, version=2):
+        with mock.patch.dict(record.HEADER, version=2):
             store.save(tmp_path / "newer")
         with refused("failed_precondition", "version 2 .* version 1"):
             store.load(tmp_path / "newer")
@@ -573,7 +573,7 @@ def test_what_no_checkpoint_can_hold_is_refused(tmp_path):
     store = optimizer.store
     with optimizer.join():
         assert_refused(store, "failed_precondition", "outside that block")
-    with mock.patch.object(store, "set_optimizer", side_effect=KeyboardInterrupt):
+    with mock.patch.object(store, "_training_step", side_effect=KeyboardInterrupt):
         with pytest.raises(KeyboardInterrupt):
             steps(model, optimizer, [0])
         assert_refused(store, "failed_precondition", "was interrupted")

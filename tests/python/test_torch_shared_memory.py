@@ -1,4 +1,4 @@
-"""Under `local`, weights and gradients move to where their owners use them in place."""
+"""Under `local`, weights move to where their owners use them in place."""
 
 import gc
 import io
@@ -39,7 +39,7 @@ def step(model, optimizer, slope=1):
 
 
 @on_workers(2)
-def test_a_step_needs_no_staging():
+def test_weights_of_any_dtype_and_layout_move():
     model, optimizer = trained(
         torch.zeros(SIZE),
         torch.zeros(SIZE, dtype=torch.bfloat16),
@@ -47,24 +47,9 @@ def test_a_step_needs_no_staging():
     )
     for _ in range(2):
         step(model, optimizer)
-        assert all(is_shared(weight) and is_shared(weight.grad) for weight in model)
+        assert all(is_shared(weight) for weight in model)
     assert [weight.unique().item() for weight in model] == [-3] * 3
     assert model[2].is_contiguous(memory_format=torch.channels_last)
-    assert optimizer.store.memory()[0]["staging"] < SIZE
-
-
-@on_workers(2)
-def test_a_gradient_that_is_kept_is_not_overwritten():
-    model, optimizer = trained()
-    step(model, optimizer)
-    address, kept = model[0].grad.data_ptr(), model[0].grad[:2].numpy()
-    step(model, optimizer, slope=2)
-    assert kept.tolist() == [rank() + 1] * 2
-    assert not is_shared(model[0].grad)
-    del kept
-    step(model, optimizer, slope=3)
-    assert model[0].grad.data_ptr() == address
-    assert model[0].unique().item() == -9
 
 
 @pytest.mark.parametrize("holder", ["view", "numpy", "share_memory_"])
@@ -109,7 +94,7 @@ def test_a_weight_that_has_moved_out_still_trains():
 
 @on_workers(2)
 def test_what_does_not_fit_under_the_limit_stays_outside():
-    store = gradkv.create("local", memory_limit=5 * SIZE)
+    store = gradkv.create("local", memory_limit=7 * SIZE)
     model, optimizer = trained(store=store)
     step(model, optimizer)
     assert not is_shared(model[0])

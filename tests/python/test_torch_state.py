@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import weakref
 from unittest import mock
 
 import pytest
@@ -21,7 +22,7 @@ from torch_support import (
     wrap,
 )
 
-from gradkv.torch import _gather
+from gradkv.torch._sync import collectives
 
 KINDS = {
     "SGD": ("SGD", {}),
@@ -99,7 +100,7 @@ def test_rank_0s_state_is_adopted_with_its_hyperparameters(kind):
     reference.param_groups[0]["lr"] = 0.05
     if rank() == 0:
         inner.param_groups[0]["lr"] = 0.05
-    with mock.patch.object(_gather, "_WINDOW_BYTES", 1000):
+    with mock.patch.object(collectives, "_WINDOW_BYTES", 1000):
         optimizer = wrap(model, inner)
     assert_same_state(train(model, optimizer)[1], train(expected, reference)[1])
 
@@ -152,13 +153,10 @@ DAMAGE = {
     "no groups": (lambda saved: saved.pop("param_groups"), '"state" and "param_groups"'),
     "group size": (lambda saved: saved["param_groups"][0]["params"].pop(), r"\[4\] param.*\[5\]"),
     "option": (lambda saved: saved["param_groups"][0].pop("betas"), 'no "betas"'),
-    "lr": (lambda saved: saved["param_groups"][0].update(lr=-1), "lr is -1"),
     "shape": (lambda saved: saved["state"][4].update(exp_avg=torch.ones(3)), r"1.bias.*\[3\]"),
     "not a tensor": (lambda saved: saved["state"][4].update(exp_avg=[1, 2]), "not a tensor"),
     "missing": (lambda saved: saved["state"][4].pop("exp_avg_sq"), 'no "exp_avg_sq"'),
-    "unknown": (lambda saved: saved["state"][4].update(mu=1), '"mu", which is unknown'),
     "step": (lambda saved: saved["state"][4].update(step=-1), "not a count"),
-    "stray": (lambda saved: saved["state"].update({9: {}}), "9, which is in no group"),
 }
 
 
@@ -175,49 +173,70 @@ def test_a_state_that_does_not_fit_is_refused_and_changes_nothing(damage):
     assert_same_state(train(model, optimizer)[1], train(*make(), steps=4)[1])
 
 
-@pytest.mark.parametrize("rank_0_loads", [True, False])
 @on_workers(2)
-def test_different_loads_are_refused_until_they_agree(rank_0_loads):
+def test_different_loads_are_refused_until_they_agree():
     model, optimizer = wrapped()
-    if rank() == 1 or rank_0_loads:
-        optimizer.load_state_dict(train(*make(), steps=1 + rank())[1].state_dict())
-    with refused("failed_precondition", "rank 1 loaded.*same state on every rank"):
+    optimizer.load_state_dict(train(*make(), steps=1 + rank())[1].state_dict())
+    with refused("failed_precondition", "ranks 0 and 1 have loaded.*same state on every rank"):
         optimizer.step()
     optimizer.load_state_dict(make()[1].state_dict())
     assert_same_state(train(model, optimizer)[1], train(*make())[1])
     assert_ranks_agree(model.parameters())
 
 
-@on_workers(1)
-def test_state_can_be_read_on_both_optimizers_and_refuses_writes():
+@pytest.mark.parametrize("kind", ["amsgrad", "no rule"])
+@on_workers(2)
+def test_a_load_on_rank_1_alone_reaches_all(kind):
+    (expected, reference), (model, optimizer) = train(*make(kind)), wrapped(kind)
+    model.load_state_dict(expected.state_dict())
+    if rank() == 1:
+        optimizer.load_state_dict(copy.deepcopy(reference.state_dict()))
+    assert_same_state(train(model, optimizer)[1], train(expected, reference)[1])
+
+
+@on_workers(2)
+def test_the_wrapped_optimizer_has_the_state_and_outlives_its_wrapper():
     model, inner = make()
-    optimizer = wrap(model, inner)
+    wrap(model, inner)
+    gc.collect()
+    reference = train(*make())[1]
+    assert_same_state(train(model, inner)[1], reference)
+    for twin in (copy.deepcopy(inner), pickle.loads(pickle.dumps(inner))):
+        assert_same_state(twin, reference)
+
+
+@on_workers(2)
+def test_reading_state_keeps_no_copy_and_writes_nothing_back():
+    model, optimizer = train(*wrapped())
+    state = optimizer.state[model[0].weight]
+    with mock.patch.object(optimizer.store, "_write", side_effect=AssertionError):
+        memory = weakref.ref(state["exp_avg"][0].untyped_storage())
+        assert state["exp_avg_sq"].sum() > 0
+        assert state["exp_avg_sq"]._dense is None
+        train(model, optimizer)
+    assert memory() is None
+
+
+@on_workers(2)
+def test_a_state_dict_outlives_the_store_and_a_later_one_says_why_it_cannot():
+    _, optimizer = train(*wrapped())
+    kept = optimizer.state_dict()
+    optimizer.store.close()
+    assert_close(kept["state"], train(*make())[1].state_dict()["state"])
+    with refused("failed_precondition", "closed"):
+        pickle.dumps(optimizer.state_dict())
+
+
+@on_workers(2)
+def test_an_edit_of_a_master_weight_counts():
+    model, optimizer = train(*wrapped("SGD", torch.bfloat16, master_weights=True))
+    master = optimizer.state_dict()["master_weights"][1]
+    master.copy_(model[0].weight.detach().float() * (1 + 2**-12))
+    expected = master.clone()
+    optimizer.param_groups[0]["lr"] = 0
     train(model, optimizer)
-    expected, reference = train(*make())
-    weight = model[0].weight
-    for each in (optimizer, inner):
-        assert_same_state(each, reference)
-        assert_close(copy.deepcopy(each.state[weight]), reference.state[expected[0].weight])
-        assert (weight in each.state, model.unused in each.state) == (True, False)
-        for write in [
-            lambda state: state.clear(),
-            lambda state: state.pop(weight),
-            lambda state: state[weight].clear(),
-            lambda state: state[weight]["exp_avg"].zero_(),
-            lambda state: state[weight]["exp_avg"].data[0].mul_(2),
-            lambda state: state[model.unused].update(step=1),
-        ]:
-            with refused("unimplemented", r"state is in the store.*load_state_dict\(\)"):
-                write(each.state)
-        for duplicate in (pickle.dumps, copy.deepcopy):
-            with refused("unimplemented", r"Save its state_dict\(\)"):
-                duplicate(each)
-    with refused("unimplemented", "state is in the store"):
-        optimizer.state = {}
-    del optimizer
-    gc.collect()  # The errors' tracebacks have it.
-    with refused("failed_precondition", "went with the DistributedOptimizer"):
-        inner.state_dict()
+    assert torch.equal(master, expected)
+    assert not torch.equal(master, model[0].weight.float())
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.NAdam])

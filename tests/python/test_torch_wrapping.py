@@ -3,11 +3,14 @@
 import copy
 import io
 import warnings
+import weakref
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch_support import (
     Centered,
     Job,
@@ -29,6 +32,7 @@ from torch_support import (
 
 import gradkv
 from gradkv.torch import DistributedOptimizer
+from gradkv.torch._sync.reducer import BUCKET_BYTES
 
 
 def step_on_the_mean(model, optimizer):
@@ -79,17 +83,29 @@ def test_a_layer_added_later_starts_from_rank_0s_weights():
 
 
 @on_workers(2)
-def test_a_rank_that_has_run_out_of_batches_adds_zeros():
+def test_gradients_that_no_pass_has_averaged_are_averaged_by_the_step():
     def loop(job):
         job.step()
         job.optimizer.zero_grad()
-        if rank() == 0:
-            loss_of(job.forward).backward()
-        elif job.forward is not job.model:
-            (0 * loss_of(job.forward)).backward()
+        if job.is_ddp:
+            ((rank() == 0) * loss_of(job.forward)).backward()
+        elif rank() == 0:
+            with job.no_sync():
+                loss_of(job.forward).backward()
         job.optimizer.step()
 
     assert_trains_as_ddp(loop)
+
+
+@on_workers(2)
+def test_an_option_that_the_store_does_not_know_leaves_the_step_to_the_optimizer():
+    def make_optimizer(parameters):
+        optimizer = sgd(parameters)
+        optimizer.defaults["cautious"] = True
+        return optimizer
+
+    job = assert_trains_as_ddp(make_optimizer=make_optimizer)
+    assert job.optimizer.store.memory()[0]["optimizer_state"] == 0
 
 
 @on_workers(1, 2, 3)
@@ -152,17 +168,51 @@ def test_a_new_optimizer_may_replace_the_old_one_at_any_moment():
 
 
 @on_workers(2)
-def test_dropping_the_optimizer_frees_the_model_and_keeps_a_store_in_use():
+def test_a_model_is_averaged_after_its_optimizer_has_gone():
+    torch.manual_seed(rank())
     model = normalized_net()
+    expected = DistributedDataParallel(copy.deepcopy(model))
+    gone = weakref.ref(wrap(nn.ModuleList([model]))._replica)
+    assert gone() is None
+    for forward in (model, expected):
+        torch.manual_seed(rank())
+        four_steps(Job(forward, forward, adamw(forward.parameters()), None, None))
+    assert_close(list(model.parameters()), list(expected.parameters()))
+
+
+@on_workers(2)
+def test_an_optimizer_that_was_replaced_goes_with_its_store():
+    model = net()
+    store = weakref.ref(wrap(model).store)
+    assert store() is not None
+    wrap(model)
+    assert store() is None
+
+
+@on_workers(2)
+def test_the_older_optimizer_averages_again_once_the_newer_is_closed():
+    def loop(job):
+        if not job.is_ddp:
+            wrap(job.model).close()
+        for _ in range(2):
+            job.optimizer.zero_grad()
+            loss_of(job.forward).backward()
+            nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
+            job.optimizer.step()
+
+    assert_trains_as_ddp(loop)
+
+
+@pytest.mark.parametrize("closed", ["optimizer", "store"])
+@on_workers(2)
+def test_gradients_outlive_a_close_and_follow_a_conversion(closed):
+    model = nn.Linear(2, 1)
     optimizer = wrap(model)
-    store = optimizer.store
-    loss_of(model).backward()
-    del optimizer
-    assert {type(parameter.grad) for parameter in model.parameters()} == {torch.Tensor}
-    for _ in range(2 + rank()):
-        loss_of(model).backward()
-    assert nn.utils.clip_grad_norm_(model.parameters(), 0.1) > 0.1
-    assert store.broadcast("rank", torch.tensor([rank()])).tolist() == [0]
+    model(torch.full([2], 1.0 + rank())).backward()
+    (optimizer if closed == "optimizer" else optimizer.store).close()
+    model(torch.ones(2)).backward()
+    assert model.double().weight.grad.tolist() == [[2.5, 2.5]]
+    assert model.bias.grad.dtype == torch.float64
 
 
 @on_workers(2)
@@ -178,26 +228,27 @@ def test_a_model_in_training_can_be_copied_and_saved():
 
 
 @on_workers(2)
-def test_copies_and_pickles_keep_the_users_hook_and_not_ours():
+def test_copies_and_pickles_of_the_model_need_no_gradkv():
     model = normalized_net()
     model.register_forward_pre_hook(print)
     optimizer = wrap(model)
-    file = io.BytesIO()
-    torch.save(model, file)
+    model.no_sync = optimizer.no_sync
+    with optimizer.join():
+        torch.save(model, file := io.BytesIO())
+        copied = copy.deepcopy(model)
     assert b"gradkv" not in file.getvalue()
-    file.seek(0)
-    for twin in (copy.deepcopy(model), torch.load(file, weights_only=False)):
-        assert list(twin._forward_pre_hooks.values()) == [print]
-    assert len(model._forward_pre_hooks) == 2
-    optimizer.close()
+    for twin in (copied, torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert print in twin._forward_pre_hooks.values()
+        with twin.no_sync():
+            loss_of(twin).backward()
     assert list(model._forward_pre_hooks.values()) == [print]
 
 
 @on_workers(2)
-def test_a_model_with_buffers_is_one_graph_in_eval_mode():
+def test_a_model_with_buffers_is_one_graph():
     model, batch = normalized_net(), torch.randn(5, 6)
     optimizer = wrap(model)
-    compiled = torch.compile(model.eval(), fullgraph=True, backend="eager")
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_close(compiled(batch), model(batch))
     optimizer.close()
 
@@ -205,10 +256,10 @@ def test_a_model_with_buffers_is_one_graph_in_eval_mode():
 @on_workers(2)
 def test_a_closed_optimizer_leaves_the_model_alone_and_keeps_its_state():
     model = normalized_net()
-    optimizer = wrap(model, average_grads=True)
+    optimizer = wrap(model)
     loss_of(model).backward()
     optimizer.step()
-    before = optimizer.state_dict()["state"]
+    before = copy.deepcopy(optimizer.state_dict()["state"])
     optimizer.close()
     if rank() == 0:  # It would wait for rank 1 if a hook were left.
         loss_of(model).backward()
@@ -217,13 +268,15 @@ def test_a_closed_optimizer_leaves_the_model_alone_and_keeps_its_state():
         optimizer.step()
 
 
+@pytest.mark.parametrize("backend", ["local", "device"])
 @on_workers(2)
-def test_backward_may_reach_two_averaging_optimizers_in_either_order():
+@mock.patch.dict(BUCKET_BYTES, local=1, device=1)
+def test_backward_may_reach_two_optimizers_in_either_order(backend):
     torch.manual_seed(0)
     parts = nn.ModuleList([net(), net()])
     expected = copy.deepcopy(parts)
-    store = gradkv.create("local")
-    optimizers = [wrap(part, store=store, average_grads=True) for part in parts]
+    devices = [f"emu:{rank()}"] if backend == "device" else None
+    optimizers = [wrap(part, store=gradkv.create(backend, devices=devices)) for part in parts]
     batch = torch.randn(5, 6) + rank()
     for model in (parts, expected):
         (model[rank()](batch).sum() + model[1 - rank()](batch).sum()).backward()
@@ -253,6 +306,7 @@ def test_backward_may_create_a_graph():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # About reference cycles.
         model(batch).square().mean().backward(create_graph=True)
+    assert model[0].weight.grad.grad_fn is not None
     expected(batch).square().mean().backward()
     optimizer.step()
     step_on_the_mean(expected, sgd(expected.parameters()))

@@ -77,11 +77,7 @@ TEST_P(TwoBit, CodesValuesAndResidualsEqualThePlainLoops) {
       const std::vector<float> gradient = DrawGradient(size, random);
       const Sent expected = PlainLoop(gradient, expected_residual);
       Sent sent{std::vector(TwoBitBytes(size), std::byte{0xff}), std::vector(size, 9.0F)};
-      std::vector<float> apart(size);
-      const bool in_place = step % 2 == 0;
-      EncodeTwoBit(gradient.data(), residual.data(), size, kThreshold,
-                   (in_place ? residual : apart).data(), sent.codes.data());
-      if (!in_place) residual = apart;
+      EncodeTwoBit(gradient.data(), residual.data(), size, kThreshold, sent.codes.data());
       DecodeTwoBit(sent.codes.data(), size, kThreshold, sent.values.data());
       ASSERT_EQ(sent.codes, expected.codes) << size;
       ASSERT_EQ(Bits(sent.values), Bits(expected.values)) << size;

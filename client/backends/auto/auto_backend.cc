@@ -153,7 +153,9 @@ class AutoBackend final : public Backend {
     return current().PushRows(request);
   }
   void PullRows(const RowRequest& request) override { current().PullRows(request); }
-  double HeldSquares(std::span<const KeyId> keys) override { return current().HeldSquares(keys); }
+  std::vector<Norms> AverageNorms(std::span<const KeyId> keys) override {
+    return current().AverageNorms(keys);
+  }
   void Drain() override { current().Drain(); }
   std::vector<KeyProgress> Progress(std::span<const KeyId> keys) override {
     return current().Progress(keys);

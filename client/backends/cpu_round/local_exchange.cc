@@ -179,6 +179,7 @@ bool LocalExchange::Announce(Open& open) {
 void LocalExchange::PreparePost(const Operation& operation, const LocalKey& key) {
   Post& post = key.post(group_.rank());
   post.optimizer = operation.transfer.optimizer;
+  post.carry = operation.transfer.carry;
   post.stage = operation.call->options.stage;
   post.num_gradients = static_cast<std::uint32_t>(operation.transfer.gradients.size());
   post.num_outs = 0;
@@ -211,7 +212,7 @@ bool LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
   bool value_needed = false;
   for (int rank = 0; rank < group_.size(); ++rank) {
     const Post& post = key.post(rank);
-    round.Add(group_.JobRank(rank), post.optimizer, post.num_gradients > 0, post.stage);
+    round.Add(group_.JobRank(rank), post.optimizer, post.num_gradients > 0, post.stage, post.carry);
     if (key.bytes == 0) continue;
     if (rank != group_.rank()) {
       AddPeerTensors(rank, key);
@@ -240,7 +241,7 @@ void LocalExchange::AddPeerTensors(int rank, const LocalKey& key) {
 }
 
 void LocalExchange::PrepareCollect(const Operation& operation, const LocalKey& key) {
-  if (Skipped(operation, key)) return;
+  if (Skipped(operation, key) || owner_.Collect(operation, key, batch_)) return;
   for (const TensorView& out : operation.transfer.outs) {
     if (heap_.Locate(out.data, key.bytes) != 0) continue;
     for (const LocalKey::Part& part : key.parts) {

@@ -47,6 +47,7 @@ struct LocalKey {
   bool owned = false;  // This worker has a part,
   Part own;            // which is this one.
   std::optional<Shard> shard;
+  Norms norms;  // Of the average that the shard holds.
 
   std::shared_ptr<Board<Post>> board;
   std::size_t index;

@@ -32,6 +32,12 @@ class Owner {
   virtual bool Apply(const Work& work, CpuBatch& batch) = 0;
   virtual bool Pull(const Operation& operation, const LocalKey& key, CpuBatch& batch) = 0;
 
+  // True if it fills the outs of this round by itself, which Apply has then left alone.
+  virtual bool Collect(const Operation& /*operation*/, const LocalKey& /*key*/,
+                       CpuBatch& /*batch*/) {
+    return false;
+  }
+
   // Adds work that has come from elsewhere. False if there was none.
   virtual bool BeforeBatch(CpuBatch& /*batch*/) { return false; }
   virtual std::vector<KeyId> AfterBatch() { return {}; }

@@ -38,6 +38,7 @@ struct alignas(64) Post {
   alignas(64) std::atomic<std::uint64_t> posted_round = 0;
   std::atomic<std::uint64_t> applied_round = 0;
   Optimizer optimizer;
+  double carry = 0;
   Stage stage = Stage::kWhole;
   std::uint32_t num_gradients = 0;
   std::uint32_t num_outs = 0;  // Those in shared memory, which the owners write.

@@ -83,10 +83,20 @@ class DeviceBackend final : public HostBackend {
     collectives().Barrier("set_optimizer");  // Or a slow worker would serve the old state.
   }
 
-  double HeldSquares(std::span<const KeyId> keys) override {
+  // NCCL deadlocks if ranks order their collectives differently against those of another
+  // communicator, such as SyncBatchNorm's. So a reduce, which nobody waits for, is still queued on
+  // the GPUs before its caller goes on.
+  std::shared_ptr<Pending> Submit(Request request) override {
+    const bool reduces = request.options.stage == Stage::kReduce;
+    std::shared_ptr<Pending> pending = HostBackend::Submit(std::move(request));
+    if (reduces) session().AwaitIssue(*pending);
+    return pending;
+  }
+
+  std::vector<Norms> AverageNorms(std::span<const KeyId> keys) override {
     session().Enter();
     const auto pause = session().Pause();
-    return rows_.HeldSquares(keys);
+    return rows_.AverageNorms(keys);
   }
 
   // Freeing waits for the whole GPU, and so for any collective that is running.
@@ -106,10 +116,6 @@ class DeviceBackend final : public HostBackend {
   }
 
   Attachments Attach(Request& request) override try {
-    for (const Transfer& transfer : request.transfers) {
-      if (request.options.stage != Stage::kReduce) break;
-      for (DeviceKey::Own& own : keys_[transfer.key].own) own.shard.ReserveHeld();
-    }
     return PlaceTensors(request, keys_, ring_, gpus());
   } catch (const Error& error) {
     if (error.code() != ErrorCode::kResourceExhausted || request.kind != Request::Kind::kPush)
@@ -136,9 +142,7 @@ class DeviceBackend final : public HostBackend {
 
   static void SetRule(std::vector<KeyCost>& costs, std::span<const KeyId> keys,
                       const Optimizer& optimizer) {
-    for (const KeyId key : keys) {
-      costs[key].bytes_per_element = Shard::BytesPerElement(costs[key].dtype, optimizer);
-    }
+    for (const KeyId key : keys) costs[key].optimizer = optimizer;
   }
 
   // Collective. Opens the GPUs, numbers them, and returns how many there are in all.
@@ -221,7 +225,9 @@ class DeviceBackend final : public HostBackend {
       const auto gpu = static_cast<std::size_t>(slice.owner - ring_.first);
       if (gpu >= ring_.members.size()) continue;
       Pool& pool = ring_.members[gpu].memory->pool();
-      key.own.push_back({gpu, slice, Shard(pool, key.dtype, slice.size, new_key.optimizer)});
+      key.own.push_back(
+          {gpu, slice,
+           Shard(pool, key.dtype, slice.size, new_key.optimizer, new_key.holds_average)});
     }
     return key;
   }
@@ -289,7 +295,7 @@ class DeviceBackend final : public HostBackend {
       limited |= pool.limited();
     }
     std::size_t needed = 0;
-    for (const KeyCost& key : costs) needed += key.size * key.bytes_per_element;
+    for (const KeyCost& key : costs) needed += key.size * key.bytes_per_element();
     const std::optional<int> count = GpusToFit(costs, ring_.size(), room, most_block_bytes_);
     for (KeyCost& key : costs) key = key.WithRoomForAdam();
     const int for_adam = GpusToFit(costs, ring_.size(), room, most_block_bytes_).value_or(0);

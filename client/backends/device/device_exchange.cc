@@ -98,6 +98,7 @@ bool DeviceExchange::Announce() {
     const DeviceKey& key = keys_[transfer.key];
     Announcement& own = key.announcement(group_.rank());
     own.optimizer = transfer.optimizer;
+    own.carry = transfer.carry;
     own.stage = operation->call->options.stage;
     own.has_gradient = !transfer.gradients.empty();
     own.wants_result = !transfer.outs.empty();
@@ -148,8 +149,11 @@ bool DeviceExchange::TakeBatch() {
         open != unscheduled_.end() && open->second->call->pushes() != pull && !outdated) {
       operation = unscheduled_.extract(open).mapped();
     }
-    if (task.kind == Task::Kind::kSkip) {
-      for (DeviceKey::Own& own : keys_[task.key].own) own.shard.DropHeld();
+    if (task.kind == Task::Kind::kDrop) {
+      for (DeviceKey::Own& own : keys_[task.key].own) own.shard.DropAverage();
+    }
+    if (task.kind == Task::Kind::kSkip || task.kind == Task::Kind::kDrop) {
+      ++operation->call->issued;
       skipped.push_back(operation);
     } else {
       jobs.push_back({task, &keys_[task.key], operation});

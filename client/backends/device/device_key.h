@@ -21,13 +21,14 @@ struct alignas(64) Announcement {
   std::atomic<std::uint64_t> arrivals = 0;  // Rank 0's counts everyone's pushes, of all rounds.
   std::atomic<std::uint64_t> round = 0;
   Optimizer optimizer;
+  double carry = 0;
   Stage stage = Stage::kWhole;
   bool has_gradient = false;
   bool wants_result = false;
 
   // Its arrays are there only once the ring has ended, and hold all of this worker's slices.
   RowPost rows;
-  std::array<bool, kNumArrays> lost = {};  // The host had no room for that one.
+  std::array<bool, kNumReadableArrays> lost = {};  // The host had no room for that one.
 };
 
 // What one worker knows about a key. The owners are GPUs, numbered by rank and then by device.

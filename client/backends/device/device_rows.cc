@@ -168,7 +168,7 @@ void DeviceRows::Read(KeyId id, Array array, float unwritten, const Rows& rows, 
 
 // Values first: where the host has no room, only a later read of that array fails.
 void DeviceRows::Spill() {
-  for (int array = 0; array < kNumArrays; ++array) {
+  for (int array = 0; array < kNumReadableArrays; ++array) {
     for (const DeviceKey& key : keys_) Spill(key, static_cast<Array>(array));
   }
 }
@@ -206,29 +206,30 @@ void DeviceRows::ReadSpilled(int rank, KeyId id, Array array, float unwritten, c
              width, unwritten, out);
 }
 
-double DeviceRows::HeldSquares(std::span<const KeyId> ids) {
-  double total = 0;
-  for (std::size_t gpu = 0; gpu < ring_.members.size(); ++gpu) {
+std::vector<Norms> DeviceRows::AverageNorms(std::span<const KeyId> ids) {
+  std::vector<Norms> totals(ids.size());
+  const std::size_t bytes = ids.size() * sizeof(Norms);
+  for (std::size_t gpu = 0; bytes > 0 && gpu < ring_.members.size(); ++gpu) {
     Stream& side = *ring_.members[gpu].side;
     StreamPool& memory = *ring_.members[gpu].memory;
-    Buffer sum = memory.Borrow(sizeof(double), nullptr);
-    double share = 0;
-    side.Copy(sum.data(), &share, sizeof(double));
+    Buffer on_gpu = memory.Borrow(bytes, nullptr);
+    std::vector<Norms> shares(ids.size());
+    side.Copy(on_gpu.data(), shares.data(), bytes);
     launcher_.Target(side);
-    for (const KeyId id : ids) {
-      for (const DeviceKey::Own& own : keys_[id].own) {
-        if (own.gpu != gpu || own.shard.held() == nullptr) continue;
-        launcher_.AddSquares(reinterpret_cast<double*>(sum.data()), own.shard.held(),
-                             own.slice.size);
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      for (const DeviceKey::Own& own : keys_[ids[i]].own) {
+        if (own.gpu != gpu || own.shard.average() == nullptr) continue;
+        launcher_.AddNorms(reinterpret_cast<Norms*>(on_gpu.data()) + i, own.shard.average(),
+                           own.slice.size);
       }
     }
     launcher_.Flush();
-    side.Copy(&share, sum.data(), sizeof(double));
+    side.Copy(shares.data(), on_gpu.data(), bytes);
     side.Synchronize();
-    memory.Return(std::move(sum), nullptr);
-    total += share;
+    memory.Return(std::move(on_gpu), nullptr);
+    for (std::size_t i = 0; i < ids.size(); ++i) totals[i].Add(shares[i]);
   }
-  return total;
+  return totals;
 }
 
 }  // namespace gradkv

@@ -36,7 +36,7 @@ class DeviceRows final : public RowKeeper {
   void ReadSpilled(int rank, KeyId id, Array array, float unwritten, const Rows& rows,
                    void* out) const;
 
-  double HeldSquares(std::span<const KeyId> ids);
+  std::vector<Norms> AverageNorms(std::span<const KeyId> ids);
 
   void Clear() { blocks_.clear(); }
 

@@ -16,8 +16,8 @@ constexpr std::chrono::milliseconds kAwaitOtherPulls{1};
 constexpr std::chrono::milliseconds kAwaitOtherLeavers{100};
 
 Task::Kind KindOf(const Round& round, bool wanted) {
-  if (round.skipped()) return Task::Kind::kSkip;
-  if (round.stage() == Stage::kReduce) return Task::Kind::kHold;
+  if (round.skipped()) return round.drops_average() ? Task::Kind::kDrop : Task::Kind::kSkip;
+  if (round.stage() == Stage::kReduce) return wanted ? Task::Kind::kHoldPull : Task::Kind::kHold;
   if (round.stage() != Stage::kWhole) return Task::Kind::kApply;
   return wanted ? Task::Kind::kPushPull : Task::Kind::kPush;
 }
@@ -75,10 +75,12 @@ void Dispatcher::AddRounds(std::vector<Task>& tasks) {
     bool wanted = false;
     for (int rank = 0; rank < group_.size(); ++rank) {
       const Announcement& announced = key.announcement(rank);
-      round.Add(rank, announced.optimizer, announced.has_gradient, announced.stage);
+      round.Add(rank, announced.optimizer, announced.has_gradient, announced.stage,
+                announced.carry);
       wanted |= announced.wants_result;
     }
-    tasks.push_back({static_cast<std::uint32_t>(push->transfer.key), KindOf(round, wanted)});
+    tasks.push_back(
+        {static_cast<std::uint32_t>(push->transfer.key), KindOf(round, wanted), 0, round.carry()});
   }
   pushes_.erase(ready, taken);
 }

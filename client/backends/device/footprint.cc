@@ -10,14 +10,18 @@
 
 namespace gradkv {
 
+std::size_t KeyCost::bytes_per_element() const {
+  return Shard::BytesPerElement(dtype, optimizer, holds_average);
+}
+
 KeyCost KeyCost::Of(const NewKey& key) {
-  return {key.value.size(), key.value.dtype,
-          Shard::BytesPerElement(key.value.dtype, key.optimizer)};
+  return {key.value.size(), key.value.dtype, key.optimizer, key.holds_average};
 }
 
 KeyCost KeyCost::WithRoomForAdam() const {
-  if (!IsTrainable(dtype) || bytes_per_element > DTypeSize(dtype)) return *this;
-  return {size, dtype, Shard::BytesPerElement(dtype, Adam{})};
+  if (!IsTrainable(dtype) || Shard::BytesPerElement(dtype, optimizer) > DTypeSize(dtype))
+    return *this;
+  return {size, dtype, Adam{}, holds_average};
 }
 
 // Near the 25 MiB of DistributedDataParallel's buckets. It has not been tuned on GPUs.
@@ -39,7 +43,7 @@ std::size_t FullestGpuBytes(std::span<const KeyCost> keys, int gpus, std::size_t
   for (const KeyCost& key : keys) {
     growth = std::max(growth, BucketGrowth(key.dtype));
     for (const Slice& slice : partition.Place(key.size, DTypeSize(key.dtype))) {
-      bytes[slice.owner] += slice.size * key.bytes_per_element;
+      bytes[slice.owner] += slice.size * key.bytes_per_element();
     }
   }
   return std::ranges::max(bytes) + BlockBytes(partition, growth, most_block);
@@ -49,7 +53,7 @@ std::optional<int> GpusToFit(std::span<const KeyCost> keys, int gpus, std::size_
                              std::size_t most_block) {
   constexpr std::size_t kMostWorthNaming = 256;
   std::size_t total = 0;
-  for (const KeyCost& key : keys) total += key.size * key.bytes_per_element;
+  for (const KeyCost& key : keys) total += key.size * key.bytes_per_element();
   for (std::size_t count = std::max<std::size_t>(gpus + 1, total / (room + 1));
        count <= kMostWorthNaming; count += 1 + (count / 16)) {
     if (FullestGpuBytes(keys, static_cast<int>(count), most_block) <= room) return count;

@@ -13,7 +13,10 @@ namespace gradkv {
 struct KeyCost {
   std::size_t size;
   DType dtype;
-  std::size_t bytes_per_element;  // With the state of its rule.
+  Optimizer optimizer;
+  bool holds_average = false;
+
+  std::size_t bytes_per_element() const;  // All that its owners keep.
 
   static KeyCost Of(const NewKey& key);
 

@@ -38,9 +38,20 @@ trace::Subject About(const auto& trip) {
 trace::Kind KindOfPass(const auto& trip) {
   const Job& job = trip.run->jobs[trip.bucket.keys.front()];
   if (!job.task.runs_pass()) return trace::Kind::kCopy;
-  const bool sums = job.task.kind == Task::Kind::kHold ||
-                    std::holds_alternative<Sum>(job.operation->transfer.optimizer);
+  const bool sums =
+      job.task.holds() || std::holds_alternative<Sum>(job.operation->transfer.optimizer);
   return sums ? trace::Kind::kSum : trace::Kind::kUpdate;
+}
+
+// The operations whose last bucket this is.
+std::vector<Operation*> EndingIn(const auto& trip) {
+  const std::vector<std::size_t>& keys = trip.bucket.keys;
+  std::vector<Operation*> operations;
+  for (const std::size_t key :
+       std::span(keys).first(keys.size() - (trip.bucket.last_key_goes_on ? 1 : 0))) {
+    if (Operation* const operation = trip.run->jobs[key].operation) operations.push_back(operation);
+  }
+  return operations;
 }
 
 }  // namespace
@@ -81,9 +92,9 @@ std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job) const {
 
     const CallOptions& options = job.operation->call->options;
     const std::size_t offset = own.slice.begin * DTypeSize(job.key->dtype);
-    const float* const held = own.shard.held();
-    pass = options.stage == Stage::kReduce ? own.shard.HoldingPass()
-                                           : own.shard.NextPass(job.operation->transfer.optimizer);
+    const float* const held = own.shard.average();
+    pass = job.task.holds() ? own.shard.AveragingPass(ring_.workers(), job.task.carry)
+                            : own.shard.NextPass(job.operation->transfer.optimizer);
     if (options.stage == Stage::kApplyHeld) {
       if (held == nullptr) throw NothingHeld(job.key->name);
       gradient = held;
@@ -192,6 +203,12 @@ void Pipeline::Update(const Trip& trip) {
                                 ? SumOf(trip, gpu, piece)
                                 : At(gradient, piece.in_slice * DTypeSize(pass.gradient_dtype));
     void* const result = run.task.gathers() ? ResultOf(trip, gpu, piece) : nullptr;
+    if (run.task.holds()) {  // The average is in fp32, and what is gathered in the key's dtype.
+      launcher_.AddUpdate(pass, piece.in_slice, piece.size, sum, nullptr);
+      const void* const average = At(pass.value, piece.in_slice * sizeof(float));
+      if (result != nullptr) launcher_.AddFromWire(result, average, piece.size, run.dtype);
+      return;
+    }
     if (IsTrainable(run.dtype))
       return launcher_.AddUpdate(pass, piece.in_slice, piece.size, sum, result);
     launcher_.AddFromWire(Advance(pass.value, piece.in_slice * width), sum, piece.size, run.dtype);
@@ -230,7 +247,11 @@ void Pipeline::UpdateInPlace(Trip& trip) {
     const std::size_t bytes = piece.size * DTypeSize(run.dtype);
     std::span outs = placement.outs;
     const void* result = pass.value;
-    if (run.task.runs_pass() && IsTrainable(run.dtype)) {
+    if (run.task.holds()) {
+      launcher_.AddUpdate(pass, 0, piece.size, gradient, nullptr);
+      for (const auto& out : outs) launcher_.AddFromWire(out.data, result, piece.size, run.dtype);
+      outs = {};
+    } else if (run.task.runs_pass() && IsTrainable(run.dtype)) {
       launcher_.AddUpdate(pass, 0, piece.size, gradient, outs.empty() ? nullptr : outs[0].data);
       outs = outs.subspan(outs.empty() ? 0 : 1);
     } else if (run.task.reduces()) {
@@ -252,6 +273,7 @@ void Pipeline::End(Trip& trip) {
     trip.ends.push_back(stream->Record());
   }
   if (trip.host_copies.empty()) trip.held.clear();
+  for (const Operation* const operation : EndingIn(trip)) ++operation->call->issued;
   running_.push_back(std::move(trip));
   waiting_.pop_front();
   ++issued_;
@@ -272,11 +294,7 @@ bool Pipeline::Reap(std::vector<Operation*>& finished) {
     for (std::size_t gpu = 0; gpu < trip.held.size(); ++gpu) {
       ring_.members[gpu].memory->Return(std::move(trip.held[gpu]), trip.blocks[gpu].stream);
     }
-    const std::vector<std::size_t>& keys = trip.bucket.keys;
-    for (const std::size_t key :
-         std::span(keys).first(keys.size() - (trip.bucket.last_key_goes_on ? 1 : 0))) {
-      if (Operation* const operation = trip.run->jobs[key].operation) finished.push_back(operation);
-    }
+    std::ranges::copy(EndingIn(trip), std::back_inserter(finished));
   }
   return worked;
 }

@@ -12,7 +12,7 @@ namespace {
 class Placer {
  public:
   Placer(const Request& request, Ring& ring, GpuSet& gpus)
-      : request_(request), members_(ring.members), gpus_(gpus) {}
+      : request_(request), members_(ring.members), alone_(ring.size() == 1), gpus_(gpus) {}
 
   // Checks and allocates. Nothing is queued until every transfer has passed.
   std::unique_ptr<Placement> Place(const Transfer& transfer, const DeviceKey& key) {
@@ -101,6 +101,12 @@ class Placer {
     for (std::size_t i = 0; i < transfer.outs.size(); ++i) {
       if (const std::optional<std::size_t> gpu = GpuOf(transfer.outs[i], i)) {
         placement.outs.push_back({*gpu, transfer.outs[i].data});
+      } else if (request_.options.stage == Stage::kReduce && alone_ &&
+                 key.dtype != DType::kFloat32) {
+        throw MakeError(ErrorCode::kInvalidArgument,
+                        "reduce of {}: a lone GPU has no bucket in which to round the average. "
+                        "Pass an out on that GPU.",
+                        Quote(key.name));
       } else {
         placement.host_outs.push_back(transfer.outs[i].data);
       }
@@ -117,6 +123,7 @@ class Placer {
 
   const Request& request_;
   const std::vector<Member>& members_;
+  const bool alone_;
   GpuSet& gpus_;
   std::vector<PendingCopy> copies_;
 };

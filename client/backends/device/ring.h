@@ -34,6 +34,7 @@ struct Ring {
   std::unique_ptr<Communicator> communicator;  // Null with one GPU.
 
   int size() const { return starts.back(); }
+  int workers() const { return static_cast<int>(starts.size()) - 1; }
 };
 
 }  // namespace gradkv

@@ -21,8 +21,10 @@ struct Task {
     kPush,      // One whose result nobody does.
     kPull,      // The value, for whoever is pulling it. All must take part.
     kHold,      // The first half of a round: Stage::kReduce.
+    kHoldPull,  // The same, and somebody wants the average.
     kApply,     // The second half, whose owners have the gradient already.
     kSkip,      // A round to which nobody gave a gradient.
+    kDrop,      // One that also drops the held average.
 
     // A worker is leaving, so no later round can close, and the ring ends here. If some stay, all
     // first copy their values to the host, where those can still pull them.
@@ -33,13 +35,14 @@ struct Task {
   std::uint32_t key = 0;
   Kind kind = Kind::kSkip;
   std::uint64_t row_round = 0;  // For a pull: the last round of rows that every owner has applied.
+  double carry = 0;             // For Stage::kReduce.
 
-  bool reduces() const {
-    return kind == Kind::kPushPull || kind == Kind::kPush || kind == Kind::kHold;
-  }
+  bool holds() const { return kind == Kind::kHold || kind == Kind::kHoldPull; }
+  bool reduces() const { return kind == Kind::kPushPull || kind == Kind::kPush || holds(); }
   bool runs_pass() const { return reduces() || kind == Kind::kApply; }
   bool gathers() const {
-    return kind == Kind::kPushPull || kind == Kind::kPull || kind == Kind::kApply;
+    return kind == Kind::kPushPull || kind == Kind::kPull || kind == Kind::kApply ||
+           kind == Kind::kHoldPull;
   }
 };
 

@@ -87,7 +87,9 @@ bool Cluster::OnReply(int server, const v1::Reply& reply, wire::Payload payload)
   if (!node || node.mapped()->server != server) throw wire::Malformed("nobody asked for it");
   Ticket& ticket = *node.mapped();
   if (reply.has_refusal()) ticket.refusal = wire::Decode(reply.refusal());
-  ticket.squares = reply.squares();
+  for (const v1::Norms& each : reply.norms()) {
+    ticket.norms.push_back({each.magnitudes(), each.squares(), each.largest()});
+  }
   for (const v1::Progress& each : reply.progress()) {
     ticket.progress.push_back({each.steps(), each.written()});
   }

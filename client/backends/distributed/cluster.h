@@ -25,7 +25,7 @@ class Cluster final : public Peers {
     int server = 0;
     bool rings = true;
     std::optional<Error> refusal = {};
-    double squares = 0;
+    std::vector<Norms> norms = {};
     std::vector<KeyProgress> progress = {};
     wire::Payload payload = {};
     std::atomic<bool> answered = false;

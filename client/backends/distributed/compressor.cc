@@ -1,6 +1,7 @@
 #include "client/backends/distributed/compressor.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "common/core/tensor.h"
@@ -16,28 +17,12 @@ Compressor::Compressor(const wire::Compression& compression, std::size_t size, s
       size_(size),
       packed_(pool.Allocate(bytes, Purpose::kStaging)) {
   if (!compression_.two_bit()) return;
-  residuals_[0] = pool.Allocate(size_ * sizeof(float), Purpose::kStaging);
+  residual_ = pool.Allocate(size_ * sizeof(float), Purpose::kStaging);
   DropResidual();
 }
 
 void Compressor::DropResidual() {
-  if (compression_.two_bit()) std::fill_n(Residual(current_), size_, 0.0F);
-  written_ = false;
-}
-
-float* Compressor::Residual(std::size_t index) const {
-  return reinterpret_cast<float*>(residuals_[index].data());
-}
-
-void Compressor::ReserveForGuesses(Pool& pool) {
-  if (!compression_.two_bit() || residuals_[1]) return;
-  residuals_[1] = pool.Allocate(size_ * sizeof(float), Purpose::kStaging);
-}
-
-void Compressor::BeginRound(Stage stage) {
-  if (stage == Stage::kApplyHeld && written_) current_ = next_;
-  next_ = stage == Stage::kReduce ? 1 - current_ : current_;
-  written_ = false;
+  if (compression_.two_bit()) std::fill_n(residual(), size_, 0.0F);
 }
 
 wire::Bytes Compressor::Encode(const void* gradient, std::size_t begin, std::size_t size,
@@ -45,9 +30,7 @@ wire::Bytes Compressor::Encode(const void* gradient, std::size_t begin, std::siz
   std::byte* const packed = packed_.data() + offset;
   const float* const chunk = static_cast<const float*>(gradient) + begin;
   if (compression_.two_bit()) {
-    EncodeTwoBit(chunk, Residual(current_) + begin, size, compression_.threshold(),
-                 Residual(next_) + begin, packed);
-    written_ = true;
+    EncodeTwoBit(chunk, residual() + begin, size, compression_.threshold(), packed);
   } else {
     Convert(chunk, DType::kFloat32, packed, narrow_, size);
   }
@@ -62,11 +45,8 @@ void Compressor::AddValue(wire::Payload& payload, std::size_t begin, std::size_t
   if (outs.empty()) return;
   outs_.clear();
   for (void* const out : outs) outs_.push_back(Advance(out, begin * sizeof(float)));
-  Pass widen;
-  widen.size = size;
-  widen.gradient_dtype = narrow_;
-  widen.value = outs_.front();
-  batch.AddPass(widen, std::array<const void*, 1>{packed}, std::span(outs_).subspan(1));
+  batch.AddPass(ConversionPass(narrow_, outs_.front(), DType::kFloat32, size),
+                std::array<const void*, 1>{packed}, std::span(outs_).subspan(1));
 }
 
 }  // namespace gradkv

@@ -1,13 +1,11 @@
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <span>
 #include <vector>
 
 #include "common/kernels/cpu/batch.h"
 #include "common/memory/pool.h"
-#include "gradkv/experimental.h"
 #include "proto/compression.h"
 #include "proto/payload.h"
 
@@ -20,14 +18,7 @@ class Compressor {
   // `bytes` is what the part's chunks take on the wire.
   Compressor(const wire::Compression& compression, std::size_t size, std::size_t bytes, Pool& pool);
 
-  // Under "2bit" a Stage::kReduce needs this first. It may be called while a round is open.
-  void ReserveForGuesses(Pool& pool);
-
   void DropResidual();
-
-  // For every round, with a gradient or not. A reduce may be redone or dropped, so the residual
-  // that it leaves counts only if the next round applies it.
-  void BeginRound(Stage stage);
 
   // Makes one chunk's bytes from the part's `gradient`, after the `offset` of the chunks before it.
   // Going by the chunk lets the first leave while the rest are being made.
@@ -38,18 +29,14 @@ class Compressor {
                 std::span<void* const> outs, CpuBatch& batch);
 
  private:
-  float* Residual(std::size_t index) const;
+  float* residual() const { return reinterpret_cast<float*>(residual_.data()); }
 
   wire::Compression compression_;
   DType narrow_;
   std::size_t size_;
   Buffer packed_;  // The gradient, and then the value.
   std::vector<void*> outs_;
-
-  std::array<Buffer, 2> residuals_;
-  std::size_t current_ = 0;
-  std::size_t next_ = 0;  // The one that this round writes.
-  bool written_ = false;
+  Buffer residual_;  // Under "2bit".
 };
 
 }  // namespace gradkv

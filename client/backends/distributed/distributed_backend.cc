@@ -118,9 +118,9 @@ class DistributedBackend final : public HostBackend {
     return HostBackend::PushRows(request);
   }
 
-  double HeldSquares(std::span<const KeyId> keys) override {
+  std::vector<Norms> AverageNorms(std::span<const KeyId> keys) override {
     session().Enter();
-    return Keeping(cluster_, session(), "norm").HeldSquares(keys, SlicesByKey());
+    return Keeping(cluster_, session(), "norm").AverageNorms(keys, SlicesByKey());
   }
 
   std::vector<KeyProgress> Progress(std::span<const KeyId> keys) override {
@@ -170,7 +170,7 @@ class DistributedBackend final : public HostBackend {
       if (request.kind == Request::Kind::kPull) break;
       const LocalKey& key = keys_[transfer.key];
       if (LacksRule(transfer.optimizer)) throw NoRule(fmt::format("push of {}", Quote(key.name)));
-      ReserveForPushes(key, remote_keys_[transfer.key], stage);
+      ReserveForPushes(key, remote_keys_[transfer.key]);
       if (key.owned && transfer.gradients.size() > 1) {
         relay_.ReserveSum(remote_keys_[transfer.key], key, *pool_);
       }
@@ -186,8 +186,8 @@ class DistributedBackend final : public HostBackend {
   }
 
   // Room for compression, for the sum of the host's workers, and for the result that they collect.
-  void ReserveForPushes(const LocalKey& key, RemoteKey& remote, Stage stage) {
-    relay_.ReserveCompressor(remote, key, stage, *pool_);
+  void ReserveForPushes(const LocalKey& key, RemoteKey& remote) {
+    relay_.ReserveCompressor(remote, key, *pool_);
     if (!key.owned || group().size() == 1) return;
     if (!remote.value) {
       remote.value = pool_->Allocate(key.own.bytes, Purpose::kStaging);
@@ -218,7 +218,7 @@ class DistributedBackend final : public HostBackend {
     for (int rank = 0; rank < group().size(); ++rank) {
       remote.vouches |= !async_ && std::cmp_equal(group().JobRank(rank), id % cluster_.size());
     }
-    if (!new_key.table) ReserveForPushes(key, remote, Stage::kWhole);
+    if (!new_key.table) ReserveForPushes(key, remote);
     return key;
   }
 

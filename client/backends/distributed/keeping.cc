@@ -19,7 +19,6 @@ std::optional<Error> Keeping::Await(std::size_t open) {
   for (; tickets_.size() > open; tickets_.pop_front()) {
     const Cluster::Ticket& ticket = *tickets_.front();
     session_.Wait(cluster_.AnswerTo(ticket, call_));
-    squares_ += ticket.squares;
     if (!refusal) refusal = ticket.refusal;
   }
   return refusal;
@@ -53,6 +52,7 @@ void Keeping::AddKeys(KeyId first, std::span<const NewKey> keys,
       key.set_dtype(wire::Encode(placed[i].dtype));
       key.set_elements(slice.size);
       key.set_table(keys[i].table);
+      key.set_holds_average(keys[i].holds_average);
       *key.mutable_optimizer() = wire::Encode(keys[i].optimizer);
       if (request.keys_size() < wire::kMaxOptimizersPerMessage) continue;
       tickets_.push_back(cluster_.Ask(slice.owner, by_server.extract(slice.owner).mapped()));
@@ -88,45 +88,47 @@ void Keeping::ExtendRule(std::span<const KeyId> keys, const Optimizer& optimizer
   if (const std::optional<Error> refusal = Await()) throw Error(*refusal);
 }
 
-double Keeping::HeldSquares(std::span<const KeyId> keys, const Slices& slices) {
-  std::map<int, v1::Request> by_server;
-  for (const KeyId key : keys) {
-    for (const Slice& slice : slices(key)) {
-      if (slice.owner % cluster_.size() != cluster_.rank()) continue;
-      by_server[slice.owner].mutable_measure()->add_keys(static_cast<std::uint32_t>(key));
-    }
-  }
-  for (auto& [server, request] : by_server) tickets_.push_back(cluster_.Ask(server, request));
-  Await();
-  return squares_;
-}
-
-std::vector<KeyProgress> Keeping::Progress(std::span<const KeyId> keys, const Slices& slices) {
+template <typename Question, typename Answer>
+std::vector<Answer> Keeping::AskAbout(std::span<const KeyId> keys, const Slices& slices,
+                                      const std::function<bool(int)>& wanted,
+                                      Question* (v1::Request::*question)(),
+                                      std::vector<Answer> Cluster::Ticket::* answers) {
   std::map<int, std::vector<std::size_t>> by_server;  // Positions in `keys`.
   for (std::size_t i = 0; i < keys.size(); ++i) {
-    for (const Slice& slice : slices(keys[i])) by_server[slice.owner].push_back(i);
+    for (const Slice& slice : slices(keys[i])) {
+      if (wanted(slice.owner)) by_server[slice.owner].push_back(i);
+    }
   }
   for (const auto& [server, positions] : by_server) {
     v1::Request request;
     for (const std::size_t i : positions) {
-      request.mutable_inspect()->add_keys(static_cast<std::uint32_t>(keys[i]));
+      (request.*question)()->add_keys(static_cast<std::uint32_t>(keys[i]));
     }
     tickets_.push_back(cluster_.Ask(server, std::move(request)));
   }
   const auto tickets = tickets_;
   Await();
-  std::vector<KeyProgress> progress(keys.size());
+  std::vector<Answer> totals(keys.size());
   for (const auto& ticket : tickets) {
     const std::vector<std::size_t>& positions = by_server[ticket->server];
-    if (ticket->progress.size() != positions.size()) {
+    const std::vector<Answer>& parts = (*ticket).*answers;
+    if (parts.size() != positions.size()) {
       session_.Fail(wire::FromServer(cluster_.servers().address(ticket->server),
                                      wire::Malformed("it has other keys than were asked for")));
     }
-    for (std::size_t i = 0; i < positions.size(); ++i) {
-      progress[positions[i]].Add(ticket->progress[i]);
-    }
+    for (std::size_t i = 0; i < positions.size(); ++i) totals[positions[i]].Add(parts[i]);
   }
-  return progress;
+  return totals;
+}
+
+std::vector<Norms> Keeping::AverageNorms(std::span<const KeyId> keys, const Slices& slices) {
+  const auto mine = [this](int server) { return server % cluster_.size() == cluster_.rank(); };
+  return AskAbout(keys, slices, mine, &v1::Request::mutable_measure, &Cluster::Ticket::norms);
+}
+
+std::vector<KeyProgress> Keeping::Progress(std::span<const KeyId> keys, const Slices& slices) {
+  const auto all = [](int /*server*/) { return true; };
+  return AskAbout(keys, slices, all, &v1::Request::mutable_inspect, &Cluster::Ticket::progress);
 }
 
 void Keeping::Fill(KeyId first, std::span<const NewKey> keys, std::span<const RemoteKey> placed,

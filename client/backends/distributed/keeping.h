@@ -30,7 +30,7 @@ class Keeping {
   void ExtendRule(std::span<const KeyId> keys, const Optimizer& optimizer, const Slices& slices);
 
   // Ranks share the servers out, so that each is counted once.
-  double HeldSquares(std::span<const KeyId> keys, const Slices& slices);
+  std::vector<Norms> AverageNorms(std::span<const KeyId> keys, const Slices& slices);
 
   std::vector<KeyProgress> Progress(std::span<const KeyId> keys, const Slices& slices);
 
@@ -42,6 +42,13 @@ class Keeping {
   void AskForRule(std::span<const KeyId> keys, const Optimizer& optimizer, const Slices& slices,
                   v1::SetRule* (v1::Request::*kind)());
 
+  // Asks each wanted server about the keys that it has, and adds up the answers by key.
+  template <typename Question, typename Answer>
+  std::vector<Answer> AskAbout(std::span<const KeyId> keys, const Slices& slices,
+                               const std::function<bool(int server)>& wanted,
+                               Question* (v1::Request::*question)(),
+                               std::vector<Answer> Cluster::Ticket::* answers);
+
   // Waits until no more than `open` requests are unanswered. Returns the first refusal.
   std::optional<Error> Await(std::size_t open = 0);
   void AwaitReservations();
@@ -49,7 +56,6 @@ class Keeping {
   Cluster& cluster_;
   Session& session_;
   std::string_view call_;
-  double squares_ = 0;  // Of the replies so far.
   std::deque<std::shared_ptr<const Cluster::Ticket>> tickets_;
 };
 

@@ -216,6 +216,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
       part.set_chunk(parcel.chunk);
       part.set_round(parcel.round);
       part.set_stage(parcel.stage);
+      part.set_carry(parcel.carry);
       part.set_wants_value(parcel.wants_value);
       if (parcel.round > 0) part.set_optimizer(parts.optimizers_size() - 1);
       if (parcel.weights_hash) part.set_weights_hash(*parcel.weights_hash);

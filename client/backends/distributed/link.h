@@ -23,6 +23,7 @@ struct Parcel {
   std::uint64_t round = 0;
   Optimizer optimizer = {};
   v1::Part::Stage stage = v1::Part::STAGE_WHOLE;
+  double carry = 0;
   bool wants_value = false;
   std::optional<std::uint64_t> weights_hash = {};
   wire::Bytes tensor = {};  // Borrowed until its result has come, or the link has been cut.

@@ -29,17 +29,13 @@ void Relay::ReserveSum(RemoteKey& key, const LocalKey& local, Pool& pool) const 
   if (!sum) sum = pool.Allocate(local.own.bytes * (wide ? 2 : 1), Purpose::kStaging);
 }
 
-void Relay::ReserveCompressor(RemoteKey& key, const LocalKey& local, Stage stage,
-                              Pool& pool) const {
-  if (!compression_.Covers(key.dtype) || local.own.bytes == 0) return;
-  if (!key.compressor) {
-    std::size_t bytes = 0;
-    for (std::size_t i = key.first; i < key.end; ++i) {
-      bytes += compression_.GradientBytes(key.chunks[i].size);
-    }
-    key.compressor.emplace(compression_, local.own.bytes / sizeof(float), bytes, pool);
+void Relay::ReserveCompressor(RemoteKey& key, const LocalKey& local, Pool& pool) const {
+  if (!compression_.Covers(key.dtype) || local.own.bytes == 0 || key.compressor) return;
+  std::size_t bytes = 0;
+  for (std::size_t i = key.first; i < key.end; ++i) {
+    bytes += compression_.GradientBytes(key.chunks[i].size);
   }
-  if (stage == Stage::kReduce) key.compressor->ReserveForGuesses(pool);
+  key.compressor.emplace(compression_, local.own.bytes / sizeof(float), bytes, pool);
 }
 
 Relay::Flight& Relay::Board(const Operation& operation, const LocalKey& local, std::size_t first,
@@ -54,12 +50,12 @@ bool Relay::Apply(const Work& work, CpuBatch& batch) {
   Flight& flight = Board(work.operation, work.key, key.first, key.end);
   flight.outs.assign(work.outs.begin(), work.outs.end());
   if (work.value_needed) flight.outs.push_back(key.value.data());
+  flight.carry = work.round.carry();
   flight.kind = work.round.skipped() || work.round.stage() == Stage::kApplyHeld
                     ? Part::KIND_PUSH_NOTHING
                     : Part::KIND_PUSH;
   if (key.compressor) {
     flight.compressor = &*key.compressor;
-    flight.compressor->BeginRound(work.round.stage());
     const Staging* const staging = StagingOf(work.operation);
     const bool exact = staging != nullptr && staging->exact;
     if (!work.gradients.empty() && !exact) flight.kind = Part::KIND_PUSH_COMPRESSED;
@@ -101,6 +97,7 @@ void Relay::Launch(KeyId id, const Flight& flight) {
     parcel.round = operation.round;
     parcel.optimizer = operation.transfer.optimizer;
     parcel.stage = wire::Encode(operation.call->options.stage);
+    parcel.carry = flight.carry;
     parcel.wants_value = !flight.outs.empty();
   }
   std::size_t offset = 0;

@@ -18,9 +18,9 @@ class Relay final : public Owner {
   Relay(Cluster& cluster, std::deque<RemoteKey>& keys, const wire::Compression& compression)
       : cluster_(cluster), keys_(keys), compression_(compression) {}
 
-  // They allocate what Apply needs: for more than one gradient, and for any at that stage.
+  // They allocate what Apply needs: for more than one gradient, and for any.
   void ReserveSum(RemoteKey& key, const LocalKey& local, Pool& pool) const;
-  void ReserveCompressor(RemoteKey& key, const LocalKey& local, Stage stage, Pool& pool) const;
+  void ReserveCompressor(RemoteKey& key, const LocalKey& local, Pool& pool) const;
 
   bool Apply(const Work& work, CpuBatch& batch) override;
   bool Pull(const Operation& operation, const LocalKey& key, CpuBatch& batch) override;
@@ -40,6 +40,7 @@ class Relay final : public Owner {
 
     v1::Part::Kind kind = v1::Part::KIND_PULL;
     const void* gradient = nullptr;
+    double carry = 0;
     Compressor* compressor = nullptr;  // For a push of a key that has one.
   };
 

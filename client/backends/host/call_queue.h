@@ -25,6 +25,7 @@ struct Call {
   std::chrono::steady_clock::time_point accepted;
 
   std::atomic<std::size_t> unfinished = 0;
+  std::atomic<std::size_t> issued = 0;  // Under `device`: operations that the GPUs have been given.
   std::size_t queued = 0;     // Operations that wait behind others. The queue's lock guards it.
   std::optional<Error> lost;  // Set when a failed store closes.
 
@@ -68,7 +69,7 @@ class CallQueue {
   // False if the request would have to wait behind others, and too much does already.
   bool HasRoomFor(const Request& request) const;
   bool Idle(KeyId key) const;
-  bool Settled(KeyId key) const;  // Nothing but Stage::kReduce, which changes nothing, is left.
+  bool Settled(KeyId key) const;  // Nothing but Stage::kReduce is left.
   bool Empty() const { return unfinished_ == 0; }
 
   // The operations that have opened since the last look. Each lives until it is finished.

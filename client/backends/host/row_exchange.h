@@ -21,7 +21,7 @@ struct RowPost {
   std::size_t block_bytes = 0;
 
   // Where the others can read its part of each array. Zero for state that nothing has written.
-  std::array<Ref, kNumArrays> arrays = {};
+  std::array<Ref, kNumReadableArrays> arrays = {};
 };
 
 // A backend's shards, wherever they are, as a round of rows sees them.

@@ -47,12 +47,22 @@ std::string DescribeFirst(const std::vector<Stall>& stalls) {
   return "its own work";
 }
 
+// It expires with the thread. A helper thread has none.
+std::shared_ptr<void>& ThreadToken() {
+  thread_local std::shared_ptr<void> token = std::make_shared<char>();
+  return token;
+}
+
 }  // namespace
+
+void MarkHelperThread() { ThreadToken().reset(); }
 
 class Session::PendingCall final : public Pending {
  public:
   PendingCall(std::weak_ptr<Session> session, std::shared_ptr<Call> call)
       : session_(std::move(session)), call_(std::move(call)) {}
+
+  const Call& call() const { return *call_; }
 
   void Wait() override {
     if (call_->unfinished == 0) return;
@@ -91,9 +101,10 @@ void Session::Enter() {
 }
 
 void Session::NoteCaller() {
-  thread_local const std::shared_ptr<void> this_thread = std::make_shared<char>();
+  const std::shared_ptr<void>& this_thread = ThreadToken();
+  if (!this_thread) return;
   const std::scoped_lock lock(mu_);
-  if (std::ranges::none_of(callers_, [](const auto& c) { return c.lock() == this_thread; })) {
+  if (std::ranges::none_of(callers_, [&](const auto& c) { return c.lock() == this_thread; })) {
     std::erase_if(callers_, [](const auto& caller) { return caller.expired(); });
     callers_.push_back(this_thread);
     group_.Ring(group_.rank());  // Whatever this worker was stuck on, it may now have a way out.
@@ -170,6 +181,13 @@ Exchange::Outcome Session::DriveOnce() {
   }
   group_.Ring(group_.rank());  // Another thread may be waiting for what was done.
   return Outcome::kWorked;
+}
+
+void Session::AwaitIssue(const Pending& pending) {
+  const Call& call = static_cast<const PendingCall&>(pending).call();
+  Goal goal = CallGoal(call);
+  goal.reached = [&call] { return call.issued == call.keys.size(); };
+  Wait(goal);
 }
 
 Session::Goal Session::CallGoal(const Call& call) {
@@ -362,7 +380,8 @@ void Session::Close(bool haste) {
     haste |= waiters_ > 0;
   }
   const bool reported = reported_;
-  // The others may never match a guess. A lone worker's ends by itself, and may be on a GPU.
+  // The others may never match the reduce of a pass that failed. A lone worker's ends by itself,
+  // and may be on a GPU.
   const auto done = peers_->size() > 1 ? &CallQueue::Settled : &CallQueue::Idle;
   std::vector<KeyId> busy = queue_.BusyKeys();
   std::erase_if(busy, [&](KeyId key) { return (queue_.*done)(key); });

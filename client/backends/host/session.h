@@ -56,6 +56,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::shared_ptr<Pending> Submit(Request request, Attachments attachments);
 
   void Wait(const Goal& goal);
+  void AwaitIssue(const Pending& pending);  // Of a call from Submit. See Call::issued.
   void Drain(const std::vector<KeyId>& keys);
   void Settle(KeyId key);  // As Drain, but see CallQueue::Settled.
 

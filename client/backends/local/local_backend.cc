@@ -10,7 +10,7 @@
 #include "client/backends/local/local_rows.h"
 #include "common/core/tensor.h"
 #include "common/engine/initializer.h"
-#include "common/kernels/cpu/squares.h"
+#include "common/kernels/cpu/convert.h"
 
 namespace gradkv {
 namespace {
@@ -21,22 +21,17 @@ constexpr std::size_t kStreamFromBytes = std::size_t{16} << 20;
 // Keeps the shard, so that a round is one pass over memory.
 class ShardOwner final : public Owner {
  public:
-  explicit ShardOwner(const LocalRows& rows) : rows_(rows) {}
+  ShardOwner(const LocalRows& rows, int workers) : rows_(rows), workers_(workers) {}
 
   bool Apply(const Work& work, CpuBatch& batch) override {
     const Operation& operation = work.operation;
     Shard& shard = *work.key.shard;  // NOLINT(*-unchecked-optional-access): only an owner applies.
-    if (work.round.skipped()) {
-      shard.DropHeld();
-      work.key.tally().skipped_round = operation.round;
-      return true;
-    }
-    if (work.round.stage() == Stage::kReduce) {
-      batch.AddPass(shard.HoldingPass(), work.gradients, {});
-      return true;
-    }
+    if (work.round.skipped()) work.key.tally().skipped_round = operation.round;
+    if (work.round.stage() == Stage::kReduce) Reduce(work, shard, batch);
+    if (work.round.skipped() || work.round.stage() == Stage::kReduce) return true;
+
     const bool from_held = work.round.stage() == Stage::kApplyHeld;
-    const void* const held = shard.held();
+    const void* const held = shard.average();
     if (from_held && held == nullptr) throw NothingHeld(work.key.name);
 
     Pass pass = shard.NextPass(work.round.optimizer());
@@ -61,8 +56,36 @@ class ShardOwner final : public Owner {
     return true;
   }
 
+  // The average is in fp32 whatever the key's dtype, so each worker converts it for itself.
+  bool Collect(const Operation& operation, const LocalKey& key, CpuBatch& batch) override {
+    if (operation.call->options.stage != Stage::kReduce) return false;
+    for (const TensorView& out : operation.transfer.outs) {
+      for (const LocalKey::Part& part : key.parts) {
+        const void* const average = rows_.Find(key, part, Array::kAverage);
+        batch.AddPass(ConversionPass(DType::kFloat32, Advance(out.data, part.offset), key.dtype,
+                                     part.bytes / DTypeSize(key.dtype)),
+                      std::span(&average, 1), {});
+      }
+    }
+    return true;
+  }
+
  private:
+  void Reduce(const Work& work, Shard& shard, CpuBatch& batch) const {
+    const float* const before = shard.average();
+    if (work.round.drops_average()) {
+      shard.DropAverage();
+      work.key.norms = {};
+    } else if (!work.round.skipped()) {
+      work.key.norms = {};
+      batch.AddPass(shard.AveragingPass(workers_, work.round.carry()), work.gradients, {},
+                    &work.key.norms);
+    }
+    if (shard.average() != before) rows_.PublishArrays(work.key);
+  }
+
   const LocalRows& rows_;
+  const int workers_;
 };
 
 class LocalBackend final : public HostBackend {
@@ -73,7 +96,7 @@ class LocalBackend final : public HostBackend {
         partition_(group().size()),
         stager_(*pool_, heap(), gpus(), session().queue(), keys_),
         rows_(group(), keys_),
-        owner_(rows_),
+        owner_(rows_, group().size()),
         exchange_(group(), session().queue(), keys_, owner_),
         row_exchange_(group(), session().queue(), rows_) {
     gpus().Open(options.devices);
@@ -109,14 +132,12 @@ class LocalBackend final : public HostBackend {
     collectives().Barrier("set_optimizer");
   }
 
-  double HeldSquares(std::span<const KeyId> keys) override {
+  std::vector<Norms> AverageNorms(std::span<const KeyId> keys) override {
     session().Enter();
     const auto pause = session().Pause();
-    double total = 0;
-    for (const Shard* const shard : ShardsOf(keys)) {
-      if (shard->held() != nullptr) total += SumOfSquares({shard->held(), shard->size()});
-    }
-    return total;
+    std::vector<Norms> norms;
+    for (const KeyId key : keys) norms.push_back(keys_[key].norms);
+    return norms;
   }
 
   // With nobody to wait for, a push's round is cheaper than its copy.
@@ -139,10 +160,6 @@ class LocalBackend final : public HostBackend {
 
   Attachments Attach(Request& request) override {
     GiveAgreedOnce(request);
-    for (const Transfer& transfer : request.transfers) {
-      auto& shard = keys_[transfer.key].shard;
-      if (shard && request.options.stage == Stage::kReduce) shard->ReserveHeld();
-    }
     return stager_.Stage(request);
   }
 
@@ -164,7 +181,8 @@ class LocalBackend final : public HostBackend {
     for (const Slice& slice : partition.Place(new_key.value.size(), width)) {
       const LocalKey::Part part{slice.owner, slice.begin * width, slice.size * width};
       if (!key.AddPart(part, group().rank())) continue;
-      const Shard& shard = key.shard.emplace(*pool_, dtype, slice.size, new_key.optimizer);
+      const Shard& shard =
+          key.shard.emplace(*pool_, dtype, slice.size, new_key.optimizer, new_key.holds_average);
       board->own(index).value = heap().Locate(shard.value(), key.own.bytes);
     }
     return key;

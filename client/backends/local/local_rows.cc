@@ -20,16 +20,22 @@ void LocalRows::Read(const RowRequest& request, const Rows& rows, void* out) con
   for (const LocalKey::Part& part : key.parts) {
     const std::size_t begin = part.offset / DTypeSize(key.dtype);
     const std::size_t size = part.bytes / DTypeSize(key.dtype);
-    const Ref ref = key.post(part.owner).rows.arrays[static_cast<int>(request.array)];
-    GatherRuns(rows, begin, begin + size,
-               ref == 0 ? nullptr : group_.heap()->Resolve(ref, size * width), width,
+    GatherRuns(rows, begin, begin + size, Find(key, part, request.array), width,
                InitialValue(request.array, request.optimizer), out);
   }
 }
 
+const std::byte* LocalRows::Find(const LocalKey& key, const LocalKey::Part& part,
+                                 Array array) const {
+  const Ref ref = key.post(part.owner).rows.arrays[static_cast<int>(array)];
+  const std::size_t bytes =
+      part.bytes / DTypeSize(key.dtype) * DTypeSize(DTypeOf(array, key.dtype));
+  return ref == 0 ? nullptr : group_.heap()->Resolve(ref, bytes);
+}
+
 void LocalRows::PublishArrays(const LocalKey& key) const {
   if (!key.shard) return;
-  for (int array = 0; array < kNumArrays; ++array) {
+  for (int array = 0; array < kNumReadableArrays; ++array) {
     const std::byte* const data = key.shard->Find(static_cast<Array>(array));
     key.post(group_.rank()).rows.arrays[array] = data ? group_.heap()->Locate(data, 0) : 0;
   }

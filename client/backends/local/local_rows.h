@@ -18,6 +18,9 @@ class LocalRows final : public RowKeeper {
 
   void Read(const RowRequest& request, const Rows& rows, void* out) const;
 
+  // Any owner's part of an array. Null if nothing has written it.
+  const std::byte* Find(const LocalKey& key, const LocalKey::Part& part, Array array) const;
+
   // Call it whenever the shard may have written an array for the first time, or dropped one.
   void PublishArrays(const LocalKey& key) const;
 

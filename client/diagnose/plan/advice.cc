@@ -96,7 +96,8 @@ void NotePrecision(const Plan& plan, std::vector<std::string>& notes) {
         "Mixed precision can take more memory: an owner keeps a float32 master copy beside the "
         "16-bit value, and the state stays float32. That is {} bytes a parameter, against {} in "
         "float32. Only each GPU's own weights, gradients and activations halve.",
-        narrow->bytes_per_element, Shard::BytesPerElement(DType::kFloat32, optimizer)));
+        Shard::BytesPerElement(narrow->dtype, optimizer),
+        Shard::BytesPerElement(DType::kFloat32, optimizer)));
   } else {
     notes.emplace_back(
         "Without --master-weights, small updates to 16-bit weights are rounded away. The copy that "

@@ -47,13 +47,18 @@ std::size_t StatePerElement(const Optimizer& optimizer) {
   return Shard::BytesPerElement(DType::kFloat32, optimizer) - sizeof(float);
 }
 
+// The value, and any master copy.
+std::size_t WeightsPerElement(const KeyCost& key) {
+  return Shard::BytesPerElement(key.dtype, key.optimizer) - StatePerElement(key.optimizer);
+}
+
 // MXNet and PyTorch keep the state in the weights' dtype, unless there is a master copy.
 StoreBytes FrameworkState(Keys keys, const Optimizer& optimizer) {
   const std::size_t wide = StatePerElement(optimizer);
   StoreBytes bytes;
   for (const KeyCost& key : keys) {
     const std::size_t width = DTypeSize(key.dtype);
-    const std::size_t master = key.bytes_per_element - width - wide;
+    const std::size_t master = WeightsPerElement(key) - width;
     bytes.weights += key.size * master;
     bytes.optimizer_state += key.size * (master > 0 ? wide : wide / sizeof(float) * width);
   }
@@ -87,18 +92,19 @@ PlacementPlan OnDevices(Keys keys, const TrainingJob& job) {
   for (const KeyCost& key : keys) {
     growth = std::max(growth, BucketGrowth(key.dtype));
     for (const Slice& slice : partition.Place(key.size, DTypeSize(key.dtype))) {
-      plan.gpus[slice.owner].weights += slice.size * (key.bytes_per_element - state);
+      plan.gpus[slice.owner].weights += slice.size * WeightsPerElement(key);
       plan.gpus[slice.owner].optimizer_state += slice.size * state;
+      if (key.holds_average) plan.gpus[slice.owner].staging += slice.size * sizeof(float);
     }
   }
   const std::size_t block = BlockBytes(partition, growth, MostBlock(job));
-  for (StoreBytes& gpu : plan.gpus) gpu.staging = kBlocks * block;
+  for (StoreBytes& gpu : plan.gpus) gpu.staging += kBlocks * block;
   return plan;
 }
 
 std::size_t AllShards(Keys keys) {
   std::size_t bytes = 0;
-  for (const KeyCost& key : keys) bytes += key.size * key.bytes_per_element;
+  for (const KeyCost& key : keys) bytes += key.size * key.bytes_per_element();
   return bytes;
 }
 
@@ -147,7 +153,7 @@ Plan::Plan(TrainingJob training_job) : job(std::move(training_job)) {
       replica.buffers += tensor.size * DTypeSize(dtype);
       continue;
     }
-    keys.push_back({tensor.size, dtype, Shard::BytesPerElement(dtype, job.optimizer)});
+    keys.push_back({tensor.size, dtype, job.optimizer, /*holds_average=*/job.gpus > 1});
     parameters += tensor.size;
     replica.weights += Bytes(keys.back());
   }
@@ -178,7 +184,9 @@ std::optional<int> Plan::GpusForDevice() const {
   // GpusToFit counts one block.
   const std::size_t taken = Need(local) + ((kBlocks - 1) * MostBlock(job));
   if (!job.gpu_memory || *job.gpu_memory <= taken) return std::nullopt;
-  return GpusToFit(keys, job.gpus, *job.gpu_memory - taken, MostBlock(job));
+  std::vector<KeyCost> shared = keys;
+  for (KeyCost& key : shared) key.holds_average = true;  // Which a lone GPU does not.
+  return GpusToFit(shared, job.gpus, *job.gpu_memory - taken, MostBlock(job));
 }
 
 std::string Plan::DTypeNames() const {

@@ -29,6 +29,7 @@ struct NewKey {
   std::vector<Device> devices;                  // Of all the values that this worker gave.
   std::optional<Initializer> initializer = {};  // In Build only. Then `value` has no memory.
   bool table = false;                           // Meant for rows: whole gradients may never come.
+  bool holds_average = false;
 };
 
 // One key's part in a request. A key appears at most once in a request.
@@ -37,6 +38,7 @@ struct Transfer {
   Tensors gradients;
   Tensors outs;
   Optimizer optimizer;  // The hyperparameters of this push.
+  double carry = 0;
 };
 
 struct Request {
@@ -108,7 +110,7 @@ class Backend {
   virtual void Build(std::span<const NewKey> keys);
   virtual std::shared_ptr<Pending> PushRows(const RowRequest& request);
   virtual void PullRows(const RowRequest& request);
-  virtual double HeldSquares(std::span<const KeyId> keys);
+  virtual std::vector<Norms> AverageNorms(std::span<const KeyId> keys);
 
   // Save and Load need those and these. Drain waits for this worker's calls. Progress is that of
   // the shards that it speaks for, and Fail fails the store on every rank. None is collective.

@@ -62,6 +62,10 @@ struct Entry {
   Key key;
   Tensors value = {};
   Tensors out = {};
+
+  // Experimental, for Stage::kReduce: this worker's gradient is `value` plus this much of the
+  // average that the owners hold. So gradients accumulate with no gather.
+  double carry = 0;
 };
 
 struct StoreOptions {
@@ -123,6 +127,15 @@ struct OptimizerOptions {
 
   // Drops the keys' state and step counts. Needed to change the rule, or its master_weights.
   bool reset = false;
+
+  // Experimental: the hyperparameters come from a schedule, so their signs are not checked. One
+  // that is meant to end at zero may round to just below it.
+  bool scheduled = false;
+};
+
+// Experimental.
+struct InitOptions {
+  bool holds_average = false;  // The owners take room for Stage::kReduce: 4 bytes an element.
 };
 
 // Experimental: for a framework that keeps a part of what a checkpoint needs.
@@ -252,9 +265,11 @@ class Store {
 
   // The rest are experimental, for frameworks.
 
-  // This worker's share of the sum of squares of the sums that Stage::kReduce has left. Ask between
-  // its end and any worker's next round. Not collective.
-  double HeldSquares(const std::vector<Key>& keys);
+  void Init(std::vector<Entry> entries, const InitOptions& options);
+
+  // This worker's share of the norms of each key's held average. Ask once its Stage::kReduce has
+  // ended. Not collective.
+  std::vector<Norms> AverageNorms(const std::vector<Key>& keys);
 
   // One of a key's arrays, whole. Not collective, and the other workers may have left.
   void Read(const Key& key, Array array, const TensorView& out);

@@ -232,7 +232,8 @@ Stage ToStage(nb::handle object) {
 }
 
 Array ToArray(nb::handle object) {
-  return ToEnum<Array>(object, "array", {"value", "squares", "momentum", "extra", "master"});
+  return ToEnum<Array>(object, "array",
+                       {"value", "squares", "momentum", "extra", "master", "average"});
 }
 
 StoreOptions ToStoreOptions(const nb::kwargs& arguments) {

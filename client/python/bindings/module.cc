@@ -2,6 +2,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
 
 #include <string_view>
 
@@ -53,7 +54,7 @@ void Define(nb::module_& module) {
       .def_prop_ro("num_workers", [](const PyStore& self) { return self.store().num_workers(); })
       .def_prop_ro("type", [](const PyStore& self) { return self.store().type(); })
       .def_prop_ro("mode", [](const PyStore& self) { return self.store().mode(); })
-      .def("init", &PyStore::Init, Any("key"), Any("value"))
+      .def("init", &PyStore::Init, Any("key"), Any("value"), nb::arg("holds_average") = false)
       .def("set_optimizer", &PyStore::SetOptimizer, Any("optimizer"), Any("keys"), Any("reset"))
       .def("push", &PyStore::Push, Any("key"), Any("value"), Any("priority"))
       .def("pull", &PyStore::Pull, Any("key"), Any("out"), Any("priority"))
@@ -61,10 +62,12 @@ void Define(nb::module_& module) {
            Any("wait"))
       .def("training_step", &PyStore::TrainingStep, Any("key"), Any("gradients"), Any("weights"),
            Any("stage"), Any("priority"), Any("wait"))
+      .def("reduce", &PyStore::Reduce, Any("key"), Any("gradients"), Any("outs"),
+           nb::arg("carries"))
       .def("build", &PyStore::Build, Any("key"), Any("shape"), Any("dtype"), Any("initializer"))
       .def("push_rows", &PyStore::PushRows, Any("key"), Any("row_ids"), Any("rows"))
       .def("pull_rows", &PyStore::PullRows, Any("key"), Any("row_ids"), Any("out"))
-      .def("held_squares", &PyStore::HeldSquares, Any("key"))
+      .def("average_norms", &PyStore::AverageNorms, Any("key"))
       .def("read", &PyStore::Read, Any("key"), Any("array"), Any("out"))
       .def("write", &PyStore::Write, Any("key"), Any("array"), Any("value"), Any("steps"))
       .def("all_gather", &PyStore::AllGather, Any("label"), nb::arg("data"))

@@ -125,11 +125,11 @@ bool PyHandle::Done() {
 
 PyStore::PyStore(nb::handle type, const nb::kwargs& options) : store_(Create(type, options)) {}
 
-void PyStore::Init(nb::handle key, nb::handle value) {
+void PyStore::Init(nb::handle key, nb::handle value, bool holds_average) {
   const Keys keys = ToKeys(key);
   Loan loan("init");
   std::vector<Entry> entries = Entries(keys, loan.Borrow(keys, value, "the value"), {});
-  WithoutGil([&] { store_.Init(std::move(entries)); });
+  WithoutGil([&] { store_.Init(std::move(entries), {holds_average}); });
 }
 
 void PyStore::Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer) {
@@ -142,7 +142,8 @@ void PyStore::Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::hand
 
 void PyStore::SetOptimizer(nb::handle optimizer, nb::handle keys, nb::handle reset) {
   const Optimizer rule = ToOptimizer(optimizer);
-  OptimizerOptions options{.reset = ToBool(reset, "reset")};
+  // The public classes check their values when they are made, as torch.optim's do.
+  OptimizerOptions options{.reset = ToBool(reset, "reset"), .scheduled = true};
   if (!keys.is_none()) options.keys = ToKeys(keys).keys;
   WithoutGil([&] { store_.SetOptimizer(rule, options); });
 }
@@ -239,11 +240,22 @@ std::shared_ptr<PyHandle> PyStore::TrainingStep(nb::handle key, nb::handle gradi
   return Exchange(std::move(entries), options, std::move(loan), waits);
 }
 
-double PyStore::HeldSquares(nb::handle key) {
+std::shared_ptr<PyHandle> PyStore::Reduce(nb::handle key, nb::handle gradients, nb::handle outs,
+                                          const std::vector<double>& carries) {
   const Keys keys = ToKeys(key);
-  double share = 0;
-  WithoutGil([&] { share = store_.HeldSquares(keys.keys); });
-  return share;
+  Loan loan("reduce");
+  std::vector<Tensors> values = loan.Borrow(keys, gradients, "the gradient");
+  std::vector<Entry> entries = Entries(keys, std::move(values), loan.Borrow(keys, outs, "out"));
+  for (std::size_t i = 0; i < entries.size(); ++i) entries[i].carry = carries.at(i);
+  return Exchange(std::move(entries), {.training_step = true, .stage = Stage::kReduce},
+                  std::move(loan), /*waits=*/false);
+}
+
+nb::bytes PyStore::AverageNorms(nb::handle key) {
+  const Keys keys = ToKeys(key);
+  std::vector<Norms> shares;
+  WithoutGil([&] { shares = store_.AverageNorms(keys.keys); });
+  return nb::bytes(shares.data(), shares.size() * sizeof(Norms));
 }
 
 void PyStore::Read(nb::handle key, nb::handle array, nb::handle out) {

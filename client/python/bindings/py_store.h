@@ -41,7 +41,7 @@ class PyStore {
 
   const Store& store() const { return store_; }
 
-  void Init(nb::handle key, nb::handle value);
+  void Init(nb::handle key, nb::handle value, bool holds_average);
   void Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer);
   void SetOptimizer(nb::handle optimizer, nb::handle keys, nb::handle reset);
   void Push(nb::handle key, nb::handle value, nb::handle priority);
@@ -52,7 +52,9 @@ class PyStore {
   nb::object PullRows(nb::handle key, nb::handle ids, nb::handle out);
   std::shared_ptr<PyHandle> TrainingStep(nb::handle key, nb::handle gradients, nb::handle weights,
                                          nb::handle stage, nb::handle priority, nb::handle wait);
-  double HeldSquares(nb::handle key);
+  std::shared_ptr<PyHandle> Reduce(nb::handle key, nb::handle gradients, nb::handle outs,
+                                   const std::vector<double>& carries);
+  nb::bytes AverageNorms(nb::handle key);
   void Read(nb::handle key, nb::handle array, nb::handle out);
   void Write(nb::handle key, nb::handle array, nb::handle value,
              std::optional<std::uint64_t> steps);

@@ -1,36 +1,24 @@
 #include "client/python/bindings/torch_module.h"
 
-#include <nanobind/stl/vector.h>
-
+#include "client/python/bindings/torch_hook.h"
 #include "client/python/bindings/torch_scan.h"
-#include "client/python/bindings/torch_tracker.h"
+#include "gradkv/experimental.h"
 
 namespace gradkv::python {
 
 void DefineTorch(nb::module_& module) {
   module.def("fingerprint", Fingerprint);
   module.def("stamps", Stamps);
-  module.def("swap_gradients", SwapGradients);
-  module.def("drop_gradients", DropGradients);
-  module.def("divide_into", DivideInto);
+  module.def("digest", Digest);
+  module.def("mark_helper_thread", MarkHelperThread);
 
-  using Tracker = GradientTracker;
-  nb::class_<Tracker>(module, "GradientTracker")
-      .def(nb::init<>())
-      .def("guard", &Tracker::Guard)
-      .def("add", &Tracker::Add, nb::arg("parameter").none(), nb::arg("name"), nb::arg("sparse"))
-      .def("admit", &Tracker::Admit, nb::arg("index"), nb::arg("order").none(), nb::arg("size"))
-      .def("lend", &Tracker::Lend)
-      .def("send_early", &Tracker::SendEarly, nb::arg("send").none(), nb::arg("bucket_bytes"),
-           nb::arg("keeps_last"))
-      .def("on_backward", &Tracker::OnBackward)
-      .def("pause", &Tracker::Pause)
-      .def("before", &Tracker::Before, nb::arg("index"), nb::arg("incoming").none())
-      .def("after", &Tracker::After)
-      .def("survey", &Tracker::Survey, nb::arg("flags").noconvert())
-      .def("gradients", &Tracker::Gradients)
-      .def("take_starts", &Tracker::TakeStarts)
-      .def("restart", &Tracker::Restart);
+  nb::class_<GradientHook>(module, "GradientHook")
+      .def(nb::init<nb::object, nb::object, nb::set>())
+      .def("watch", &GradientHook::Watch, nb::arg("table").noconvert(),
+           nb::arg("missing").noconvert(), nb::arg("stream_getters"))
+      .def("after_accumulation", &GradientHook::AfterAccumulation)
+      .def_rw("paused", &GradientHook::paused)
+      .def_rw("buckets_sent", &GradientHook::buckets_sent);
 }
 
 }  // namespace gradkv::python

@@ -1,10 +1,40 @@
 #include "client/python/bindings/torch_scan.h"
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <vector>
+
+#include "client/python/bindings/tensors.h"
+#include "common/core/hash.h"
+#include "common/device/launcher.h"
 
 namespace gradkv::python {
 namespace {
+
+// Interned once and never released: making a name costs as much as the lookup.
+struct TorchNames {
+  nb::handle data_ptr = PyUnicode_InternFromString("data_ptr");
+  nb::handle device = PyUnicode_InternFromString("device");
+  nb::handle dtype = PyUnicode_InternFromString("dtype");
+  nb::handle shape = PyUnicode_InternFromString("shape");
+  nb::handle stride = PyUnicode_InternFromString("stride");
+  nb::handle version = PyUnicode_InternFromString("_version");
+};
+
+const TorchNames& Names() {
+  static const TorchNames interned;
+  return interned;
+}
+
+// PyTorch keeps these GPUs open to the end, and the driver may be gone before a destructor ran.
+Gpu& GpuWithKernels(int index) {
+  static auto& gpus = *new std::map<int, std::shared_ptr<Gpu>>;
+  std::shared_ptr<Gpu>& gpu = gpus[index];
+  if (!gpu) gpu = OpenCuda()->Open(index);
+  gpu->LoadKernels();
+  return *gpu;
+}
 
 class Record {
  public:
@@ -46,7 +76,6 @@ nb::bytes Fingerprint(const nb::list& containers, const nb::list& tensors) {
     record.AddNumbers(nb::borrow<nb::tuple>(nb::getattr(tensor, names.shape)));
     record.AddNumbers(nb::borrow<nb::tuple>(tensor.attr(names.stride)()));
     record.AddIdentity(nb::getattr(tensor, names.dtype));
-    record.AddIdentity(nb::getattr(tensor, names.requires_grad));
     record.Add(nb::hash(nb::getattr(tensor, names.device)));
   }
   return record.Bytes();
@@ -62,27 +91,23 @@ nb::bytes Stamps(const nb::list& tensors) {
   return record.Bytes();
 }
 
-nb::list SwapGradients(const nb::list& parameters, const nb::list& gradients) {
-  if (parameters.size() != gradients.size()) throw nb::value_error("the lengths differ");
-  nb::list old;
-  for (std::size_t i = 0; i < parameters.size(); ++i) {
-    const nb::object parameter = parameters[i];
-    old.append(nb::getattr(parameter, Names().grad));
-    nb::setattr(parameter, Names().grad, nb::object(gradients[i]));
+void Digest(const nb::list& tensors, nb::handle out) {
+  Loan loan("digest");
+  const Keys label{{"tensors"}};
+  const TensorView totals = loan.Borrow(label, out, "out").front().front();
+  const Tensors views = loan.Borrow(label, tensors, "a tensor").front();
+  if (views.size() != totals.size()) throw nb::value_error("the lengths differ");
+  auto* total = static_cast<std::uint64_t*>(totals.data);
+  if (totals.device.kind == Device::Kind::kHost) {
+    for (const TensorView& view : views) *total++ += HashBytes(view.data, view.bytes());
+    return;
   }
-  return old;
-}
-
-void DropGradients(nb::handle parameters) {
-  for (const nb::handle parameter : parameters) nb::setattr(parameter, Names().grad, nb::none());
-}
-
-void DivideInto(const nb::list& outs, const nb::list& tensors, nb::handle divisor) {
-  if (outs.size() != tensors.size()) throw nb::value_error("the lengths differ");
-  const nb::object divide = nb::module_::import_("torch").attr("div");
-  for (std::size_t i = 0; i < outs.size(); ++i) {
-    divide(tensors[i], divisor, nb::arg("out") = outs[i]);
-  }
+  const std::unique_ptr<Stream> stream =
+      GpuWithKernels(totals.device.index).CallerStream(totals.stream);
+  Launcher launcher;
+  launcher.Target(*stream);
+  for (const TensorView& view : views) launcher.AddDigest(total++, view.data, view.bytes());
+  launcher.Flush();
 }
 
 }  // namespace gradkv::python

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import json
 import multiprocessing.util
 import numbers
@@ -75,8 +76,9 @@ class Store:
 
     def __init__(self, native: _core.Store) -> None:
         self._native = native
-        self._keeps_residuals = False  # Then a push whose result is dropped still affects the next.
         self._compression = ""
+        self._closed = False
+        self._before_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         # A framework that keeps part of a run outside the store puts its own save and load here.
         self._adapter: Callable[[Store], Any] = attrgetter("_native")
         _open_stores.add(self)
@@ -264,9 +266,14 @@ class Store:
 
     def close(self) -> None:
         """Finishes this worker's pushes, then leaves. Exiting the program does the same."""
+        with contextlib.suppress(Error):  # A store that has failed has nothing more to give.
+            while self._before_close:
+                if method := self._before_close.pop()():
+                    method()
+        self._closed = True
         self._native.close()
 
-    # The next six are for the framework adapters. gradkv/experimental.h has the stages and arrays.
+    # The rest are for the framework adapters. gradkv/experimental.h has the stages and arrays.
 
     def _training_step(
         self,
@@ -286,9 +293,20 @@ class Store:
         native = self._native.training_step(keys, gradients, weights, stage, priority, wait)
         return None if native is None else Handle(native, self)
 
-    def _held_squares(self, keys: Sequence[Key]) -> float:
-        """This worker's share of the squared norm of the sums that the stage "reduce" has left."""
-        return self._native.held_squares(keys)
+    def _reduce(
+        self, keys: Sequence[Key], gradients: Tensors, outs: Tensors, carries: list[float]
+    ) -> Handle:
+        """Starts the stage "reduce". Any gradient or out may be None."""
+        return Handle(self._native.reduce(keys, gradients, outs, carries), self)
+
+    def _average_norms(self, keys: Sequence[Key]) -> Any:
+        """This worker's share of each held average's sum of magnitudes and squares, and largest."""
+        return np.frombuffer(self._native.average_norms(keys)).reshape(-1, 3)
+
+    def _abandon(self) -> None:
+        """Leaves at once, which fails whatever the other workers need this one for."""
+        self._closed = True
+        self._native.close_and_log(True)
 
     def _read(self, key: Key, array: str, out: Tensors) -> None:
         """One of a key's arrays, whole. Not collective, and the other workers may have left."""
@@ -311,7 +329,7 @@ class Store:
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
         if _is_failure(exception):
-            self._native.close_and_log(True)
+            self._abandon()
         else:
             self.close()
 
@@ -438,7 +456,7 @@ def create(
         )
     )
     kind = compression["type"] if isinstance(compression, dict) else compression
-    store._compression, store._keeps_residuals = kind or "", kind == "2bit"
+    store._compression = kind or ""
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _close_after_threads, exitpriority=0)
     return store

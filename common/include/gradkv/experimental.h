@@ -6,16 +6,17 @@
 
 namespace gradkv {
 
-// A round sums and applies. These take the two apart, so that gradients can travel before the
-// weights may change, and so that their norm can come between. Each is a round of its own.
+// A round sums and applies. These take the two apart, so that a framework can look at the gradient
+// between them. Each is a round of its own.
 enum class Stage : std::uint8_t {
   kWhole,
 
-  // Sums, and the owners hold the sum until the key's next round. It takes no out and changes
-  // nothing, so it can be a guess: one that is still open does not hold up reads or Close.
+  // Averages over the workers, and the owners hold the average until the key's next kReduce. Any
+  // worker may ask for it with an out. It changes neither the value nor the state, so one that is
+  // still open does not hold up reads of those, or Close.
   kReduce,
 
-  kApplyHeld,    // Takes no gradient, and updates from the held sum.
+  kApplyHeld,    // Takes no gradient, and updates from the held average.
   kApplyAgreed,  // Every worker gives the same gradient, and it counts once.
 };
 
@@ -26,9 +27,28 @@ enum class Array : std::uint8_t {
   kMomentum,  // momentum_buffer or exp_avg.
   kExtra,     // grad_avg or max_exp_avg_sq.
   kMaster,    // The unrounded value of a 16-bit key.
+  kAverage,   // What Stage::kReduce has left. It can only be read.
 };
 
-inline constexpr int kNumArrays = 5;
+inline constexpr int kNumArrays = 5;  // Those that a checkpoint has: all but the average.
+inline constexpr int kNumReadableArrays = 6;
+
+// What the 1-norm, the 2-norm and the infinity norm of an array follow from.
+struct Norms {
+  double magnitudes = 0;
+  double squares = 0;  // NaN if an element is. No float32's square overflows it.
+  double largest = 0;
+
+  void Add(const Norms& part) {
+    magnitudes += part.magnitudes;
+    squares += part.squares;
+    if (part.largest > largest) largest = part.largest;
+  }
+};
+
+// The calling thread only ever works for another that is waiting for it, as autograd's threads do.
+// So it cannot end a deadlock, and does not keep a store from reporting one.
+void MarkHelperThread();
 
 // How far the optimizer has come with a key, or with a part of it.
 struct KeyProgress {

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "common/kernels/cpu/fused_pass.h"
+#include "common/kernels/cpu/norms.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
@@ -43,8 +44,8 @@ void RunKindByKind(std::vector<Piece>& pieces, std::vector<std::size_t>& task_st
 }  // namespace
 
 void CpuBatch::AddPass(const Pass& pass, std::span<const void* const> gradients,
-                       std::span<void* const> outs) {
-  Job& job = jobs_.emplace_back(Job{pass, gradients_.size(), outs_.size()});
+                       std::span<void* const> outs, Norms* norms) {
+  Job& job = jobs_.emplace_back(Job{pass, gradients_.size(), outs_.size(), norms});
   job.pass.num_gradients = gradients.size();
   job.pass.num_outs = outs.size();
   gradients_.insert(gradients_.end(), gradients.begin(), gradients.end());
@@ -62,6 +63,10 @@ void CpuBatch::AddPieces(Piece whole, std::size_t element_bytes) {
     if (task_starts_.empty() || task_bytes_ >= kTaskBytes) {
       task_starts_.push_back(pieces_.size());
       task_bytes_ = 0;
+    }
+    if (piece.job != kCopy && jobs_[piece.job].norms != nullptr) {
+      piece.part = norms_.size();
+      norms_.emplace_back(jobs_[piece.job].norms, Norms());
     }
     pieces_.push_back(piece);
     task_bytes_ += (piece.end - piece.begin) * element_bytes;
@@ -92,6 +97,8 @@ void CpuBatch::Run() {
     };
     RunKindByKind(pieces_, task_starts_, measure, run);
   }
+  for (const auto& [total, part] : norms_) total->Add(part);
+  norms_.clear();
   jobs_.clear();
   gradients_.clear();
   outs_.clear();
@@ -100,15 +107,19 @@ void CpuBatch::Run() {
   bytes_ = 0;
 }
 
-void CpuBatch::RunTask(std::size_t task) const {
+void CpuBatch::RunTask(std::size_t task) {
   for (std::size_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) {
     const Piece& piece = pieces_[i];
     if (piece.job == kCopy) {
       std::memcpy(static_cast<std::byte*>(piece.to) + piece.begin,
                   static_cast<const std::byte*>(piece.from) + piece.begin, piece.end - piece.begin);
-    } else {
-      RunPassOnCpu(jobs_[piece.job].pass, piece.begin, piece.end);
+      continue;
     }
+    const Job& job = jobs_[piece.job];
+    RunPassOnCpu(job.pass, piece.begin, piece.end);
+    if (job.norms == nullptr) continue;
+    const auto* const result = static_cast<const float*>(job.pass.value);
+    norms_[piece.part].second = NormsOnCpu({result + piece.begin, result + piece.end});
   }
 }
 

@@ -40,6 +40,7 @@ HWY_INLINE auto SumGradients(const Pass& pass, Cursor at) {
 // Settles at compile time the slots that a rule never has.
 template <Rule kRule>
 HWY_INLINE bool Uses(const Pass& pass, int slot) {
+  if (kRule == Rule::kAverage) return false;
   if (kRule == Rule::kSgd && slot != slot::kMomentum) return false;
   if (kRule == Rule::kAdaGrad && slot != slot::kSquares) return false;
   return pass.step.uses[slot];
@@ -160,6 +161,8 @@ SweepFn ChooseUpdate(Rule rule) {
       return Sweep<Update<Format, Rule::kAdaGrad>, kUsual>;
     case Rule::kMxnet:
       return Sweep<Update<Format, Rule::kMxnet>>;
+    case Rule::kAverage:
+      return Sweep<Update<Float32, Rule::kAverage>, kUsual>;
     case Rule::kSum:
       break;
   }

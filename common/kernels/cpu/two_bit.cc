@@ -29,8 +29,8 @@ constexpr std::array<Word, kCodesPerWord> kHighBits = {
     0x80,     0x20,     0x08,     0x02,     0x8000,     0x2000,     0x0800,     0x0200,
     0x800000, 0x200000, 0x080000, 0x020000, 0x80000000, 0x20000000, 0x08000000, 0x02000000};
 
-HWY_INLINE void EncodeWord(const float* gradient, const float* residual, float threshold,
-                           float* next_residual, std::byte* codes) {
+HWY_INLINE void EncodeWord(const float* gradient, float* residual, float threshold,
+                           std::byte* codes) {
   const Floats d;
   const Words du;
   const auto step = hn::Set(d, threshold);
@@ -40,7 +40,7 @@ HWY_INLINE void EncodeWord(const float* gradient, const float* residual, float t
     const auto up = hn::Ge(owed, step);
     const auto down = hn::Le(owed, hn::Neg(step));
     hn::StoreU(hn::IfThenElse(up, owed - step, hn::IfThenElse(down, owed + step, owed)), d,
-               next_residual + i);
+               residual + i);
     const auto high = hn::LoadU(du, &kHighBits[i]);
     bits = hn::Or(bits, hn::IfThenElseZero(hn::RebindMask(du, hn::Or(up, down)), high));
     bits = hn::Or(bits, hn::IfThenElseZero(hn::RebindMask(du, up), hn::ShiftRight<1>(high)));
@@ -64,19 +64,19 @@ HWY_INLINE void DecodeWord(const std::byte* codes, float threshold, float* gradi
   }
 }
 
-void Encode(const float* gradient, const float* residual, std::size_t size, float threshold,
-            float* next_residual, std::byte* codes) {
+void Encode(const float* gradient, float* residual, std::size_t size, float threshold,
+            std::byte* codes) {
   std::size_t i = 0;
   for (; i + kCodesPerWord <= size; i += kCodesPerWord, codes += sizeof(Word)) {
-    EncodeWord(gradient + i, residual + i, threshold, next_residual + i, codes);
+    EncodeWord(gradient + i, residual + i, threshold, codes);
   }
   if (i == size) return;
   Group last_gradient = {};
   Group last_residual = {};
   std::copy(gradient + i, gradient + size, last_gradient.data());
   std::copy(residual + i, residual + size, last_residual.data());
-  EncodeWord(last_gradient.data(), last_residual.data(), threshold, last_residual.data(), codes);
-  std::copy_n(last_residual.data(), size - i, next_residual + i);
+  EncodeWord(last_gradient.data(), last_residual.data(), threshold, codes);
+  std::copy_n(last_residual.data(), size - i, residual + i);
 }
 
 void Decode(const std::byte* codes, std::size_t size, float threshold, float* gradient) {
@@ -100,9 +100,9 @@ namespace gradkv {
 HWY_EXPORT(Encode);
 HWY_EXPORT(Decode);
 
-void EncodeTwoBit(const float* gradient, const float* residual, std::size_t size, float threshold,
-                  float* next_residual, std::byte* codes) {
-  HWY_DYNAMIC_DISPATCH(Encode)(gradient, residual, size, threshold, next_residual, codes);
+void EncodeTwoBit(const float* gradient, float* residual, std::size_t size, float threshold,
+                  std::byte* codes) {
+  HWY_DYNAMIC_DISPATCH(Encode)(gradient, residual, size, threshold, codes);
 }
 
 void DecodeTwoBit(const std::byte* codes, std::size_t size, float threshold, float* gradient) {

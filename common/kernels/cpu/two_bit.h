@@ -16,10 +16,10 @@ constexpr std::size_t TwoBitBytes(std::size_t elements) {
   return CeilDiv(elements, kCodesPerWord) * sizeof(std::uint32_t);
 }
 
-// Adds the gradient to the residual, takes one threshold from each element that has reached it, and
-// leaves the rest in `next_residual`, which may be `residual`. The threshold must be above zero.
-void EncodeTwoBit(const float* gradient, const float* residual, std::size_t size, float threshold,
-                  float* next_residual, std::byte* codes);
+// Adds the gradient to the residual, and takes one threshold from each element that has reached it.
+// The threshold must be above zero.
+void EncodeTwoBit(const float* gradient, float* residual, std::size_t size, float threshold,
+                  std::byte* codes);
 
 void DecodeTwoBit(const std::byte* codes, std::size_t size, float threshold, float* gradient);
 

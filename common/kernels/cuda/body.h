@@ -38,6 +38,7 @@ struct Math {
 
 #ifdef __CUDACC__
 GRADKV_RULE_FN std::uint32_t BitsOf(float value) { return __float_as_uint(value); }
+GRADKV_RULE_FN float FloatOf(std::uint32_t bits) { return __uint_as_float(bits); }
 
 GRADKV_RULE_FN float Widen(std::uint16_t bits, bool half) {
   return half ? __half2float(__ushort_as_half(bits)) : __uint_as_float(std::uint32_t{bits} << 16U);
@@ -49,6 +50,7 @@ GRADKV_RULE_FN std::uint16_t Narrow(float value, bool half) {
 }
 #else
 inline std::uint32_t BitsOf(float value) { return std::bit_cast<std::uint32_t>(value); }
+inline float FloatOf(std::uint32_t bits) { return std::bit_cast<float>(bits); }
 
 inline float Widen(std::uint16_t bits, bool half) {
   return half ? HalfToFloat(bits) : std::bit_cast<float>(std::uint32_t{bits} << 16U);
@@ -161,6 +163,9 @@ template <bool kVector>
 GRADKV_RULE_FN void RunFour(const UpdateTask& task, Cursor<kVector> at) {
   Four<float> result = at.LoadFloats(task.gradient, task.gradient_dtype);
   switch (task.step.rule) {
+    case Rule::kAverage:
+      result = Apply<Rule::kAverage>(task, at, result);
+      break;
     case Rule::kSgd:
       result = Apply<Rule::kSgd>(task, at, result);
       break;
@@ -201,8 +206,11 @@ GRADKV_RULE_FN void RunFour(const MoveTask& task, Cursor<kVector> at) {
     at.Store(bits, task.to);
   } else if (task.to_lane == Lane::kBits16) {
     at.Store(Map<std::uint16_t>(bits, same), task.to);
-  } else {
+  } else if (task.to_lane == Lane::kBits8) {
     at.Store(Map<std::uint8_t>(bits, same), task.to);
+  } else {
+    const DType dtype = task.to_lane == Lane::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+    at.StoreFloats(Map<float>(bits, [](std::uint32_t b) { return FloatOf(b); }), task.to, dtype);
   }
 }
 
@@ -221,18 +229,52 @@ GRADKV_RULE_FN unsigned FindTask(const Launch<Task, kTasks>& launch, unsigned bl
   return low;
 }
 
-// Every thread of the block must come here. The order of the additions varies on a GPU.
-GRADKV_RULE_FN void AddSquares(const MoveTask& task, std::uint64_t first, std::uint64_t end) {
-  double sum = 0;
+// Every thread of a block must call the next two. A warp joins its threads' results, and adds them
+// to the task's in one step. That order varies on a GPU, which only the norms' last bits show.
+GRADKV_RULE_FN void AddNorms(const MoveTask& task, std::uint64_t first, std::uint64_t end) {
+  Norms mine;
   for (std::uint64_t i = first; i < end; i += kBlockThreads) {
-    const double value = static_cast<const float*>(task.from)[i];
-    sum += value * value;
+    const double magnitude = fabsf(static_cast<const float*>(task.from)[i]);
+    mine.magnitudes += magnitude;
+    mine.squares += magnitude * magnitude;
+    mine.largest = fmax(mine.largest, magnitude);
+  }
+  auto* const total = static_cast<Norms*>(task.to);
+#ifdef __CUDACC__
+  for (unsigned apart = 16; apart > 0; apart /= 2) {
+    mine.magnitudes += __shfl_down_sync(~0U, mine.magnitudes, apart);
+    mine.squares += __shfl_down_sync(~0U, mine.squares, apart);
+    mine.largest = fmax(mine.largest, __shfl_down_sync(~0U, mine.largest, apart));
+  }
+  if (threadIdx.x % 32 != 0) return;
+  atomicAdd(&total->magnitudes, mine.magnitudes);
+  atomicAdd(&total->squares, mine.squares);
+  // Positive doubles are in the order of their bits.
+  atomicMax(reinterpret_cast<long long*>(&total->largest), __double_as_longlong(mine.largest));
+#else
+  total->Add(mine);
+#endif
+}
+
+// The sum of SplitMix64 of each element and its place, so that the order of the additions is free.
+GRADKV_RULE_FN void AddDigest(const MoveTask& task, std::uint64_t first, std::uint64_t end) {
+  unsigned long long mine = 0;  // NOLINT(google-runtime-int): CUDA's type for atomics.
+  for (std::uint64_t i = first; i < end; i += kBlockThreads) {
+    std::uint64_t bits = (i + 1) * 0x9e3779b97f4a7c15U;
+    if (task.from_lane == Lane::kBits32) {
+      bits += static_cast<const std::uint32_t*>(task.from)[i];
+    } else {
+      bits += static_cast<const std::uint8_t*>(task.from)[i];
+    }
+    bits = (bits ^ (bits >> 30U)) * 0xbf58476d1ce4e5b9U;
+    bits = (bits ^ (bits >> 27U)) * 0x94d049bb133111ebU;
+    mine += bits ^ (bits >> 31U);
   }
 #ifdef __CUDACC__
-  for (unsigned apart = 16; apart > 0; apart /= 2) sum += __shfl_down_sync(~0U, sum, apart);
-  if (threadIdx.x % 32 == 0) atomicAdd(static_cast<double*>(task.to), sum);
+  for (unsigned apart = 16; apart > 0; apart /= 2) mine += __shfl_down_sync(~0U, mine, apart);
+  if (threadIdx.x % 32 == 0) atomicAdd(static_cast<unsigned long long*>(task.to), mine);
 #else
-  *static_cast<double*>(task.to) += sum;
+  *static_cast<std::uint64_t*>(task.to) += mine;
 #endif
 }
 
@@ -242,7 +284,8 @@ GRADKV_RULE_FN void RunTile(const Task& task, unsigned tile, unsigned thread) {
   const std::uint64_t begin = std::uint64_t{tile} * kTileElements;
   const std::uint64_t end = begin + kTileElements < task.size ? begin + kTileElements : task.size;
   if constexpr (std::is_same_v<Task, MoveTask>) {
-    if (task.to_lane == Lane::kSquares) return AddSquares(task, begin + thread, end);
+    if (task.to_lane == Lane::kNorms) return AddNorms(task, begin + thread, end);
+    if (task.to_lane == Lane::kDigest) return AddDigest(task, begin + thread, end);
   }
   for (std::uint64_t i = begin + (4 * thread); i < end; i += 4 * kBlockThreads) {
     if (task.aligned && i + 4 <= end) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "common/kernels/pass.h"
+#include "gradkv/experimental.h"
 
 namespace gradkv {
 
@@ -28,11 +29,21 @@ struct UpdateTask {
   bool aligned;  // Every array allows loads of four elements.
 };
 
-// How a move reads or writes an element. A narrower one keeps the low bits. kSquares writes no
-// elements: it adds the squares of float32 ones to one double.
-enum class Lane : std::uint8_t { kZero, kBits8, kBits16, kBits32, kFloat16, kBFloat16, kSquares };
+// How a move reads or writes an element. A narrower one keeps the low bits, and the 16-bit floats
+// convert to and from float32. The last two write no elements: they add to one Norms, or to one
+// 64-bit digest.
+enum class Lane : std::uint8_t {
+  kZero,
+  kBits8,
+  kBits16,
+  kBits32,
+  kFloat16,
+  kBFloat16,
+  kNorms,
+  kDigest,
+};
 
-// Packs or unpacks a bucket. The 16-bit floats are only read, and widen to float32.
+// Packs, unpacks or measures.
 struct MoveTask {
   const void* from;
   void* to;

@@ -44,26 +44,28 @@ class Recipe:
     Attributes:
         row: Its row in the table of docs/pytorch.md.
         script: Takes a `ways.Way`, and trains with it.
-        default: The outcome in the default mode, or None if the recipe does not apply there.
-        averaged: The same with average_grads=True.
+        outcome: `Same` or `Refused`.
+        eager: Whether to run it with average_grads=True as well.
         workers: The one size of job to run it on, for a recipe that is slow or needs that size.
         alone: Whether it means anything with one worker.
         process_group: Whether gradkv's workers have a process group too.
         log_lines: How many lines rank 0 logs in each leg.
-        sends_early: Whether gradients must leave during `backward`, unless in shared memory.
+        sends_early: Whether gradients must leave during `backward`.
+        gathers: False if no gradient may be fetched from its owners.
         state: Whether the optimizer's state is compared too.
     """
 
     row: str
     script: Callable
-    default: Same | Refused | None
-    averaged: Same | Refused | None
+    outcome: Same | Refused
+    eager: bool = False
     legs: tuple[Leg, ...] = (Leg(),)
     workers: int | None = None
     alone: bool = True
     process_group: bool = False
     log_lines: int = 0
     sends_early: bool = False
+    gathers: bool = True
     state: bool = True
 
 
@@ -72,14 +74,13 @@ RECIPES = {}
 
 def recipe(row, outcome=SAME, *, cases=None, **fields):
     """Adds a script, once for each of `cases`, which it takes as its second argument."""
-    fields = {"default": outcome, "averaged": outcome, **fields}
 
     def add(script):
         for case in cases or [None]:
             name = f"{script.__name__}:{case}" if cases else script.__name__
             assert name not in RECIPES, name
             bound = functools.partial(script, case=case) if cases else script
-            RECIPES[name] = Recipe(row, bound, **fields)
+            RECIPES[name] = Recipe(row, bound, outcome, **fields)
         return script
 
     return add

@@ -1,5 +1,6 @@
 """Recipes that save and load the optimizer's state."""
 
+import collections
 import copy
 import io
 
@@ -60,6 +61,74 @@ def rank_0_reads_state(way):
     job.step()
 
 
+LIVE = "Reading and editing `optimizer.state`"
+
+
+@recipe(LIVE, cases=["SGD", "AdamW", "Adagrad"])
+def a_state_dict_is_live_until_a_load(way, case):
+    job = way.start(net(), RULES[case])
+    job.step()
+    kept, snapshot = job.optimizer.state_dict(), copy.deepcopy(job.optimizer.state_dict())
+    views = [each.view(-1) for each in kept["state"][0].values()]
+    steps(job, 2)
+    way.note([through_a_file(kept)["state"], snapshot["state"], views])
+    job.optimizer.load_state_dict(snapshot)
+    steps(job, 2)
+    way.note([kept["state"], views])
+
+
+def in_place(state, parameter):
+    state[parameter]["exp_avg"].zero_()
+    state[parameter]["exp_avg_sq"] *= 0.5
+
+
+def swap(state, parameter):
+    mine = state[parameter]
+    mine["exp_avg_sq"], mine["max_exp_avg_sq"] = mine["max_exp_avg_sq"].mul_(2), mine["exp_avg_sq"]
+
+
+STATE_EDITS = {
+    "in place": in_place,
+    "rows": lambda state, p: state[p]["exp_avg"].data[:1].fill_(1),
+    "numpy": lambda state, p: state[p]["exp_avg"].numpy().fill(0.1),
+    "replaced": lambda state, p: state[p].update(exp_avg=torch.ones_like(p)),
+    "swapped": swap,
+    "step": lambda state, p: state[p]["step"].zero_(),
+    "new step": lambda state, p: state[p].update(step=torch.tensor(7.0)),
+    "deleted": lambda state, p: state.pop(p),
+    "cleared": lambda state, p: state.clear(),
+    "the script's own": lambda state, p: state[p].update(seen=torch.ones(2)),
+}
+
+
+@recipe(LIVE, cases=STATE_EDITS)
+def state_is_edited(way, case):
+    job = way.start(net(), RULES["Adam"])
+    for _ in range(2):
+        steps(job, 2)
+        STATE_EDITS[case](job.optimizer.state, job.model[0].weight)
+    job.step()
+
+
+@recipe(LIVE, cases=["in place", "deleted"], workers=2)
+def rank_1_alone_edits_state(way, case):
+    """Under DDP every rank must."""
+    job = way.start(net(), adamw)
+    steps(job, 2)
+    if rank() == 1 or way.is_ddp:
+        STATE_EDITS[case](job.optimizer.state, job.model[0].weight)
+    steps(job, 2)
+
+
+@recipe(LIVE)
+def state_is_replaced_and_the_optimizer_copied(way):
+    job = way.start(net(), adamw)
+    steps(job, 2)
+    way.note(copy.deepcopy(job.optimizer).state_dict()["state"])
+    job.optimizer.state = collections.defaultdict(dict)
+    steps(job, 2)
+
+
 @recipe("`load_state_dict()` on all ranks or on rank 0", cases=["all ranks", "rank 0"])
 def state_is_rolled_back(way, case):
     """Under DDP every rank must load."""
@@ -97,12 +166,12 @@ def rank_0_alone_resumes(way, case):
     job.optimizer.param_groups[0]["lr"] /= 2
 
 
-@recipe("Different states loaded on different ranks", refused("rank 0"))
+@recipe("Different states loaded on different ranks", refused("the same state"))
 def ranks_load_different_states(way):
     job = way.start(net(), adamw)
     job.step()
     saved = job.optimizer.state_dict()
-    saved["state"][0]["exp_avg"] += rank()
+    saved["state"][0]["exp_avg"] += 1 + rank()
     job.optimizer.load_state_dict(saved)
     job.step()
 

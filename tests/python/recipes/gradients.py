@@ -1,15 +1,26 @@
 """Recipes about what happens to gradients between `backward` and `step`."""
 
 import contextlib
+import copy
+import math
+import pickle
 
+import numpy as np
 import torch
 from torch import nn
 from torch_support import Centered, adamw, loss_of, net, rank
 
-from recipes.book import SAME, Same, recipe, refused
-from recipes.parts import WIDE, backward, gentle_sgd, step_with_max_grad_norm, steps, wide_net
+from recipes.book import Same, recipe, refused
+from recipes.parts import (
+    ON_SHARDS,
+    WIDE,
+    backward,
+    gentle_sgd,
+    step_with_max_grad_norm,
+    steps,
+    wide_net,
+)
 
-NEEDS_THE_AVERAGE = {"default": refused("max_grad_norm=", "average_grads=True"), "averaged": SAME}
 LIMIT = 0.5  # Below the norm of every first step here.
 
 
@@ -23,15 +34,15 @@ def accumulate(job, no_sync, rounds=3):
         job.optimizer.step()
 
 
-@recipe("Accumulation, `no_sync()`", cases=["plain", "no_sync"])
+@recipe("Accumulation, `no_sync()`", cases=["plain", "no_sync"], **ON_SHARDS)
 def accumulation_with_buffers(way, case):
     accumulate(way.start(Centered()), case == "no_sync")
 
 
-@recipe("Accumulation, `no_sync()`", cases=["plain", "no_sync"], **WIDE)
+@recipe("Accumulation, `no_sync()`", cases=["plain", "no_sync"], **WIDE, **ON_SHARDS)
 def wide_accumulation(way, case):
     job = way.start(wide_net(), gentle_sgd)
-    job.step()  # So that a guess at the number of passes would be wrong, twice.
+    job.step()
     accumulate(job, case == "no_sync", rounds=2)
     job.step()
 
@@ -48,7 +59,37 @@ def ranks_accumulate_different_numbers_of_batches(way):
         job.optimizer.step()
 
 
-@recipe("Any way of zeroing `.grad`", cases=["kept", "model", "foreach", "data", "new", "never"])
+@recipe("Accumulation, `no_sync()`", **ON_SHARDS, cases=["scaled", "clipped"])
+def an_edit_between_passes_is_kept(way, case):
+    job = way.start(net())
+    for _ in range(2):
+        job.optimizer.zero_grad()
+        for _ in range(3):
+            backward(job)
+            if case == "clipped":
+                nn.utils.clip_grad_norm_(job.model.parameters(), LIMIT)
+            else:
+                job.model[0].weight.grad /= -3
+        job.optimizer.step()
+
+
+@recipe("A pass on one rank alone, under `no_sync()`", workers=2)
+def rank_0_looks_at_its_own_gradient(way):
+    job = way.start(net())
+    for _ in range(2):
+        job.step()
+        if rank() == 0:
+            job.optimizer.zero_grad()
+            with job.no_sync():
+                backward(job)
+            way.note(job.model[0].weight.grad)
+
+
+@recipe(
+    "Any way of zeroing `.grad`",
+    cases=["kept", "model", "foreach", "data", "new", "never"],
+    **ON_SHARDS,
+)
 def zeroing(way, case):
     job = way.start(net())
     for _ in range(3):
@@ -67,7 +108,7 @@ def zeroing(way, case):
                 parameter.grad = torch.zeros_like(parameter)
 
 
-@recipe("Any way of zeroing `.grad`", cases=["dropped", "zeroed"], **WIDE)
+@recipe("Any way of zeroing `.grad`", cases=["dropped", "zeroed"], **WIDE, **ON_SHARDS)
 def wide_gradients_are_thrown_away(way, case):
     job = way.start(wide_net(), gentle_sgd)
     steps(job, 2)
@@ -80,12 +121,7 @@ def wide_gradients_are_thrown_away(way, case):
         job.optimizer.step()
 
 
-@recipe(
-    "Zeroing `.grad` if it is not finite",
-    default=refused("share the decision", "average_grads=True"),
-    cases=["dropped", "zeroed"],
-    workers=2,
-)
+@recipe("Zeroing `.grad` if it is not finite", cases=["dropped", "zeroed"], workers=2)
 def rank_1_has_a_nan(way, case):
     job = way.start(net())
     for step in range(3):
@@ -97,63 +133,196 @@ def rank_1_has_a_nan(way, case):
         job.optimizer.step()
 
 
-def clip(way, job, count=3):
-    for _ in range(count):
+@recipe(
+    "Throwing `.grad` away on one rank",
+    refused("share the decision"),
+    cases=["dropped", "zeroed"],
+    eager=True,
+)
+def rank_1_throws_its_gradient_away(way, case):
+    job = way.start(net())
+    backward(job)
+    if rank() == 1:
+        job.optimizer.zero_grad(set_to_none=case == "dropped")
+    job.optimizer.step()
+
+
+CLIPS = {
+    "2": lambda p: nn.utils.clip_grad_norm_(p, LIMIT),
+    "1": lambda p: nn.utils.clip_grad_norm_(p, LIMIT, 1),
+    "inf": lambda p: nn.utils.clip_grad_norm_(p, 0.1, math.inf, error_if_nonfinite=True),
+    "one by one": lambda p: nn.utils.clip_grad_norm_(p, LIMIT, foreach=False),
+    "each alone": lambda p: [nn.utils.clip_grad_norm_(each, 0.1) for each in p],
+    "by hand": lambda p: [
+        each.grad.data.div_(1 + each.grad.data.norm(2).item()).dim() for each in p
+    ],
+    "value": lambda p: nn.utils.clip_grad_value_(p, 0.05),
+    "value, one by one": lambda p: nn.utils.clip_grad_value_(p, 0.05, foreach=False),
+    "norm, then value": lambda p: (CLIPS["2"](p), nn.utils.clip_grad_value_(p, 0.02)),
+}
+CLIPPING = "`clip_grad_norm_`, `clip_grad_value_`, norms"
+
+
+def clip(way, job, how):
+    for _ in range(3):
         job.optimizer.zero_grad()
         backward(job)
-        way.note(nn.utils.clip_grad_norm_(job.model.parameters(), LIMIT).item())
+        way.note(how(list(job.model.parameters())))
         job.optimizer.step()
 
 
-@recipe("`clip_grad_norm_`, other edits of `.grad`", **NEEDS_THE_AVERAGE)
-def clip_grad_norm(way):
-    clip(way, way.start(net(), adamw))
+@recipe(CLIPPING, cases=CLIPS, **ON_SHARDS)
+def clipping(way, case):
+    clip(way, way.start(net(), adamw), CLIPS[case])
 
 
-@recipe("`clip_grad_norm_`, other edits of `.grad`", **NEEDS_THE_AVERAGE, **WIDE)
-def wide_clip_grad_norm(way):
-    clip(way, way.start(wide_net(), gentle_sgd))
+@recipe(CLIPPING, Same(rtol=1e-4), **WIDE, **ON_SHARDS)  # PyTorch sums the squares in float32.
+def wide_clipping(way):
+    clip(way, way.start(wide_net(), gentle_sgd), CLIPS["2"])
+
+
+def assign_data(p):
+    p.grad.data = p.grad.data.tanh()
+
+
+def assign_rows(p):
+    p.grad[0] = 0
+
+
+def replace(p):
+    p.grad = (10 * p.grad).tanh()
+
+
+def through_numpy(p):
+    np.negative(p.grad.numpy(), out=p.grad.numpy())
+
+
+EDITS = {
+    "data": lambda p: p.grad.data.mul_(10).tanh_(),
+    "data =": assign_data,
+    "[] =": assign_rows,
+    "replaced": replace,
+    "view": lambda p: p.grad.view(-1)[:3].zero_(),
+    "out=": lambda p: torch.mul(p.grad, 2, out=p.grad),
+    "decay": lambda p: p.grad.add_(p.detach(), alpha=0.1),
+    "by a tensor": lambda p: torch._foreach_mul_([p.grad], [p.detach()]),
+    "one bound": lambda p: p.grad.clamp_(min=-0.01),
+    "value, then norm": lambda p: (nn.utils.clip_grad_value_(p, 0.02), CLIPS["1"](p)),
+    "3-norm": lambda p: nn.utils.clip_grad_norm_(p, 0.01, 3),
+    "numpy": through_numpy,
+    "dlpack": lambda p: torch.from_dlpack(p.grad).mul_(2),
+}
+
+
+@recipe("Any other edit of `.grad`", cases=EDITS)
+def edit_gradients(way, case):
+    job = way.start(net())
+    for _ in range(3):
+        job.optimizer.zero_grad()
+        backward(job)
+        EDITS[case](job.model[0].weight)
+        job.optimizer.step()
+        way.note(job.model[0].weight.grad)
+
+
+@recipe("Any other edit of `.grad`", cases=["scaled", "clamped", "data", "replaced"], eager=True)
+def rank_1_alone_edits(way, case):
+    """Under DDP every rank must."""
+    job = way.start(net())
+    edit = {"scaled": lambda p: p.grad.mul_(3), "clamped": CLIPS["value"]} | EDITS
+    for _ in range(3):
+        job.optimizer.zero_grad()
+        backward(job)
+        if rank() == 1 or way.is_ddp or job.optimizer.store.num_workers == 1:
+            edit[case](job.model[0].weight)
+        job.optimizer.step()
 
 
 @recipe(
-    "`clip_grad_norm_`, other edits of `.grad`",
-    **NEEDS_THE_AVERAGE,
-    cases=["clip_grad_value_", "data", "replaced", "closure"],
+    "Different edits of `.grad` on different ranks",
+    refused("alike on every rank"),
+    cases=["scaled", "noise"],
+    eager=True,
 )
-def edit_gradients(way, case):
+def ranks_edit_differently(way, case):
     job = way.start(net())
+    backward(job)
+    gradient = job.model[0].weight.grad
+    gradient.mul_(2 + rank()) if case == "scaled" else gradient.add_(torch.randn_like(gradient))
+    job.optimizer.step()
 
-    def compute():
-        job.optimizer.zero_grad()
-        with job.no_sync():
-            backward(job)
-        backward(job)
-        weight = job.model[0].weight
-        if case == "data":
-            weight.grad.data.mul_(10).tanh_()
-        elif case == "replaced":
-            weight.grad = (10 * weight.grad).tanh()
-        else:
-            nn.utils.clip_grad_value_(job.model.parameters(), 0.05)
 
+@recipe("Any other edit of `.grad`", eager=True)
+def gradients_are_views_of_one_tensor(way):
+    job = way.start(net())
+    parameters = list(job.model.parameters())
+    flat = torch.zeros(sum(map(torch.numel, parameters)))
+    for parameter, part in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
+        parameter.grad = part.view_as(parameter)
     for _ in range(3):
-        job.optimizer.step(compute if case == "closure" else compute())
+        flat.zero_()
+        backward(job)
+        way.note(flat.div_(1 + flat.norm()))
+        job.optimizer.step()
 
 
-@recipe("Reading the average from `.grad`", default=None)
+READS = {
+    "clone": torch.clone,
+    "numpy": lambda g: g.numpy().copy(),
+    "asarray": lambda g: np.asarray(g).copy(),
+    "tolist": lambda g: g.tolist(),
+    "pickle": lambda g: pickle.loads(pickle.dumps(g)),
+    "deepcopy": copy.deepcopy,
+    "tensor": lambda g: torch.as_tensor(g, dtype=torch.float64).float(),
+    "statistics": lambda g: [g.mean(), g.abs().max(), g.norm(dim=0), torch.cat([g, g]).std()],
+    "repr": lambda g: repr(g).count("."),
+}
+
+
+@recipe("Reading `.grad`", eager=True)
 def read_gradients(way):
     job = way.start(net())
-    for _ in range(2):
+    for read in READS.values():
         job.optimizer.zero_grad()
         for context in (job.no_sync, contextlib.nullcontext, contextlib.nullcontext):
             with context():
                 backward(job)
-            way.note([parameter.grad.clone() for parameter in job.model.parameters()])
+            way.note(read(job.model[0].weight.grad))
         job.optimizer.step()
-        way.note([parameter.grad.clone() for parameter in job.model.parameters()])
+        way.note(read(job.model[2].weight.grad))
 
 
-@recipe("`max_grad_norm=`")
+@recipe("Reading `.grad`", cases=["before clipping", "after clipping"], **WIDE)
+def rank_0_alone_logs(way, case):
+    job = way.start(wide_net(), gentle_sgd)
+    for _ in range(3):
+        job.optimizer.zero_grad()
+        backward(job)
+        for moment in ("before clipping", "after clipping"):
+            if rank() == 0 and moment == case:
+                with torch.inference_mode():
+                    way.note([parameter.grad.mean().item() for parameter in job.model.parameters()])
+            if moment == "before clipping":
+                nn.utils.clip_grad_norm_(job.model.parameters(), LIMIT)
+        job.optimizer.step()
+
+
+@recipe("Reading `.grad`", cases=["dropped", "accumulated"], eager=True)
+def gradients_are_kept_for_later(way, case):
+    job = way.start(net())
+    kept = []
+    for _ in range(3):
+        if case == "dropped":
+            job.optimizer.zero_grad()
+        backward(job)
+        kept += [job.model[0].weight.grad, job.model[0].bias.grad.data, job.model[2].bias.grad[:2]]
+        job.optimizer.step()
+    way.note(kept)
+
+
+@recipe("`max_grad_norm=`", **ON_SHARDS)
 def max_grad_norm(way):
     job = way.start(net(), lambda p: adamw([{"params": p[:1]}, {"params": p[1:]}]), max_grad_norm=1)
     for limit in [LIMIT, 100, 0.01, float("inf")]:
@@ -174,7 +343,7 @@ def wide_max_grad_norm(way):
         step_with_max_grad_norm(way, job, LIMIT)
 
 
-@recipe("`GradScaler`", **NEEDS_THE_AVERAGE, cases=["plain", "clipped", "max_grad_norm"])
+@recipe("`GradScaler`", cases=["plain", "clipped", "max_grad_norm"], **ON_SHARDS)
 def rank_0_overflows(way, case):
     job = way.start(net(), max_grad_norm=LIMIT if case == "max_grad_norm" else None)
     scaler = torch.amp.GradScaler("cpu", growth_interval=2)
@@ -197,14 +366,15 @@ def tensor_hook(way):
     steps(job, 3)
 
 
-@recipe("Editing `.grad` in a post-accumulate hook", **NEEDS_THE_AVERAGE, **WIDE)
-def wide_hook_edits_through_data(way):
-    def halve(parameter):
-        parameter.grad.data.mul_(0.5)
+@recipe("Tensor hooks, gradient penalties", **WIDE, eager=True)
+def wide_post_accumulate_hook_edits(way):
+    def squash(parameter):
+        parameter.grad.data.mul_(100).tanh_()
 
     job = way.start(wide_net(), gentle_sgd)
-    job.model[2][0].weight.register_post_accumulate_grad_hook(halve)
-    steps(job, 2)
+    for parameter in job.model[2].parameters():
+        parameter.register_post_accumulate_grad_hook(squash)
+    steps(job, 3)
 
 
 @recipe("Tensor hooks, gradient penalties")

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torch_support import Centered, adamw, loss_of, net, rank, world_size
 
 from recipes.book import recipe, refused
-from recipes.parts import WIDE, backward, gentle_sgd, step_with_max_grad_norm, steps, wide_net
+from recipes.parts import backward, gentle_sgd, nadam, step_with_max_grad_norm, steps, wide_net
 
 
 def train_on(job, batches):
@@ -100,7 +100,7 @@ def join_with_a_schedule_and_clipping(way):
             scheduler.step()
 
 
-@recipe("Uneven inputs under `join()`", **WIDE)
+@recipe("Uneven inputs under `join()`", workers=2, eager=True)
 def wide_join_with_accumulation(way):
     job = way.start(wide_net(), gentle_sgd)
     with job.join():
@@ -122,12 +122,7 @@ def weights_are_clamped_through_data_while_one_rank_goes_on(way, case):
                 parameter.data.clamp_(-0.1, 0.1)
 
 
-@recipe(
-    "`GradScaler` over several `join()` blocks",
-    default=refused("average_grads=True"),
-    averaged=refused("the same scaler state"),
-    workers=2,
-)
+@recipe("`GradScaler` over several `join()` blocks", refused("the same scaler state"), workers=2)
 def a_finished_rank_misses_a_new_scale(way):
     job = way.start(net())
     scaler = torch.amp.GradScaler("cpu", growth_interval=2)
@@ -138,6 +133,14 @@ def a_finished_rank_misses_a_new_scale(way):
                 scaler.scale(loss_of(job.forward)).backward()
                 scaler.step(job.optimizer)
                 scaler.update()
+
+
+@recipe("Uneven inputs under `join()`", workers=2, log_lines=1)
+def join_with_a_closure_and_no_rule(way):
+    job = way.start(net(), nadam)
+    with job.join():
+        for _ in range(3 - 2 * rank()):
+            job.optimizer.step(lambda: (job.optimizer.zero_grad(), backward(job)))
 
 
 @recipe("Uneven inputs without `join()`", refused("join()"))

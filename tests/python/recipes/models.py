@@ -4,15 +4,18 @@ import copy
 import functools
 import mmap
 import tempfile
+import warnings
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from torch_support import Centered, Heads, adamw, bits, loss_of, net, normalized_net, rank
+from torch_support import Centered, Heads, adamw, bits, loss_of, net, normalized_net, rank, sgd
 
 from recipes.book import Same, recipe, refused
 from recipes.parts import (
+    ON_SHARDS,
     WIDE,
     WIDTH,
     backward,
@@ -76,10 +79,38 @@ def tied_weights(way):
     steps(way.start(model), 3)
 
 
-@recipe("Parameters that overlap in memory", refused("the same Parameter"))
-def overlapping_parameters(way):
-    memory = torch.zeros(8)
-    way.start(nn.ParameterList([memory[:5], memory[4:]]))
+@recipe("Parameters that overlap in memory", cases=["overlap", "listed twice"])
+def aliased_parameters(way, case):
+    model = net()
+    if case == "overlap":
+        model[2].bias = nn.Parameter(model[0].bias.data[2:5])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*duplicate parameters")
+        steps(way.start(model, lambda p: sgd(p + p[:1] * (case != "overlap"))), 3)
+
+
+@recipe("float64 and complex parameters", cases=["float64", "complex64", "complex128"], eager=True)
+def wide_dtypes(way, case):
+    model = net()
+    model.gain = nn.Parameter(torch.randn(3, 2, dtype=getattr(torch, case)).t())
+    model.register_forward_hook(lambda m, _, out: (out * m.gain.sum(0)).abs().float())
+    job = way.start(model, adamw)
+    for _ in range(3):
+        job.optimizer.zero_grad()
+        backward(job)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        job.optimizer.step()
+
+
+@recipe("What DDP is told to ignore", workers=2)
+def each_rank_has_its_own_expert(way):
+    model = Centered()
+    ignored = ["net.3.weight", "net.3.bias", "center"]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ignored)
+    job = way.start(model, adamw)
+    steps(job, 2)
+    job.optimizer.load_state_dict(copy.deepcopy(job.optimizer.state_dict()))
+    steps(job, 2)
 
 
 def train_heads(way, job, limit=None):
@@ -92,10 +123,21 @@ def train_heads(way, job, limit=None):
             job.optimizer.step()
 
 
-@recipe("Unused parameters", cases=["plain", "max_grad_norm"])
+@recipe("Unused parameters", cases=["plain", "max_grad_norm"], **ON_SHARDS)
 def unused_parameters(way, case):
     limit = 0.5 if case == "max_grad_norm" else None
     train_heads(way, way.start(Heads(), adamw, ddp=UNUSED, max_grad_norm=limit), limit)
+
+
+@recipe("Unused parameters", cases=["zeroed", "kept"], eager=True)
+def unused_parameters_keep_their_gradients(way, case):
+    job = way.start(Heads(), ddp=UNUSED)
+    for head in [rank(), 0, 1 + rank() % 2, 0]:
+        if case == "zeroed":
+            job.optimizer.zero_grad(set_to_none=False)
+        loss_of(functools.partial(job.forward, head=head)).backward()
+        nn.utils.clip_grad_norm_(job.model.parameters(), 0.5)
+        job.optimizer.step()
 
 
 @recipe("Unused parameters", **WIDE)
@@ -145,20 +187,44 @@ def one_rank_evaluates_alone(way):
 
 
 @recipe("BatchNorm, other buffers", workers=2)
-def a_buffer_changes_between_steps(way):
+def a_buffer_changes_before_the_step(way):
     job = way.start(Centered())
     for _ in range(3):
+        job.optimizer.zero_grad()
+        backward(job)
         job.model.center.data.add_(torch.randn(6))
-        job.step()
+        job.optimizer.step()
 
 
-@recipe("With buffers, a training pass on one rank", refused("eval()", "no_grad()"), workers=2)
+@recipe("A forward pass on one rank", process_group=True)
 def rank_0_samples_in_training_mode(way):
     job = way.start(normalized_net())
     for _ in range(2):
         job.step()
         if rank() == 0:
             job.model(torch.randn(2, 6))
+        dist.barrier()
+    job.step()
+
+
+class Ramp(nn.Module):
+    """Keeps a table that it makes longer when a batch needs that."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("ramp", None, persistent=False)
+
+    def forward(self, x):
+        if self.ramp is None or len(self.ramp) < len(x):
+            self.ramp = torch.arange(len(x))[:, None] / 10
+        return x + self.ramp[: len(x)]
+
+
+@recipe("Buffers that change shape")
+def a_cache_grows_differently_on_each_rank(way):
+    job = way.start(nn.Sequential(Ramp(), net()))
+    for step in range(3):
+        job.step((2 + step * rank(), 6))
 
 
 @recipe("`SyncBatchNorm` without a process group", refused("init_process_group"))
@@ -186,7 +252,7 @@ def checkpointing(way, case):
     steps(way.start(Checkpointed(net(), case == "reentrant")), 3)
 
 
-@recipe("Activation checkpointing", **WIDE)
+@recipe("Activation checkpointing", **WIDE, **ON_SHARDS)
 def wide_reentrant_segments_share_a_weight(way):
     """Its gradient is accumulated twice in one pass."""
     first, shared, other, last = wide_net()
@@ -194,7 +260,7 @@ def wide_reentrant_segments_share_a_weight(way):
     steps(way.start(model, gentle_sgd, ddp={"static_graph": True}), 3)
 
 
-@recipe("`channels_last`, other strides", cases=["at first", "later", "on rank 0"])
+@recipe("`channels_last`, other strides", cases=["at first", "later", "on rank 0"], eager=True)
 def channels_last(way, case):
     """DDP wants one layout from the start and on all ranks, and the layout changes no value."""
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 2, (1, 2)))

@@ -5,10 +5,11 @@ import warnings
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
-from torch_support import Centered, adamw, loss_of, net, rank, sgd
+from torch_support import Centered, Heads, adamw, loss_of, net, rank, sgd, world_size
 
-from recipes.book import recipe, refused
+from recipes.book import Same, recipe, refused
 from recipes.parts import (
+    ON_SHARDS,
     RULES,
     WIDE,
     backward,
@@ -20,7 +21,7 @@ from recipes.parts import (
 )
 
 
-@recipe("SGD, RMSprop, Adam, AdamW, Adagrad", cases=RULES)
+@recipe("SGD, RMSprop, Adam, AdamW, Adagrad", cases=RULES, **ON_SHARDS)
 def rule(way, case):
     steps(way.start(net(), RULES[case]), 4)
 
@@ -53,18 +54,92 @@ def no_rule_with_max_grad_norm(way):
         step_with_max_grad_norm(way, job, 0.5)
 
 
-@recipe("LBFGS", refused("DistributedDataParallel"))
+@recipe("Other optimizers, and subclasses", Same(rtol=1e-3, atol=1e-4), log_lines=1, state=False)
 def lbfgs(way):
-    way.start(net(), torch.optim.LBFGS)
+    """Its decisions go by the loss, which must therefore be the same on every rank."""
+    job = way.start(net(), lambda p: torch.optim.LBFGS(p, 0.5, 4, line_search_fn="strong_wolfe"))
+    batches = torch.randn(world_size(), 5, 6, generator=torch.Generator().manual_seed(0))
+
+    def closure():
+        job.optimizer.zero_grad()
+        job.forward(batches[rank()]).square().mean().backward()
+        return job.model(batches).detach().square().mean()
+
+    way.note([job.optimizer.step(closure) for _ in range(2)])
 
 
-@recipe(
-    "`capturable`, `differentiable`",
-    refused("Leave it off"),
-    cases=["capturable", "differentiable"],
-)
-def refused_option(way, case):
-    way.start(net(), lambda p: torch.optim.Adam(p, **{case: True})).step()
+class Averaging(torch.optim.SGD):
+    """Puts a running mean of the weights in the model for evaluation."""
+
+    share = 0.3
+
+    def step(self, closure=None, *, weight=1):
+        super().step(closure)
+        for p in self.param_groups[0]["params"]:
+            self.state[p].setdefault("mean", p.detach().clone()).lerp_(p.data, weight * self.share)
+
+    def eval(self):
+        for p in self.param_groups[0]["params"]:
+            p.data.copy_(self.state[p]["mean"])
+
+
+@recipe("The wrapped optimizer's methods and attributes", log_lines=1)
+def methods_show_through(way):
+    job = way.start(net(), lambda p: Averaging(p, lr=0.1))
+    job.optimizer.share *= 2
+    for _ in range(3):
+        job.optimizer.zero_grad()
+        backward(job)
+        job.optimizer.step(weight=0.5)
+    assert not hasattr(job.optimizer, "train")
+    job.optimizer.eval()
+
+
+@recipe("The wrapped optimizer's methods and attributes", **ON_SHARDS)
+def the_script_goes_on_with_the_wrapped_optimizer(way):
+    job = way.start(net(), lambda p: adamw(p[:2]))
+    job.model[2].requires_grad_(way.is_ddp)
+    job.inner.add_param_group({"params": job.model[2].requires_grad_().parameters()})
+    scheduler = lr_scheduler.StepLR(job.inner, 1, 0.5)
+    for _ in range(3):
+        job.inner.zero_grad()
+        backward(job)
+        job.inner.step()
+        scheduler.step()
+
+
+@recipe("A plain optimizer on the same model", cases=["takes over", "beside it", "fused"])
+def plain_optimizer(way, case):
+    job = way.start(net(), adamw if case == "takes over" else lambda p: adamw(p[:2]))
+    steps(job, 2)
+    theirs = job.model if case == "takes over" else job.model[2]
+    plain = torch.optim.Adam(theirs.parameters(), 0.02, eps=1e-3, fused=case == "fused")
+    for _ in range(3):
+        job.model.zero_grad()
+        backward(job)
+        nn.utils.clip_grad_norm_(job.model.parameters(), 0.5)
+        plain.step()
+        if case != "takes over":
+            job.optimizer.step()
+
+
+@recipe("Schedulers")
+def a_rate_ends_just_below_zero(way):
+    job = way.start(net(), adamw)
+    scheduler = lr_scheduler.LinearLR(job.optimizer, 0.1, end_factor=0, total_iters=10)
+    for _ in range(12):
+        job.step()
+        scheduler.step()
+    job.optimizer.param_groups[0]["lr"] = -1e-21
+    job.step()
+
+
+@recipe("Schedulers")
+def the_kind_of_decay_changes(way):
+    job = way.start(net(), lambda p: torch.optim.Adam(p, 0.02, eps=1e-3, weight_decay=0.3))
+    for decoupled in [False, True, True, False]:
+        job.optimizer.param_groups[0]["decoupled_weight_decay"] = decoupled
+        job.step()
 
 
 @recipe("Schedulers", cases=["optimizer", "inner"])
@@ -193,16 +268,28 @@ def an_optimizer_with_no_rule_gets_the_closure(way):
         step_with_closure(job)
 
 
-@recipe(
-    "A closure at other weights, as in SAM",
-    refused("DistributedDataParallel"),
-    cases=["once", "twice"],
-    workers=2,
-)
+@recipe("Passes at other weights, as in SAM", cases=["once", "twice"], log_lines=1)
 def closure_at_other_weights(way, case):
-    job = way.start(net(), LooksAhead)
-    job.inner.calls_first = case == "twice"
-    step_with_closure(job)
+    job = way.start(net(), lambda p: LooksAhead(p, lr=0.1))
+    job.optimizer.calls_first = case == "twice"
+    for _ in range(2):
+        step_with_closure(job)
+
+
+@recipe("Passes at other weights, as in SAM")
+def two_passes_by_hand(way):
+    job = way.start(net())
+    parameters = list(job.model.parameters())
+    for _ in range(3):
+        job.optimizer.zero_grad()
+        backward(job)
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
+        shifts = [0.1 * parameter.grad / norm for parameter in parameters]
+        torch._foreach_add_([parameter.detach() for parameter in parameters], shifts)
+        job.optimizer.zero_grad()
+        backward(job)
+        torch._foreach_sub_([parameter.detach() for parameter in parameters], shifts)
+        job.optimizer.step()
 
 
 def train_gan(generator, critic):
@@ -253,6 +340,30 @@ def one_model_with_sparse_adam_and_adamw(way):
         dense.forward(torch.randint(12, [5])).square().mean().backward()
         sparse.optimizer.step()
         dense.optimizer.step()
+
+
+@recipe("Two optimizers, as in a GAN", workers=2)
+def two_optimizers_step_one_layer(way):
+    first = way.start(net(), adamw)
+    second = way.add_optimizer(first, sgd(first.model[0].parameters()))
+    for _ in range(3):
+        first.model.zero_grad()
+        backward(first)
+        first.optimizer.step()
+        second.optimizer.step()
+
+
+@recipe("Two optimizers, as in a GAN", workers=2)
+def ranks_reach_different_optimizers_of_one_model(way):
+    model = Heads()
+    model.trunk.requires_grad_(False)
+    first = way.start(model, lambda p: adamw(p[2:4]), ddp={"find_unused_parameters": True})
+    second = way.add_optimizer(first, sgd(model.heads[1].parameters()))
+    for step in range(3):
+        model.zero_grad()
+        loss_of(lambda x, step=step: first.forward(x, (step * rank()) % 2)).backward()
+        first.optimizer.step()
+        second.optimizer.step()
 
 
 @recipe("Two optimizers, as in a GAN")

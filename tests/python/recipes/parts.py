@@ -8,6 +8,7 @@ from torch_support import loss_of
 
 WIDTH = 760
 WIDE = {"workers": 2, "sends_early": True}  # For a recipe with wide layers.
+ON_SHARDS = {"gathers": False, "eager": True}  # For one that must fetch no gradient unasked.
 
 RULES = {
     "SGD": functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, dampening=0.3),

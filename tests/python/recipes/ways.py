@@ -2,12 +2,12 @@
 
 import contextlib
 import copy
-import functools
 import logging
 import logging.handlers
 import warnings
 import zlib
 from dataclasses import dataclass, field, replace
+from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -16,6 +16,7 @@ from torch_support import Job, bits, rank, sgd
 
 import gradkv
 from gradkv.torch import DistributedOptimizer
+from gradkv.torch._sync.reducer import BUCKET_BYTES
 from recipes.book import RECIPES
 
 TIMEOUT_SECONDS = 20  # Only a failing test waits this long.
@@ -32,6 +33,7 @@ class Result:
     """Of each tensor in this rank's checkpoint."""
     notes: list = field(default_factory=list)
     sent_early: bool = False
+    gathered: bool = False
     log: list = field(default_factory=list)
 
 
@@ -45,7 +47,7 @@ class Way:
     def __init__(self, checkpoint):
         self.checkpoint = checkpoint
         self.notes = []
-        self.sent_early = False
+        self.sent_early = self.gathered = False
         self._jobs = []
 
     def start(self, model, make_optimizer=sgd, *, ddp=None, **options):
@@ -77,12 +79,15 @@ class Way:
             weights = job.model.state_dict()
             if not broadcast_buffers:
                 self.note({name: weights.pop(name) for name, _ in job.model.named_buffers()})
-            checkpoint.append({"model": weights, "optimizer": job.optimizer.state_dict()})
+            state = job.optimizer.state_dict()
+            if ignored := getattr(job.model, "_ddp_params_and_buffers_to_ignore", ()):
+                self.note([{name: weights.pop(name) for name in ignored}, state["state"]])
+                state["state"] = {}
+            checkpoint.append({"model": weights, "optimizer": state})
         tensors = [leaf.to_dense() for leaf in tree_leaves(checkpoint) if torch.is_tensor(leaf)]
         checksums = list(map(zlib.crc32, bits(tensors)))
-        return Result(
-            None, checkpoint if rank() == 0 else None, checksums, self.notes, self.sent_early
-        )
+        mine = copy.deepcopy(checkpoint) if rank() == 0 else None
+        return Result(None, mine, checksums, self.notes, self.sent_early, self.gathered)
 
     def close(self):
         self._jobs.clear()
@@ -117,13 +122,19 @@ class Gradkv(Way):
             options["devices"] = [f"emu:{rank()}"]
         store = gradkv.create(timeout=TIMEOUT_SECONDS, **options)
         self._stores.append(store)
-        for send in (store.pushpull, store._training_step):
-            setattr(store, send.__name__, functools.partial(self._watch, send))
-        return store
+        reduce, read = store._reduce, store._read
 
-    def _watch(self, send, *arguments, **options):
-        self.sent_early |= torch._C._current_autograd_node() is not None
-        return send(*arguments, **options)
+        def watch_reduce(keys, gradients, outs, carries):
+            self.sent_early |= torch._C._current_autograd_node() is not None
+            self.gathered |= any(out is not None for out in outs)
+            return reduce(keys, gradients, outs, carries)
+
+        def watch_read(key, array, out):
+            self.gathered |= array == "average"
+            read(key, array, out)
+
+        store._reduce, store._read = watch_reduce, watch_read
+        return store
 
     def _start(self, model, inner, ddp, options):
         store = options.get("store") or self._new_store()
@@ -152,7 +163,8 @@ def run(name, leg, checkpoint, gradkv_options=None):
     """Runs one leg of a recipe on this rank, under DDP unless `gradkv_options` are given."""
     torch.manual_seed(100 * leg + rank())
     way = Gradkv(checkpoint, **gradkv_options) if gradkv_options else Ddp(checkpoint)
-    with contextlib.closing(way), _logged_lines() as records:
+    buckets = mock.patch.dict(BUCKET_BYTES, dict.fromkeys(BUCKET_BYTES, 1 << 20))
+    with contextlib.closing(way), _logged_lines() as records, buckets:
         try:
             RECIPES[name].script(way)
             result = way.finish()

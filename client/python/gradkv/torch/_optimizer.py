@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Callable, Mapping, MutableMapping
+import operator
+import weakref
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
-from typing import Any, NoReturn
+from itertools import repeat
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from gradkv import _core
 from gradkv._errors import Error
 from gradkv._store import Store
-from gradkv.torch import _checks, _entries, _placement, _rules, _saving, _state_view, _wrapped
+from gradkv.torch._checkpoint import entries, saving
+from gradkv.torch._params import checks, placement
+from gradkv.torch._params.masks import set_each
 from gradkv.torch._replica import Replica
+from gradkv.torch._sync.reducer import Reducer
+from gradkv.torch._wrapped import HOOKS, Wrapped
 
 _log = logging.getLogger("gradkv")
+_wrapped_before: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
     """Averages gradients over the workers and runs `optimizer`'s update in the store.
 
-    It takes the place of DistributedDataParallel, and needs no process group. After each step all
-    ranks hold the same bits, equal within rounding to what that would give; what cannot be done so
-    raises `gradkv.Error`. With several workers `.grad` stays this rank's own and is read-only,
-    unless `average_grads` is set.
+    It takes the place of DistributedDataParallel, and needs no process group. After `backward`,
+    `.grad` is the average. After each step all ranks hold the same bits, equal within rounding to
+    what that would give. Attributes that it does not have are the wrapped optimizer's.
 
-    Construction, `step`, `add_param_group`, `sync_weights` and `join` are collective.
+    Construction, `backward`, `step`, `add_param_group`, `sync_weights` and `join` are collective.
 
     Args:
         optimizer: It keeps the hyperparameters, so a scheduler may be built on either optimizer.
@@ -38,13 +45,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
             "device" uses the GPU that the parameters are on. With a store that was made in async
             mode, each step applies this rank's gradient alone, and ranks' weights differ.
         broadcast_buffers: Keeps the model's buffers equal to rank 0's.
-        max_grad_norm: Each step clips the average as clip_grad_norm_ would, by its norm over this
-            optimizer's parameters. `.grad` is left as it is.
-        average_grads: Makes each `backward` outside `no_sync` collective, and leaves the average
-            in `.grad`, so that clip_grad_norm_ and GradScaler work. It costs one more gather.
+        max_grad_norm: Each step first clips as clip_grad_norm_ would, by the norm over this
+            optimizer's parameters.
+        average_grads: Fetches every `.grad` at the end of `backward`, and not when it is first
+            used. It is for code that takes raw pointers, or that reads them all in every step.
         master_weights: The store keeps fp32 copies of 16-bit parameters, so that small updates
             are not rounded away.
     """
+
+    no_sync: _NoSync
+    _optimizer: torch.optim.Optimizer
+    _replica: Replica
+    _step_supports_amp_scaling = False  # A fused optimizer's own kernel would unscale.
 
     def __init__(
         self,
@@ -57,74 +69,90 @@ class DistributedOptimizer(torch.optim.Optimizer):
         average_grads: bool = False,
         master_weights: bool = False,
     ) -> None:
-        if isinstance(optimizer, DistributedOptimizer):
+        checks.check_arguments(optimizer, model, store)
+        if isinstance(optimizer, DistributedOptimizer) or optimizer in _wrapped_before:
             raise Error(
-                "invalid_argument", "this optimizer wraps another already. Use it as it is."
+                "invalid_argument",
+                "this optimizer wraps another, or has been wrapped before. Use it as it is, or "
+                "wrap a new optimizer and load this one's state_dict() into it.",
             )
-        _rules.check_optimizer(optimizer)
-        _checks.check_arguments(model, store)
-        _checks.check_max_norm(max_grad_norm)
-        has_rule = _rules.has_rule(optimizer)
-        no_rule = f"the store has no rule for {_rules.name_of(optimizer)}"
-        if master_weights and not has_rule:
+        wrapped = Wrapped(optimizer, bool(master_weights))
+        no_rule = f"the store has no rule for {wrapped.name}"
+        if master_weights and not wrapped.has_rule:
             raise Error(
                 "unimplemented",
                 f"master_weights=True keeps them in the store, and {no_rule}. Keep the parameters "
                 "in float32, and use autocast.",
             )
 
-        # Optimizer.__init__ would make groups and state of its own.
-        self._optimizer = optimizer
-        wrapped = _wrapped.Wrapped(optimizer, has_rule)
-        vars(self).update({name: vars(optimizer)[name] for name in _wrapped.HOOKS})
-        self._patch_step_function()
-
-        kv = _placement.create_store(store, optimizer) if isinstance(store, str) else store
-        self._replica = Replica(wrapped, model, kv, bool(average_grads), bool(master_weights))
+        kv = placement.create_store(store, optimizer) if isinstance(store, str) else store
+        replica = Replica(wrapped, model, kv, bool(broadcast_buffers), bool(average_grads))
+        self._attach(optimizer, replica)  # Optimizer.__init__ would make groups of its own.
         try:
             if isinstance(store, str):
-                _checks.check_world_size(kv.num_workers)
-            if average_grads or not has_rule:
-                _checks.require_sync(kv, "average_grads=True" if has_rule else f"{no_rule}, so it")
+                checks.check_world_size(kv.num_workers)
+            if average_grads or not wrapped.has_rule:
+                what = "average_grads=True" if wrapped.has_rule else f"{no_rule}, so it"
+                checks.require_sync(kv, what)
             self.max_grad_norm = max_grad_norm
-            self._replica.start(broadcast_buffers)
+            replica.start()
         except BaseException:
             # The traceback keeps this object alive, so drop its hooks and end the others' wait.
-            self._replica.hooks.remove()
+            replica.close()
             if isinstance(store, str):
                 kv.close()
             raise
-        wrapped.retire(self)
-        _saving.enrol(self._replica)
-        if not has_rule and kv.rank == 0:
+        self._redirect(optimizer)
+        saving.enrol(replica)
+        if not wrapped.has_rule and kv.rank == 0:
             _log.warning(
                 "gradkv: %s, so it averages the gradients, and each worker takes the step and "
                 "keeps all of the state.",
                 no_rule,
             )
 
+    def _attach(self, optimizer: torch.optim.Optimizer, replica: Replica) -> None:
+        vars(self).update({name: getattr(optimizer, name) for name in HOOKS})
+        vars(self).update(_optimizer=optimizer, _replica=replica, _zero_grad_profile_name="")
+        vars(self)["no_sync"] = _NoSync(replica.reducer)
+        self._patch_step_function()
+
+    def _redirect(self, optimizer: torch.optim.Optimizer) -> None:
+        """A script or a framework may go on calling the wrapped optimizer, and drop this one."""
+        twin = object.__new__(DistributedOptimizer)
+        twin._attach(weakref.proxy(optimizer), self._replica)
+
+        def step(*args: Any, **kwargs: Any) -> Any:
+            return twin.step(*args, **kwargs)
+
+        vars(step)["_wrapped_by_lr_sched"] = True  # It sets the mark that a scheduler looks for.
+        if self._replica.wrapped.has_rule:  # Any other's own step is right as it is.
+            vars(optimizer).update(step=step, state_dict=twin.state_dict)
+        vars(optimizer).update(
+            load_state_dict=twin.load_state_dict, add_param_group=twin.add_param_group
+        )
+        _wrapped_before.add(optimizer)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "state":
+            checks.require_sync(self.store, "the optimizer's state")
+        return getattr(object.__getattribute__(self, "_optimizer"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self) or hasattr(type(self), name) or "_optimizer" not in vars(self):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._optimizer, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A copy or a pickle is of the wrapped optimizer, with all of its state."""
+        checks.require_sync(self.store, "the optimizer's state")
+        return operator.getitem, ([self._replica.wrapped.optimizer], 0)
+
     @property
     def store(self) -> Store:
         """The store that holds the optimizer's state. Its `save` and `load` cover the model too."""
         return self._replica.store
-
-    @property
-    def param_groups(self) -> list[dict[str, Any]]:
-        """The wrapped optimizer's own. Each step reads them afresh."""
-        return self._optimizer.param_groups
-
-    @param_groups.setter
-    def param_groups(self, groups: list[dict[str, Any]]) -> None:
-        self._optimizer.param_groups = groups
-
-    @property
-    def defaults(self) -> dict[str, Any]:
-        """The wrapped optimizer's own."""
-        return self._optimizer.defaults
-
-    @defaults.setter
-    def defaults(self, defaults: dict[str, Any]) -> None:
-        self._optimizer.defaults = defaults
 
     @property
     def max_grad_norm(self) -> float | None:
@@ -133,49 +161,39 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @max_grad_norm.setter
     def max_grad_norm(self, limit: float | None) -> None:
+        if (limit := checks.check_max_norm(limit)) is not None:
+            checks.require_sync(self.store, "max_grad_norm=")
         self._replica.max_grad_norm = limit
 
     @property
     def grad_norm(self) -> float | None:
         """The last step's norm before clipping. None if that had no `max_grad_norm`."""
-        return self._replica.updater.grad_norm
+        return self._replica.grad_norm
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Collective. Updates the weights from the average of the workers' gradients.
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        """Collective. Takes what the wrapped optimizer's takes, such as a closure.
 
         A step that one rank refuses raises on all, and changes nothing.
         """
-        with torch.enable_grad():
-            losses = [] if closure is None else [closure()]
-        self._replica.step(losses)
-        vars(self._optimizer)["_opt_called"] = True  # Or a scheduler built on it would warn.
-        return losses[0] if losses else None
+        result = self._replica.step(*args, **kwargs)
+        self._opt_called = True  # Or a scheduler that was built on the wrapped one would warn.
+        return result
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """As in torch.optim. What `backward` has sent still travels, but is not used.
-
-        To throw away gradients before a step, call it on every rank.
-        """
-        self._replica.release_sent()
-        if (
-            not set_to_none
-            or type(self._optimizer).zero_grad is not torch.optim.Optimizer.zero_grad
-        ):
-            self._optimizer.zero_grad(set_to_none)
-            return
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        """As the wrapped optimizer's."""
+        zero_grad: Any = self._optimizer.zero_grad
+        is_plain = getattr(zero_grad, "__func__", None) is torch.optim.Optimizer.zero_grad
+        if not (is_plain and all([*args, *kwargs.values()])):
+            return zero_grad(*args, **kwargs)  # type: ignore[no-any-return]
         for group in self.param_groups:
-            _core.drop_gradients(group["params"])
+            set_each(group["params"], "grad", repeat(None))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. Adds parameters of the model, which start from rank 0's values."""
-        self._replica.add_group(param_group)
-        _saving.enrol(self._replica)  # It may have bound new tables.
-
-    def no_sync(self) -> AbstractContextManager[None]:
-        """As DistributedDataParallel's: passes in this context only accumulate, on this rank."""
-        return self._replica.no_sync()
+        if self._replica.add_group(param_group):
+            saving.enrol(self._replica)
 
     def join(self) -> AbstractContextManager[None]:
         """Collective. A context for a loop in which ranks have different numbers of batches.
@@ -191,34 +209,21 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._replica.sync_weights()
 
     def close(self) -> None:
-        """Removes its hooks from the model now, which dropping it does only once it is collected.
+        """Stops the averaging of the model's gradients, which otherwise outlives this optimizer.
 
-        Call it on every rank, before a new optimizer trains the model. It waits for nobody, and
-        leaves the store open, so `state_dict` still works.
+        Call it on every rank. It waits for nobody, and leaves the store open, so `state_dict`
+        still works.
         """
         self._replica.close()
-
-    @property  # type: ignore[override]
-    def state(self) -> MutableMapping[Tensor, Any]:
-        """By parameter, as in torch.optim. What the store keeps comes as a read-only copy."""
-        if not _rules.has_rule(self._optimizer):
-            return self._optimizer.state
-        return _state_view.StateView(self._replica.checkpoint)
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        if _rules.has_rule(self._optimizer):
-            _state_view.refuse_write()
-        self._optimizer.state = state
 
     def state_dict(self) -> dict[str, Any]:
         """All of the state, in torch.optim's format. Any one rank may call it alone.
 
-        What the store keeps comes as float32 copies on the host.
+        As there, its tensors are live. Those that the store keeps are fetched when they are used.
         """
         for before in self._optimizer_state_dict_pre_hooks.values():
             before(self)
-        saved = self._replica.checkpoint.save()
+        saved = self._replica.state.save()
         for after in self._optimizer_state_dict_post_hooks.values():
             saved = after(self, saved) or saved
         return saved
@@ -226,17 +231,31 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes this class's or the wrapped one's `state_dict`, from any number of workers.
 
-        Call it on every rank or on rank 0 alone. It waits for nobody: the state reaches the store,
+        Call it on every rank or on one alone. It waits for nobody: the state reaches the store,
         and with its hyperparameters the other ranks, at the next step.
         """
         if not isinstance(state_dict, Mapping):
-            raise _entries.mismatch(f"it is a {type(state_dict).__name__}, not a dict")
+            raise entries.mismatch(f"it is a {type(state_dict).__name__}, not a dict")
         saved = dict(state_dict)
         for before in self._optimizer_load_state_dict_pre_hooks.values():
             saved = before(self, saved) or saved
-        self._replica.checkpoint.load(saved)
+        self._replica.planner.plan()
+        self._replica.state.load(saved)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
 
-    def __getstate__(self) -> NoReturn:
-        _state_view.refuse_copy()
+
+class _NoSync:
+    """`no_sync()`, as DistributedDataParallel's: passes in it only accumulate, on this rank.
+
+    It is an object, so that a model which has it as an attribute can be copied and freed.
+    """
+
+    def __init__(self, reducer: Reducer) -> None:
+        self._reducer = reducer
+
+    def __call__(self) -> AbstractContextManager[None]:
+        return self._reducer.paused()
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, ([contextlib.nullcontext], 0)

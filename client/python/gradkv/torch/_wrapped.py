@@ -1,20 +1,53 @@
-"""Holds the wrapped optimizer, which keeps the groups but may no longer act by itself.
+"""The wrapped optimizer, which keeps the groups and the state.
 
-It still takes the steps that the store has no rule for, and keeps the state of those.
+It also takes the steps that the store cannot: all of them if there is no rule for its kind, and
+otherwise those of the *fallback* parameters.
 """
 
 from __future__ import annotations
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 
-from gradkv._errors import Error
+Rule = SimpleNamespace  # One of gradkv's, unchecked: a schedule may end just below zero.
+
+
+def _pair(values: Any) -> tuple[float, float]:
+    return float(values[0]), float(values[1])
+
+
+# Each option comes with its conversion, because PyTorch lets numbers be tensors.
+_Options = dict[str, Callable[[Any], Any]]
+_INITIAL = "initial_accumulator_value"
+_COMMON: _Options = {"lr": float, "weight_decay": float, "maximize": bool}
+_SQUARES = _COMMON | {"eps": float}
+_ADAM = _SQUARES | {"betas": _pair, "amsgrad": bool, "decoupled_weight_decay": bool}
+_RULES: dict[type[torch.optim.Optimizer], tuple[str, _Options]] = {
+    optim.SGD: ("SGD", _COMMON | {"momentum": float, "dampening": float, "nesterov": bool}),
+    optim.RMSprop: ("RMSProp", _SQUARES | {"alpha": float, "momentum": float, "centered": bool}),
+    optim.Adam: ("Adam", _ADAM),
+    optim.AdamW: ("AdamW", _ADAM),
+    optim.Adagrad: ("AdaGrad", _SQUARES | {"lr_decay": float, _INITIAL: float}),
+}
+
+_KERNEL_CHOICES = {"foreach", "fused", "capturable"}  # They change no result.
+
+
+def _has_rule(optimizer: torch.optim.Optimizer) -> bool:
+    """A subclass, a patched `step` or an option that the store does not know may do anything."""
+    step = vars(optimizer).get("step")
+    if type(optimizer) not in _RULES or (step and not hasattr(step, "_wrapped_by_lr_sched")):
+        return False
+    unknown = optimizer.defaults.keys() - _RULES[type(optimizer)][1].keys() - _KERNEL_CHOICES
+    return not any(optimizer.defaults[option] for option in unknown)
+
 
 HOOKS = tuple(
     f"_optimizer_{call}_{when}_hooks"
@@ -22,64 +55,78 @@ HOOKS = tuple(
     for when in ("pre", "post")
 )
 
-_retired: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-
 
 class Wrapped:
     """Its own calls run no hooks, because the DistributedOptimizer shares them and runs them."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, has_rule: bool) -> None:
-        self.optimizer = optimizer
-        self.has_rule = has_rule
-        self._state = optimizer.state  # With a rule, the attribute becomes a view of all state.
+    def __init__(self, optimizer: torch.optim.Optimizer, master_weights: bool) -> None:
+        self._reference = weakref.ref(optimizer)  # The optimizer holds this, through its methods.
+        self.has_rule = _has_rule(optimizer)
+        self.master_weights = master_weights
+        self.name = type(optimizer).__qualname__
+        # One that has no rule answers for itself, when it steps.
+        self.takes_sparse = not self.has_rule or self.name in ("SGD", "Adagrad")
         for name in HOOKS:
             vars(optimizer).setdefault(name, OrderedDict())
 
     @property
+    def optimizer(self) -> Any:
+        return self._reference()
+
+    @property
     def groups(self) -> list[dict[str, Any]]:
-        return self.optimizer.param_groups
+        return self.optimizer.param_groups  # type: ignore[no-any-return]
 
     @property
     def state(self) -> dict[Tensor, Any]:
-        """Of the parameters that it steps itself."""
-        return self._state if self.has_rule else self.optimizer.state
+        return self.optimizer.state  # type: ignore[no-any-return]
 
-    def retire(self, wrapper: torch.optim.Optimizer) -> None:
-        """Sends its users to `wrapper`, without keeping that alive."""
-        attributes = vars(self.optimizer)
-        if self.has_rule:
-            attributes["state"] = wrapper.state
-        attributes["state_dict"] = forwarder(wrapper.state_dict)
-        attributes["load_state_dict"] = forwarder(wrapper.load_state_dict)
-        self.optimizer.register_step_pre_hook(_refuse_direct_step)
-        _retired.add(self.optimizer)
+    def rule_for(self, group: dict[str, Any]) -> Rule:
+        """The rule that gives `group`'s next step."""
+        name, options = _RULES[type(self.optimizer)]
+        values = {option: convert(group.get(option, False)) for option, convert in options.items()}
+        if "decoupled_weight_decay" in group and "betas" in values:  # An option since PyTorch 2.7.
+            name = "AdamW" if values["decoupled_weight_decay"] else "Adam"
+        elif name == "SGD" and not values["momentum"]:
+            values["nesterov"] = False  # A group may turn off the momentum alone.
+        elif name == "AdaGrad":  # PyTorch ignores a group's own value.
+            values[_INITIAL] = float(self.optimizer.defaults[_INITIAL])
+        terms = {"rescale_grad": 1.0, "clip_gradient": None, "master_weights": self.master_weights}
+        return Rule(_rule=name, **terms, **values)
 
-    def step(self, parameters: list[list[Tensor]], closure: Callable[[], Any] | None) -> None:
-        """If the store has a rule for the rest, it steps only these of each group."""
-        if not self.has_rule:
-            with self._acting():
-                self.optimizer.step(*([closure] if closure else []))
-            return
+    def missing_options(self, group: dict[str, Any]) -> list[str]:
+        """The numbers that a group of this optimizer has had in every release of PyTorch."""
+        options = _RULES[type(self.optimizer)][1].items()
+        return [name for name, convert in options if convert is not bool and name not in group]
+
+    def rules(self) -> list[Rule]:
+        """By group. Empty if the store has none for this optimizer."""
+        return list(map(self.rule_for, self.groups)) if self.has_rule else []
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        with self._acting():
+            return self.optimizer.step(*args, **kwargs)
+
+    def step_only(self, parameters: list[list[Tensor]]) -> None:
+        """For those of each group."""
         pairs = zip(self.groups, parameters, strict=True)
-        with self._acting(param_groups=[group | {"params": own} for group, own in pairs]):
-            self.optimizer.step()
+        with self._acting(param_groups=[group | {"params": own} for group, own in pairs if own]):
+            type(self.optimizer).step(self.optimizer)
 
-    def pack(self, state: Mapping[Tensor, Any] | None = None) -> dict[str, Any]:
-        """Its `state_dict`, with `state` in place of its own if that is given."""
-        with self._acting(**({} if state is None else {"state": state})):
-            return type(self.optimizer).state_dict(self.optimizer)
+    def add_group(self, group: dict[str, Any]) -> None:
+        type(self.optimizer).add_param_group(self.optimizer, group)
+
+    def pack(self) -> dict[str, Any]:
+        with self._acting():
+            return type(self.optimizer).state_dict(self.optimizer)  # type: ignore[no-any-return]
 
     def load(self, state_dict: dict[str, Any]) -> None:
         with self._acting():
             type(self.optimizer).load_state_dict(self.optimizer, state_dict)
-            self._state = self.optimizer.state
 
     @contextmanager
     def _acting(self, **overrides: object) -> Iterator[None]:
-        lent: dict[str, object] = {name: OrderedDict() for name in HOOKS}
-        if self.has_rule:
-            lent["state"] = self._state
-        lent |= overrides
+        lent = {name: OrderedDict[int, Any]() for name in HOOKS} | overrides
         attributes = vars(self.optimizer)
         before = {name: attributes[name] for name in lent}
         attributes.update(lent)
@@ -87,32 +134,3 @@ class Wrapped:
             yield
         finally:
             attributes.update(before)
-
-
-def is_retired(optimizer: torch.optim.Optimizer) -> bool:
-    return optimizer in _retired
-
-
-def forwarder(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Calls `method` for as long as its object lives."""
-    reference = weakref.WeakMethod(method)
-
-    def forward(*arguments: Any, **options: Any) -> Any:
-        if (alive := reference()) is None:
-            raise Error(
-                "failed_precondition",
-                "this optimizer's state went with the DistributedOptimizer that wrapped it. Keep "
-                "that one, and save its state_dict().",
-            )
-        return alive(*arguments, **options)
-
-    return forward
-
-
-def _refuse_direct_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if is_retired(optimizer):  # Its wrapper runs the same hooks.
-        raise Error(
-            "failed_precondition",
-            "the wrapped optimizer would step on this rank's gradient alone. Call step() on the "
-            "DistributedOptimizer.",
-        )

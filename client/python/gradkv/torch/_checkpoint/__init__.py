@@ -1,0 +1,1 @@
+"""The optimizer's state, and saving and loading it."""

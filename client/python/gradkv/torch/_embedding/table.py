@@ -1,0 +1,218 @@
+"""The rows behind a `gradkv.torch.Embedding`, and all that the optimizer knows of them."""
+
+from __future__ import annotations
+
+import struct
+import uuid
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import gradkv
+from gradkv._errors import Error
+from gradkv._store import Store
+from gradkv.torch._embedding.placeholder import Gradient, Weight
+
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+_OFFER = struct.Struct("<Q?")  # A rank's seed, and whether it has loaded rows.
+
+# For each `device` store, the `local` one that keeps its models' tables off the GPUs.
+_host_stores: weakref.WeakKeyDictionary[Store, Store] = weakref.WeakKeyDictionary()
+
+
+class Table:
+    """Until it has a key it is only a recipe, or the rows that were loaded into this worker."""
+
+    # Since the last step, counted in collective backward passes: how many there have been, and
+    # in which this rank's gradient began, last grew, and last grew before it was thrown away.
+    passes, _began, _grew, _lost = 0, -1, -1, -1
+
+    def __init__(
+        self,
+        weight: Weight,
+        rows: int,
+        initializer: gradkv.Normal | gradkv.Uniform | gradkv.Constant | None,
+        padding_idx: int | None,
+    ) -> None:
+        self.weight = weight
+        self.shape = torch.Size([rows, weight.shape[1]])
+        self.padding_idx = padding_idx
+        self.key = ""
+        self._initializer = initializer
+        self._seed = 0 if initializer else int(torch.randint(2**63 - 1, (), device="cpu"))
+        self._loaded: Tensor | None = None
+        self._store: Store | None = None
+        self._stored_dtype: torch.dtype | None = None
+        self.check_dtype()
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """It follows the placeholder's until the key is made."""
+        return self._stored_dtype or self.weight.dtype
+
+    @property
+    def store(self) -> Store:
+        if self._store is None:
+            raise Error(
+                "failed_precondition",
+                "this Embedding has no store for its table yet. Wrap the model's optimizer in "
+                "gradkv.torch.DistributedOptimizer first, with no DistributedDataParallel wrapper, "
+                "or give the Embedding store=.",
+            )
+        return self._store
+
+    def bind(self, default_store: Store, key: str) -> None:
+        """Collective. Makes the key, unless there is one."""
+        if self._store is None:
+            on_gpus = default_store.type == "device"
+            self.create(_host_store(default_store) if on_gpus else default_store, key)
+        ours, theirs = (f"rank {s.rank} of {s.num_workers}" for s in (self.store, default_store))
+        if ours != theirs:
+            raise Error(
+                "invalid_argument",
+                f"this worker is {ours} in an Embedding's store and {theirs} in the optimizer's. "
+                "Make both with the same rank and world_size, or leave out the Embedding's store=.",
+            )
+        if self.weight.requires_grad:
+            self.check_dtype()
+
+    def create(self, store: Store, key: str) -> None:
+        """Collective. Rank 0's seed or loaded rows win, as its dense weights do."""
+        self.check_dtype()
+        offer = _OFFER.pack(self._seed, self._loaded is not None)
+        seed, loaded = _OFFER.unpack(store._all_gather("Embedding", offer)[0])
+        if loaded:
+            store.init(key, shape=self.shape, dtype=self.dtype, initializer=gradkv.Constant())
+            store._write(
+                key, "value", None if self._loaded is None else self._loaded.to(self.dtype)
+            )
+        else:
+            self._build(store, key, seed)
+        self._store, self.key, self._stored_dtype, self._loaded = store, key, self.dtype, None
+
+    def _build(self, store: Store, key: str, seed: int) -> None:
+        initializer = self._initializer or gradkv.Normal(1.0, seed=seed)
+        store.init(key, shape=self.shape, dtype=self.dtype, initializer=initializer)
+        if self.padding_idx is None:
+            return
+        # A step takes the row from itself, since async mode has no round that overwrites one.
+        ids = [self.padding_idx] if store.rank == 0 else []
+        store.set_optimizer(gradkv.SGD(lr=1), keys=key, reset=True)
+        store.push_rows(key, ids, store.pull_rows(key, ids))
+        store.pull_rows(key, ids)  # Waits for the push.
+        store.barrier()
+
+    def check_dtype(self) -> None:
+        """Raises unless the table can be trained in the placeholder's dtype."""
+        if self.dtype not in _DTYPES:
+            raise Error(
+                "invalid_argument",
+                f"an Embedding holds float32, float16 or bfloat16, not {self.dtype}. Use one of "
+                "those, and convert the rows that it returns.",
+            )
+        if self.weight.dtype != self.dtype:
+            raise Error(
+                "failed_precondition",
+                f"an Embedding was converted to {self.weight.dtype} after its table was stored as "
+                f"{self.dtype}, so it cannot be trained. Give it dtype=, or freeze it.",
+            )
+
+    def pull(self, ids: Tensor) -> Tensor:
+        """Those rows, with the placeholder's device and dtype. Not collective."""
+        device, dtype = self.weight.device, self.weight.dtype
+        if self._loaded is not None:
+            return self._loaded[ids.cpu()].to(device, dtype)
+        rows = torch.empty(len(ids), self.shape[1], dtype=self.dtype, device=device)
+        self.store.pull_rows(self.key, ids, out=rows)
+        return rows.to(dtype)
+
+    def read(self) -> Tensor:
+        """A copy of all rows, on the host. Not collective."""
+        if self._loaded is not None:
+            return self._loaded.to(self.weight.dtype, copy=True)
+        whole = torch.empty(self.shape, dtype=self.dtype, device="cpu")
+        if self._store is not None:
+            self._store._read(self.key, "value", whole)
+        else:  # An initializer gives the same values in any store.
+            with gradkv.create("local", rank=0, world_size=1, job=uuid.uuid4().hex) as alone:
+                self._build(alone, "table", self._seed)
+                alone._read("table", "value", whole)
+        return whole.to(self.weight.dtype)
+
+    def write(self, whole: Tensor) -> None:
+        """Replaces all rows. Once there is a key it is collective, and rank 0's win."""
+        if self._store is None:
+            self._loaded = _on_host(whole, self.dtype, copy=True)
+            return
+        mine = _on_host(whole, self.dtype) if self._store.rank == 0 else None
+        try:
+            self._store._write(self.key, "value", mine)
+        except Error as error:
+            hint = "Once an Embedding's table is in a store, every rank must call load_state_dict."
+            raise Error(error.code, f"{error.message} {hint}") from None
+
+    def accumulate(self, ids: Tensor, rows: Tensor) -> None:
+        """Adds to this rank's gradient."""
+        if self.padding_idx is not None:
+            kept = ids != self.padding_idx
+            ids, rows = ids[kept], rows[kept]
+        self.history()
+        self._began = self.passes if self._began < 0 else self._began
+        self._grew = self.passes
+        Gradient.of(self.weight).pieces.append((ids, rows.contiguous()))
+
+    def history(self) -> tuple[int, int]:
+        """The first pass whose gradient this rank has and the last that it threw away, or -1."""
+        if self._began >= 0 and (self.weight.grad is None or not Gradient.of(self.weight).pieces):
+            self._began, self._lost = -1, self._grew
+        return self._began, self._lost
+
+    def forget_history(self) -> None:
+        self.passes, self._began, self._lost = 0, -1, -1
+
+    def gradient(self) -> tuple[Tensor, Tensor] | None:
+        """This rank's ids, which may repeat, and their rows. Zeroing `.grad` leaves them empty."""
+        if self.weight.grad is None:
+            return None
+        pieces = Gradient.of(self.weight).pieces
+        device = self.weight.device
+        if not pieces:
+            rows = torch.empty(0, self.shape[1], dtype=self.dtype, device=device)
+            return torch.empty(0, dtype=torch.int64, device=device), rows
+        if len(pieces) > 1:
+            ids, rows = (torch.cat([piece[i].to(device) for piece in pieces]) for i in (0, 1))
+            pieces[:] = [(ids, rows)]
+        return pieces[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy cannot share the key, so it takes the rows with it, as if they were loaded."""
+        if self._store is None:
+            return vars(self)
+        unbound = {"_store": None, "key": "", "_stored_dtype": None, "_loaded": self.read()}
+        return vars(self) | unbound
+
+
+def table_of(module: nn.Module) -> Table | None:
+    table = vars(module).get("_table")
+    return table if isinstance(table, Table) else None
+
+
+def tables_of(model: nn.Module) -> dict[int, Table]:
+    """The model's tables, by the id of their placeholders."""
+    return {id(table.weight): table for table in map(table_of, model.modules()) if table}
+
+
+def _on_host(tensor: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
+    return tensor.detach().to("cpu", dtype, copy=copy).contiguous()
+
+
+def _host_store(store: Store) -> Store:
+    """Collective. A `local` store of the same workers, however they came by their ranks."""
+    if store not in _host_stores:
+        job = store._all_gather("Embedding", uuid.uuid4().hex.encode())[0].decode()
+        _host_stores[store] = gradkv.create(
+            "local", rank=store.rank, world_size=store.num_workers, job=job, name="embeddings"
+        )
+    return _host_stores[store]

@@ -1,0 +1,115 @@
+"""Tensors whose elements are with their owners, and are fetched when something uses them.
+
+They have a shape, a dtype and a device but no memory, so every operator comes to
+`__torch_dispatch__`. The few methods that go for the memory without an operator are listed here.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable
+from operator import methodcaller
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _foreach_utils
+from torch.utils._pytree import tree_map_only
+from typing_extensions import Self
+
+from gradkv._store import Store
+from gradkv.torch._params import layout
+
+
+class Lazy(Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+    __dlpack_c_exchange_api__ = None  # It would export the null pointer.
+
+    _dense: Tensor | None = None
+
+    def __init_subclass__(cls) -> None:
+        # Or clip_grad_norm_ would take them one at a time.
+        _foreach_utils._foreach_supported_types.append(cls)
+
+    @classmethod
+    def each_of(cls, forms: Iterable[tuple[object, ...]]) -> list[Self]:
+        """One for each result of `layout.form_of`."""
+        make: Any = Tensor._make_wrapper_subclass
+        made = list(map(make, *zip(*map((cls,).__add__, forms), strict=True))) if forms else []
+        any(map(torch._C._set_throw_on_mutable_data_ptr, made))  # An error in place of a crash.
+        return made
+
+    def _open(self) -> Tensor:
+        """An ordinary tensor that from now on is this one's memory."""
+        raise NotImplementedError
+
+    def _value(self) -> Tensor:
+        """For an operator that only reads, and keeps no view."""
+        return self._open()
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        reads = func.namespace == "aten" and not (func.is_view or func._schema.is_mutable)
+        get = methodcaller("_value" if reads else "_open")
+        args, kwargs = tree_map_only(Lazy, get, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+    @property  # type: ignore[override]
+    def data(self) -> Self:
+        return self
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if value is not self:
+            self._open().data = opened(value)
+            self._open()  # After Module.to, only now does a gradient fit its parameter.
+
+    def detach(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self._value(), memo)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._value().cpu().__reduce_ex__(protocol)
+
+    @property
+    def __cuda_array_interface__(self) -> Any:
+        return (self._open() if self.is_cuda else torch.empty(0)).__cuda_array_interface__
+
+
+def _forwarder(name: str, getter: str) -> Callable[..., Any]:
+    return lambda self, *args, **kwargs: getattr(getattr(self, getter)(), name)(*args, **kwargs)
+
+
+for _name in ("__repr__", "__format__", "tolist"):
+    setattr(Lazy, _name, _forwarder(_name, "_value"))
+for _name in (
+    *("numpy", "__array__", "__dlpack__", "data_ptr", "untyped_storage", "_typed_storage"),
+    *("share_memory_", "is_shared", "apply_", "map_", "as_subclass"),
+):
+    setattr(Lazy, _name, _forwarder(_name, "_open"))
+
+
+def opened(tensor: Tensor) -> Tensor:
+    return tensor._open() if isinstance(tensor, Lazy) else tensor
+
+
+def blank(like: Lazy, dtype: torch.dtype | None = None) -> Tensor:
+    with torch.inference_mode(False):  # It may be written to after that block.
+        return torch.empty_strided(
+            like.shape, like.stride(), dtype=dtype or like.dtype, device=like.device
+        )
+
+
+def read(store: Store, key: str, array: str, order: layout.Order, out: Tensor) -> Tensor:
+    """One of a key's float32 arrays. Not collective."""
+    arranged = layout.arrange(out, order)
+    direct = arranged.is_contiguous() and out.dtype == torch.float32
+    staged = arranged if direct else arranged.new_empty(arranged.shape, dtype=torch.float32)
+    store._read(key, array, staged)
+    if not direct:
+        arranged.copy_(staged)
+    return out

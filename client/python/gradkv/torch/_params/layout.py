@@ -1,0 +1,113 @@
+"""Presents tensors of any strides to the store, which takes contiguous ones only."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain, islice
+from typing import TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from gradkv._store import Store
+
+Order: TypeAlias = tuple[int, ...] | None
+"""A key's dimensions, outermost first. None is the tensor's own order."""
+
+
+def agree_on_orders(store: Store, label: str, tensors: Sequence[Tensor]) -> list[Order]:
+    """Collective. The order in which rank 0 has each tensor in memory.
+
+    A key in that order takes a channels_last weight with no copy. Whoever has other strides, now
+    or later, pays for a copy and still gets the right elements.
+    """
+    mine = [dim for tensor in tensors for dim in _memory_order(tensor)]
+    dims = iter(store.broadcast(label, np.array(mine, np.int64)).tolist())
+    orders = [tuple(islice(dims, tensor.dim())) for tensor in tensors]
+    return [None if list(order) == sorted(order) else order for order in orders]
+
+
+def _memory_order(tensor: Tensor) -> Sequence[int]:
+    dims = range(tensor.dim())
+    return dims if tensor.is_contiguous() else sorted(dims, key=tensor.stride, reverse=True)
+
+
+def arrange(tensor: Tensor, order: Order) -> Tensor:
+    """A view of the tensor with its dimensions in the key's order."""
+    return tensor if order is None else tensor.data.permute(order)
+
+
+def restore(tensor: Tensor, order: Order) -> Tensor:
+    """Undoes `arrange`."""
+    return tensor if order is None else tensor.permute(np.argsort(order).tolist())
+
+
+def form_of(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> tuple[object, ...]:
+    """`Tensor._make_wrapper_subclass`'s arguments for what `empty_like` would give."""
+    strides = torch.empty_like(tensor, device="meta").stride()
+    return tensor.shape, strides, 0, None, dtype, torch.strided, device
+
+
+def distinct(tensor: Tensor) -> tuple[slice, ...]:
+    """An index that has each element once, since `copy_` refuses a tensor that `expand` made."""
+    return tuple(slice(None if stride else 1) for stride in tensor.stride())
+
+
+def align(model: nn.Module) -> None:
+    """Weights that are mapped from a safetensors file may start at any byte."""
+    for tensor in chain(model.parameters(), model.buffers()):
+        if tensor.layout == torch.strided and not _is_aligned(tensor):
+            tensor.data = tensor.data.clone()
+
+
+def _is_aligned(tensor: Tensor) -> bool:
+    return tensor.data_ptr() % tensor.element_size() == 0
+
+
+def overlapping(tensors: Iterable[Tensor]) -> set[int]:
+    """The ids of those that share memory, which two owners would race to write."""
+    solid = (tensor for tensor in tensors if tensor.layout == torch.strided and tensor.numel())
+    spans = {(str(each.device), each.data_ptr(), _end(each), id(each)) for each in solid}
+    found, reach = set(), ("", 0, 0)
+    for device, start, end, identity in sorted(spans):
+        if device == reach[0] and start < reach[1]:
+            found |= {identity, reach[2]}
+        reach = max(reach, (device, end, identity))
+    return found
+
+
+def _end(tensor: Tensor) -> int:
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size()
+
+
+class Staged:
+    """Tensors for the store to overwrite. Those that it cannot take go through a copy."""
+
+    def __init__(self, tensors: Sequence[Tensor], aliased: Container[int] = ()) -> None:
+        self._tensors = list(tensors)
+        self._originals: list[Tensor] = []
+        self._copies: list[Tensor] = []
+        self._targets: list[Tensor] = []  # The same two, for the way back.
+        self._sources: list[Tensor] = []
+        for number, tensor in enumerate(tensors):
+            if id(tensor) in aliased or not (tensor.is_contiguous() and _is_aligned(tensor)):
+                self._tensors[number] = tensor.new_empty(tensor.shape)
+                self._originals.append(tensor.data)
+                self._copies.append(self._tensors[number])
+                self._targets.append(tensor.data[distinct(tensor)])
+                self._sources.append(self._tensors[number][distinct(tensor)])
+
+    @contextmanager
+    def writable(self) -> Iterator[list[Tensor]]:
+        copy_all(self._copies, self._originals)
+        yield self._tensors
+        copy_all(self._targets, self._sources)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        with torch.no_grad():
+            torch._foreach_copy_(targets, sources)

@@ -1,0 +1,141 @@
+"""The parameter registry, and what a pass or a step needs of it as masks and lists."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradkv._store import Store
+from gradkv.torch._embedding.table import Table
+from gradkv.torch._params import layout
+from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, take
+
+_NARROW = (torch.float32, torch.float16, torch.bfloat16)
+
+
+@dataclass(eq=False)
+class Slot:
+    """One parameter. It gets a key once it is trainable, so a frozen one costs nothing."""
+
+    index: int
+    parameter: Tensor
+    name: str
+    sparse: bool = False
+    table: Table | None = None
+    group: int = -1
+    listed: bool = False  # It has been in one of the optimizer's groups.
+    stored: bool = False  # The store updates it, and not the wrapped optimizer.
+    owned: bool = False  # This optimizer averages its gradient. Of several that know it, one does.
+    key: str = ""
+    admitted_as: tuple[torch.dtype, torch.Size] | None = None
+    order: layout.Order = None
+    rule: str = ""  # The name of the rule that its key has.
+
+    def home(self, optimizers_store: Store) -> tuple[Store, str]:
+        return (self.table.store, self.table.key) if self.table else (optimizers_store, self.key)
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.table.shape if self.table else self.parameter.shape
+
+
+class Registry:
+    """It holds no module, so that the modules can hold it."""
+
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace
+        self.slots: list[Slot] = []
+        self.by_id: dict[int, Slot] = {}
+        self.has_sync_batch_norm = False
+
+    def add(self, parameter: Tensor, name: str) -> Slot:
+        self.slots.append(Slot(len(self.slots), parameter, name))
+        return self.by_id.setdefault(id(parameter), self.slots[-1])
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.slots)
+
+    def changed(self) -> None:
+        """Call it after a slot has changed."""
+        vars(self).pop("plan", None)
+
+
+class Plan:
+    """Its masks and lists have one entry for each slot."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self.slots = list(slots)
+        self.parameters: list[Tensor] = get_each(slots, "parameter")
+        self.keys: list[str] = get_each(slots, "key")
+        self.group_of = np.array(get_each(slots, "group"), np.intp)
+        self.rules = np.array(get_each(slots, "rule"), np.str_)
+
+        self.listed = self.group_of >= 0
+        self.owned = mask(get_each(slots, "owned"))
+        self.keyed = exist(get_each(slots, "admitted_as"))
+        self.tables = exist(get_each(slots, "table"))
+        self.sparse = mask(get_each(slots, "sparse"))
+        dense = ~self.tables & ~self.sparse
+        self.narrow = dense & mask(map(is_narrow, self.parameters))
+        self.wide = dense & ~self.narrow
+        self.bucketed = self.owned & self.keyed & self.narrow
+        self.bucketed_bytes = sum(get_each(pick(self.parameters, self.bucketed), "nbytes"))
+        self.stateful = self.listed & mask(get_each(slots, "stored"))
+        self.stored = self.stateful & ~self.tables
+        self.fallback = self.listed & ~self.stateful
+
+        facts = (self.group_of, self.owned, self.keyed, self.stateful)
+        self.digest = zlib.crc32(b"".join(each.tobytes() for each in facts))
+        self._orders = [slot.order or tuple(range(slot.parameter.dim())) for slot in slots]
+        self._permutes = any(get_each(slots, "order"))
+
+    def mask_of(self, indices: list[int]) -> Mask:
+        return np.bincount(indices, minlength=len(self.slots)) > 0
+
+    def gradients(self) -> list[Tensor]:
+        """Any of them may be None."""
+        return get_each(self.parameters, "grad")
+
+    def trainable(self) -> Mask:
+        return mask(get_each(self.parameters, "requires_grad"))
+
+    def arrange(self, tensors: list[Tensor], indices: list[int]) -> list[Tensor]:
+        """Views with their dimensions in the order of those slots' keys."""
+        if not self._permutes:
+            return tensors
+        return list(map(Tensor.permute, tensors, take(self._orders, indices)))
+
+    def flatten(self, tensors: list[Tensor], indices: list[int]) -> list[Tensor]:
+        """As the store takes them, which for other strides than the key's is a copy."""
+        return list(map(Tensor.contiguous, self.arrange(tensors, indices)))
+
+    @cached_property
+    def staged(self) -> layout.Staged:
+        """The weights as the store takes them."""
+        nothing = torch.empty(0)
+        pairs = zip(self.slots, self.stored & self.keyed, strict=True)
+        return layout.Staged(
+            [layout.arrange(s.parameter, s.order) if stored else nothing for s, stored in pairs]
+        )
+
+    @cached_property
+    def places(self) -> list[tuple[int, str, layout.Order, weakref.ref[Tensor]]]:
+        """What a gradient knows of its slot. A strong reference would be a cycle through C++."""
+        return [(s.index, s.key, s.order, weakref.ref(s.parameter)) for s in self.slots]
+
+    @cached_property
+    def forms(self) -> list[tuple[object, ...]]:
+        """The arguments that make a lazy tensor in the form of each gradient."""
+        return [layout.form_of(each, each.dtype, each.device) for each in self.parameters]
+
+
+def is_narrow(parameter: Tensor) -> bool:
+    """Whether the store's rules, which work in float32, can update it."""
+    return parameter.dtype in _NARROW

@@ -1,0 +1,1 @@
+"""What ranks do together in `backward` and in `step`."""

@@ -1,0 +1,86 @@
+"""Keeps buffers, such as BatchNorm's statistics, equal to rank 0's.
+
+DistributedDataParallel broadcasts them at the start of a forward pass. Here that happens at the end
+of `backward` and in `step`, where ranks meet anyway, so that a forward pass waits for nobody. Only
+those travel whose digests differ. One that has another shape on some rank is a cache, and stays.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from functools import reduce
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from gradkv import _core
+from gradkv._store import Store
+from gradkv.torch._params import checks, layout
+from gradkv.torch._params.masks import mask, pick, take
+from gradkv.torch._sync import collectives
+from gradkv.torch._sync.collectives import Words, digest
+
+
+class Buffers:
+    def __init__(self, store: Store, wanted: bool) -> None:
+        self._store = store
+        self._wanted = wanted and store.num_workers > 1
+        self._homes: dict[str, Any] = {}  # By module's name, its dict of buffers.
+        self._ignored: Container[str] = ()
+        self._list()
+
+    def follow(self, model: nn.Module) -> None:
+        if self._wanted:
+            self._homes = {name: module._buffers for name, module in model.named_modules()}
+            self._ignored = checks.ignored_names(model)
+            self._list()
+
+    def _list(self) -> None:
+        named: dict[int, tuple[str, Tensor]] = {}
+        for prefix, buffers in self._homes.items():
+            for short, buffer in buffers.items():
+                name = f"{prefix}.{short}" if prefix else short
+                shared = buffer is not None and not checks.is_ignored(name, buffer, self._ignored)
+                if shared and checks.is_dense(buffer):
+                    named.setdefault(id(buffer), (name, buffer))
+        self._listed = [buffer for _, buffer in named.values()]
+        self._buffers = [each.data[layout.distinct(each)] for each in self._listed]
+        self._kinds = [(each.dtype, each.device) for each in self._buffers]
+        pairs = zip(named.values(), self._buffers, strict=True)
+        self._signatures = np.array(
+            [digest((n, b.shape, b.dtype)) for (n, _), b in pairs], np.int64
+        )
+        self._fingerprint = self._take_fingerprint()
+
+    def _take_fingerprint(self) -> bytes:
+        return _core.fingerprint(list(self._homes.values()), self._listed)
+
+    def status(self) -> Words:
+        """For each buffer, a digest of its name, shape and dtype, and one of its elements."""
+        if self._fingerprint != self._take_fingerprint():
+            self._list()
+        return np.stack([self._signatures, collectives.digests(self._buffers)], axis=1)
+
+    def sync_now(self, source: int = 0) -> None:
+        """Collective."""
+        gathered = collectives.gather(self._store, "buffers", self.status().tobytes())
+        self.sync([np.frombuffer(each, np.int64) for each in gathered], source)
+
+    def sync(self, statuses: list[Words], source: int = 0) -> None:
+        """Collective. `statuses` has every rank's."""
+        tables = [each.reshape(-1, 2) for each in statuses]
+        common = reduce(np.intersect1d, [table[:, 0] for table in tables])
+        if not len(common):
+            return
+        rows = [np.intersect1d(table[:, 0], common, return_indices=True)[1] for table in tables]
+        values = np.stack([table[at, 1] for table, at in zip(tables, rows, strict=True)])
+        differing = rows[self._store.rank][(values != values[source]).any(axis=0)].tolist()
+        buffers, kinds = take(self._buffers, differing), take(self._kinds, differing)
+        for kind in dict.fromkeys(kinds):  # One copy from and to a GPU serves many.
+            alike = pick(buffers, mask(map(kind.__eq__, kinds)))
+            flat = _flatten_dense_tensors(alike)  # type: ignore[no-untyped-call]
+            collectives.broadcast(self._store, {"buffers": flat}, source)
+            if self._store.rank != source:
+                layout.copy_all(alike, list(_unflatten_dense_tensors(flat, alike)))  # type: ignore[no-untyped-call]

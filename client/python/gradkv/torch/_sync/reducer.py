@@ -1,0 +1,261 @@
+"""Averages a model's gradients during `backward`, as DistributedDataParallel's reducer does.
+
+The model's modules keep it alive, so it goes on whichever optimizer steps. Several may know a
+parameter, and the newest that has it in a group, or else the newest of all, *owns* it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from gradkv import _core
+from gradkv._errors import Error
+from gradkv._store import Store
+from gradkv.torch._params import checks, placement
+from gradkv.torch._params.masks import Mask, exist, get_each, pick, set_each, take, where
+from gradkv.torch._params.plan import Plan, Registry, Slot
+from gradkv.torch._sync import collectives, unbucketed
+from gradkv.torch._sync.buckets import Buckets
+from gradkv.torch._sync.buffers import Buffers
+from gradkv.torch._sync.collectives import Event, Words, exchange
+from gradkv.torch._sync.rounds import Rounds
+
+BUCKET_BYTES = {"device": 25 << 20, "local": 1 << 20, "distributed": 1 << 20}
+
+_reducers = weakref.WeakValueDictionary[int, "Reducer"]()  # Oldest first.
+_numbers = itertools.count()
+
+
+class _Anchor(set["Reducer"]):
+    """A module's hold on its reducers. Copies and pickles of the module get none."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return tuple, ()
+
+
+class Reducer:
+    """With one worker, or in async mode, it follows nothing and `.grad` is left alone."""
+
+    def __init__(self, store: Store, namespace: str, buffers: bool, average_grads: bool) -> None:
+        self.registry = Registry(namespace)
+        self.buffers = Buffers(store, buffers)
+        self.rounds = Rounds(store)
+        # Brings the registry up to date, or gives None once the optimizer has gone.
+        self.refresh: Callable[[], Plan | None] = type(None)
+        self.announce: Callable[[Event], list[int]] | None = None  # Under join().
+        self.is_open = False  # A pass has begun and not ended, perhaps because it failed.
+        self._store, self._rank = store, store.rank
+        self._average_grads = average_grads
+        self._buckets = Buckets(weakly(self._on_task), weakly(self._on_progress))
+        self._related: weakref.WeakSet[Reducer] = weakref.WeakSet([self])
+        self._anchors: weakref.WeakValueDictionary[int, _Anchor] = weakref.WeakValueDictionary()
+        self._owned = 0
+        self._lock = threading.RLock()  # Autograd has a thread for each GPU.
+        self._task = -1
+        self._failure: Exception | None = None
+        self._sends_early = False
+        self._number = next(_numbers)
+        if collectives.are_in_step(store):
+            _reducers[self._number] = self
+            store._before_close.append(weakref.WeakMethod(self.close))
+
+    def anchor(self, module: nn.Module) -> None:
+        if self._number in _reducers and module._parameters:
+            if not isinstance(anchor := vars(module).get("_reducers"), _Anchor):
+                anchor = vars(module)["_reducers"] = _Anchor()
+            self._anchors[id(anchor)] = anchor
+            anchor.update([self] * bool(self._owned))
+
+    def follow(self, slot: Slot) -> None:
+        """Call it for a slot that is new, or newly in a group."""
+        self.registry.changed()
+        if not slot.table and (slot.parameter.is_floating_point() or slot.parameter.is_complex()):
+            _choose_owner(id(slot.parameter))
+
+    def close(self) -> None:
+        """Hands its parameters to any other that knows them."""
+        if _reducers.pop(self._number, None):
+            self._buckets.remove()
+            for slot in self.registry.slots:
+                self._own(slot, False)
+                self.follow(slot)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        hooks = [reducer._buckets.hook for reducer in self._related]
+        for hook in hooks:
+            hook.paused += 1
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.paused -= 1
+
+    def unsent(self, plan: Plan) -> Mask:
+        """The gradients to which this rank has added since they were averaged."""
+        return self._buckets.fresh(plan) & plan.owned & exist(plan.gradients())
+
+    def _own(self, slot: Slot, owns: bool) -> None:
+        if slot.owned != owns:
+            slot.owned, self._owned = owns, self._owned + (1 if owns else -1)
+            for anchor in self._anchors.values() if self._owned == owns else ():  # First or last.
+                anchor.add(self) if owns else anchor.discard(self)
+            self._buckets.follow(slot)
+            self.registry.changed()
+
+    def _on_task(self, *_: object) -> None:
+        """Ranks may reach different parts of one model, so all of its reducers have the pass."""
+        if isinstance(threading.current_thread(), threading._DummyThread):
+            _core.mark_helper_thread()
+        task = torch._C._current_graph_task_id()
+        for reducer in [each for each in self._related if each._owned]:
+            with reducer._lock:
+                reducer._task = task
+                if not reducer.is_open:
+                    reducer._begin(in_backward=True)
+        torch.autograd.Variable._execution_engine.queue_callback(partial(_end_task, task))
+
+    def _begin(self, in_backward: bool) -> None:
+        self.is_open, self._failure, has_optimizer = True, None, True
+        try:
+            has_optimizer = self.refresh() is not None
+        except Error as error:
+            self._failure = error
+        plan, store = self.registry.plan, self._store
+        self.rounds.restart()
+        self._buckets.start(plan, BUCKET_BYTES[store.type])
+        self._average_grads |= not has_optimizer  # Whoever steps now will look at all of them.
+        # A reduce on GPUs waits for the other ranks', so two stores' buckets must not cross.
+        rivals = [r for r in _in_order() if r._store.type == "device" and r._rank == self._rank]
+        self._sends_early = not self.announce and (self not in rivals or self is rivals[0])
+        if in_backward and self.registry.has_sync_batch_norm:
+            self._buckets.skip_unused(plan)
+
+    def _on_progress(self, index: int) -> None:
+        with self._lock:
+            if self.is_open and self._sends_early and not self._buckets.has_later_hook(index):
+                if self._buckets.is_held_up(index):
+                    self._buckets.skip_unused(self.registry.plan, before=index)
+                for bucket in self._buckets.ready(at_end=False):
+                    self._send(bucket)
+
+    @torch.no_grad()  # type: ignore[misc]
+    def _send(self, indices: list[int]) -> None:
+        plan = self.registry.plan
+        self._buckets.mark_sent(indices)
+        if not self._failure:
+            try:
+                return self.rounds.send(plan, indices, ~plan.stored | self._average_grads)
+            except Exception as error:  # The other ranks hear of it at the end of the pass.
+                self._failure = error
+        keys, nothing = take(plan.keys, indices), [None] * len(indices)
+        try:
+            with collectives.expecting_everyone():  # Their rounds must still end.
+                self.rounds.averages.start(keys, nothing, nothing, [0.0] * len(indices))
+        except Error as error:
+            if error.code == "resource_exhausted":  # They would wait for this round in vain.
+                self._store._abandon()
+            raise
+
+    def finish(self, active: list[int] | None = None) -> None:
+        """Collective. Ends the pass, or makes one of the gradients as they are."""
+        with self._lock, torch.no_grad():
+            if not self.is_open:
+                self._begin(in_backward=False)
+            try:
+                self._finish(active)
+            except Error:
+                plan = self.registry.plan  # What was sent cannot be had back.
+                set_each(pick(plan.parameters, plan.owned), "grad", itertools.repeat(None))
+                raise
+            finally:
+                self.is_open, self._failure = False, None
+                self.rounds.restart()
+
+    def _finish(self, active: list[int] | None) -> None:
+        store, plan = self._store, self.registry.plan
+        for bucket in self._buckets.ready(at_end=True):
+            self._send(bucket)
+        late, arrivals, buffers = self._end_round(plan, with_buffers=not self.announce)
+        if late.any():  # They are new, or fit no bucket, or grew after their bucket had left.
+            placement.admit(store, self.registry, late)
+            plan = self.registry.plan
+            if again := where(late & plan.narrow):
+                self._send(again)
+                self._end_round(plan, with_buffers=False)
+            self._buckets.mark_sent(where(late))
+            unbucketed.average(store, plan, late)
+        self.rounds.deliver(plan, ~plan.stored | self._average_grads)
+        self._buckets.learn(plan, arrivals[active[0] if active else 0])
+        self.buffers.sync(buffers)
+        for table in get_each(pick(plan.slots, plan.tables & plan.listed), "table"):
+            table.passes += 1
+
+    def _end_round(self, plan: Plan, with_buffers: bool) -> tuple[Mask, list[Words], list[Words]]:
+        """Returns the slots that need another, and each rank's arrivals and buffers."""
+        rounds, shares, unsent = self.rounds, np.zeros((len(plan.slots), 3)), self.unsent(plan)
+        with collectives.expecting_everyone():
+            rounds.averages.wait()
+        try:
+            shares[plan.bucketed] = self._store._average_norms(pick(plan.keys, plan.bucketed))
+            checks.check_layouts(plan, pick(plan.gradients(), unsent), where(unsent))
+            flags = np.array([plan.mask_of(rounds.given), unsent, rounds.discarded(plan)], np.int64)
+            buffers = self.buffers.status() if with_buffers else []
+            mine = self._failure or [flags, shares, self._buckets.arrivals(plan), buffers]
+        except Error as error:
+            mine = error
+        structure = (self.registry.namespace, plan.digest)
+        heard, norms, arrivals, everyones = exchange(self._store, Event.BACKWARD, structure, mine)
+
+        given, late, discarded = np.stack(heard).reshape(len(heard), 3, -1).swapaxes(0, 1) != 0
+        for index in where(discarded.any(0) & (given & ~discarded).any(0)):
+            raise Error(
+                "failed_precondition",
+                f"rank {discarded[:, index].argmax()} threw away a backward pass that had failed, "
+                "part of which was already in the average. Every rank gets this error: call "
+                "zero_grad() and repeat the batch on all.",
+            )
+        shares = np.stack(norms).view(np.float64).reshape(len(norms), -1, 3)
+        self.rounds.settle(plan, given.any(0) & ~discarded.any(0), shares)
+        return (late | discarded).any(0), arrivals, everyones
+
+
+def _choose_owner(identity: int) -> None:
+    rivals = [(r, s) for r in list(_reducers.values()) if (s := r.registry.by_id.get(identity))]
+    for reducer, slot in rivals:
+        reducer._own(slot, reducer is ([r for r in rivals if r[1].listed] or rivals)[-1][0])
+        reducer._related.update(each for each, _ in rivals)
+
+
+def _in_order() -> list[Reducer]:
+    """The same on every rank. The first has most to send."""
+    reducers = [each for each in list(_reducers.values()) if each._owned]
+    return sorted(reducers, key=lambda each: -each.registry.plan.bucketed_bytes)
+
+
+def _end_task(task: int) -> None:
+    """The first callback serves all reducers, which ranks may have reached in any order."""
+    reached = [each for each in _in_order() if each.is_open and each._task == task]
+    if (outer := torch._C._current_autograd_node()) is not None:
+        # Reentrant checkpointing runs a task of its own, inside a node of the one that counts.
+        for reducer in reached:
+            outer.register_hook(weakly(reducer._on_task))
+        return
+    for reducer in reached:
+        reducer.finish(reducer.announce(Event.BACKWARD) if reducer.announce else None)
+
+
+def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Calls `method`, or nothing once its object is gone."""
+    reference = weakref.WeakMethod(method)
+    return lambda *arguments: (alive := reference()) and alive(*arguments)

@@ -1,0 +1,178 @@
+"""The step sync: all that comes before the update. A steady step needs one exchange for it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gradkv import _core
+from gradkv._errors import Error
+from gradkv._store import Store
+from gradkv.torch._checkpoint import settings
+from gradkv.torch._checkpoint.entries import Entry
+from gradkv.torch._checkpoint.state_dict import StateDict
+from gradkv.torch._params import checks, placement
+from gradkv.torch._params.masks import Mask, exist, get_each, pick, where
+from gradkv.torch._params.plan import Plan
+from gradkv.torch._params.planner import Planner
+from gradkv.torch._sync import collectives, edits
+from gradkv.torch._sync.collectives import Event, Words
+from gradkv.torch._sync.reducer import Reducer
+from gradkv.torch._sync.update import Update
+from gradkv.torch._wrapped import Wrapped
+
+
+class StepSync:
+    """Its calls are collective."""
+
+    def __init__(
+        self, store: Store, wrapped: Wrapped, planner: Planner, reducer: Reducer, state: StateDict
+    ) -> None:
+        self.edits = WeightEdits()
+        self._store = store
+        self._wrapped = wrapped
+        self._planner = planner
+        self._reducer = reducer
+        self._state = state
+
+    def run(self, active: list[int], max_grad_norm: float | None, with_buffers: bool) -> Update:
+        """Ranks that are not `active` have reached the end of a join() block."""
+        store, registry = self._store, self._reducer.registry
+        settled, edited, gradients, tables, buffers = self._exchange(
+            Event.STEP, lambda plan: self._describe(plan, max_grad_norm, with_buffers)
+        )
+        ranks = active if collectives.are_in_step(store) else [0]
+        for rank, theirs in enumerate(settled):
+            if theirs != settled[0]:
+                raise Error(
+                    "failed_precondition",
+                    f"ranks 0 and {rank} have different hyperparameters. Change them alike on "
+                    "every rank; give a scheduler such as ReduceLROnPlateau the same metric "
+                    "everywhere, and the steps that a rank missed under join().",
+                )
+        plan = registry.plan
+        if np.ptp(np.stack(edited)[ranks]):  # An edit may have been undone, as for EMA.
+            _reconcile_weights(store, plan, active)
+        histories = np.stack(tables).reshape(len(tables), -1, 3)
+        edits.check_tables(plan, histories[ranks, :, 1:], ranks)
+        agreed = edits.reconcile(store, plan, gradients, ranks)
+        self._reducer.buffers.sync(buffers)
+
+        used = plan.tables & plan.listed
+        for table in get_each(pick(plan.slots, used), "table"):
+            table.forget_history()
+        used[used] = histories[:, :, 0].any(axis=0)
+        present = used | (agreed[:, 0] != edits.ABSENT)
+        wanted = plan.trainable() if store.mode == "async" else present
+        placement.admit(store, registry, wanted & plan.listed)
+        self._state.stored.start()
+        return Update(store, registry.plan, agreed, used)
+
+    def flush(self) -> None:
+        """Ends a pass that has failed, and writes any state that was loaded or edited."""
+        self._exchange(Event.SAVE, None)
+
+    def _exchange(self, event: Event, describe: Any) -> list[list[Words]]:
+        """Every rank's description, once no gradient or state is left that only some have."""
+        while True:
+            changes: dict[int, Entry] = {}
+            structure = None
+            try:
+                plan = self._planner.plan()
+                structure = (self._reducer.registry.namespace, plan.digest)
+                news, changes = self._state.status(plan, self._wrapped.rules())
+                unsent = self._reducer.is_open or (describe and self._reducer.unsent(plan).any())
+                parts: Any = [[news, int(bool(unsent))]]
+                parts += describe(plan) if describe and not unsent else [[]] * 5
+            except Exception as error:
+                parts = error
+            heard, *descriptions = collectives.exchange(self._store, event, structure, parts)
+            news_by_rank, unsent_by_rank = np.stack(heard).T
+            if news_by_rank.any():
+                self._state.spread(news_by_rank.tolist(), changes)
+            if unsent_by_rank.any():  # The last pass failed, or ran under no_sync().
+                self._reducer.finish()
+            if not np.any(heard):
+                return descriptions
+
+    def _describe(self, plan: Plan, max_grad_norm: float | None, with_buffers: bool) -> list[Any]:
+        in_step, present = collectives.are_in_step(self._store), exist(plan.gradients())
+        stepped = present & plan.listed & ~plan.tables
+        checks.check_layouts(plan, pick(plan.gradients(), stepped), where(stepped))
+        if self._store.mode == "async":
+            self.refuse_async_edits(plan)
+            for slot in pick(plan.slots, plan.fallback & present):
+                checks.require_sync(self._store, f'"{slot.name}", which the store cannot update,')
+        hyperparameters = self._wrapped.rules() or settings.read(self._wrapped.groups)
+        tables = get_each(pick(plan.slots, plan.tables & plan.listed), "table")
+        for table in tables:
+            if table.gradient():
+                table.check_dtype()
+        return [
+            [collectives.digest((hyperparameters, max_grad_norm))],
+            [self.edits.digest(plan) if in_step else 0],
+            edits.describe(plan, self._reducer.rounds.averages, clips=max_grad_norm is not None),
+            np.array([(bool(each.gradient()), *each.history()) for each in tables], np.int64),
+            self._reducer.buffers.status() if in_step and with_buffers else [],
+        ]
+
+    def refuse_async_edits(self, plan: Plan) -> None:
+        for slot in pick(plan.slots, plan.stored & plan.keyed & self.edits.find(plan)):
+            raise Error(
+                "failed_precondition",
+                f'"{slot.name}" was edited between steps, and in async mode the servers\' weights '
+                "would replace it. Load weights before wrapping the optimizer, or use sync mode.",
+            )
+
+
+_WEIGHT_ROUNDING = 1e-5  # An edit may go by a norm, whose last bits depend on where it was taken.
+
+
+class WeightEdits:
+    """Finds weights that were edited since they were last settled. The others are not read."""
+
+    def __init__(self) -> None:
+        self._stamps = _stamps([])
+
+    def settle(self, plan: Plan) -> None:
+        self._stamps = _stamps(plan.parameters)
+
+    def find(self, plan: Plan) -> Mask:
+        """Among the weights in the optimizer's groups."""
+        edited, known = np.ones(len(plan.slots), np.bool_), len(self._stamps)
+        edited[:known] = (_stamps(plan.parameters)[:known] != self._stamps).any(axis=1)
+        return edited & plan.listed & ~plan.tables
+
+    def digest(self, plan: Plan) -> int:
+        """Of which were edited, and to what."""
+        if not (edited := self.find(plan)).any():
+            return 0
+        values = collectives.digests(pick(plan.parameters, edited))
+        return collectives.digest((where(edited), values.tolist()))
+
+
+def _reconcile_weights(store: Store, plan: Plan, active: list[int]) -> None:
+    """Collective. Raises on all ranks unless the active ones have the same weights."""
+    slots = pick(plan.slots, plan.listed & ~plan.tables)
+    mine = collectives.digests([slot.parameter for slot in slots])
+    heard = np.array(collectives.gather_json(store, "weights", mine.tolist()))[active]
+    slots = pick(slots, (heard != heard[0]).any(axis=0))
+    weights = [slot.parameter.data for slot in slots]
+    pairs = list(zip(weights, collectives.copies_from(store, active[0], weights), strict=True))
+    checked = dict(enumerate(pairs if store.rank in active else ()))
+    if conflict := collectives.first_conflict(store, checked, _WEIGHT_ROUNDING):
+        raise Error(
+            "failed_precondition",
+            f'"{slots[conflict[1]].name}" differs between ranks {active[0]} and {conflict[0]}. '
+            "Edit or load weights alike on every rank, or on rank 0 and then call sync_weights() "
+            "on all.",
+        )
+    for weight, theirs in pairs:
+        weight.copy_(theirs)
+
+
+def _stamps(tensors: list[Tensor]) -> NDArray[np.int64]:
+    return np.frombuffer(_core.stamps(tensors), np.int64).reshape(-1, 3)

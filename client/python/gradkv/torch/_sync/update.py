@@ -1,0 +1,131 @@
+"""From the gradients that ranks have agreed on to new weights.
+
+A parameter goes one of three ways: a *stored* one is updated by its owners, a *table* pushes its
+rows to them, and a *fallback* one is left to the wrapped optimizer. All of it is collective.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import repeat
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gradkv._errors import Error
+from gradkv._store import Store
+from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, put, set_each, take, where
+from gradkv.torch._params.plan import Plan
+from gradkv.torch._sync import collectives, unbucketed
+from gradkv.torch._sync.collectives import Words
+from gradkv.torch._sync.edits import DENSE, SHARDED
+from gradkv.torch._sync.gradient import Averages, Gradient
+from gradkv.torch._wrapped import Rule
+
+
+class Update:
+    """One step's. `agreed` describes the gradients, and `tables` has those with one on any rank."""
+
+    def __init__(self, store: Store, plan: Plan, agreed: Words, tables: Mask) -> None:
+        self._store = store
+        self._plan = plan
+        self._sharded = agreed[:, 0] == SHARDED
+        self._dense = agreed[:, 0] == DENSE
+        self._tables = tables
+        own = tables | (store.mode == "async")  # These are still each rank's own.
+        self._scales = np.where(own, 1 / store.num_workers, 1.0)
+        self._limits = np.full(len(agreed), math.inf)
+        terms = agreed[self._sharded, 1:].view(np.float64)
+        self._scales[self._sharded], self._limits[self._sharded] = terms.T
+
+    def clip(self, averages: Averages, max_norm: float, others: list[Tensor]) -> float:
+        """As clip_grad_norm_, and returns the norm. `others` are scaled, and do not count in it."""
+        plan, store, sharded = self._plan, self._store, self._sharded
+        squares = float(averages.norms[where(sharded), 1] @ self._scales[sharded] ** 2)
+        gradients = plan.gradients()
+        if self._dense.any() or self._tables.any():
+            rows = [each.coalesce() for each in pick(gradients, self._dense & plan.sparse)]
+            for slot in pick(plan.slots, self._tables):
+                rows.append(unbucketed.average_rows(store, slot, slot.table.gradient()))  # type: ignore[union-attr]
+            tensors = pick(gradients, self._dense & ~plan.sparse) + list(map(Tensor.values, rows))
+            # The last bits depend on a rank's threads, so one measures for all.
+            mine = _squares(tensors) if store.rank == 0 else 0.0
+            squares += collectives.gather_json(store, "norm", mine)[0]
+
+        if math.isnan(norm := math.sqrt(squares)):
+            raise Error(
+                "failed_precondition",
+                "the gradient's norm is NaN, so max_grad_norm cannot clip it, and no weight has "
+                "changed. Every rank gets this error: to skip such a batch, catch it and call "
+                "zero_grad().",
+            )
+        if max_norm < math.inf and (factor := max_norm / (norm + 1e-6)) < 1:
+            self._scales[sharded | self._tables] *= factor
+            lazy = sharded & mask(map(isinstance, gradients, repeat(Gradient)))
+            terms = zip(self._scales[lazy].tolist(), repeat(-math.inf), repeat(math.inf))
+            set_each(pick(gradients, lazy), "_terms", terms)
+            dense = (sharded | self._dense) & ~lazy & exist(gradients)
+            if tensors := pick(gradients, dense) + others:
+                torch._foreach_mul_(tensors, factor)
+        return norm
+
+    def set_rules(self, rules: list[Rule]) -> Mask:
+        """Returns the slots that the store will update. It refuses bad hyperparameters."""
+        plan = self._plan
+        # In async mode a round also fetches what other ranks have done.
+        due = plan.keyed if self._store.mode == "async" else self._sharded | self._dense
+        indices = np.flatnonzero(plan.stored & due)
+        terms = np.stack([plan.group_of, self._scales, self._limits])[:, indices]
+        order = np.lexsort(terms)
+        changes = np.flatnonzero((terms[:, order[1:]] != terms[:, order[:-1]]).any(axis=0))
+        for alike in np.split(indices[order], changes + 1) if len(indices) else ():
+            keys = take(plan.keys, alike.tolist())
+            self._store._native.set_optimizer(self._rule_of(rules, alike[0]), keys, False)
+        for slot in pick(plan.slots, self._tables):
+            store, key = slot.home(self._store)
+            store._native.set_optimizer(self._rule_of(rules, slot.index), key, False)
+        updated: Mask = (plan.stored & due) | self._tables
+        return updated
+
+    def _rule_of(self, rules: list[Rule], index: int) -> Rule:
+        terms = {"rescale_grad": self._scales[index], "clip_gradient": self._limits[index]}
+        return Rule(**vars(rules[self._plan.group_of[index]]) | terms)
+
+    def apply(self, updated: Mask) -> None:
+        plan, store = self._plan, self._store
+        for table in get_each(pick(plan.slots, self._tables), "table"):
+            table.store.push_rows(table.key, *(table.gradient() or ([], [])))
+
+        held, rest = where(updated & self._sharded), where(updated & plan.stored & ~self._sharded)
+        pending = None
+        with plan.staged.writable() as weights:
+            if held:
+                keys, outs = take(plan.keys, held), take(weights, held)
+                pending = store._training_step(keys, None, outs, "apply_held", wait=not rest)
+            if rest:
+                gradients = take(plan.gradients(), rest)
+                given = exist(gradients)
+                put(
+                    gradients, where(given), plan.flatten(pick(gradients, given), pick(rest, given))
+                )
+                stage = "apply_agreed" if collectives.are_in_step(store) else "whole"
+                store._training_step(take(plan.keys, rest), gradients, take(weights, rest), stage)
+            if pending:
+                pending.wait()
+        # The store writes behind autograd's back, and a retained graph must notice.
+        torch.autograd.graph.increment_version(pick(plan.parameters, updated & plan.stored))
+
+
+def _squares(tensors: list[Tensor]) -> float:
+    """The sum of the squares of all their elements."""
+    total, kinds = (
+        0.0,
+        list(zip(get_each(tensors, "device"), get_each(tensors, "dtype"), strict=True)),
+    )
+    for kind in dict.fromkeys(kinds):
+        alike = pick(tensors, mask(map(kind.__eq__, kinds)))
+        if alike[0].element_size() == 2:  # Or the norm would be rounded to 16 bits.
+            alike = list(map(Tensor.float, alike))
+        total += float(torch.stack(torch._foreach_norm(alike)).cpu().double().square().sum())
+    return total
