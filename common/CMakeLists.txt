@@ -21,7 +21,6 @@ add_library(gradkv_common STATIC
   engine/waits.cc
   kernels/cpu/batch.cc
   kernels/cpu/fused_pass.cc
-  kernels/cpu/norms.cc
   kernels/cpu/two_bit.cc
   memory/free_list.cc
   memory/host_memory.cc

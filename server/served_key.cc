@@ -9,7 +9,6 @@
 #include "common/engine/initializer.h"
 #include "common/kernels/cpu/convert.h"
 #include "common/kernels/cpu/fused_pass.h"
-#include "common/kernels/cpu/norms.h"
 #include "common/kernels/cpu/two_bit.h"
 #include "common/optim/optimizer.h"
 #include "common/trace/trace.h"
@@ -304,14 +303,13 @@ void ServedKey::Reduce(Chunk& chunk, const Round& round) {
     chunk.shard->DropAverage();
     chunk.norms = {};
   } else if (!round.skipped()) {
-    SumSlots(chunk, chunk.shard->AveragingPass(roster_->size(), round.carry()), 0,
-             chunk.posts.size());
-    chunk.norms = NormsOnCpu({chunk.shard->average(), chunk.size});
+    const Pass pass = chunk.shard->AveragingPass(roster_->size(), round.carry());
+    chunk.norms = SumSlots(chunk, pass, 0, chunk.posts.size());
   }
 }
 
 // Runs the pass with the slots of `count` sources from `first` on as its gradients.
-void ServedKey::SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t count) {
+Norms ServedKey::SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t count) {
   const bool wide = std::ranges::count(chunk.posts.subspan(first, count), Part::KIND_PUSH_FLOAT32,
                                        &Post::kind) > 0;
   thread_local std::vector<const void*> gradients;
@@ -322,15 +320,15 @@ void ServedKey::SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t
     if (kind != Part::KIND_PUSH_NOTHING) gradients.push_back(Slot(chunk, source));
   }
   pass.gradient_dtype = wide ? DType::kFloat32 : layout_.dtype;
-  RunPass(chunk, pass, gradients);
+  return RunPass(chunk, pass, gradients);
 }
 
-void ServedKey::RunPass(const Chunk& chunk, Pass pass,
-                        std::span<const void* const> gradients) const {
+Norms ServedKey::RunPass(const Chunk& chunk, Pass pass,
+                         std::span<const void* const> gradients) const {
   pass.gradients = gradients.data();
   pass.num_gradients = gradients.size();
   const trace::Span span(trace::KindOf(pass), {ValueBytes(chunk), layout_.name, chunk.version + 1});
-  RunPassOnCpu(pass, 0, chunk.size);
+  return RunPassOnCpu(pass, 0, chunk.size);
 }
 
 Norms ServedKey::AverageNorms() {

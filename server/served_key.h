@@ -148,8 +148,8 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
 
   Pass NextPass(Chunk& chunk, const Optimizer& optimizer);
   void Reduce(Chunk& chunk, const Round& round);
-  void RunPass(const Chunk& chunk, Pass pass, std::span<const void* const> gradients) const;
-  void SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t count);
+  Norms RunPass(const Chunk& chunk, Pass pass, std::span<const void* const> gradients) const;
+  Norms SumSlots(Chunk& chunk, Pass pass, std::size_t first, std::size_t count);
   void Widen(Chunk& chunk, std::size_t source);
   static void CountRowSteps(Chunk& chunk, std::uint64_t row_steps);
   void CloseRound(Chunk& chunk, Answers& answers);

@@ -53,9 +53,7 @@ ON_ONE_HOST = [
     Entry("bare", "bare loop", "floor", "ways_floor.BareLoop", (4, 1), {"streams": [True, False]}),
     TORCH,
     Entry("ordinary", "gradkv, ordinary tensors", "gradkv", "ways_gradkv.ordinary", (7, 1)),
-    Entry(
-        "optimizer", "gradkv, DistributedOptimizer.step", "gradkv", "ways_gradkv.Optimizer", (7, 1)
-    ),
+    Entry("optimizer", "gradkv, DistributedOptimizer", "gradkv", "ways_gradkv.Optimizer", (7, 1)),
     Entry(
         "mpi",
         "Open MPI + torch.optim",
@@ -171,8 +169,9 @@ WORKS = [
         "A training step of six Linear(2048, 2048), batch 8",
         [2048 * 2048] * 6,
         TRAINING,
-        ("RMSprop",),
+        ("RMSprop", "AdamW"),
         equal_turns=True,
+        note="With AdamW each step also calls clip_grad_norm_.",
     ),
     Work(
         "crowded",

@@ -9,7 +9,7 @@ Times are medians, with quartiles. The ways of a group take turns, and each is c
 gradkv row that opens its group. Memory is what building and warming up a way adds to the
 proportional set size of its processes, servers included, divided by the workers. It counts weights
 and gradients, counts a shared page once, and leaves out what a step frees again. MXNet runs Adam in
-place of AdamW. DistributedOptimizer.step leaves out what its hooks do during backward."""
+place of AdamW. DistributedOptimizer counts a backward pass that only hands over the gradients."""
 VERDICT = {True: "met", False: "**MISSED**", None: "not measured"}
 
 

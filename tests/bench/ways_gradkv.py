@@ -70,16 +70,17 @@ class Served(PushPull):
 
 class Optimizer(Exchange):
     def __init__(self, task):
-        self._model, self._kv = Model(task), create(task)
+        self._model, self._kv, self._loss = Model(task), create(task), None
         super().__init__(task, list(self._model.weights))
         inner = getattr(torch.optim, task.rule)(self.weights, **pattern.OPTIONS[task.rule])
         self._optimizer = gradkv.torch.DistributedOptimizer(inner, self._model, store=self._kv)
 
     def prepare(self):
         self._optimizer.zero_grad()
-        self._model().backward()
+        self._loss = self._model()
 
     def step(self):
+        self._loss.backward()  # It only hands over the gradients, which are then averaged.
         self._optimizer.step()
 
     def close(self):

@@ -9,7 +9,7 @@ function(compile_alone target)
 endfunction()
 
 compile_alone(gradkv_common
-  common/kernels/cpu/norms.cc common/kernels/cpu/two_bit.cc common/core/hash.cc)
+  common/kernels/cpu/two_bit.cc common/core/hash.cc)
 compile_alone(gradkv_cli client/cli/bench.cc)
 compile_alone(gradkv_report client/diagnose/report/text.cc)
 compile_alone(gradkv_server server/served_key.cc)

@@ -39,7 +39,9 @@ class ShardOwner final : public Owner {
       rows_.PublishArrays(work.key);
     }
     if (operation.call->options.training_step) {
-      pass.weights = Advance(operation.transfer.outs.front().data, work.key.own.offset);
+      void* const weights = Advance(operation.transfer.outs.front().data, work.key.own.offset);
+      pass.weights = weights;
+      if (work.round.stage() != Stage::kWhole && !work.value_needed) pass.value = weights;
     }
     if (from_held) pass.gradient_dtype = DType::kFloat32;
     pass.stream_outs = operation.call->bytes >= kStreamFromBytes;

@@ -6,13 +6,14 @@
 #include <utility>
 
 #include "common/kernels/cpu/fused_pass.h"
-#include "common/kernels/cpu/norms.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
 
 constexpr std::size_t kCopy = std::numeric_limits<std::size_t>::max();
+constexpr std::size_t kLongCopy = kCopy - 1;  // It would leave the cache before it is read.
+constexpr std::size_t kLongCopyBytes = std::size_t{4} << 20;
 constexpr std::size_t kTaskBytes = std::size_t{256} << 10;
 constexpr std::size_t kBatchBytesPerThread = std::size_t{4} << 20;
 
@@ -54,7 +55,7 @@ void CpuBatch::AddPass(const Pass& pass, std::span<const void* const> gradients,
 }
 
 void CpuBatch::AddCopy(void* to, const void* from, std::size_t bytes) {
-  AddPieces({kCopy, 0, bytes, to, from}, 1);
+  AddPieces({bytes < kLongCopyBytes ? kCopy : kLongCopy, 0, bytes, to, from}, 1);
 }
 
 void CpuBatch::AddPieces(Piece whole, std::size_t element_bytes) {
@@ -64,7 +65,7 @@ void CpuBatch::AddPieces(Piece whole, std::size_t element_bytes) {
       task_starts_.push_back(pieces_.size());
       task_bytes_ = 0;
     }
-    if (piece.job != kCopy && jobs_[piece.job].norms != nullptr) {
+    if (piece.job < kLongCopy && jobs_[piece.job].norms != nullptr) {
       piece.part = norms_.size();
       norms_.emplace_back(jobs_[piece.job].norms, Norms());
     }
@@ -91,7 +92,7 @@ void CpuBatch::Run() {
   } else {
     const auto measure = [this](const Piece& piece) {
       const std::size_t size = piece.end - piece.begin;
-      if (piece.job == kCopy) return std::pair(trace::Kind::kCopy, size);
+      if (piece.job >= kLongCopy) return std::pair(trace::Kind::kCopy, size);
       const Pass& pass = jobs_[piece.job].pass;
       return std::pair(trace::KindOf(pass), size * DTypeSize(pass.dtype));
     };
@@ -110,16 +111,16 @@ void CpuBatch::Run() {
 void CpuBatch::RunTask(std::size_t task) {
   for (std::size_t i = task_starts_[task]; i < task_starts_[task + 1]; ++i) {
     const Piece& piece = pieces_[i];
-    if (piece.job == kCopy) {
-      std::memcpy(static_cast<std::byte*>(piece.to) + piece.begin,
-                  static_cast<const std::byte*>(piece.from) + piece.begin, piece.end - piece.begin);
+    if (piece.job >= kLongCopy) {
+      void* const to = static_cast<std::byte*>(piece.to) + piece.begin;
+      const void* const from = static_cast<const std::byte*>(piece.from) + piece.begin;
+      if (piece.job == kCopy) std::memcpy(to, from, piece.end - piece.begin);
+      if (piece.job == kLongCopy) CopyPastCache(to, from, piece.end - piece.begin);
       continue;
     }
     const Job& job = jobs_[piece.job];
-    RunPassOnCpu(job.pass, piece.begin, piece.end);
-    if (job.norms == nullptr) continue;
-    const auto* const result = static_cast<const float*>(job.pass.value);
-    norms_[piece.part].second = NormsOnCpu({result + piece.begin, result + piece.end});
+    const Norms norms = RunPassOnCpu(job.pass, piece.begin, piece.end);
+    if (job.norms != nullptr) norms_[piece.part].second = norms;
   }
 }
 

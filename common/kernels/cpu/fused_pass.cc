@@ -2,6 +2,7 @@
 #include "common/kernels/cpu/fused_pass.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <span>
@@ -116,10 +117,44 @@ bool IsUsual(const Pass& pass) {
          !step.fresh[slot::kSquares] && !step.fresh[slot::kMomentum] && step.sign == 1;
 }
 
+// Takes the norms of each block while it is in the first cache, and memory is busy with the next.
+class Measure {
+ public:
+  HWY_INLINE Measure() : magnitudes_(hn::Zero(Doubles())), squares_(magnitudes_), most_(squares_) {}
+
+  HWY_INLINE void Add(const float* values, const float* end) {
+    const Doubles d;
+    const hn::Rebind<float, Doubles> narrow;
+    constexpr std::ptrdiff_t kHalf = hn::MaxLanes(Doubles());
+    for (; end - values >= 2 * kHalf; values += 2 * kHalf) {
+      const auto a = hn::Abs(hn::PromoteTo(d, hn::LoadU(narrow, values)));
+      const auto b = hn::Abs(hn::PromoteTo(d, hn::LoadU(narrow, values + kHalf)));
+      magnitudes_ = magnitudes_ + (a + b);
+      squares_ = squares_ + hn::MulAdd(a, a, b * b);
+      most_ = hn::Max(most_, hn::Max(a, b));
+    }
+    for (const double x : std::span(values, end)) ragged_.Add({std::abs(x), x * x, std::abs(x)});
+  }
+
+  HWY_INLINE Norms Total() const {
+    const Doubles d;
+    Norms total{hn::GetLane(hn::SumOfLanes(d, magnitudes_)),
+                hn::GetLane(hn::SumOfLanes(d, squares_)), hn::GetLane(hn::MaxOfLanes(d, most_))};
+    total.Add(ragged_);
+    return total;
+  }
+
+ private:
+  using Doubles = hn::ScalableTag<double>;
+
+  hn::Vec<Doubles> magnitudes_, squares_, most_;
+  Norms ragged_;
+};
+
 // Results go to one array, and from there to each other one, a block at a time. Streaming line by
 // line is up to five times slower, when loads follow it at the same place in their pages.
-template <class Kernel, bool kUsual = false>
-HWY_NOINLINE void Sweep(const Pass& shared, std::size_t begin, std::size_t end) {
+template <class Kernel, bool kUsual = false, bool kMeasures = false>
+HWY_NOINLINE Norms Sweep(const Pass& shared, std::size_t begin, std::size_t end) {
   using Tag = typename Kernel::Tag;
   constexpr std::size_t kElementBytes = sizeof(hn::TFromD<Tag>);
   constexpr std::size_t kWidth = kBundle * hn::MaxLanes(Tag());
@@ -130,11 +165,15 @@ HWY_NOINLINE void Sweep(const Pass& shared, std::size_t begin, std::size_t end) 
   // The weights have just been read, so they are in the cache already.
   const auto weights = std::ranges::find(outs, pass.weights);
   void* const first = weights == outs.end() ? pass.value : *weights;
+  Measure measure;
   for (; begin < end; begin += kBlock) {
     const std::size_t stop = std::min(begin + kBlock, end);
     std::size_t i = begin;
     for (; i + kWidth <= stop; i += kWidth) Body{i}.Store(Kernel::Run(pass, Body{i}), Tag(), first);
     if (const Tail tail{i, stop - i}; i < stop) tail.Store(Kernel::Run(pass, tail), Tag(), first);
+    if constexpr (kMeasures) {
+      measure.Add(static_cast<float*>(first) + begin, static_cast<float*>(first) + stop);
+    }
     const auto copy_to = [&](void* array) HWY_ATTR {
       if (array == first) return;
       CopyBlock(Advance(array, begin * kElementBytes), Advance(first, begin * kElementBytes),
@@ -144,9 +183,10 @@ HWY_NOINLINE void Sweep(const Pass& shared, std::size_t begin, std::size_t end) 
     for (void* const out : outs) copy_to(out);
   }
   if (pass.stream_outs) hwy::FlushStream();
+  return kMeasures ? measure.Total() : Norms();
 }
 
-using SweepFn = void (*)(const Pass&, std::size_t, std::size_t);
+using SweepFn = Norms (*)(const Pass&, std::size_t, std::size_t);
 
 template <class Format, bool kUsual = false>
 SweepFn ChooseUpdate(Rule rule) {
@@ -162,7 +202,7 @@ SweepFn ChooseUpdate(Rule rule) {
     case Rule::kMxnet:
       return Sweep<Update<Format, Rule::kMxnet>>;
     case Rule::kAverage:
-      return Sweep<Update<Float32, Rule::kAverage>, kUsual>;
+      return Sweep<Update<Float32, Rule::kAverage>, kUsual, /*kMeasures=*/true>;
     case Rule::kSum:
       break;
   }
@@ -188,8 +228,16 @@ SweepFn ChooseSweep(const Pass& pass) {
   }
 }
 
-void RunPass(const Pass& pass, std::size_t begin, std::size_t end) {
-  ChooseSweep(pass)(pass, begin, end);
+Norms RunPass(const Pass& pass, std::size_t begin, std::size_t end) {
+  return ChooseSweep(pass)(pass, begin, end);
+}
+
+void Stream(void* to, const void* from, std::size_t bytes) {
+  for (std::size_t done = 0; done < bytes; done += kBlockBytes) {
+    CopyBlock(Advance(to, done), static_cast<const std::byte*>(from) + done,
+              std::min(kBlockBytes, bytes - done), true);
+  }
+  hwy::FlushStream();
 }
 
 const char* TargetName() { return hwy::TargetName(HWY_TARGET); }
@@ -202,10 +250,15 @@ HWY_AFTER_NAMESPACE();
 namespace gradkv {
 
 HWY_EXPORT(RunPass);
+HWY_EXPORT(Stream);
 HWY_EXPORT(TargetName);
 
-void RunPassOnCpu(const Pass& pass, std::size_t begin, std::size_t end) {
-  HWY_DYNAMIC_DISPATCH(RunPass)(pass, begin, end);
+Norms RunPassOnCpu(const Pass& pass, std::size_t begin, std::size_t end) {
+  return HWY_DYNAMIC_DISPATCH(RunPass)(pass, begin, end);
+}
+
+void CopyPastCache(void* to, const void* from, std::size_t bytes) {
+  HWY_DYNAMIC_DISPATCH(Stream)(to, from, bytes);
 }
 
 std::string_view CpuTargetName() { return HWY_DYNAMIC_DISPATCH(TargetName)(); }

@@ -4,12 +4,16 @@
 #include <string_view>
 
 #include "common/kernels/pass.h"
+#include "gradkv/experimental.h"
 
 namespace gradkv {
 
 // Runs elements [begin, end) of the pass, with the best instructions that this processor has.
-// Threads may run disjoint ranges of one pass.
-void RunPassOnCpu(const Pass& pass, std::size_t begin, std::size_t end);
+// Threads may run disjoint ranges of one pass. Under Rule::kAverage it returns their norms.
+Norms RunPassOnCpu(const Pass& pass, std::size_t begin, std::size_t end);
+
+// A copy that saves reading its target first.
+void CopyPastCache(void* to, const void* from, std::size_t bytes);
 
 // The instruction set in use: "AVX3" (AVX-512), "AVX2", "NEON" or a portable one.
 std::string_view CpuTargetName();

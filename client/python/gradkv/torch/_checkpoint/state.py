@@ -21,7 +21,7 @@ from gradkv.torch import _lazy
 from gradkv.torch._checkpoint import entries
 from gradkv.torch._checkpoint.entries import ARRAYS, NAMES, Entry
 from gradkv.torch._params import layout
-from gradkv.torch._params.masks import Mask, pick
+from gradkv.torch._params.masks import Mask, pick, where
 from gradkv.torch._params.plan import Plan, Registry, Slot
 from gradkv.torch._sync import collectives
 from gradkv.torch._wrapped import Rule, Wrapped
@@ -72,8 +72,8 @@ class StoredState:
         self._registry = registry
         self._shown: dict[int, dict[str, Any]] = {}  # By slot: its arrays, and its "step".
         self._has = np.zeros((0, len(ARRAYS)), np.bool_)  # The same arrays, as a mask.
-        self._counters: list[Tensor] = []  # By slot: its "step", whether it is shown or not.
-        self._steps = torch.zeros(0, dtype=torch.float32, device="cpu")  # What those should hold.
+        self._counters = np.zeros(0, np.float32)  # By slot: the memory of its "step".
+        self._steps = self._counters.copy()  # What that should hold.
         self._remember()
         store._before_close.append(weakref.WeakMethod(self._let_go))
 
@@ -82,8 +82,7 @@ class StoredState:
         opened = list(self.opened.values())
         digests = collectives.digests(list(map(_lazy.opened, opened)))
         edited = {t._index for t, now in zip(opened, digests, strict=True) if t._digest != now}
-        if self._counters:
-            edited |= set((torch.stack(self._counters) != self._steps).nonzero()[:, 0].tolist())
+        edited |= set(where(self._counters != self._steps))
         if self._fingerprint != self._take_fingerprint():
             edited |= {index for index in self._shown if self._replaced(plan.slots[index])}
             if not edited:
@@ -149,8 +148,8 @@ class StoredState:
         if not updated.any() or self._store.mode == "async":
             return
         self._grow()
-        torch._foreach_add_(pick(self._counters, updated), 1)
-        self._steps += torch.from_numpy(updated)
+        self._counters += updated
+        self._steps += updated
         in_use = np.array(list(map(entries.arrays_in_use, rules)))[plan.group_of] | self._has
         for slot in (new := pick(plan.slots, updated & (in_use != self._has).any(axis=1))):
             steps = int(self._steps[slot.index])
@@ -167,19 +166,20 @@ class StoredState:
         self._grow()
         arrays = arrays + ["squares"] * (rule == "AdaGrad")  # It is there before the first step.
         self._has[slot.index] = [array in arrays for array in ARRAYS]
-        self._steps[slot.index] = self._counters[slot.index].fill_(steps)
+        self._steps[slot.index] = self._counters[slot.index] = steps
         known = {*NAMES[rule], *["master"] * (slot.parameter.element_size() == 2)}
+        names = known & {*arrays, *["step"] * bool(set(arrays) - {"master"})}
         before = self._shown.get(slot.index, {})
-        shown = {a: before[a] if a in before else self._tensor(slot, a) for a in known & {*arrays}}
-        if "step" in known and shown.keys() - {"master"}:
-            shown["step"] = self._counters[slot.index]
+        shown = {a: before[a] if a in before else self._tensor(slot, a) for a in names}
         self._shown[slot.index], state = shown, self._wrapped.state.get(slot.parameter, {})
         for array, name in NAMES[rule].items():
             _assign(state, name, shown.get(array))
         _assign(self._wrapped.state, slot.parameter, state or None)
         _assign(self.masters, slot.index, shown.get("master"))
 
-    def _tensor(self, slot: Slot, array: str) -> StateTensor:
+    def _tensor(self, slot: Slot, array: str) -> Tensor:
+        if array == "step":
+            return torch.from_numpy(self._counters[slot.index, ...])
         like = torch.empty(slot.shape, device="meta") if slot.table else slot.parameter
         device = torch.device("cpu") if slot.table else like.device
         (tensor,) = StateTensor.each_of([layout.form_of(like, torch.float32, device)])
@@ -193,13 +193,13 @@ class StoredState:
         for slot in [slot for slot in slots if slot.index in self._shown]:
             shown = self._shown[slot.index]
             for array in shown.keys() & self._replaced(slot):
-                if array == "step":
-                    self._counters[slot.index] = shown.pop(array).clone()
-                else:
-                    kept.append(weakref.ref(shown[array]))
-                    self.opened.pop(id(shown.pop(array)), None)
+                kept.append(weakref.ref(shown[array]))
+                self.opened.pop(id(shown.pop(array)), None)
         for tensor in [alive for reference in kept if (alive := reference()) is not None]:
-            tensor._dense = tensor._value()
+            if isinstance(tensor, StateTensor):
+                tensor._dense = tensor._value()
+            else:
+                tensor.data = tensor.clone()
 
     def _let_go(self) -> None:
         """Before the store closes. The optimizer is left with tensors that raise when read."""
@@ -220,9 +220,12 @@ class StoredState:
 
     def _grow(self) -> None:
         if more := len(self._registry.slots) - len(self._counters):
-            self._counters += list(map(Tensor.clone, self._steps.new_zeros(more)))
-            self._steps = torch.cat([self._steps, self._steps.new_zeros(more)])
+            self._counters, self._steps = (
+                np.pad(a, (0, more)) for a in (self._counters, self._steps)
+            )
             self._has = np.pad(self._has, ((0, more), (0, 0)))
+            for index in [index for index, shown in self._shown.items() if "step" in shown]:
+                self._shown[index]["step"].data = self._tensor(self._registry.slots[index], "step")
 
     def _remember(self) -> None:
         state, slots = self._wrapped.state, self._registry.slots

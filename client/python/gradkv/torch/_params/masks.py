@@ -24,7 +24,7 @@ def exist(values: Iterable[object]) -> Mask:
 
 
 def where(chosen: Mask) -> list[int]:
-    indices: list[int] = np.flatnonzero(chosen).tolist()
+    indices: list[int] = chosen.nonzero()[0].tolist()
     return indices
 
 

@@ -13,13 +13,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gradkv._store import Handle, Store
 from gradkv.torch import _lazy
 from gradkv.torch._params import layout
+from gradkv.torch._params.masks import exist, mask, pick, put, take, where
 
 UNEDITED = (1.0, -math.inf, math.inf)  # Scale, low and high.
 ZEROED = (1.0, 0.0, 0.0)
@@ -30,7 +30,7 @@ class Averages:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.norms = np.zeros((0, 3))  # By slot: the sums of magnitudes and squares, and the most.
+        self.norms: list[list[float]] = []  # By slot: the 1-norm, 2-norm and infinity norm.
         self.in_flight: set[int] = set()  # The slots that the round under way has sent.
         self._handles: list[Handle] = []
 
@@ -52,8 +52,8 @@ class Gradient(_lazy.Lazy):
 
     def _open(self) -> Tensor:
         if self._dense is None:
-            if self._is_in_flight():  # A hook looks. As under DDP, what it writes is lost.
-                self._home.wait()
+            if self._place[0] in self._home.in_flight:
+                self._home.wait()  # A hook looks. As under DDP, what it writes is lost.
                 return self._fetch()
             self._dense, self._own = self._fetch(), None
         if (parameter := self._place[3]()) is not None and parameter.grad is self:
@@ -76,50 +76,49 @@ class Gradient(_lazy.Lazy):
             dense = _lazy.blank(self).copy_(dense)
         return dense if self._own is None else dense.add_(self._own)
 
-    def _is_in_flight(self) -> bool:
-        return self._place[0] in self._home.in_flight
-
     def _is_clamped(self) -> bool:
         return self._terms[1:] != UNEDITED[1:]
 
-    def _norms(self) -> list[float] | None:
-        """The 1-norm, 2-norm and infinity norm of scale * average, if that is all of it."""
-        if self._own is not None or self._is_in_flight():
+    def _norm(self, which: int) -> float | None:
+        """Of scale * average, if that is known and nothing has been added to it."""
+        if self._own is not None or self._place[0] in self._home.in_flight:
             return None
-        magnitudes, squares, largest = self._home.norms[self._place[0]].tolist()
-        norms = (magnitudes, math.sqrt(squares), math.nan if math.isnan(squares) else largest)
-        return [0 if self._terms == ZEROED else abs(self._terms[0]) * norm for norm in norms]
+        norm = self._home.norms[self._place[0]][which]
+        return 0.0 if self._terms == ZEROED else abs(self._terms[0]) * norm
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         on_dense = super().__torch_dispatch__
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        prepare = _ON_SHARDS.get(name.removeprefix("_foreach_"))
-        if not (
-            prepare
-            and args
-            and kwargs.keys() <= {"dtype"}
-            and (act := prepare(*args[1:], **kwargs))
-        ):
+        name, kwargs = func.overloadpacket.__name__.removeprefix("_foreach_"), kwargs or {}
+        known = name in _ON_SHARDS and args and kwargs.keys() <= {"dtype"}
+        if not (known and (act := _ON_SHARDS[name](*args[1:], **kwargs))):
             return on_dense(func, types, args, kwargs)
 
-        is_list = isinstance(args[0], list)
-        tensors = args[0] if is_list else args[:1]
+        tensors = args[0] if isinstance(args[0], list) else args[:1]
         results = [act(t) if isinstance(t, cls) and t._dense is None else None for t in tensors]
-        rest = [tensor for tensor, result in zip(tensors, results, strict=True) if result is None]
-        if not is_list:
+        if "norm" in name:
+            dtype = next((a for a in [*args, *kwargs.values()] if isinstance(a, torch.dtype)), None)
+            _make_tensors(results, [(dtype or each.dtype, each.device) for each in tensors])
+        rest = pick(tensors, ~exist(results))
+        if not isinstance(args[0], list):
             return on_dense(func, types, args, kwargs) if rest else results[0]
-        others = iter((rest and on_dense(func, types, (rest, *args[1:]), kwargs)) or ())
-        if func._schema.returns:
-            return [next(others) if result is None else result for result in results]
-        return None
+        if rest and (others := on_dense(func, types, (rest, *args[1:]), kwargs)):
+            put(results, where(~exist(results)), others)
+        return results if func._schema.returns else None
+
+
+def _make_tensors(numbers: list[Any], kinds: list[tuple[torch.dtype, torch.device]]) -> None:
+    for kind in set(kinds):  # One copy to a GPU serves many.
+        alike = where(exist(numbers) & mask(map(kind.__eq__, kinds)))
+        values = torch.tensor(take(numbers, alike), dtype=torch.float64, device="cpu")
+        put(numbers, alike, values.to(kind[0]).to(kind[1]).unbind())
 
 
 # Each of these takes an operator's other arguments. If the shards can serve those, it returns what
 # to do with one gradient, which in its turn returns None if that has to be fetched.
-_Action = Callable[[Gradient], Tensor | None]
+_Action = Callable[[Gradient], object]
 
 
 def _number(value: object) -> float | None:
@@ -129,24 +128,18 @@ def _number(value: object) -> float | None:
 
 
 def _norm(order: float = 2, dim: Any = None, *more: Any, dtype: Any = None) -> _Action | None:
-    def act(gradient: Gradient) -> Tensor | None:
-        norms = gradient._norms()
-        if not norms or (gradient._is_clamped() and gradient._terms != ZEROED):
-            return None
-        value = torch.tensor(
-            norms[(1, 2, math.inf).index(order)], dtype=torch.float64, device="cpu"
-        )
-        return value.to(dtype or gradient.dtype).to(gradient.device, non_blocking=True)
+    def act(gradient: Gradient) -> float | None:
+        is_cut = gradient._is_clamped() and gradient._terms != ZEROED
+        return None if is_cut else gradient._norm((1, 2, math.inf).index(order))
 
-    if isinstance(dim, torch.dtype):  # _foreach_norm has it there.
-        dim, dtype = None, dim
-    return act if order in (1, 2, math.inf) and dim is None and not any(more) else None
+    whole = not any(more) and (dim is None or isinstance(dim, torch.dtype))  # As for _foreach_norm.
+    return act if whole and order in (1, 2, math.inf) else None
 
 
 def _multiply(value: object) -> _Action | None:
     def act(gradient: Gradient) -> Tensor | None:
         (scale, low, high), clamped = gradient._terms, gradient._is_clamped()
-        if not gradient._norms() or (clamped and not 0 < factor < math.inf):
+        if gradient._norm(0) is None or (clamped and not 0 < factor < math.inf):
             return None
         if gradient._terms != ZEROED:
             stretch = factor if clamped else 1
@@ -164,8 +157,8 @@ def _divide(value: object) -> _Action | None:
 
 def _clamp(least: object = None, most: object = None) -> _Action | None:
     def act(gradient: Gradient) -> Tensor | None:
-        (scale, *bounds), norms = gradient._terms, gradient._norms()
-        if not (norms and math.isfinite(largest := norms[2])):
+        (scale, *bounds), largest = gradient._terms, gradient._norm(2)
+        if largest is None or not math.isfinite(largest):
             return None
         least, most = (min(max(bound, low), high) for bound in bounds)
         least = least if least >= -largest else -math.inf  # A bound that is not reached is none.
@@ -187,9 +180,9 @@ def _zero() -> _Action:
 
 def _unscale(found: Tensor, inverse: Tensor) -> _Action | None:
     def act(gradient: Gradient) -> Tensor | None:
-        if not (norms := gradient._norms()) or multiply(gradient) is None:
+        if (largest := gradient._norm(2)) is None or multiply(gradient) is None:
             return None
-        if not norms[2] <= torch.finfo(gradient.dtype).max:
+        if not largest <= torch.finfo(gradient.dtype).max:
             found.fill_(1)
         return gradient
 

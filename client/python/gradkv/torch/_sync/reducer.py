@@ -30,7 +30,8 @@ from gradkv.torch._sync.buffers import Buffers
 from gradkv.torch._sync.collectives import Event, Words, exchange
 from gradkv.torch._sync.rounds import Rounds
 
-BUCKET_BYTES = {"device": 25 << 20, "local": 1 << 20, "distributed": 1 << 20}
+# A network is kept busy from the first layer on. Elsewhere each call costs more than it hides.
+BUCKET_BYTES = {"device": 25 << 20, "local": 25 << 20, "distributed": 1 << 20}
 
 _reducers = weakref.WeakValueDictionary[int, "Reducer"]()  # Oldest first.
 _numbers = itertools.count()

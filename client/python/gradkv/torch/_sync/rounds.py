@@ -117,7 +117,9 @@ class Rounds:
 
     def settle(self, plan: Plan, renewed: Mask, shares: NDArray[np.float64]) -> None:
         """Ends a round. `renewed` has the slots whose owners now hold this pass's average."""
-        self.averages.norms = np.column_stack([shares.sum(0)[:, :2], shares.max(0)[:, 2]])
+        magnitudes, squares, _ = shares.sum(axis=0).T
+        largest = np.where(np.isnan(squares), np.nan, shares.max(axis=0)[:, 2])
+        self.averages.norms = np.column_stack([magnitudes, np.sqrt(squares), largest]).tolist()
         in_place = self._in_place(plan)
         set_each(take(self._sent, where(in_place & renewed)), "_terms", repeat(UNEDITED))
         unused = where(in_place & ~renewed & plan.mask_of(self._absent))

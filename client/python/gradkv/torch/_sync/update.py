@@ -42,7 +42,8 @@ class Update:
     def clip(self, averages: Averages, max_norm: float, others: list[Tensor]) -> float:
         """As clip_grad_norm_, and returns the norm. `others` are scaled, and do not count in it."""
         plan, store, sharded = self._plan, self._store, self._sharded
-        squares = float(averages.norms[where(sharded), 1] @ self._scales[sharded] ** 2)
+        norms = np.reshape(pick(averages.norms, sharded), (-1, 3))[:, 1] * self._scales[sharded]
+        squares = math.fsum(norms**2)
         gradients = plan.gradients()
         if self._dense.any() or self._tables.any():
             rows = [each.coalesce() for each in pick(gradients, self._dense & plan.sparse)]
