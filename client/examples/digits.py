@@ -27,6 +27,7 @@ EPOCHS = 20
 CALM_EPOCHS = 3
 GLOBAL_BATCH = 64
 LEARNING_RATE = 1e-3
+MAX_GRAD_NORM = 1.0
 THRESHOLD = 2e-3  # For 2bit: about the size of a large element of a gradient.
 REQUIRED_ACCURACY = 0.95
 
@@ -50,6 +51,7 @@ def train_on(
         optimizer.zero_grad()
         loss = nn.CrossEntropyLoss()(model(images), labels)
         loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         optimizer.step()
         seconds.append(time.perf_counter() - start)
     return seconds
@@ -91,7 +93,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--lockstep",
         action="store_true",
-        help="start each of the twin's steps from gradkv's weights, so rounding cannot build up",
+        help="compare every step with DDP's from the same weights, and not only the first",
     )
     return parser.parse_args()
 
@@ -141,12 +143,15 @@ def main() -> None:
                 group["lr"] = LEARNING_RATE / 10
         sampler.set_epoch(epoch)
         batches = list(loader)
-        for turn in [[batch] for batch in batches] if arguments.lockstep else [batches]:
-            seconds += train_on(model, optimizer, turn)
-            ddp_seconds += train_on(ddp, ddp_optimizer, turn)
+        # Two runs drift apart by rounding, so only steps from the same weights are compared.
+        compared = len(batches) if arguments.lockstep else int(epoch == 0)
+        for batch in batches[:compared]:
+            twin.load_state_dict(model.state_dict())
+            seconds += train_on(model, optimizer, [batch])
+            ddp_seconds += train_on(ddp, ddp_optimizer, [batch])
             difference = difference.maximum(largest_difference(model, twin))
-            if arguments.lockstep:
-                twin.load_state_dict(model.state_dict())
+        seconds += train_on(model, optimizer, batches[compared:])
+        ddp_seconds += train_on(ddp, ddp_optimizer, batches[compared:])
         progress.set_postfix_str(f"accuracy {accuracy(model, test):.1%}")
 
     if rank == 0:
@@ -156,8 +161,7 @@ def main() -> None:
             ("DDP gloo", twin, ddp_seconds),
         ]:
             print(f"{name:18}{accuracy(net, test):18.1%}{statistics.median(times) * 1e3:11.2f} ms")
-        over = "in one step" if arguments.lockstep else "built up over the run"
-        print(f"largest difference from DDP's weights: {difference:.1e} ({over})")
+        print(f"largest difference from DDP's weights: {difference:.1e} (in one step)")
     print_memory(optimizer.store)
     dist.destroy_process_group()
 

@@ -90,7 +90,7 @@ def fine_tune(arguments: argparse.Namespace) -> Report:
     if arguments.ddp:
         forward = DistributedDataParallel(model, gradient_as_bucket_view=True)
     else:
-        optimizer = DistributedOptimizer(optimizer, model, max_grad_norm=MAX_GRAD_NORM)
+        optimizer = DistributedOptimizer(optimizer, model)
     warm_up = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min(1, (step + 1) / WARM_UP_STEPS)
     )
@@ -103,8 +103,7 @@ def fine_tune(arguments: argparse.Namespace) -> Report:
         optimizer.zero_grad()
         loss = loss_on(forward, batches[step % len(batches)])
         loss.backward()  # type: ignore[no-untyped-call]
-        if arguments.ddp:
-            nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
+        nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         optimizer.step()
         warm_up.step()
         seconds.append(time.perf_counter() - start)

@@ -23,6 +23,7 @@ def test_two_workers_learn_the_digits():
     rows = dict(re.findall(r"^(gradkv local|DDP gloo) +([\d.]+)% +[\d.]+ ms$", result.stdout, re.M))
     assert rows.keys() == {"gradkv local", "DDP gloo"}
     assert float(rows["gradkv local"]) >= 95
+    assert float(re.search(r"DDP's weights: (\S+) \(in one step\)", result.stdout)[1]) < 1e-6
 
     state = dict(re.findall(r"^worker (\d) .* optimizer state ([\d.]+) MiB$", result.stdout, re.M))
     assert state.keys() == {"0", "1"}
