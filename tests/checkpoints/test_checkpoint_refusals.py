@@ -200,7 +200,7 @@ def test_a_thread_that_is_blocked_in_a_push_refuses_a_save_and_fails_nothing(fol
         lambda m: m["keys"][1]["offsets"].update(value=m["files"]["value"]["bytes"] - 4),
         lambda m: m["keys"][1]["offsets"].update(value=2**64 - 4),
         lambda m: m["keys"][1]["offsets"].pop("value"),
-        lambda m: m["optimizers"][0].update(lr=-1),
+        lambda m: m["optimizers"][0].update(lr=None),
         lambda m: m.update(default_optimizer=9),
     ],
 )

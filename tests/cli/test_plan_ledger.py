@@ -75,7 +75,7 @@ def train(stores, dtype, optimizer, call="pushpull"):
         # NumPy has no bfloat16, so another store makes the tensors, outside this one's ledger.
         with create("local") as maker:
             weights, gradients = ([maker.empty(s, dtype) for s in SHAPES.values()] for _ in "wg")
-        kv.init(KEYS, weights)
+        kv._native.init(KEYS, weights, holds_average=kv.num_workers > 1)  # As PyTorch's step does.
         kv.set_optimizer(optimizer)
         for _ in range(2):
             getattr(kv, call)(KEYS, gradients, weights)

@@ -98,7 +98,7 @@ def test_each_microsecond_counts_once(write):
     [
         [("push", "a", 100), ("push", "b", 100), ("pull", "a", 100), ("pull", "b", 100)],
         [("pushpull", "loss", 4), ("pushpull_async", "w", 100), ("pushpull", "loss", 4)],
-        [("early_send", "w", 900), ("pushpull", "vote", 999), ("pushpull", "vote", 999),
+        [("reduce", "w", 900), ("pushpull", "loss", 999), ("pushpull", "loss", 999),
          ("training_step_async", "w", 900), ("training_step", "b", 8)],
     ],
 )  # fmt: skip

@@ -36,7 +36,9 @@ def rehearse(program):
 
 @on_workers(1, 2)
 def test_the_training_run_on_emulated_devices():
-    assert rehearse("train.py").count("matches torch.optim (emulated)") == (9 if rank() == 0 else 0)
+    assert rehearse("train.py").count("matches torch.optim (emulated)") == (
+        13 if rank() == 0 else 0
+    )
 
 
 @on_workers(1)

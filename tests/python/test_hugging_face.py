@@ -139,9 +139,7 @@ def trainer_script(way, folder, resume=None):
     if way != "ddp":
         if way != "without prepare_model":
             trainer.accelerator.prepare_model(model, evaluation_mode=True)
-        trainer.optimizer = DistributedOptimizer(
-            trainer.create_optimizer(), model, average_grads=way != "without average_grads"
-        )
+        trainer.optimizer = DistributedOptimizer(trainer.create_optimizer(), model)
         model.no_sync = trainer.optimizer.no_sync
     trainer.train(resume_from_checkpoint=resume and str(resume))
     trainer.accelerator.wait_for_everyone()
@@ -161,14 +159,7 @@ def test_trainer_gives_ddps_run_and_resumes_from_either_checkpoint(tmp_path):
         assert_ranks_agree(resumed[0].values())
 
 
-@pytest.mark.parametrize(
-    ("way", "code", "fix"),
-    [
-        ("without prepare_model", "invalid_argument", THE_FIX),
-        ("without average_grads", "unimplemented", "average_grads=True"),
-    ],
-)
 @on_workers(2)
-def test_trainer_set_up_by_half_is_refused(way, code, fix, tmp_path):
-    with refused(code, fix):
-        trainer_script(way, tmp_path)
+def test_trainer_set_up_by_half_is_refused(tmp_path):
+    with refused("invalid_argument", THE_FIX):
+        trainer_script("without prepare_model", tmp_path)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import pytest
 import torch
-from torch_support import loss_of, normalized_net, on_workers, rank, sgd, wrap
+from torch_support import adamw, loss_of, net, normalized_net, on_workers, rank, sgd, wrap
 
 GRADKV = Path(sys.executable).with_name("gradkv")
 
@@ -30,3 +30,25 @@ def test_steps_are_the_optimizers(tmp_path, rule, options):
     if rank() == 0:
         [job] = json.loads(subprocess.check_output([GRADKV, "trace", "--json", path]))["jobs"]
         assert [each["steps"] for each in job["ranks"]] == [5, 5]
+
+
+@on_workers(2)
+@pytest.mark.parametrize("use", ["nothing", "clipping", "a look"])
+def test_gradients_are_fetched_only_for_a_look(tmp_path, use):
+    path, model = tmp_path / "trace.json", net()
+    with mock.patch.dict(os.environ, GRADKV_TRACE=str(path)):
+        optimizer = wrap(model, adamw(model.parameters()))
+    for _ in range(3):
+        optimizer.zero_grad()
+        loss_of(model).backward()
+        if use == "clipping":
+            assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01) > 0.01
+        if use == "a look":
+            model[0].weight.grad.mean()
+        optimizer.step()
+    optimizer.zero_grad()
+    optimizer.store.close()
+    torch.distributed.barrier()
+    names = [event["name"] for event in json.loads(path.read_text())["traceEvents"]]
+    assert names.count("reduce") >= 6
+    assert names.count("read") == (6 if use == "a look" else 0)

@@ -269,7 +269,7 @@ TEST(Convert, AnUnknownOrImpossibleRuleIsRefusedByName) {
   ExpectError(kInvalidArgument, {"Lion"}, [] { Decode(Spelt("Lion", {})); });
   ExpectError(kInvalidArgument, {"not a rule"}, [] { Decode(Spelt("", {})); });
   ExpectError(kInvalidArgument, {"SGD", "beta1"}, [] { Decode(Spelt("SGD", {{"beta1", 0.5}})); });
-  ExpectError(kInvalidArgument, {"lr"}, [] { Decode(Spelt("SGD", {{"lr", -1}})); });
+  ExpectError(kInvalidArgument, {"lr"}, [] { Decode(Spelt("SGD", {{"lr", kNoClip}})); });
   ExpectError(kInvalidArgument, {"eps"}, [] { Decode(Spelt("Adam", {{"eps", std::nan("")}})); });
 }
 
