@@ -9,11 +9,13 @@ GPU_PYTHON ?=
 GPU_CHECK ?=  # Such as --only training. See tests/gpu/check.py --help.
 BENCH ?=  # Such as --works gpt2 --ways bare. See tests/bench/run.py --help.
 MXNET_RUNS = $(filter True-x86_64,$(shell python3 -c 'import sys; print(sys.version_info < (3, 12))')-$(shell uname -m))
+CLANG = $$(deploy/clang-version.sh)
+OLDEST_TORCH := 2.8.0
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
 .PHONY: build demo demo-gpt2 test test-mxnet bench bench-chart bench-embedding bench-network deploy-check gpu-check lint format clean
 .PHONY: sanitize sanitize-quick fuzz soak
-.PHONY: wheel test-cc gpu-check-folder
+.PHONY: wheel test-cc test-oldest-torch test-newest-grpc gpu-check-folder
 
 PIP_BUILD = --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
   -Ccmake.define.GRADKV_BUILD_TESTS=ON $(CMAKE_SETTINGS:%=-Ccmake.define.%)
@@ -82,10 +84,31 @@ build/mxnet/ready: tests/mxnet/requirements.txt
 	$(BIN)/pip --python build/mxnet/bin/python install --quiet --no-compile -r $<
 	touch $@
 
+# The oldest PyTorch that pyproject.toml allows comes first on the path, before .venv's.
+test-oldest-torch: build build/oldest-torch/ready
+	PYTHONPATH="$(CURDIR)/build/oldest-torch" $(BIN)/pytest -q tests/python
+
+build/oldest-torch/ready: | .venv/ready
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(@D) torch==$(OLDEST_TORCH)
+	touch $@
+
+# Against conda-forge's gRPC, which is years newer than Debian's. It needs micromamba.
+test-newest-grpc: GRPC = $(CURDIR)/build/newest-grpc
+test-newest-grpc: build
+	micromamba create --yes --quiet --prefix $(GRPC)/env --channel conda-forge libgrpc zlib
+	PATH="$(GRPC)/env/bin:$$PATH" PKG_CONFIG_PATH=$(GRPC)/env/lib/pkgconfig \
+	  cmake -S . -B $(GRPC)/cmake -G Ninja --log-level=WARNING -DGRADKV_WITH_CUDA=OFF \
+	    -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 -DCMAKE_RUNTIME_OUTPUT_DIRECTORY=$(GRPC)/bin \
+	    -DCMAKE_EXE_LINKER_FLAGS="-L$(GRPC)/env/lib -Wl,-rpath,$(GRPC)/env/lib"
+	cmake --build $(GRPC)/cmake -j $(JOBS) --target unit_test conformance_test gradkv_cli
+	ctest --test-dir $(GRPC)/cmake -j $(JOBS) --output-on-failure -R '^(unit|conformance_distributed)'
+	GRADKV_TEST_PROGRAMS=$(GRPC)/bin $(BIN)/pytest -q \
+	  $(addprefix tests/servers/test_,$(addsuffix .py,access server_faults status wire))
+
 # Builds the targets $(2) under the preset $(1). NCCL's header comes with PyTorch.
 define build-preset
 	deploy/install-deps.sh --dev
-	cmake --preset $(1) --log-level=WARNING \
+	cmake --preset $(1) --log-level=WARNING -DCMAKE_CXX_COMPILER=clang++-$(CLANG) \
 	  -DCMAKE_PREFIX_PATH="$$(echo $(CURDIR)/.venv/lib/python3*/site-packages)"
 	cmake --build build/$(1) -j $(JOBS) --target $(2)
 endef
@@ -164,12 +187,12 @@ lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	clang-format-22 --dry-run --Werror $(CXX_FILES)
+	clang-format-$(CLANG) --dry-run --Werror $(CXX_FILES)
 	@$(BIN)/python .ci/tidy.py $(BUILD) --jobs $(JOBS) $(filter %.cc,$(CXX_FILES))
 
 format: .venv/ready
 	$(BIN)/ruff format .
-	clang-format-22 -i $(CXX_FILES)
+	clang-format-$(CLANG) -i $(CXX_FILES)
 
 clean:
 	rm -rf build

@@ -14,6 +14,9 @@ from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+VERSION = Path(__file__).resolve().parents[1] / "deploy/clang-version.sh"
+PROGRAM = "clang-tidy-" + subprocess.check_output([VERSION], text=True).strip()
+
 
 def flags_by_source(build: Path) -> dict[Path, tuple[str, ...]]:
     flags = {}
@@ -35,7 +38,7 @@ def borrowed_flags(file: Path, flags: dict[Path, tuple[str, ...]]) -> tuple[str,
 
 def tidy(file: Path, flags: tuple[str, ...]) -> str:
     """Returns the complaints."""
-    command = ["clang-tidy-22", "--quiet", "--config-file=.clang-tidy", file, "--", *flags]
+    command = [PROGRAM, "--quiet", "--config-file=.clang-tidy", file, "--", *flags]
     command.append("-Wno-unknown-warning-option")  # The flags are GCC's.
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     return f"{done.stdout}{done.stderr}{file} failed.\n" if done.returncode else ""

@@ -37,6 +37,7 @@ add_library(gradkv STATIC
   checkpoint/file.cc
   checkpoint/folder.cc
   checkpoint/manifest.cc
+  checkpoint/path.cc
   checkpoint/tensor_file.cc
   store/agreement.cc
   store/backend.cc
@@ -45,6 +46,7 @@ add_library(gradkv STATIC
   store/gate.cc
   store/identity.cc
   store/key_table.cc
+  store/launchers.cc
   store/registry.cc
   store/store.cc)
 add_library(gradkv::gradkv ALIAS gradkv)
@@ -67,7 +69,8 @@ if(GRADKV_WITH_GRPC)
     backends/distributed/remote_rows.cc
     backends/distributed/servers.cc
     backends/distributed/settings.cc
-    backends/distributed/sockets.cc)
+    backends/distributed/sockets.cc
+    backends/distributed/status.cc)
   target_link_libraries(gradkv PRIVATE gradkv_wire)
 else()
   target_sources(gradkv PRIVATE backends/distributed/no_grpc.cc)
@@ -81,6 +84,8 @@ if(GRADKV_BUILD_PYTHON)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
     python/bindings/arguments.cc
+    python/bindings/folders.cc
+    python/bindings/gil.cc
     python/bindings/module.cc
     python/bindings/py_store.cc
     python/bindings/tensors.cc

@@ -1,11 +1,13 @@
 add_library(gradkv_common STATIC
   core/bytes.cc
+  core/cgroup.cc
   core/error.cc
   core/hash.cc
   core/log.cc
   core/patience.cc
   core/tensor.cc
   core/text.cc
+  core/thread.cc
   core/thread_pool.cc
   device/emulated/platform.cc
   device/emulated/ring.cc

@@ -16,7 +16,7 @@ FROM debian:12-slim AS runtime
 RUN apt-get update \
  && apt-get install -y --no-install-recommends \
       libgrpc++1.51 libhwy1 libprometheus-cpp-core1.0 libprometheus-cpp-pull1.0 libprotobuf32 \
-      libpugixml1v5 libspdlog1.10 libxxhash0 \
+      libpugixml1v5 libspdlog1.10 libssl3 libxxhash0 \
  && rm -rf /var/lib/apt/lists/* \
  && useradd --uid 10001 --user-group gradkv
 

@@ -7,11 +7,9 @@ set -eu
 packages="g++ cmake ninja-build make python3-dev python3-venv libspdlog-dev libhwy-dev
   libxxhash-dev libgtest-dev libgmock-dev librapidcheck-dev openmpi-bin pkgconf libgrpc++-dev
   libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libcli11-dev nlohmann-json3-dev
-  prometheus-cpp-dev libpugixml-dev iproute2 openssl"
+  prometheus-cpp-dev libpugixml-dev iproute2 openssl libssl-dev"
 case "${1:-}" in
-  "") ;;
-  --dev) packages="$packages clang-22 libclang-rt-22-dev llvm-22 clang-format-22 clang-tidy-22
-    ccache fortunes-min wordnet-base" ;;
+  "" | --dev) mode=${1:-} ;;
   *) echo "usage: $0 [--dev]" >&2; exit 2 ;;
 esac
 
@@ -20,16 +18,24 @@ if ! command -v apt-get >/dev/null; then
   exit 1
 fi
 
-missing=
-for package in $packages; do
-  if [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" != installed ]; then
-    missing="$missing $package"
+missing() {
+  wanted=$packages
+  if [ "$mode" = --dev ]; then
+    v=$("$(dirname "$0")/clang-version.sh")
+    wanted="$wanted clang-$v libclang-rt-$v-dev llvm-$v clang-format-$v clang-tidy-$v ccache
+      fortunes-min wordnet-base"
   fi
-done
-[ -n "$missing" ] || exit 0
+  for package in $wanted; do
+    if [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" != installed ]; then
+      printf ' %s' "$package"
+    fi
+  done
+}
+[ -n "$(missing)" ] || exit 0
 
 sudo=
 [ "$(id -u)" = 0 ] || sudo=sudo
-echo "Installing$missing"
 $sudo apt-get update -qq
+missing=$(missing)  # Only now is it known which Clang there is.
+echo "Installing$missing"
 $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $missing

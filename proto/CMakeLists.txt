@@ -1,13 +1,13 @@
 # Debian ships no CMake package for protobuf, and gRPC's names files that it leaves out.
 find_package(PkgConfig)
 if(PkgConfig_FOUND)
-  pkg_check_modules(GRPC IMPORTED_TARGET GLOBAL grpc++ protobuf)
+  pkg_check_modules(GRPC IMPORTED_TARGET GLOBAL grpc++ protobuf libcrypto)
 endif()
 find_program(PROTOC protoc)
 find_program(GRPC_CPP_PLUGIN grpc_cpp_plugin)
 if(NOT GRPC_FOUND OR GRPC_grpc++_VERSION VERSION_LESS 1.51 OR NOT PROTOC OR NOT GRPC_CPP_PLUGIN)
   message(FATAL_ERROR
-    "gradkv needs gRPC 1.51 or newer, with protoc. On Debian or Ubuntu, run "
+    "gradkv needs gRPC 1.51 or newer, with protoc and OpenSSL. On Debian or Ubuntu, run "
     "deploy/install-deps.sh. -DGRADKV_WITH_GRPC=OFF builds all but the server and its backend.")
 endif()
 
@@ -19,12 +19,15 @@ add_custom_command(
   DEPENDS gradkv/v1/store.proto)
 
 add_library(gradkv_wire STATIC
-  access.cc compression.cc convert.cc frame.cc transport.cc ${stem}.pb.cc)
+  access.cc compression.cc convert.cc frame.cc token.cc transport.cc ${stem}.pb.cc)
 target_include_directories(gradkv_wire SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(gradkv_wire
   PUBLIC gradkv_common $<BUILD_INTERFACE:PkgConfig::GRPC>
     $<INSTALL_INTERFACE:PkgConfig::GRADKV_GRPC>
   PRIVATE gradkv_warnings)
+if(GRPC_grpc++_VERSION VERSION_LESS 1.65)
+  target_compile_definitions(gradkv_wire PRIVATE GRADKV_GRPC_HAS_OWN_LOG)
+endif()
 target_link_options(gradkv_wire INTERFACE LINKER:--as-needed)
 
 # The typed service, which only the server needs.

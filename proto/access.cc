@@ -16,7 +16,6 @@ namespace gradkv::wire {
 namespace {
 
 constexpr std::size_t kMaxSecretBytes = std::size_t{1} << 20;
-constexpr std::size_t kMaxTokenBytes = 1024;
 
 bool IsHostName(std::string_view host, bool bracketed) {
   const auto allowed = [bracketed](unsigned char c) {
@@ -24,19 +23,6 @@ bool IsHostName(std::string_view host, bool bracketed) {
            (bracketed && (c == ':' || c == '%'));
   };
   return !host.empty() && host.size() <= 253 && std::ranges::all_of(host, allowed);
-}
-
-std::string CheckToken(std::string_view text, std::string_view what) {
-  if (text.starts_with("\xEF\xBB\xBF")) text.remove_prefix(3);
-  text = Trim(text);
-  const auto visible = [](char c) { return c > ' ' && c <= '~'; };
-  if (text.empty() || text.size() > kMaxTokenBytes || !std::ranges::all_of(text, visible)) {
-    throw MakeError(ErrorCode::kInvalidArgument,
-                    "the token in {} must be one word of up to {} ASCII characters, saved as plain "
-                    "text and not as UTF-16. `openssl rand -hex 32` makes one.",
-                    what, kMaxTokenBytes);
-  }
-  return std::string(text);
 }
 
 }  // namespace
@@ -82,19 +68,6 @@ std::string ReadSecret(const std::string& path, std::string_view what) {
                                                             : "it has over 1 MiB";
   throw MakeError(ErrorCode::kInvalidArgument, "{} names {}, which cannot be used: {}.", what,
                   Quote(path), problem);
-}
-
-std::optional<std::string> FindToken(const std::string& file) {
-  if (!file.empty()) return CheckToken(ReadSecret(file, "--token-file"), Quote(file));
-  const std::optional<std::string> token = GetEnv("GRADKV_TOKEN");
-  const std::optional<std::string> path = GetEnv("GRADKV_TOKEN_FILE");
-  if (token && path) {
-    throw Error(ErrorCode::kInvalidArgument,
-                "GRADKV_TOKEN and GRADKV_TOKEN_FILE are both set. Unset one.");
-  }
-  if (path) return CheckToken(ReadSecret(*path, "GRADKV_TOKEN_FILE"), Quote(*path));
-  if (token) return CheckToken(*token, "GRADKV_TOKEN");
-  return std::nullopt;
 }
 
 std::chrono::duration<double> ParseKeepalive(std::string_view text, std::string_view what) {

@@ -22,10 +22,6 @@ struct Address {
 // Throws kInvalidArgument if the file cannot be read, is empty, or has over 1 MiB.
 std::string ReadSecret(const std::string& path, std::string_view what);
 
-// From `file` if that is not empty, else from GRADKV_TOKEN or the file that GRADKV_TOKEN_FILE
-// names. Space around it, and an editor's byte order mark, do not count.
-std::optional<std::string> FindToken(const std::string& file = {});
-
 // Throws kInvalidArgument unless `text` is 1 to 1,000,000 seconds.
 std::chrono::duration<double> ParseKeepalive(std::string_view text, std::string_view what);
 

@@ -1,5 +1,6 @@
 #include "proto/compression.h"
 
+#include <bit>
 #include <cstdint>
 #include <limits>
 
@@ -23,6 +24,18 @@ float CheckThreshold(double threshold) {
 }
 
 }  // namespace
+
+bool StaysFinite(std::span<const float> values, DType dtype) {
+  // The bits of the largest float32 that rounds to a finite number. Magnitudes order as integers.
+  std::int32_t largest = 0x7f7fffff;
+  if (dtype == DType::kFloat16) largest = 0x477fefff;
+  if (dtype == DType::kBFloat16) largest = 0x7f7f7fff;
+  std::int32_t margins = 0;
+  for (const float value : values) {
+    margins |= largest - (std::bit_cast<std::int32_t>(value) & 0x7fffffff);
+  }
+  return margins >= 0;
+}
 
 Compression::Compression(std::string_view name, std::optional<double> threshold) {
   if (name == "2bit") {

@@ -2,12 +2,17 @@
 
 #include <cstddef>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
 #include "gradkv/tensor.h"
 
 namespace gradkv::wire {
+
+// False if a value is NaN or infinite, or would be in `dtype`. Such a chunk travels as it is, so
+// that compression neither hides a divergence nor makes one.
+bool StaysFinite(std::span<const float> values, DType dtype);
 
 // The form in which a store's float32 gradients travel.
 class Compression {

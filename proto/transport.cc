@@ -25,8 +25,10 @@ namespace {
 // gRPC's own log repeats our errors in other words, so it is kept only if asked for.
 void QuietenGrpc() {
   if (GetEnv("GRPC_VERBOSITY")) return;
+#ifdef GRADKV_GRPC_HAS_OWN_LOG
   gpr_set_log_function(
       [](gpr_log_func_args* entry) { Log().debug("gRPC: {}", Printable(entry->message)); });
+#endif  // Later ones write to Abseil's log, which is the program's to set up.
 }
 
 // gRPC reads into fresh memory, which glibc would give back to the kernel after each message, so
@@ -117,6 +119,8 @@ void SetUpTransport(grpc::ChannelArguments& arguments, std::chrono::duration<dou
       {GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0},
       {GRPC_ARG_KEEPALIVE_TIME_MS, third_ms},
       {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * third_ms},
+      {"grpc.http2.ping_timeout_ms",
+       2 * third_ms},  // Newer gRPC goes by this, a minute by default.
       {GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1},
       // By default pings stop after two, or count as abuse, while a stream waits at a barrier.
       {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},

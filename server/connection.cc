@@ -9,11 +9,14 @@
 #include "proto/completion.h"
 #include "proto/contract.h"
 #include "proto/frame.h"
+#include "proto/token.h"
 #include "server/sockets.h"
 
 namespace gradkv::server {
 namespace {
 
+constexpr std::size_t kMaxStrangerBytes = 4096;  // Of a message from a caller who is not admitted.
+constexpr std::chrono::seconds kProofWait{30};
 constexpr std::chrono::seconds kCancelAfter{3};
 constexpr std::chrono::seconds kCutAfter{4};
 
@@ -32,11 +35,16 @@ grpc::Status ToStatus(const Error& error, std::string_view details) {
 
 }  // namespace
 
-void Connection::Start(const grpc::Status& verdict) {
-  if (!verdict.ok()) return EndWith(verdict);
+void Connection::Start() {
+  if (token_) {
+    challenge_ = wire::NewChallenge();
+    const std::scoped_lock lock(mu_);
+    proof_due_ = Clock::now() + kProofWait;
+  }
   v1::ServerMessage message;
   message.mutable_greeting()->set_protocol(wire::kProtocol);
   message.mutable_greeting()->set_instance(jobs_.instance());
+  message.mutable_greeting()->set_challenge(challenge_);
   Send(message, {});
   Read();
 }
@@ -66,7 +74,8 @@ void Connection::OnRead(bool ok) {
     const trace::Span span(trace::Kind::kCall, {.bytes = trace::On() ? incoming_.Length() : 0},
                            "receive");
     v1::WorkerMessage message;
-    wire::Payload payload = wire::Unframe(incoming_, message, wire::kMaxWorkerHeaderBytes);
+    wire::Payload payload = wire::Unframe(
+        incoming_, message, challenge_.empty() ? wire::kMaxWorkerHeaderBytes : kMaxStrangerBytes);
     incoming_.Clear();
     attempt_ ? attempt_->Handle(rank_, message, payload) : Join(message);
   } catch (const std::exception& problem) {
@@ -76,8 +85,26 @@ void Connection::OnRead(bool ok) {
   Read();
 }
 
+void Connection::Admit(const v1::WorkerMessage& message) {
+  const std::string& proof = message.proof().mac();
+  if (token_ && wire::IsProof(proof, *token_, challenge_)) {
+    challenge_.clear();
+    const std::scoped_lock lock(mu_);
+    return proof_due_.reset();
+  }
+  Log().warn("turned {} away: {} token", address(), proof.empty() ? "no" : "wrong");
+  EndWith({grpc::UNAUTHENTICATED, proof.empty() ? "it needs a token" : "the token is wrong"});
+}
+
 void Connection::Join(const v1::WorkerMessage& message) {
   if (message.has_failure()) return End(std::nullopt);  // It gave up before it came to this server.
+  if (!challenge_.empty()) return Admit(message);
+  if (message.has_status()) {
+    if (backlog().items > 0) throw wire::Malformed("it asks again without reading");
+    v1::ServerMessage reply;
+    *reply.mutable_status() = jobs_.Status();
+    return Send(reply, {});
+  }
   if (!message.has_hello()) throw wire::Malformed("the first must be a Hello");
   attempt_ = jobs_.Join(message.hello(), shared_from_this());
   rank_ = static_cast<int>(message.hello().rank());
@@ -157,7 +184,11 @@ void Connection::WriteNext(std::unique_lock<std::mutex> lock) {
 }
 
 void Connection::CancelIfOverdue() {
-  const std::scoped_lock lock(mu_);
+  std::unique_lock lock(mu_);
+  if (!end_ && proof_due_ && Clock::now() > *proof_due_) {
+    lock.unlock();
+    return EndWith({grpc::UNAUTHENTICATED, "no proof of the token came in time"});
+  }
   if (!end_) return;
   if (Clock::now() - ended_at_ > kCancelAfter) context_.TryCancel();
   if (Clock::now() - ended_at_ > kCutAfter && !std::exchange(cut_, true)) CutConnection(address());

@@ -20,15 +20,16 @@ class Connection final : public Peer, public std::enable_shared_from_this<Connec
  public:
   using Stream = grpc::ServerAsyncReaderWriter<grpc::ByteBuffer, grpc::ByteBuffer>;
 
-  explicit Connection(Jobs& jobs) : jobs_(jobs), stream_(&context_) {}
+  Connection(Jobs& jobs, const std::optional<std::string>& token)
+      : jobs_(jobs), token_(token), stream_(&context_) {}
 
   grpc::ServerContext& context() { return context_; }
   Stream& stream() { return stream_; }
 
-  // Greets the worker, unless `verdict` turns it away.
-  void Start(const grpc::Status& verdict);
+  void Start();
 
-  // A worker that has stopped reading would otherwise hold on to its attempt's memory.
+  // A worker that has stopped reading would otherwise hold on to its attempt's memory, and a caller
+  // that gives no proof to its stream.
   void CancelIfOverdue();
 
   std::string address() const override;
@@ -45,17 +46,20 @@ class Connection final : public Peer, public std::enable_shared_from_this<Connec
 
   void Read();
   void OnRead(bool ok);
+  void Admit(const v1::WorkerMessage& message);
   void Join(const v1::WorkerMessage& message);
   void TurnAway(const std::exception& problem);
   void EndWith(grpc::Status status);
   void WriteNext(std::unique_lock<std::mutex> lock);
 
   Jobs& jobs_;
+  const std::optional<std::string>& token_;
   grpc::ServerContext context_;
   Stream stream_;
 
   // Only the read that has just finished touches these.
   grpc::ByteBuffer incoming_;
+  std::string challenge_;  // Empty once the caller is admitted.
   std::shared_ptr<Attempt> attempt_;
   int rank_ = 0;
 
@@ -64,6 +68,7 @@ class Connection final : public Peer, public std::enable_shared_from_this<Connec
   Backlog backlog_;
   bool writing_ = false;
   std::optional<grpc::Status> end_;
+  std::optional<Clock::time_point> proof_due_;
   Clock::time_point ended_at_;
   bool cut_ = false;
 };

@@ -14,6 +14,7 @@
 #include "common/core/text.h"
 #include "common/core/thread_pool.h"
 #include "common/memory/host_memory.h"
+#include "proto/token.h"
 
 namespace gradkv::server {
 namespace {
@@ -55,17 +56,18 @@ void Declare(CLI::App& app, Typed& typed) {
   count("--threads", typed.threads, "For sums and updates. Default: one a core, up to 16");
   text("--keepalive", "SECONDS", typed.keepalive, "Until a silent worker is given up. Default: 30");
   text("--token-file", "FILE", typed.token_file,
-       "What workers must present. Default: GRADKV_TOKEN or GRADKV_TOKEN_FILE");
+       "What workers must have. Default: GRADKV_TOKEN or GRADKV_TOKEN_FILE");
   text("--tls-cert", "FILE", typed.tls_cert, "Turns TLS on, with this PEM certificate chain");
   text("--tls-key", "FILE", typed.tls_key, "The certificate's private key");
   text("--tls-client-ca", "FILE", typed.tls_client_ca,
        "Mutual TLS: workers need a certificate that this CA has signed");
-  app.add_flag("--insecure", typed.insecure, "Beyond loopback, serve anyone who can connect");
+  app.add_flag("--insecure", typed.insecure, "With no token, serve anyone who can connect");
   text("--metrics", "[HOST:]PORT", typed.metrics,
        "Serve Prometheus metrics at /metrics. Default host: 127.0.0.1");
   text("--config", "FILE", typed.config, "Lines such as memory-limit = \"16GiB\". Flags win")
       ->configurable(false);
   app.footer(
+      "On loopback it serves this user alone, by a token that it keeps in ~/.config/gradkv/token.\n"
       "Beyond loopback it needs a token, mutual TLS or --insecure.\n"
       "It prints \"listening on HOST:PORT\" when ready, and stops on SIGTERM or SIGINT.");
 }
@@ -188,20 +190,23 @@ std::optional<wire::Address> FindMetrics(const Typed& typed) {
   return address;
 }
 
-void CheckAccess(const ServerOptions& options, bool insecure) {
-  if (options.listen.loopback()) return;
-  if (options.token && !options.tls) {
-    Log().warn("without TLS, the token can be read in transit. Add --tls-cert and --tls-key.");
+// Other users of the host can reach loopback, so even there it is open only if it is told to be.
+void SetUpAccess(ServerOptions& options, bool insecure) {
+  if (options.token && !options.tls && !options.listen.loopback()) {
+    Log().warn("without TLS, tensors can be read in transit. Add --tls-cert and --tls-key.");
   }
   if (options.token || (options.tls && !options.tls->client_ca.empty())) return;
-  if (!insecure) {
+  if (insecure) {
+    Log().warn("--insecure: anyone who can reach this server can read and change a job's weights.");
+  } else if (options.listen.loopback()) {
+    options.token = wire::MakeUserToken();
+  } else {
     throw BadInput(
         "{} is beyond loopback, where anyone could read and change a job's weights.{} Give a token "
         "(--token-file or GRADKV_TOKEN) or mutual TLS (--tls-client-ca), or on a network that you "
         "trust, --insecure.",
         options.listen.text(), options.tls ? " TLS alone authenticates no worker." : "");
   }
-  Log().warn("--insecure: anyone who can reach this server can read and change a job's weights.");
 }
 
 }  // namespace
@@ -238,7 +243,7 @@ std::optional<Flags> ParseFlags(int argc, const char* const* argv) {
   }
   server.token = wire::FindToken(typed.token_file);
   server.tls = FindTls(typed);
-  CheckAccess(server, typed.insecure);
+  SetUpAccess(server, typed.insecure);
   return Flags{std::move(server), FindMetrics(typed)};
 }
 

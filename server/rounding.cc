@@ -37,7 +37,7 @@ void MergeEdits(std::span<float> weights, DType narrow, std::span<const float> e
     if (edited[i] == sent[i] || edited[i] == weights[i]) continue;
     const float change = edited[i] - sent[i];
     const bool modest = rounded[i] == sent[i] || std::abs(change) <= kModest * std::abs(sent[i]);
-    weights[i] = modest && std::isfinite(sent[i]) ? weights[i] + change : edited[i];
+    weights[i] = modest ? weights[i] + change : edited[i];
   }
 }
 

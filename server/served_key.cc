@@ -234,7 +234,8 @@ void ServedKey::SendValue(Chunk& chunk, int rank, std::optional<DType> narrow, A
   const int source = roster_->source_of(rank);
   wire::Bytes value(chunk.shard->value(), ValueBytes(chunk));
   std::optional<wire::Piece> copy;
-  if (narrow) {
+  const bool unrounded = narrow && !wire::StaysFinite(Floats(chunk), *narrow);
+  if (narrow && !unrounded) {
     Convert(value.data(), layout_.dtype, Slot(chunk, source), *narrow, chunk.size);
     value = {Slot(chunk, source), chunk.size * DTypeSize(*narrow)};
     chunk.sent_rounded = true;
@@ -245,18 +246,22 @@ void ServedKey::SendValue(Chunk& chunk, int rank, std::optional<DType> narrow, A
     value = {Slot(chunk, source), value.size()};
   }
   if (async_) chunk.posts[source].version_seen = chunk.version;
-  answers.push_back({rank, Result::KIND_VALUE, layout_.id, chunk.index,
-                     copy.value_or(wire::Piece{value, shared_from_this()})});
+  answers.push_back({rank, unrounded ? Result::KIND_UNROUNDED : Result::KIND_VALUE, layout_.id,
+                     chunk.index, copy.value_or(wire::Piece{value, shared_from_this()})});
 }
 
 void ServedKey::SendAverage(Chunk& chunk, int rank, Answers& answers) {
-  const DType dtype = narrow_.value_or(layout_.dtype);
   const std::byte* average = chunk.shard->Find(Array::kAverage);
+  const bool unrounded =
+      narrow_ &&
+      !wire::StaysFinite({reinterpret_cast<const float*>(average), chunk.size}, *narrow_);
+  const DType dtype = narrow_ && !unrounded ? *narrow_ : layout_.dtype;
   if (dtype != DType::kFloat32) {
     std::byte* const slot = Slot(chunk, roster_->source_of(rank));
     Convert(std::exchange(average, slot), DType::kFloat32, slot, dtype, chunk.size);
   }
-  answers.push_back({rank, Result::KIND_VALUE, layout_.id, chunk.index,
+  answers.push_back({rank, unrounded ? Result::KIND_UNROUNDED : Result::KIND_VALUE, layout_.id,
+                     chunk.index,
                      wire::Piece{{average, chunk.size * DTypeSize(dtype)}, shared_from_this()}});
 }
 

@@ -6,7 +6,6 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include "common/core/log.h"
 #include "common/core/thread.h"
 #include "gradkv/v1/store.grpc.pb.h"
 #include "proto/completion.h"
@@ -30,15 +29,6 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const std::optional<Tls>& t
   return grpc::SslServerCredentials(options);
 }
 
-// Takes as long wherever they differ, so that its timing gives nothing away.
-bool SameSecret(std::string_view given, std::string_view secret) {
-  std::size_t difference = given.size() ^ secret.size();
-  for (std::size_t i = 0; i < given.size(); ++i) {
-    difference |= static_cast<unsigned char>(given[i] ^ secret[i % secret.size()]);
-  }
-  return difference == 0;
-}
-
 class Transport final : public grpc::ServerBuilderOption {
  public:
   explicit Transport(std::chrono::duration<double> keepalive) : keepalive_(keepalive) {}
@@ -53,33 +43,6 @@ class Transport final : public grpc::ServerBuilderOption {
   std::chrono::duration<double> keepalive_;
 };
 
-class Service final : public v1::Store::WithRawMethod_Exchange<v1::Store::Service> {
- public:
-  Service(Jobs& jobs, std::optional<std::string> token) : jobs_(jobs), token_(std::move(token)) {}
-
-  grpc::Status Admit(const grpc::ServerContext& context) const {
-    if (!token_) return grpc::Status::OK;
-    const auto header = context.client_metadata().find("authorization");
-    const bool given = header != context.client_metadata().end();
-    if (given && SameSecret({header->second.data(), header->second.size()}, "Bearer " + *token_)) {
-      return grpc::Status::OK;
-    }
-    Log().warn("turned {} away: {} token", context.peer(), given ? "wrong" : "no");
-    return {grpc::UNAUTHENTICATED, given ? "the token is wrong" : "it needs a token"};
-  }
-
-  grpc::Status Status(grpc::ServerContext* context, const v1::StatusRequest* /*request*/,
-                      v1::StatusReply* reply) override {
-    grpc::Status verdict = Admit(*context);
-    if (verdict.ok()) *reply = jobs_.Status();
-    return verdict;
-  }
-
- private:
-  Jobs& jobs_;
-  const std::optional<std::string> token_;
-};
-
 }  // namespace
 
 class Server::Impl {
@@ -87,7 +50,7 @@ class Server::Impl {
   explicit Impl(const ServerOptions& options)
       : address_(options.listen),
         jobs_(options.memory_limit, options.max_jobs),
-        service_(jobs_, options.token) {
+        token_(options.token) {
     CheckAddress(address_);
     Listen(options);
     try {
@@ -135,7 +98,7 @@ class Server::Impl {
   }
 
   void AcceptNext() {
-    const auto connection = std::make_shared<Connection>(jobs_);
+    const auto connection = std::make_shared<Connection>(jobs_, token_);
     service_.RequestExchange(&connection->context(), &connection->stream(), queue_.get(),
                              queue_.get(), wire::Then([this, connection](bool ok) {
                                if (ok) OnAccept(connection);
@@ -148,7 +111,7 @@ class Server::Impl {
       const std::scoped_lock lock(mu_);
       connections_.push_back(connection);
     }
-    connection->Start(service_.Admit(connection->context()));
+    connection->Start();
   }
 
   std::vector<std::shared_ptr<Connection>> Connections() {
@@ -182,7 +145,8 @@ class Server::Impl {
 
   wire::Address address_;
   Jobs jobs_;
-  Service service_;
+  const std::optional<std::string> token_;
+  v1::Store::WithRawMethod_Exchange<v1::Store::Service> service_;
   std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::unique_ptr<grpc::Server> server_;
   std::mutex mu_;

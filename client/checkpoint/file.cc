@@ -17,6 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
+constexpr const char* kLockFile = ".gradkv-lock";
 constexpr int kFolderFlags = O_RDONLY | O_DIRECTORY;
 constexpr std::uint64_t kMostUnwrittenBytes = std::uint64_t{32} << 20;
 
@@ -177,11 +178,6 @@ std::vector<std::string> File::List() const {
   return names;
 }
 
-// Some network file systems have no locks, and there a save goes ahead without one.
-bool File::TryLock() const {
-  return flock(descriptor_.get(), LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK;
-}
-
 void File::MoveInto(const File& folder, const std::string& name) const {
   const auto move = [&] {
     return renameat(descriptor_.get(), name.c_str(), folder.descriptor_.get(), name.c_str());
@@ -196,5 +192,25 @@ void File::RemoveFolder(const std::string& name,
   for (const std::string& file : files) unlinkat(folder.get(), file.c_str(), 0);
   unlinkat(descriptor_.get(), name.c_str(), AT_REMOVEDIR);
 }
+
+// A holder removes the file as it ends, so a lock counts only on the file that has the name now.
+FolderLock::FolderLock(const File& folder) : folder_(folder) {
+  struct stat held = {};
+  struct stat named = {};
+  do {
+    file_ = folder.OpenEntry(kLockFile, O_RDWR | O_CREAT | O_NOFOLLOW);
+    if (!file_ || fstat(file_.get(), &held) != 0) throw FileError("write to", folder.path_);
+    // Some network file systems have no locks, and there a save goes ahead without one.
+    if (flock(file_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+      throw MakeError(ErrorCode::kFailedPrecondition,
+                      "another save is writing to {}. Give each store a folder of its own.",
+                      folder.Name());
+    }
+  } while (fstatat(folder.descriptor_.get(), kLockFile, &named, AT_SYMLINK_NOFOLLOW) == 0
+               ? named.st_ino != held.st_ino
+               : errno == ENOENT);
+}
+
+FolderLock::~FolderLock() { unlinkat(folder_.descriptor_.get(), kLockFile, 0); }
 
 }  // namespace gradkv

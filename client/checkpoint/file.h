@@ -36,13 +36,14 @@ class File {
   void Sync() const;
 
   std::vector<std::string> List() const;
-  bool TryLock() const;  // Until it is closed. False if another holds it.
   void MoveInto(const File& folder, const std::string& name) const;  // One of its entries.
 
   // Removes those files of a folder in this one, and then that folder if nothing else is in it.
   void RemoveFolder(const std::string& name, std::span<const std::string> files) const noexcept;
 
  private:
+  friend class FolderLock;
+
   File(Descriptor descriptor, std::filesystem::path path)
       : descriptor_(std::move(descriptor)), path_(std::move(path)) {}
 
@@ -51,6 +52,20 @@ class File {
   Descriptor descriptor_;
   std::filesystem::path path_;
   std::uint64_t appended_ = 0;
+};
+
+// Keeps other saves out of a folder, which must outlive it. The lock is on a file, since NFS passes
+// only a lock on a file that is open for writing to its other clients.
+class FolderLock {
+ public:
+  explicit FolderLock(const File& folder);  // Throws kFailedPrecondition if another holds it.
+  FolderLock(const FolderLock&) = delete;
+  FolderLock& operator=(const FolderLock&) = delete;
+  ~FolderLock();
+
+ private:
+  const File& folder_;
+  Descriptor file_;
 };
 
 }  // namespace gradkv

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "client/checkpoint/path.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/limits.h"
@@ -34,8 +35,8 @@ std::optional<std::string> ReadManifest(const File& folder) {
 
 // Only what a save writes: anything else that the user has put there stays.
 void RemoveTensors(const File& folder, const std::string& name) {
-  std::vector<std::string> files = {kManifest};
-  for (int array = 0; array < kNumArrays; ++array) files.push_back(FileName(array));
+  std::vector<std::string> files(kNumArrays + 1, kManifest);  // It goes last, as it came first.
+  for (int array = 0; array < kNumArrays; ++array) files[array] = FileName(array);
   folder.RemoveFolder(name, files);
 }
 
@@ -58,19 +59,27 @@ std::uint64_t RandomNumber() {
   return std::uniform_int_distribution<std::uint64_t>()(source);
 }
 
-}  // namespace
-
-// Clears away what killed saves have left, or they would fill the disk.
-File NewCheckpoint::Claim(const std::filesystem::path& path) {
-  File folder = File::MakeFolder(path);
-  if (!folder.TryLock()) {
-    throw MakeError(ErrorCode::kFailedPrecondition,
-                    "another save is writing to {}. Give each store a folder of its own.",
-                    folder.Name());
+// For a folder that has no manifest. A save may begin, end or be removed between two looks.
+void RefuseLostManifest(const File& folder) {
+  for (const std::string& name : TensorFolders(folder)) {
+    const auto has = [&](const std::string& file) { return folder.Open(name + '/' + file); };
+    if (has(kManifest) || !has(FileName(0)) || has(kManifest)) continue;
+    if (folder.Open(kManifest)) return;
+    throw MakeError(ErrorCode::kDataLoss,
+                    "{} has lost its {}, and still has a checkpoint's tensors in {}. To start "
+                    "afresh, remove those.",
+                    folder.Name(), kManifest, name);
   }
+}
+
+// Refuses what a save must not replace, and clears away what killed saves have left, or they would
+// fill the disk. Returns a name for the new subfolder.
+std::string Prepare(const File& folder) {
+  std::optional<std::string> text;
   std::string in_use;
   try {
-    if (const auto text = ReadManifest(folder)) in_use = ParseManifest(*text).folder;
+    text = ReadManifest(folder);
+    if (text) in_use = ParseManifest(*text).folder;
   } catch (const Error& error) {
     if (error.code() == ErrorCode::kPermissionDenied || error.code() == ErrorCode::kInternal) throw;
     if (error.code() == ErrorCode::kFailedPrecondition) {
@@ -78,19 +87,35 @@ File NewCheckpoint::Claim(const std::filesystem::path& path) {
                       folder.Name(), error.what());
     }
     // It is damaged, and there is no telling which files it needs. All stay until the commit.
-    if (!TensorFolders(folder).empty()) return folder;
+    if (text && WasManifest(*text) && !TensorFolders(folder).empty()) {
+      return TensorFolderName(RandomNumber());
+    }
     throw MakeError(ErrorCode::kAlreadyExists,
                     "{} has a {} that is no checkpoint's. Save to another folder, or remove it.",
                     folder.Name(), kManifest);
   }
+  if (!text) RefuseLostManifest(folder);
   RemoveAllBut(folder, in_use);
-  return folder;
+  return TensorFolderName(RandomNumber());
 }
 
+File BeginManifest(const File& folder, const std::string& name, const File& tensors) try {
+  File manifest = tensors.Create(kManifest);
+  tensors.Sync();
+  return manifest;
+} catch (const Error&) {
+  RemoveTensors(folder, name);
+  throw;
+}
+
+}  // namespace
+
 NewCheckpoint::NewCheckpoint(const std::filesystem::path& folder)
-    : folder_(Claim(folder)),
-      name_(TensorFolderName(RandomNumber())),
-      tensors_(folder_.CreateFolder(name_)) {}
+    : folder_(File::MakeFolder(ResolveFolder(folder))),
+      lock_(folder_),
+      name_(Prepare(folder_)),
+      tensors_(folder_.CreateFolder(name_)),
+      manifest_(BeginManifest(folder_, name_, tensors_)) {}
 
 NewCheckpoint::~NewCheckpoint() {
   if (!committed_) RemoveTensors(folder_, name_);
@@ -104,9 +129,8 @@ void NewCheckpoint::Commit(Manifest manifest) {
   manifest.folder = name_;
   const std::string text = FormatManifest(manifest);
   CheckManifestSize("this one", text.size());
-  File file = tensors_.Create(kManifest);
-  file.Append(std::as_bytes(std::span(text)));
-  file.Sync();
+  manifest_.Append(std::as_bytes(std::span(text)));
+  manifest_.Sync();
   tensors_.Sync();
   folder_.Sync();
   committed_ = true;  // From here on its files may be needed: a network's rename can fail and hold.
@@ -115,10 +139,11 @@ void NewCheckpoint::Commit(Manifest manifest) {
 }
 
 SavedCheckpoint::SavedCheckpoint(const std::filesystem::path& folder) {
-  const std::optional<File> opened = File::OpenFolder(folder);
+  const std::optional<File> opened = File::OpenFolder(ResolveFolder(folder));
   for (std::optional<std::string> missing;;) {
     std::optional<std::string> text = opened ? ReadManifest(*opened) : std::nullopt;
     if (!opened || !text) {
+      if (opened) RefuseLostManifest(*opened);
       throw MakeError(ErrorCode::kNotFound,
                       "there is no checkpoint in {}: {}. Pass the folder that a save was given.",
                       Quote(folder.native()),

@@ -1,5 +1,8 @@
 // A checkpoint's folder. A save fills a new subfolder and then renames the manifest, which names
 // that subfolder, so a reader finds the old checkpoint or the new one and never a mix.
+//
+// The manifest is the first file that a subfolder gets. So one that has tensors and no manifest has
+// been committed, which tells a checkpoint that has lost its manifest from a first save that died.
 #pragma once
 
 #include <array>
@@ -26,11 +29,11 @@ class NewCheckpoint {
   void Commit(Manifest manifest);
 
  private:
-  static File Claim(const std::filesystem::path& path);
-
   const File folder_;
+  const FolderLock lock_;
   const std::string name_;
   const File tensors_;
+  File manifest_;
   bool committed_ = false;
 };
 

@@ -371,6 +371,15 @@ Manifest ParseManifest(std::string_view text) {
   }
 }
 
+// A crash or a full disk leaves a file cut short, or zeros.
+bool WasManifest(std::string_view text) {
+  const std::string start = fmt::format(R"({{"format":"{}")", kCheckpointFormat);
+  std::string head(text.substr(0, 256));
+  std::erase_if(head, [](char c) { return c <= ' ' || c > '~'; });
+  const bool blank = text.find_first_not_of('\0') == text.npos;
+  return blank || (!head.empty() && (head.starts_with(start) || start.starts_with(head)));
+}
+
 std::string SealManifest(std::string text) {
   if (const std::size_t at = FindChecksum(text); at != text.npos) {
     text.replace(at, kHashDigits, Hex(Checksum(text)));

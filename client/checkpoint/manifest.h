@@ -66,6 +66,9 @@ std::string FormatManifest(const Manifest& manifest);
 // version. The message is the rest of a sentence about the file.
 Manifest ParseManifest(std::string_view text);
 
+// Whether a text that does not parse is what is left of a manifest, and not another program's file.
+bool WasManifest(std::string_view text);
+
 // Makes the checksum in `text` that of the text.
 std::string SealManifest(std::string text);
 

@@ -92,12 +92,6 @@ void SaveArray(Backend& backend, std::span<const KeyId> ids, const Manifest& man
   }
 }
 
-void CheckFolder(const std::filesystem::path& folder) {
-  if (!folder.empty() && folder.native().find('\0') == std::string::npos) return;
-  throw MakeError(ErrorCode::kInvalidArgument, "the folder's path {}. Pass a folder's path.",
-                  folder.empty() ? "is empty" : "has a null byte");
-}
-
 void CheckMetadata(std::string_view metadata) {
   if (metadata.size() <= kMaxMetadataBytes) return;
   throw MakeError(ErrorCode::kResourceExhausted,
@@ -176,7 +170,6 @@ void SaveCheckpoint(const Joined& store, const std::filesystem::path& folder,
   const std::vector<KeyProgress> owners = GatherProgress(*store.backend, "save", ids);
   Lead(store, "save", [&](const std::function<void()>& progress) {
     if (refusal) throw Error(*refusal);
-    CheckFolder(folder);
     CheckMetadata(manifest.metadata);
     NewCheckpoint checkpoint(folder);
     for (std::size_t i = 0; i < ids.size(); ++i) manifest.keys[i].steps = owners[i].steps;
@@ -211,7 +204,6 @@ CheckpointLoader::CheckpointLoader(const Joined& store, const std::filesystem::p
                                    const CheckpointScope& scope)
     : store_(store) {
   const std::string size = Lead(store, "load", [&](const std::function<void()>& progress) {
-    CheckFolder(folder);
     CheckAdapter(folder, saved_.emplace(folder).manifest(), scope);
     saved_->Verify(progress);
     return std::to_string(saved_->text().size());

@@ -41,7 +41,7 @@ class CheckpointLoader {
   CheckpointLoader(const Joined& store, const std::filesystem::path& folder,
                    const CheckpointScope& scope);
 
-  const Manifest& manifest() const { return manifest_; }
+  Manifest& manifest() { return manifest_; }
 
   // If it throws after its first change, the store has failed.
   void Apply(const KeyTable::LoadPlan& plan);

@@ -17,6 +17,9 @@ struct Identity {
   std::optional<std::string> spans_hosts;
 };
 
+// Throws unless the rank and the size are possible. The names are for the message.
+void CheckRange(const Identity& identity, const char* rank_name, const char* size_name);
+
 // Throws kInvalidArgument rather than guess, so several workers never end up working alone.
 // With `across_hosts`, a launcher's name for the run also differs from any other host's,
 // and DMLC_ROLE needs a world size.

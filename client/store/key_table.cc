@@ -185,6 +185,23 @@ Manifest KeyTable::Outline(std::span<const KeyId> keys) const {
   return manifest;
 }
 
+void KeyTable::KeepRescaling(Manifest& saved) const {
+  const auto keep = [](std::optional<Optimizer>& loaded, const std::optional<Optimizer>& running) {
+    if (!loaded || !running) return;
+    const auto copy = [](auto& to, const auto& from) {
+      if constexpr (requires { to.rescale_grad = from.rescale_grad; }) {
+        to.rescale_grad = from.rescale_grad;
+      }
+    };
+    std::visit(copy, *loaded, *running);
+  };
+  keep(saved.default_optimizer, for_all_);
+  for (SavedKey& key : saved.keys) {
+    const auto found = ids_.find(key.name);
+    keep(key.optimizer, found == ids_.end() ? for_all_ : keys_[found->second].optimizer);
+  }
+}
+
 // A key that was saved with no rule keeps the store's, or its next push would overwrite it.
 KeyTable::LoadPlan KeyTable::PlanLoad(const Manifest& saved) const {
   LoadPlan plan;

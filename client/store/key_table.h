@@ -46,6 +46,9 @@ class KeyTable {
 
   // The keys and their rules, for a checkpoint.
   Manifest Outline(std::span<const KeyId> keys) const;
+
+  // rescale_grad depends on the number of workers, so one that the program has set outlives a load.
+  void KeepRescaling(Manifest& saved) const;
   LoadPlan PlanLoad(const Manifest& saved) const;
   void Commit(const LoadPlan& plan, const Manifest& saved);
 

@@ -216,6 +216,7 @@ class Store::Impl {
     const Gate::Shut shut(gate_);
     Settle("load", CheckpointTerms(folder, scope));
     CheckpointLoader loader(joined_, folder, scope);
+    Table()->KeepRescaling(loader.manifest());
     const KeyTable::LoadPlan plan = Table()->PlanLoad(loader.manifest());
     loader.Apply(plan);
     Table()->Commit(plan, loader.manifest());

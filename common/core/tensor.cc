@@ -18,21 +18,13 @@ struct DTypeInfo {
 };
 
 // In the order of DType.
-constexpr auto kDTypes = std::to_array<DTypeInfo>({{"float32", 4},
-                                                   {"float16", 2},
-                                                   {"bfloat16", 2},
-                                                   {"float64", 8},
-                                                   {"int8", 1},
-                                                   {"int16", 2},
-                                                   {"int32", 4},
-                                                   {"int64", 8},
-                                                   {"uint8", 1},
-                                                   {"uint16", 2},
-                                                   {"uint32", 4},
-                                                   {"uint64", 8},
-                                                   {"bool", 1},
-                                                   {"complex64", 8},
-                                                   {"complex128", 16}});
+constexpr auto kDTypes = std::to_array<DTypeInfo>(
+    {{"float32", 4},        {"float16", 2},         {"bfloat16", 2},    {"float64", 8},
+     {"int8", 1},           {"int16", 2},           {"int32", 4},       {"int64", 8},
+     {"uint8", 1},          {"uint16", 2},          {"uint32", 4},      {"uint64", 8},
+     {"bool", 1},           {"complex64", 8},       {"complex128", 16}, {"complex32", 4},
+     {"float8_e4m3fn", 1},  {"float8_e4m3fnuz", 1}, {"float8_e5m2", 1}, {"float8_e5m2fnuz", 1},
+     {"float8_e8m0fnu", 1}, {"float4_e2m1fn_x2", 1}});
 
 // Beyond any machine, and far enough below 2^64 that sums of sizes cannot wrap.
 constexpr std::size_t kMaxElements = std::size_t{1} << 52;

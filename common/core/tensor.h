@@ -20,9 +20,7 @@ constexpr bool IsTrainable(DType dtype) {
 
 constexpr bool IsInteger(DType dtype) { return dtype >= DType::kInt8 && dtype <= DType::kUInt64; }
 
-constexpr bool IsSummable(DType dtype) {
-  return dtype != DType::kBool && dtype != DType::kComplex64 && dtype != DType::kComplex128;
-}
+constexpr bool IsSummable(DType dtype) { return dtype < DType::kBool; }
 
 inline std::byte* Advance(void* data, std::size_t bytes) {
   return static_cast<std::byte*>(data) + bytes;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -8,10 +10,14 @@
 
 namespace gradkv {
 
+inline constexpr const char* kThreadName = "gradkv";
+
 template <typename Body>
 std::jthread StartThread(Body body) {
   try {
-    return std::jthread(std::move(body));
+    std::jthread thread(std::move(body));
+    pthread_setname_np(thread.native_handle(), kThreadName);
+    return thread;
   } catch (const std::system_error& error) {
     throw MakeError(ErrorCode::kResourceExhausted,
                     "could not start a thread: {}. Raise `ulimit -u` and `ulimit -v`, or the "
@@ -19,6 +25,9 @@ std::jthread StartThread(Body body) {
                     error.code().message());
   }
 }
+
+// Whether the process has a thread besides this one, apart from gradkv's, gRPC's and CUDA's.
+bool HasOtherThreads();
 
 // One turn of a spin. Yielding instead would give a whole time slice to any busy process.
 inline void Relax() {

@@ -3,7 +3,9 @@
 #include <sched.h>
 
 #include <algorithm>
+#include <fstream>
 
+#include "common/core/cgroup.h"
 #include "common/core/error.h"
 #include "common/core/text.h"
 #include "common/core/thread.h"
@@ -49,10 +51,18 @@ void ThreadPool::Drain() {
   for (std::size_t i = next_++; i < count_; i = next_++) (*body_)(i);
 }
 
-int UsableCores() {
+int UsableCores(const std::filesystem::path& root) {
   cpu_set_t set;
-  if (sched_getaffinity(0, sizeof(set), &set) == 0) return CPU_COUNT(&set);
-  return static_cast<int>(std::thread::hardware_concurrency());
+  std::size_t cores = sched_getaffinity(0, sizeof(set), &set) == 0
+                          ? static_cast<std::size_t>(CPU_COUNT(&set))
+                          : std::thread::hardware_concurrency();
+  for (const std::filesystem::path& group : CgroupFolders(root, "cpu")) {
+    std::size_t quota = ReadCount(group / "cpu.cfs_quota_us").value_or(0);
+    std::size_t period = ReadCount(group / "cpu.cfs_period_us").value_or(0);
+    std::ifstream(group / "cpu.max") >> quota >> period;  // Version 2 has both in one file.
+    if (quota > 0 && period > 0) cores = std::min(cores, (quota + period - 1) / period);
+  }
+  return static_cast<int>(cores);
 }
 
 int ThreadsPerWorker(int workers) {

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <condition_variable>
 #include <cstddef>
+#include <filesystem>
 #include <functional>
 #include <mutex>
 #include <thread>
@@ -37,7 +38,8 @@ class ThreadPool {
 };
 
 // The cores that this thread may run on.
-int UsableCores();
+// Those that this process may run on, but no more than its cgroups' quota of time, rounded up.
+int UsableCores(const std::filesystem::path& root = "/");
 
 // Threads for one of `workers` processes on this host: GRADKV_THREADS, else its share of the cores.
 int ThreadsPerWorker(int workers);

@@ -24,8 +24,7 @@ Error Deadlock(const std::map<int, std::string>& waits_by_rank) {
   }
   return MakeError(ErrorCode::kAborted,
                    "deadlock: {}. Push the same keys on every rank, and make collective calls in "
-                   "the same order. If another thread was about to make the missing call, have it "
-                   "call memory() when it starts.",
+                   "the same order.",
                    report);
 }
 

@@ -18,10 +18,6 @@ EXAMPLES = DEPLOY.parent / "client/examples"
 DOCKERFILE = (DEPLOY / "Dockerfile").read_text()
 TOKEN = "token-of-the-checks"
 
-# As the kubelet's probe: the standard health service, with no token. 0801 is SERVING.
-PROBE = """import grpc, sys
-check = grpc.insecure_channel(sys.argv[1]).unary_unary("/grpc.health.v1.Health/Check")
-print(check(b"", timeout=30).hex())"""
 FETCH = "import sys, urllib.request; print(urllib.request.urlopen(sys.argv[1]).read().decode())"
 
 
@@ -97,25 +93,33 @@ def test_kubernetes_trains_the_demo(cluster, tmp_path):
             "metadata.labels['batch.kubernetes.io/controller-uid']": "some-uid",
             "metadata.annotations['batch.kubernetes.io/job-completion-index']": str(index),
         }
-        (secret,) = (m["mountPath"] for m in container["volumeMounts"] if m["name"] == "token")
         return {
-            variable["name"]: variable["value"].replace(secret, str(tmp_path))
+            variable["name"]: mounted(container, variable["value"])
             if "value" in variable
             else fields[variable["valueFrom"]["fieldRef"]["fieldPath"]]
             for variable in container["env"]
         }
 
+    def mounted(container, text):
+        for mount in container["volumeMounts"]:
+            if mount["name"] in ("token", "tls"):
+                text = text.replace(mount["mountPath"] + "/", f"{tmp_path}/")
+        return text
+
     (tmp_path / "token").write_text(TOKEN + "\n")
+    manual = (DEPLOY.parent / "docs/deploy.md").read_text()
+    make_certificate = re.search(r"^openssl req (.*\\\n)*.*", manual, re.M)[0]
+    subprocess.run(make_certificate, shell=True, cwd=tmp_path, check=True)
     (servers, server), (workers, worker) = load("servers.yaml"), load("workers.yaml")
-    (metrics,) = (port["containerPort"] for port in server["ports"] if port["name"] == "metrics")
-    command = instruction("server", "ENTRYPOINT") + server["args"]
+    command = instruction("server", "ENTRYPOINT") + [mounted(server, a) for a in server["args"]]
     for index, pod in enumerate(servers):
         start_server(cluster, pod, command, environment(server, index))
         for probe in ("readinessProbe", "livenessProbe"):
-            address = f"{pod}:{server[probe]['grpc']['port']}"
-            assert cluster.run(workers[0], [sys.executable, "-c", PROBE, address]) == "0801\n"
-        page = f"http://{pod}:{metrics}/metrics"
-        assert "gradkv_" in cluster.run(workers[0], [sys.executable, "-c", FETCH, page])
+            page = "http://{}:{port}{path}".format(pod, **server[probe]["httpGet"])
+            assert "gradkv_" in cluster.run(workers[0], [sys.executable, "-c", FETCH, page])
+    status = ["gradkv", "status", *(f"{pod}:29600" for pod in servers)]
+    cluster.run(servers[0], status, environment(server, 0))
+    assert cluster.start(workers[0], status, {"GRADKV_TOKEN": TOKEN}).wait() == 2, "it had no TLS"
     train(cluster, worker["command"], {p: environment(worker, i) for i, p in enumerate(workers)})
 
 

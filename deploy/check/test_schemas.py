@@ -18,7 +18,7 @@ CHECKS = [
     ("Dockerfile", "hadolint", "FROM debian:12-slim AS build", "FROM debian AS build"),
     ("compose.yaml", "check-jsonschema --builtin-schema compose-spec", "cap_drop", "capdrop"),
     ("compose.yaml", "docker compose --file {} config", "server-1: {", "server-2: {"),
-    ("kubernetes/servers.yaml", KUBERNETES, "grpc: {port", "gprc: {port"),
+    ("kubernetes/servers.yaml", KUBERNETES, "httpGet: {port", "httpget: {port"),
     ("kubernetes/workers.yaml", KUBERNETES, 'value: "2"', "value: 2"),
     ("slurm/train.sbatch", "shellcheck", '"$@"', "$@"),
     (UNIT, VERIFY, "ProtectHome", "ProtectHomes"),

@@ -1,5 +1,4 @@
-# Needs the token first:
-#   kubectl create secret generic gradkv-token --from-file=token=<(openssl rand -hex 32)
+# Needs two secrets first, gradkv-token and gradkv-tls. docs/deploy.md has the commands.
 
 # Headless: each server holds its own slices, so a worker must reach each one by name.
 apiVersion: v1
@@ -45,18 +44,24 @@ spec:
       containers:
         - name: server
           image: gradkv-server:0.1.0
-          args: [--listen, "0.0.0.0:29600", --metrics, "0.0.0.0:29601", --threads, "2"]
+          args:
+            - --listen=0.0.0.0:29600
+            - --metrics=0.0.0.0:29601
+            - --threads=2
+            - --tls-cert=/etc/gradkv-tls/tls.crt
+            - --tls-key=/etc/gradkv-tls/tls.key
           env:
             - {name: GRADKV_TOKEN_FILE, value: /etc/gradkv/token}
+            - {name: GRADKV_TLS_CA, value: /etc/gradkv-tls/tls.crt}  # For `gradkv status`.
           ports:
             - {name: grpc, containerPort: 29600}
             - {name: metrics, containerPort: 29601}
-          readinessProbe:
-            grpc: {port: 29600}
+          readinessProbe:  # The kubelet's gRPC probes cannot speak TLS.
+            httpGet: {port: 29601, path: /metrics}
             periodSeconds: 5
             timeoutSeconds: 5
           livenessProbe:  # Patient, because a restart fails every job.
-            grpc: {port: 29600}
+            httpGet: {port: 29601, path: /metrics}
             periodSeconds: 10
             timeoutSeconds: 10
             failureThreshold: 6
@@ -69,6 +74,9 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: token, mountPath: /etc/gradkv, readOnly: true}
+            - {name: tls, mountPath: /etc/gradkv-tls, readOnly: true}
       volumes:
         - name: token
           secret: {secretName: gradkv-token, defaultMode: 0440}
+        - name: tls
+          secret: {secretName: gradkv-tls, defaultMode: 0440}

@@ -37,6 +37,7 @@ spec:
           env:
             - {name: GRADKV_SERVERS, value: "gradkv-0.gradkv:29600,gradkv-1.gradkv:29600"}
             - {name: GRADKV_TOKEN_FILE, value: /etc/gradkv/token}
+            - {name: GRADKV_TLS_CA, value: /etc/gradkv-tls/tls.crt}
             - name: GRADKV_JOB
               valueFrom:
                 fieldRef:
@@ -58,9 +59,12 @@ spec:
             capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: token, mountPath: /etc/gradkv, readOnly: true}
+            - {name: tls, mountPath: /etc/gradkv-tls, readOnly: true}
             - {name: tmp, mountPath: /tmp}
       volumes:
         - name: token
           secret: {secretName: gradkv-token, defaultMode: 0440}
+        - name: tls  # The certificate, and not its key.
+          secret: {secretName: gradkv-tls, items: [{key: tls.crt, path: tls.crt}]}
         - name: tmp
           emptyDir: {}

@@ -29,7 +29,10 @@ GRADKV_TOKEN=$(od -An -N32 -tx1 /dev/urandom | tr -d ' \n')
 export GRADKV_TOKEN
 
 # This reaches the steps, and not this script. A server stops on TERM too, but Slurm logs an error.
-trap 'scancel --signal=INT "$SLURM_JOB_ID"; wait' EXIT
+# One task of an array has the array's own id, which would name all of its tasks.
+job=$SLURM_JOB_ID
+[[ -v SLURM_ARRAY_TASK_ID ]] && job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
+trap 'scancel --signal=INT "$job"; wait' EXIT
 addresses=()
 for ((i = 0; i < servers; i++)); do
   node=${nodes[i % ${#nodes[@]}]}

@@ -98,7 +98,7 @@ def test_a_kill_at_any_step_leaves_the_old_or_the_new(run, folder):
 def test_a_kill_in_the_first_save_leaves_nothing_to_load(run, folder):
     calls = [call for call, _ in run(save_until_killed, folder)]
     shutil.rmtree(folder)
-    for number in (calls.index("renameat"), calls.index("write")):
+    for number in range(calls.index("renameat") + 1):
         shutil.rmtree(folder, ignore_errors=True)
         assert run(save_until_killed, folder, number) == signal.SIGKILL
         with gradkv.create("local") as kv, raises("not_found"):

@@ -378,3 +378,25 @@ def test_a_save_keeps_residuals_and_a_load_drops_them(servers, folder, host_sum)
     placement = Placement("distributed", 2, servers=2, host_sum=host_sum)
     with Job(placement, servers, compression={"type": "2bit", "threshold": 0.5}) as job:
         assert job.agreed(body) == [0, -0.5, -0.5, 0, -0.5]
+
+
+@on_each_backend
+@pytest.mark.parametrize("made_by", ["init", "load"])
+def test_a_mean_stays_a_mean_with_more_workers(placement, servers, folder, made_by):
+    ones = np.ones(4, np.float32)
+    with gradkv.create("local") as kv:
+        kv.init("w", 0 * ones)
+        kv.set_optimizer(gradkv.SGD(lr=0.5, rescale_grad=1))
+        kv.save(folder)
+
+    def resume(kv):
+        if made_by == "init":
+            kv.init("w", ones)
+        kv.set_optimizer(gradkv.SGD(lr=8, rescale_grad=1 / kv.num_workers))
+        kv.load(folder)
+        kv.init("later", 0 * ones)
+        kv.push(["w", "later"], [ones, ones])
+        return [each.tolist() for each in kv.pull(["w", "later"])]
+
+    with Job(placement, servers) as job:
+        assert job.agreed(resume) == [[-0.5] * 4] * 2

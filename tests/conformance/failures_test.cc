@@ -119,7 +119,7 @@ TEST_P(SeveralWorkers, DifferentHyperparametersInOneRoundFailTheStore) {
 }
 
 TEST_P(SeveralWorkers, ADeadlockNamesWhoWaitsForWhat) {
-  OnEachWorker([](Worker& w) {
+  OnEachWorker(DisownThreads, [](Worker& w) {
     w.Init("w", kLarge);
     w.Init("other", kSmall);
     const std::vector<std::string> phrases = {"\"w\"", "\"other\"", RankName(0), RankName(1)};
@@ -145,7 +145,7 @@ TEST_P(SeveralWorkers, ASlowRankIsNotADeadlock) {
   });
 }
 
-TEST_P(SeveralWorkers, BlockedThreadsAreNotADeadlockWhileAnotherCanPush) {
+TEST_P(SeveralWorkers, AThreadWhoseFirstCallIsLateIsNotADeadlock) {
   OnEachWorker([](Worker& w) {
     w.Init(0, kSmall);
     w.Init(1, kSmall);
@@ -153,9 +153,11 @@ TEST_P(SeveralWorkers, BlockedThreadsAreNotADeadlockWhileAnotherCanPush) {
     const auto exchange = [&w](int key) {
       EXPECT_NO_THROW(EXPECT_TRUE(Same(w.Round(key, key, kSmall), w.Total(key, kSmall))));
     };
-    const std::jthread blocked(exchange, first);
-    std::this_thread::sleep_for(kLongPause);
-    exchange(1 - first);
+    const std::jthread late([&] {
+      std::this_thread::sleep_for(kLongPause);
+      exchange(1 - first);
+    });
+    exchange(first);
   });
 }
 

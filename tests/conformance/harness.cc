@@ -16,6 +16,7 @@
 #include <stdexcept>
 #include <thread>
 
+#include "common/core/thread.h"
 #include "gpu_factories.h"
 
 namespace gradkv::conformance {
@@ -309,6 +310,10 @@ void RunRanks(const Factory& factory, const Configure& configure, const Body& bo
   } else {
     RunThreads(factory.workers, run);
   }
+}
+
+void DisownThreads(StoreOptions& options) {
+  if (HasOtherThreads()) options.other_threads = [] { return false; };
 }
 
 std::string RankName(int rank) { return "rank " + std::to_string(rank); }

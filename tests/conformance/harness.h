@@ -101,6 +101,9 @@ class Worker {
 using Body = std::function<void(Worker&)>;
 using Configure = std::function<void(StoreOptions&)>;
 
+// For a test of a deadlock. The other ranks may be threads, and a sanitizer has one of its own.
+void DisownThreads(StoreOptions& options);
+
 // Runs `body` on all ranks at once, each with a store of a new job.
 void RunRanks(const Factory& factory, const Body& body);
 void RunRanks(const Factory& factory, const Configure& configure, const Body& body);

@@ -391,7 +391,7 @@ TEST_P(SeveralWorkers, RanksMustAgreeOnInitializersAndOnTheRuleOfARoundOfRows) {
 }
 
 TEST_P(SeveralWorkers, RowsAgainstADensePushFailInsteadOfHanging) {
-  OnEachWorker([](Worker& w) {
+  OnEachWorker(DisownThreads, [](Worker& w) {
     Table table(w, "t");
     w.Sync();
     ExpectError(kAborted, {"\"t\"", "rows"}, [&] {

@@ -91,6 +91,8 @@ void ExpectAutoChooses(const std::string& type, const std::string& reason,
   EXPECT_EQ(kv.type(), type);
   EXPECT_THAT(log, HasSubstr("auto chose \"" + type + '"'));
   EXPECT_THAT(log, HasSubstr(reason));
+  const bool faulty = reason == "need NCCL" || reason == "cannot run";
+  EXPECT_EQ(log.find("[warning]") != log.npos, faulty) << log;
   EXPECT_EQ(log.find("auto chose"), log.rfind("auto chose")) << log;
   kv.Push("w", tensors);
   kv.Pull("w", View(host));

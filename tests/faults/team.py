@@ -16,6 +16,7 @@ sys.path.append(str(Path(__file__).parents[1] / "servers"))
 from fleet import DIE_WITH_PARENT, Server
 
 BACKENDS = ("local", "device", "distributed")
+TOKEN = {"GRADKV_TOKEN": uuid.uuid4().hex}  # Or a server would keep one in the home folder.
 PATIENCE_S = 240  # One command may be thousands of rounds.
 
 
@@ -23,7 +24,12 @@ class Member(Worker):
     """Runs another program than puppet.py, with the same protocol."""
 
     def __init__(self, program, home):
-        variables = {"PYTHONPATH": str(Path(__file__).parent), "HOME": home, "TMPDIR": home}
+        variables = {
+            "PYTHONPATH": str(Path(__file__).parent),
+            "HOME": home,
+            "TMPDIR": home,
+            **TOKEN,
+        }
         wrapper = (*DIE_WITH_PARENT, "setsid", "env", "--chdir", home)
         super().__init__(wrapper, variables | {"GRADKV_LOG": "error"}, program)
 
@@ -58,7 +64,7 @@ class Team:
         return worker
 
     def _new_server(self):
-        variables = {"HOME": self._home, "TMPDIR": self._home}
+        variables = {"HOME": self._home, "TMPDIR": self._home, **TOKEN}
         return self._stack.enter_context(Server(env=variables, prefix=["setsid"]))
 
     def join(self, **options):

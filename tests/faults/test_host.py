@@ -45,7 +45,9 @@ def test_a_kill_leaves_no_file_in_tmp_or_dev_shm(crew, unshare, tmp_path):
     # Only these workers see the folder in those places, so other programs' files cannot confuse.
     folder = shlex.quote(str(tmp_path))
     setup = f"mount --bind {folder} /dev/shm && mount --bind {folder} /tmp && cd /tmp"
-    for worker in crew.start(2, unshare("--mount", setup), {"TMPDIR": "/tmp", "HOME": "/tmp"}):
+    token = str(Path("~/.config/gradkv/token").expanduser())
+    variables = {"TMPDIR": "/tmp", "HOME": "/tmp", "GRADKV_TOKEN_FILE": token}
+    for worker in crew.start(2, unshare("--mount", setup), variables):
         worker.kill()
     assert list(tmp_path.iterdir()) == []
 

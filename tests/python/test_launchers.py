@@ -45,12 +45,26 @@ def test_torchrun():
     assert by_rank(run(command, {})) == reports_of(2)
 
 
-def test_mpirun():
+@pytest.mark.parametrize("inherited", [{}, {"RANK": "0", "WORLD_SIZE": "1"}], ids=str)
+def test_mpirun(inherited):
     if not shutil.which("ompi_info") or not shutil.which("mpirun"):
         pytest.skip("Open MPI is not installed")
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     command = ["mpirun", "--oversubscribe", "-n", "3", sys.executable, WORKER]
-    assert by_rank(run(command, as_root)) == reports_of(3)
+    assert by_rank(run(command, as_root | inherited)) == reports_of(3)
+
+
+def test_a_lone_worker_inside_a_launcher_of_several_stays_alone():
+    outer = {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_ID": "0"}
+    command = ["sh", "-c", 'RANK=0 WORLD_SIZE=1 "$@"; exit $?', "sh", sys.executable, WORKER]
+    assert run(command, outer) == reports_of(1)
+
+
+def test_launchers_that_cannot_be_told_apart_are_both_named():
+    both = parse("RANK=0 WORLD_SIZE=1 SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_ID=0")
+    (report,) = run([sys.executable, WORKER], both)
+    assert report["code"] == "invalid_argument"
+    assert 'WORLD_SIZE is 1, and SLURM_STEP_NUM_TASKS is "4"' in report["message"]
 
 
 # Only `run` tells one job from another. It is a port, and so is `port`, which jobs share.
@@ -65,6 +79,10 @@ VARIABLES = {
     " DMLC_PS_ROOT_URI=localhost DMLC_PS_ROOT_PORT={run}",
     "dmlc worker id": "DMLC_WORKER_ID={rank} DMLC_NUM_WORKER={workers}"
     " DMLC_PS_ROOT_URI=localhost DMLC_PS_ROOT_PORT={run}",
+    "lightning": "LOCAL_RANK={rank} NODE_RANK=0 WORLD_SIZE={workers} MASTER_ADDR=127.0.0.1"
+    " MASTER_PORT={run}",
+    "mpich inside srun": "PMI_RANK={rank} PMI_SIZE={workers} SLURM_PROCID=0"
+    " SLURM_STEP_NUM_TASKS=1 SLURM_JOB_ID={pid} SLURM_STEP_ID={run}",
     "torchrun inside srun": "RANK={rank} WORLD_SIZE={workers} MASTER_ADDR=localhost"
     " MASTER_PORT={run} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1 SLURM_JOB_ID={pid} SLURM_STEP_ID=0",
 }
@@ -117,6 +135,7 @@ def test_arguments_override_variables(monkeypatch):
     [
         ("RANK=1", "WORLD_SIZE"),
         ("WORLD_SIZE=2", "RANK"),
+        ("WORLD_SIZE=4 LOCAL_RANK=0 NODE_RANK=1", "init_process_group"),
         ("OMPI_COMM_WORLD_SIZE=2", "OMPI_COMM_WORLD_RANK"),
         ("OMPI_COMM_WORLD_RANK=1", "OMPI_COMM_WORLD_SIZE"),
         ("SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=2", "SLURM_PROCID"),

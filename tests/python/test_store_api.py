@@ -27,6 +27,32 @@ def ramp(*shape, dtype="float32"):
     return (np.arange(np.prod(shape, dtype=int)) % 17).astype(dtype).reshape(shape)
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"),
+        *("float4_e2m1fn_x2", "complex32"),
+    ],
+)
+def test_broadcast_takes_dtypes_that_have_no_arithmetic(name):
+    def bits(rank):
+        return torch.arange(8, dtype=torch.uint8) + rank
+
+    try:
+        bits(0).view(dtype := getattr(torch, name)).__dlpack__()
+    except (BufferError, RuntimeError):
+        pytest.skip("this PyTorch cannot export it")
+
+    def body(kv):
+        mine = bits(kv.rank).view(dtype)
+        new = torch.from_dlpack(kv.broadcast("b", mine))
+        kv.broadcast("b", mine, out=mine)
+        assert new.dtype == dtype
+        assert new.view(torch.uint8).tolist() == mine.view(torch.uint8).tolist() == bits(0).tolist()
+
+    on_each_worker(2, body)
+
+
 @pytest.mark.parametrize("spelling", ["local", "auto"])
 def test_a_lone_process_is_one_worker(spelling):
     with gradkv.create(spelling) as kv:

@@ -66,13 +66,38 @@ def test_a_bad_tensor_is_refused_by_every_call(guarded, make, phrases):
     assert (out == 99).all()
 
 
-def test_a_lazily_negated_tensor_is_not_read_with_the_wrong_sign(kv):
-    negated = torch.tensor([1 + 2j]).conj().imag
-    kv.init("w", torch.zeros(1))
-    with raises("invalid_argument", '"w"'):
-        kv.push("w", negated)
-    with raises("invalid_argument", '"b"'):
-        kv.broadcast("b", torch.tensor([1 + 2j]).conj())
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_lazy_view_is_read_as_it_shows_and_is_not_written(kv, length):
+    negated, conjugated = torch._neg_view(torch.ones(length)), torch.full([length], 1 + 2j).conj()
+    kv.init("w", torch.zeros(length))
+    kv.push("w", negated)
+    assert kv.pull("w").tolist() == [-1] * length
+    assert kv.broadcast("b", conjugated).tolist() == [1 - 2j] * length
+    for write in (lambda: kv.pushpull("w", negated), lambda: kv.pull("w", out=negated)):
+        with raises("invalid_argument", '"w"', "resolve_neg"):
+            write()
+
+
+WRITES = {
+    "pushpull": lambda kv, out: kv.pushpull("w", torch.ones(2, 3), out=out),
+    "in place": lambda kv, out: kv.pushpull(["w"], [out]),
+    "a handle": lambda kv, out: kv.pushpull("w", torch.ones(2, 3), [out], wait=False).wait(),
+    "pull": lambda kv, out: kv.pull("w", out=out),
+    "pull_rows": lambda kv, out: kv.pull_rows("w", [1, 0], out=out),
+    "broadcast": lambda kv, out: kv.broadcast("b", torch.ones(2, 3), out=out),
+}
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+def test_autograd_sees_that_an_out_was_written(kv, write):
+    weight = torch.ones(2, 3, requires_grad=True)
+    loss = weight.square().sum()
+    kv.init("w", weight)
+    kv.push("w", weight)
+    loss.backward(retain_graph=True)  # So far it has only been read.
+    write(kv, weight)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
 
 
 def test_a_read_only_array_is_a_value_but_not_an_out(guarded):

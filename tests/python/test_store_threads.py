@@ -1,5 +1,6 @@
 """Stores that threads share, in processes that multiprocessing started."""
 
+import io
 import multiprocessing
 import threading
 import time
@@ -7,6 +8,7 @@ import uuid
 
 import numpy as np
 import pytest
+from tqdm import tqdm
 
 import gradkv
 
@@ -39,11 +41,41 @@ def wait_in_one_thread_and_push_late_in_another(rank, job, results):
     results.put([a[0], b[0]])
 
 
+def push_from_a_thread_whose_first_call_is_late(rank, job, results):
+    kv = gradkv.create("local", rank=rank, world_size=2, job=job, timeout=20)
+    arrays = {"a": np.ones(1), "b": np.ones(1)}
+    kv.init(list(arrays), list(arrays.values()))
+    first, late = "ab" if rank else "ba"
+    timer = threading.Timer(2, kv.pushpull, (late, arrays[late]))
+    timer.daemon = True
+    timer.start()
+    kv.pushpull(first, arrays[first])
+    timer.join()
+    results.put([each[0] for each in arrays.values()])
+
+
+def deadlock_beside_a_progress_bar_and_a_queue(rank, job, results):
+    kv = gradkv.create("local", rank=rank, world_size=2, job=job, timeout=20)
+    kv.init(["a", "b"], [np.ones(1), np.ones(1)])
+    (feeder := multiprocessing.Queue()).put(0)
+    with tqdm(file=io.StringIO()):
+        assert threading.active_count() == 3
+        with pytest.raises(gradkv.Error, match="deadlock"):
+            kv.pushpull("ab"[rank], np.ones(1))
+    feeder.get()
+    results.put([2, 2])
+
+
 @pytest.mark.parametrize(
     "target",
-    [push_from_a_thread_that_outlives_the_target, wait_in_one_thread_and_push_late_in_another],
+    [
+        push_from_a_thread_that_outlives_the_target,
+        wait_in_one_thread_and_push_late_in_another,
+        push_from_a_thread_whose_first_call_is_late,
+        deadlock_beside_a_progress_bar_and_a_queue,
+    ],
 )
-def test_a_valid_use_of_threads_gets_its_sums(target):
+def test_only_a_thread_that_may_call_keeps_a_wait_from_being_a_deadlock(target):
     context = multiprocessing.get_context("spawn")
     results, job = context.Manager().Queue(), uuid.uuid4().hex
     workers = [context.Process(target=target, args=(rank, job, results)) for rank in range(2)]

@@ -4,7 +4,9 @@ import _thread
 import contextlib
 import copy
 import functools
+import gc
 import itertools
+import operator
 import random
 import threading
 import weakref
@@ -199,7 +201,7 @@ def test_a_bucket_waits_for_every_stream_that_made_one_of_its_gradients():
     model[0].register_post_accumulate_grad_hook(lambda _: current.__setitem__(0, main))
     with (
         mock.patch.object(buckets, "_stream_getter", return_value=lambda: current[0]),
-        mock.patch.object(buckets, "_current_stream", side_effect=lambda _: current[0]),
+        mock.patch.object(torch._C, "_accelerator_getStream", side_effect=lambda _: current[0]),
     ):
         pair = Pair(model=model)
         assert pair.backward() == early([1, 0])
@@ -209,20 +211,13 @@ def test_a_bucket_waits_for_every_stream_that_made_one_of_its_gradients():
 @on_workers(2)
 def test_a_deadlock_is_reported_after_passes_on_autograds_own_thread():
     """With CUDA tensors hooks run on a thread that Python did not start, and that never ends."""
-    pair, done, stop = Pair(), threading.Event(), threading.Event()
-
-    def autograd():
-        pair.backward()
-        done.set()
-        stop.wait()
-
-    _thread.start_new_thread(autograd, ())
-    try:
+    pair, done, idle = Pair(), threading.Event(), threading.Lock()
+    with idle:  # Between passes that thread runs no Python.
+        calls = map(operator.methodcaller("__call__"), [pair.backward, done.set, idle.acquire])
+        _thread.start_new_thread(list, (calls,))
         assert done.wait(30)
         with refused("aborted", "deadlock"):
             pair.backward() if rank() else pair.store.barrier()
-    finally:
-        stop.set()
 
 
 @on_workers(2)
@@ -336,3 +331,17 @@ def test_whatever_the_ranks_do_between_steps(backend, options):
                     change(pair.model[number])
                     change(pair.expected[number])
         pair.step()
+
+
+@on_workers(2)
+def test_ranks_send_alike_though_only_one_has_freed_a_larger_model():
+    dropped = nn.Linear(500, 500)
+    wrap(dropped, store=gradkv.create("device", devices=[f"emu:{rank()}"]))
+    if rank() == 0:
+        del dropped
+        gc.collect()
+    pair = Pair("device")
+    fail(pair, at=1)
+    pair.optimizer.zero_grad()
+    pair.backward()
+    pair.step()

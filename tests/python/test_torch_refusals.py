@@ -1,7 +1,6 @@
 """What would not train as under DistributedDataParallel is an error that names the fix."""
 
 import gc
-import os
 from unittest import mock
 
 import pytest
@@ -92,15 +91,6 @@ def test_bad_arguments_are_refused():
         wrap(model, inner)
     with refused("invalid_argument", "wraps another"):
         wrap(model, optimizer)
-
-
-@on_workers(2)
-def test_workers_that_only_the_process_group_knows_of_do_not_train_alone():
-    with (
-        mock.patch.dict(os.environ, clear=True),
-        refused("failed_precondition", "process group has 2 workers.*gradkv.create"),
-    ):
-        wrap(net())
 
 
 @on_workers(2)

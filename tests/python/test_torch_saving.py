@@ -401,28 +401,29 @@ def test_a_failed_save_leaves_the_old_checkpoint_whole(tmp_path):
         store.save(tmp_path)
         files, before = sorted(tmp_path.rglob("*")), snapshot(model, optimizer)
         train(model, optimizer, range(2), my_share())
-        full = OSError(28, "No space left on device")
-        with mock.patch("os.fsync", side_effect=full), refused("resource_exhausted", "No space"):
+        full = gradkv.Error("resource_exhausted", "No space left on device")
+        disk = mock.patch.object(gradkv._core.LockedFolder, "sync", side_effect=full)
+        with disk, refused("resource_exhausted", "No space"):
             store.save(tmp_path)
         if rank() == 0:
             assert sorted(tmp_path.rglob("*")) == files
-        with refused("failed_precondition", "Not a directory"):
+        with refused("invalid_argument", "Not a directory"):
             store.save(tmp_path / "manifest.json")
         store.load(tmp_path)
         assert_same(snapshot(model, optimizer), before)
 
 
 @contextlib.contextmanager
-def once_before(name, act):
-    """Does that just before the first call of a function of `_parts`."""
-    real, acts = getattr(parts, name), [act]
+def once_before(name, act, of=parts):
+    """Does that just before the first call of a function of `parts`."""
+    real, acts = getattr(of, name), [act]
 
     def hooked(*arguments):
         if acts:
             acts.pop()()
         return real(*arguments)
 
-    with mock.patch.object(parts, name, hooked):
+    with mock.patch.object(of, name, hooked):
         yield
     assert not acts
 
@@ -456,7 +457,7 @@ def test_another_thread_cannot_step_in_a_save(tmp_path):
         with ThreadPoolExecutor() as pool, refused("failed_precondition", "under way"):
             pool.submit(optimizer.step).result()
 
-    with once_before("finish", step):
+    with once_before("finish", step, parts.NewParts):
         optimizer.store.save(tmp_path)
     optimizer.store.load(tmp_path)
     assert_same(snapshot(model, optimizer), expected)
@@ -477,7 +478,7 @@ def test_parts_of_killed_and_refused_saves_do_not_pile_up(tmp_path):
     before = sorted(tmp_path.glob("parts/*"))
     shutil.copytree(before[0], parts.path(tmp_path, "0" * 16, parts.MODEL))
     seen = []
-    with once_before("finish", lambda: seen.extend(sorted(tmp_path.glob("parts/*")))):
+    with once_before("finish", lambda: seen.extend(tmp_path.glob("parts/*-model")), parts.NewParts):
         optimizer.store.save(tmp_path)
     assert seen == before
 
@@ -586,3 +587,15 @@ def test_what_no_checkpoint_can_hold_is_refused(tmp_path):
         each.close()
     assert_refused(store, "failed_precondition", "before closing")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_tilde_is_the_home_for_every_part_and_a_url_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    _, optimizer = start(0, "local")
+    optimizer.store.save("~/run", 7)
+    assert optimizer.store.load("~/run") == optimizer.store.load(tmp_path / "home/run") == 7
+    for call in (optimizer.store.save, optimizer.store.load):
+        with refused("invalid_argument", "URL"):
+            call("s3://bucket/run")
+    assert [path.name for path in tmp_path.iterdir()] == ["home"]

@@ -338,3 +338,19 @@ def test_a_lone_worker_may_clip_and_use_a_grad_scaler():
             scaler.update()
 
     assert_trains_as_ddp(loop)
+
+
+@on_workers(2)
+def test_float8_parameters_and_buffers_come_from_rank_0():
+    def codes(rank):
+        return torch.full([3], 1.0 + rank).to(torch.float8_e4m3fn)
+
+    model = net()
+    model.codes = nn.Parameter(codes(rank()), requires_grad=False)
+    model.register_buffer("scales", codes(rank()))
+    optimizer = wrap(model)
+    assert model.codes.float().tolist() == [1, 1, 1]
+    model.scales.copy_(codes(2 + rank()))
+    loss_of(model).backward()
+    optimizer.step()
+    assert model.scales.float().tolist() == [3, 3, 3]

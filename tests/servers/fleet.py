@@ -14,8 +14,8 @@ from pathlib import Path
 
 import gradkv
 
-SERVER = str(Path(sys.executable).with_name("gradkv-server"))
-GRADKV = str(Path(sys.executable).with_name("gradkv"))
+PROGRAMS = Path(os.environ.get("GRADKV_TEST_PROGRAMS", Path(sys.executable).parent))
+SERVER, GRADKV = (str(PROGRAMS / name) for name in ("gradkv-server", "gradkv"))
 PATIENCE_S = 30  # Only a failing test waits this long.
 
 # The kernel kills the server when the thread that started it ends, even by SIGKILL. Python's

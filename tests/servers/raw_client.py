@@ -1,5 +1,6 @@
 """A client made from store.proto by grpcio alone, which sends whatever it is given."""
 
+import hmac
 import importlib.util
 import queue
 import tempfile
@@ -9,6 +10,7 @@ import grpc
 from fleet import PATIENCE_S
 from grpc_tools import protoc
 
+PROTOCOL = 4
 CONTRACT = Path(__file__).parents[2] / "proto/gradkv/v1/store.proto"
 
 
@@ -37,15 +39,21 @@ def encode(message):
 
 
 class Peer:
-    """One Exchange stream, which has been greeted."""
+    """One Exchange stream, which has been greeted. If `admitted`, it has this user's token."""
 
-    def __init__(self, channel):
+    def __init__(self, channel, admitted=True):
         self._outbox = queue.SimpleQueue()
         exchange = channel.stream_stream(
             "/gradkv.v1.Store/Exchange", response_deserializer=pb.ServerMessage.FromString
         )
         self._call = exchange(iter(self._outbox.get, None), timeout=PATIENCE_S)
         self.greeting = self.receive("greeting").greeting
+        if admitted:
+            self.send(self.proof(Path("~/.config/gradkv/token").expanduser().read_text().strip()))
+
+    def proof(self, token):
+        text = b"gradkv worker " + self.greeting.challenge
+        return {"proof": {"mac": hmac.digest(token.encode(), text, "sha256")}}
 
     def send(self, *messages):
         for message in messages:

@@ -1,10 +1,16 @@
 """Who may connect: loopback, tokens, TLS and mutual TLS."""
 
+import contextlib
+import socket
+import stat
+import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from fleet import GRADKV, PATIENCE_S, SERVER, Server, job_on, refusal, run
+from raw_client import Peer, connect
 
 import gradkv
 
@@ -124,6 +130,24 @@ def test_with_a_guard_it_serves_beyond_loopback(start_server, private_network, p
     assert [warning in line for line in warnings] == ([True] if warning else [])
 
 
+def test_by_default_loopback_serves_its_own_user_alone(start_server, tmp_path):
+    mine, theirs = ({"HOME": str(tmp_path / name)} for name in ("mine", "theirs"))
+    first, second = start_server(env=mine), start_server(env=mine)
+    token = tmp_path / "mine/.config/gradkv/token"
+    assert stat.S_IMODE(token.stat().st_mode) == 0o600
+    assert list(token.parent.iterdir()) == [token]
+    assert_shut_out(first, theirs, "needs a token")
+    start_server(env=theirs)
+    assert_shut_out(first, theirs, "token is wrong")
+    assert_admitted(first, mine)
+    assert_admitted(second, theirs | {"GRADKV_TOKEN_FILE": str(token)})
+    assert_admitted(start_server("--insecure", env=mine), theirs)
+
+    token.chmod(0o644)
+    assert "open to other users" in refusal(SERVER, *ANY_PORT, env=mine)
+    assert "GRADKV_TOKEN" in refusal(SERVER, *ANY_PORT, env={"HOME": str(token)})
+
+
 @pytest.fixture(scope="module")
 def token_file(tmp_path_factory):
     path = tmp_path_factory.mktemp("token") / "token"
@@ -147,6 +171,41 @@ def test_the_right_token_admits(token_server, token_file):
 def test_no_other_token_admits(token_server, token):
     error = assert_shut_out(token_server, {"GRADKV_TOKEN": token} if token else {}, "token")
     assert error.code == "permission_denied"
+
+
+def test_the_token_does_not_travel(token_server):
+    heard = bytearray()
+
+    def forward(source, target):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                heard.extend(data)
+                target.sendall(data)
+
+    def relay(listener):
+        host, port = token_server.address.split(":")
+        with listener.accept()[0] as worker, socket.create_connection((host, port)) as server:
+            threading.Thread(target=forward, args=(server, worker), daemon=True).start()
+            forward(worker, server)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=relay, args=(listener,), daemon=True).start()
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+        train(SimpleNamespace(address=address), {"GRADKV_TOKEN": TOKEN})
+    assert b"/gradkv.v1.Store/Exchange" in heard, "it has heard the headers"
+    assert TOKEN.encode() not in heard
+
+
+def test_a_proof_holds_for_its_own_stream_alone(token_server):
+    with connect(token_server.address) as channel:
+        first, replaying, hasty = (Peer(channel, admitted=False) for _ in range(3))
+        with first, replaying, hasty:
+            first.send(first.proof(TOKEN), {"status": {}})
+            assert first.receive("status").status.instance == first.greeting.instance
+            replaying.send(first.proof(TOKEN), {"status": {}})
+            assert replaying.ending() == ("unauthenticated", "the token is wrong")
+            hasty.send({"status": {}})
+            assert hasty.ending() == ("unauthenticated", "it needs a token")
 
 
 def test_the_server_takes_the_token_from_the_environment_too(start_server, token_file):

@@ -33,7 +33,7 @@ def start(servers):
         def start(kind, value, workers=1, rule=None, **options):
             job = job_on(*servers, workers=workers, compression=KINDS.get(kind), **options)
             stores = stack.enter_context(job)
-            on_each(stores, lambda kv: kv.init("w", value))
+            on_each(stores, lambda kv: kv._native.init("w", value, holds_average=True))
             on_each(stores, lambda kv: kv.set_optimizer(rule or gradkv.SGD(lr=LR)))
             return stores
 
@@ -208,24 +208,46 @@ def test_small_updates_add_up_under_an_edit_at_every_step(start, kind):
     assert kv.pull("w") == pytest.approx(exact, abs=2e-4)  # The updates come to 4e-3.
 
 
-def test_fp16_overflows_to_infinity_and_bf16_does_not(start):
-    gradient = np.array([65519, 65520, -1e6, 2**-25], "float32")
-    (kv,) = start("fp16", gradient, rule=gradkv.Sum())
-    assert pushpull(kv, gradient).tolist() == [65504, np.inf, -np.inf, 0]
-    (kv,) = start("bf16", gradient, rule=gradkv.Sum())
-    assert_same(pushpull(kv, gradient), rounded("bf16", gradient))
+@each_kind
+@pytest.mark.parametrize("host_sum", [False, True], ids=["alone", "by host"])
+def test_nan_and_infinity_reach_every_rank_and_leave_no_residual(start, kind, host_sum):
+    stores = start(kind, noise(0), workers=2, rule=gradkv.Sum(), host_sum=host_sum)
+    zeros, diverged = np.zeros(LENGTH, "float32"), np.zeros(LENGTH, "float32")
+    diverged[[0, LENGTH // 2, -1]] = np.nan, np.inf, -np.inf
+    for out in on_each(stores, lambda kv: pushpull(kv, diverged if kv.rank else zeros)):
+        np.testing.assert_array_equal(out, diverged)
+    for out in on_each(stores, lambda kv: pushpull(kv, zeros)):
+        assert_same(out, zeros)
 
-    weights = np.full(4, 1e6, "float32")
-    (kv,) = start("fp16", weights)
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("host_sum", [False, True], ids=["alone", "by host"])
+def test_a_sum_that_would_overflow_on_the_wire_is_clipped_like_any_other(start, dtype, host_sum):
+    rule = gradkv.SGD(lr=1, rescale_grad=2**-16, clip_gradient=2)
+    stores = start("fp16", np.zeros(3, dtype), workers=2, rule=rule, host_sum=host_sum)
+    gradient = np.array([49152, -49152, 1024], dtype)
+    for out in on_each(stores, lambda kv: pushpull(kv, gradient)):
+        assert out.tolist() == [-1.5, 1.5, -(2**-5)]
+
+
+def test_fp16_makes_no_gradient_result_or_average_infinite(start):
+    (kv,) = start("fp16", np.zeros(2, "float32"), rule=gradkv.Sum())
+    assert pushpull(kv, np.array([65519, 2**-25], "float32")).tolist() == [65504, 0]
+    assert pushpull(kv, np.array([65520, -1e6], "float32")).tolist() == [65520, -1e6]
+
+    kv._native.init("averaged", large := np.full(4, 1e6, "float32"), holds_average=True)
+    kv._reduce(["averaged"], [large], [average := np.empty_like(large)], [0.0]).wait()
+    assert_same(average, large)
+
+    (kv,) = start("fp16", large)
     for _ in range(2):
-        kv._training_step(["w"], [np.full(4, 4, "float32")], [weights])
-    assert weights.tolist() == [np.inf] * 4
-    assert kv.pull("w").tolist() == [1e6 - 2] * 4
+        kv._training_step(["w"], [np.full(4, 4, "float32")], [large])
+    assert large.tolist() == kv.pull("w").tolist() == [1e6 - 2] * 4
 
 
 @each_kind
 @pytest.mark.parametrize("host_sum", [False, True], ids=["alone", "by host"])
-def test_only_a_reduce_that_is_applied_leaves_a_trace(start, kind, host_sum):
+def test_every_reduce_is_compressed_and_an_agreed_gradient_is_not(start, kind, host_sum):
     stores = start(kind, noise(0), workers=2, host_sum=host_sum)
     calls = [
         *[("reduce", 1), ("reduce", 2), ("apply_held", None)],
@@ -243,7 +265,8 @@ def test_only_a_reduce_that_is_applied_leaves_a_trace(start, kind, host_sum):
         return weights
 
     send, expected = Sender(kind), noise(0)
-    for gradient in (send(noise(2)), send(noise(4)), send(noise(5)), noise(7), send(noise(8))):
+    sent = {seed: send(noise(seed)) for seed in (1, 2, 3, 4, 5, 6, 8)}
+    for gradient in (sent[2] / 2, sent[4], sent[5] / 2, noise(7), sent[8]):
         expected = expected - LR * gradient
     for weights in on_each(stores, train):
         assert_same(weights, rounded(kind, expected))
@@ -255,11 +278,10 @@ def test_buffers_and_residuals_are_in_the_ledger(start):
         return kv.memory()[0]["staging"]
 
     (plain,), (bf16,), (two_bit,) = (start(kind, noise(0)) for kind in (None, "bf16", "2bit"))
-    assert [kv._keeps_residuals for kv in (plain, bf16, two_bit)] == [False, False, True]
     assert staging(bf16) - staging(plain) == 2 * LENGTH
     assert staging(two_bit) - staging(plain) == pytest.approx(4.25 * LENGTH, abs=8)
     two_bit._training_step(["w"], [noise(1)], None, "reduce")
-    assert staging(two_bit) - staging(plain) == pytest.approx(8.25 * LENGTH, abs=8)
+    assert staging(two_bit) - staging(plain) == pytest.approx(4.25 * LENGTH, abs=8)
     with pytest.raises(gradkv.Error) as refusal:
         start("2bit", noise(0), memory_limit=4 * LENGTH)
     assert refusal.value.code == "resource_exhausted"

@@ -227,4 +227,4 @@ def test_standard_reflection_describes_the_service(shared_server):
         database = ProtoReflectionDescriptorDatabase(channel)
         assert "gradkv.v1.Store" in database.get_services()
         [service] = database.FindFileContainingSymbol("gradkv.v1.Store").service
-    assert {method.name for method in service.method} == {"Exchange", "Status"}
+    assert {method.name for method in service.method} == {"Exchange"}

@@ -5,6 +5,7 @@ import copy
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -113,6 +114,22 @@ def test_each_step_of_the_demo_gives_ddps_weights(start_server, start):
     assert accuracy >= 95
     assert difference <= ROUNDING
     assert_each_took_half(servers, sources=1)  # The two workers share a host.
+
+
+def test_nodes_that_spell_the_masters_address_differently_meet(shared_server, start):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    program = "import gradkv; print(gradkv.create(timeout=60).num_workers)"
+    nodes = [
+        start(
+            *(*TORCHRUN, "--nnodes", 2, "--node-rank", number, "--master-addr", spelling),
+            *("--master-port", port, "--no-python", sys.executable, "-c", program),
+            env={"GRADKV_SERVERS": shared_server.address},
+        )
+        for number, spelling in enumerate(["localhost", "127.0.0.1"])
+    ]
+    assert list(map(output_of, nodes)) == ["2\n", "2\n"]
 
 
 def test_the_demo_learns_in_async(start_server, start):
@@ -287,7 +304,7 @@ def test_a_bfloat16_model_takes_an_fp32_step_and_rounds_once(servers, host_sum):
 @pytest.mark.parametrize("average_grads", [False, True])
 @on_workers(2)
 def test_two_bit_counts_each_gradient_once(servers, average_grads):
-    """Backward may have sent the first of a step's two gradients, or one that is then dropped."""
+    """The threshold applies to each rank's own gradient, and passes under no_sync() send none."""
     model = nn.Linear(600, 600, bias=False)
     nn.init.zeros_(model.weight)
     random = torch.Generator().manual_seed(0)
@@ -296,11 +313,10 @@ def test_two_bit_counts_each_gradient_once(servers, average_grads):
         optimizer = gradkv.torch.DistributedOptimizer(
             torch.optim.SGD(model.parameters(), lr=1), model, store, average_grads=average_grads
         )
-        quiet = optimizer.no_sync if average_grads else contextlib.nullcontext
         for step in range(8):
             gradients = torch.randint(-4, 5, (3, 2, 600, 600), generator=random) / 8
             dropped, first, second = gradients[:, rank()]
-            with quiet():
+            with optimizer.no_sync():
                 if step >= 6:
                     model(torch.eye(600)).backward(dropped.T)
                     optimizer.zero_grad()
@@ -312,10 +328,10 @@ def test_two_bit_counts_each_gradient_once(servers, average_grads):
             optimizer.step()
             optimizer.zero_grad()
 
-            residuals += gradients[1:].sum(0) / (2 if average_grads else 1)
+            residuals += gradients[1:].sum(0)
             sent = residuals.sign() * 0.5 * (residuals.abs() >= 0.5)
             residuals -= sent
-            expected -= sent.sum(0) / (1 if average_grads else 2)
+            expected -= sent.sum(0) / 2
             assert torch.equal(model.weight, expected), step
 
 

@@ -11,7 +11,7 @@ import pytest
 import wire_cases as cases
 from fleet import Server
 from google.protobuf.message import DecodeError
-from raw_client import Peer, connect, encode, pb
+from raw_client import PROTOCOL, Peer, connect, encode, pb
 from wire_cases import GOODBYE, MAX32, MAX64, floats, gather, pull, push
 from workers import crew_on, job_of, resident_bytes
 
@@ -58,7 +58,13 @@ def new_peer(channel, _nothing_else_is_harmed):
 
 def hello(peer, **fields):
     servers = [{"address": b"the-server", "instance": peer.greeting.instance}]
-    usual = {"protocol": 3, "job": next(JOBS), "name": b"s", "world_size": 1, "servers": servers}
+    usual = {
+        "protocol": PROTOCOL,
+        "job": next(JOBS),
+        "name": b"s",
+        "world_size": 1,
+        "servers": servers,
+    }
     usual["mode"] = "sync"
     return {"hello": usual | fields}
 
@@ -173,10 +179,10 @@ def test_a_message_that_breaks_the_terms_or_its_round_fails_its_job(join, case):
     expect_failure([peer], "invalid_argument", "from rank 0", phrase)
 
 
-def test_a_sum_is_applied_only_once(join):
+def test_an_apply_needs_an_average(join):
     (peer,) = join(1)
-    peer.send(cases.reduce(), cases.apply(round=2), cases.apply(round=3))
-    expect_failure([peer], "failed_precondition", "no sum is held")
+    peer.send(cases.apply())
+    expect_failure([peer], "failed_precondition", "no average is held")
 
 
 @pytest.mark.parametrize("message", [push(), cases.push_rows()], ids=["whole", "rows"])
@@ -340,9 +346,9 @@ def test_neither_compression_nor_a_long_header_inflates_in_the_server(start_serv
     server = start_server()
     before = resident_bytes(server, "VmHWM")
     with connect(server.address) as channel:
-        status = channel.unary_unary("/gradkv.v1.Store/Status")
+        exchange = channel.stream_stream("/gradkv.v1.Store/Exchange")
         with pytest.raises(grpc.RpcError):
-            status(bytes(100 << 20), compression=grpc.Compression.Gzip, timeout=30)
+            list(exchange(iter([bytes(100 << 20)]), compression=grpc.Compression.Gzip, timeout=30))
         peer = Peer(channel)
         peer.send(b"\x12\x80\x80\x80\x01" + b"\x12\x00" * (1 << 20))  # A million empty parts.
         expect_failure([peer], "invalid_argument", "outside its payload")

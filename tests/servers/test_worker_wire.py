@@ -11,7 +11,7 @@ import grpc
 import numpy as np
 import pytest
 from fleet import PATIENCE_S
-from raw_client import pb
+from raw_client import PROTOCOL, pb
 
 import gradkv
 
@@ -29,7 +29,7 @@ def applied(parts):
 
 
 @contextlib.contextmanager
-def scripted_server(on_parts, protocol=3, on_optimizers=lambda _: None):
+def scripted_server(on_parts, protocol=PROTOCOL, on_optimizers=lambda _: None):
     """Serves one worker, and answers its pushes and pulls with what `on_parts` gives."""
 
     def exchange(messages, _):
@@ -124,8 +124,10 @@ def test_a_malformed_answer_names_the_server(case):
 
 def test_another_protocol_is_refused_with_both_versions():
     with (
-        scripted_server(applied, protocol=4) as address,
-        pytest.raises(gradkv.Error, match=f"{address} speaks .* 4, and this worker speaks 3"),
+        scripted_server(applied, protocol=3) as address,
+        pytest.raises(
+            gradkv.Error, match=f"{address} speaks .* 3, and this worker speaks {PROTOCOL}"
+        ),
     ):
         gradkv.create("dist", servers=address)
 

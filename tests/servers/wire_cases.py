@@ -4,7 +4,7 @@ A bad case is mostly a phrase that its error must have, then what one rank sends
 """
 
 import numpy as np
-from raw_client import encode, pb
+from raw_client import PROTOCOL, encode, pb
 
 CHUNK = 32_768  # Elements of float32.
 TAIL = 8  # The elements in the second chunk of WEIGHTS, and in the other keys.
@@ -30,7 +30,7 @@ def request(payload=b"", **kind):
 
 def key(id=UNKNOWN, **fields):
     usual = {"name": b"key %d" % id, "dtype": pb.DTYPE_FLOAT32, "elements": TAIL, "optimizer": SGD}
-    return {"id": id, **usual, **fields}
+    return {"id": id, "holds_average": id in (WEIGHTS, HALVES), **usual, **fields}
 
 
 def add(*keys):
@@ -141,7 +141,7 @@ WHOLE_SESSION = [
 
 # What differs from a good Hello.
 BAD_HELLOS = {
-    "another protocol": ("protocol", {"protocol": 4}),
+    "another protocol": ("protocol", {"protocol": PROTOCOL + 1}),
     "no protocol": ("protocol", {"protocol": 0}),
     "no workers": ("0 of 0", {"world_size": 0}),
     "too many workers": ("1024", {"world_size": MAX32}),
@@ -179,7 +179,7 @@ FROM_RANK_0 = {
     "a payload without end": ("early", b"\x7a" + b"\xff" * 9 + b"\x01"),
     "no kind of message": ("unknown kind", b""),
     "an unknown kind of message": ("unknown kind", b"\x4a\x00"),
-    "a second hello": ("second Hello", {"hello": {"protocol": 3, "world_size": 2}}),
+    "a second hello": ("second Hello", {"hello": {"protocol": PROTOCOL, "world_size": 2}}),
     "round 0": ("round 0", push(round=0)),
     "a skipped round": ("round 2", push(round=2)),
     "the last round of all": ("round", push(round=MAX64)),
@@ -243,10 +243,10 @@ FROM_RANK_0 = {
     "compression that was not agreed": ("kind 6", compressed(bytes(2 * TAIL))),
     "an unknown stage": ("not a stage", push(stage=3)),
     "a reduce of integers": ("stage 1", reduce(key=COUNTS, chunk=0)),
-    "a reduce that wants a value": ("stage 1", reduce(wants_value=True)),
     "an apply with a gradient": ("stage 2", push(stage=Part.STAGE_APPLY)),
     "an apply with another rule": ("Adam", apply(rules=[rule("Adam")])),
     "a measure of an unknown key": ("no key", request(measure={"keys": [WEIGHTS, UNKNOWN]})),
+    "a measure of a key twice": ("twice", request(measure={"keys": [WEIGHTS, WEIGHTS]})),
     "a payload with a measure": ("too many", request(b"x", measure={"keys": [WEIGHTS]})),
     "no kind of initializer": ("not an initializer", build(kind=0)),
     "an unknown initializer": ("not an initializer", build(kind=99)),
@@ -269,7 +269,8 @@ FROM_RANK_0 = {
     "a run with no size": ("incomplete", push_rows(ROW | {"begins": [0, TAIL]})),
     "too few rows": ("early", push_rows(payload=floats(1)[:-1])),
     "too many rows": ("too many", push_rows(payload=floats(1) + b"x")),
-    "rows of an unknown array": ("not an array", push_rows(runs((0, 1), array=5))),
+    "rows of an unknown array": ("not an array", push_rows(runs((0, 1), array=6))),
+    "rows of the average": ("writes the average", push_rows(runs((0, 1), array="ARRAY_AVERAGE"))),
     "an optimizer for state": ("to state", push_rows(runs((0, 1), array="ARRAY_SQUARES"))),
     "an optimizer and a step count": ("step count", push_rows(steps=1)),
     "rows with another rule": ("Adam", push_rows(optimizer=rule("Adam"))),
@@ -316,7 +317,7 @@ FROM_RANK_1 = {
 
 # Of no use, and of no harm: a push that follows them must give the usual result.
 POINTLESS = {
-    "a measure with nothing held": [request(measure={"keys": [WEIGHTS, WEIGHTS, UNFILLED]})],
+    "a measure with nothing held": [request(measure={"keys": [WEIGHTS, UNFILLED]})],
     "a round of no rows": [push_rows(runs())],
     "a commit of nothing": [COMMIT],
     "a reservation upon another": [add(key()), add(key(UNKNOWN + 1))],

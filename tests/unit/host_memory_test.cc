@@ -7,6 +7,8 @@
 #include <limits>
 #include <string>
 
+#include "common/core/thread_pool.h"
+
 namespace gradkv {
 namespace {
 
@@ -99,6 +101,30 @@ TEST_F(HostMemory, TotalIsTheLeastOfRamAndEveryLimitWhateverIsInUse) {
   Write("proc/self/cgroup", "4:memory:/job\n");
   Write("sys/fs/cgroup/memory/job/memory.limit_in_bytes", "7000\n");
   EXPECT_EQ(TotalHostBytes(root), 7000U);
+}
+
+TEST_F(HostMemory, MemoryHighIsALimitToo) {
+  Write("proc/self/cgroup", "0::/job\n");
+  Group("job/", "max", "1000");
+  Write("sys/fs/cgroup/job/memory.high", "5000\n");
+  EXPECT_EQ(TotalHostBytes(root), 5000U);
+  EXPECT_EQ(AvailableHostBytes(root), 4000U);
+}
+
+TEST_F(HostMemory, ACpuQuotaBoundsTheCores) {
+  const int all = UsableCores(root);
+  Write("proc/self/cgroup", "0::/job/step\n");
+  Write("sys/fs/cgroup/job/step/cpu.max", "max 100000\n");
+  EXPECT_EQ(UsableCores(root), all);
+  Write("sys/fs/cgroup/job/cpu.max", "50000 100000\n");
+  EXPECT_EQ(UsableCores(root), 1);
+
+  Write("proc/self/cgroup", "5:cpuset:/other\n4:cpu,cpuacct:/job\n");
+  Write("sys/fs/cgroup/cpu/job/cpu.cfs_period_us", "100000\n");
+  Write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "-1\n");
+  EXPECT_EQ(UsableCores(root), all);
+  Write("sys/fs/cgroup/cpu/job/cpu.cfs_quota_us", "100000\n");
+  EXPECT_EQ(UsableCores(root), 1);
 }
 
 }  // namespace

@@ -23,6 +23,7 @@ struct Choice {
   bool device;
   std::string reason;
   bool too_large = false;
+  bool faulty = false;  // The GPUs would have done, but for their driver or NCCL.
 };
 
 // The training has yet to allocate its gradients and activations, and NCCL its buffers.
@@ -45,7 +46,8 @@ std::vector<std::string> GpusOf(const StoreOptions& options, std::span<const New
   return {names.begin(), names.end()};
 }
 
-// A line of the room on a worker's fullest GPU, and one of each GPU's UUID. Or "!" and why not.
+// A line of the room on a worker's fullest GPU, and one of each GPU's UUID. Or why not, after
+// "!" if that is the user's choice, and after "?" if it is a fault.
 std::string Offer(const StoreOptions& options, std::span<const NewKey> keys) try {
   const std::vector<std::string> names = GpusOf(options, keys);
   if (names.empty()) return "!the tensors are on the host";
@@ -70,7 +72,7 @@ std::string Offer(const StoreOptions& options, std::span<const NewKey> keys) try
   }
   return std::to_string(room) + uuids;
 } catch (const Error& error) {
-  return '!' + std::string(error.what());
+  return '?' + std::string(error.what());
 }
 
 // Every rank works this out from the same offers.
@@ -78,9 +80,10 @@ Choice Choose(const std::vector<std::string>& offers, std::span<const NewKey> ke
   std::size_t room = std::numeric_limits<std::size_t>::max();
   std::set<std::string> uuids;
   for (std::size_t rank = 0; rank < offers.size(); ++rank) {
-    if (offers[rank].starts_with('!')) {
-      return {false,
-              (offers.size() > 1 ? fmt::format("on rank {} ", rank) : "") + offers[rank].substr(1)};
+    if (const bool faulty = offers[rank].starts_with('?');
+        faulty || offers[rank].starts_with('!')) {
+      const std::string where = offers.size() > 1 ? fmt::format("on rank {} ", rank) : "";
+      return {.device = false, .reason = where + offers[rank].substr(1), .faulty = faulty};
     }
     std::istringstream lines(offers[rank]);
     std::string line;
@@ -107,8 +110,8 @@ Choice Choose(const std::vector<std::string>& offers, std::span<const NewKey> ke
 void LogChoice(const StoreOptions& options, const Choice& choice) {
   if (options.rank != 0) return;
   const bool emulated = !options.devices.empty() && !options.devices[0].starts_with("cuda");
-  Log().info(R"(auto chose "{}": {}{})", choice.device ? "device" : "local", choice.reason,
-             emulated ? " (emulated)" : "");
+  Log().log(choice.faulty ? spdlog::level::warn : spdlog::level::info, R"(auto chose "{}": {}{})",
+            choice.device ? "device" : "local", choice.reason, emulated ? " (emulated)" : "");
 }
 
 // Nothing says where the tensors are until the first Init. So it starts as `local`, which has

@@ -1,19 +1,17 @@
 #include "client/backends/distributed/channel.h"
 
 #include <grpcpp/create_channel.h>
-#include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/security/credentials.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
-#include "client/backends/distributed/status.h"
+#include "common/core/error.h"
 #include "common/core/text.h"
-#include "proto/completion.h"
 #include "proto/contract.h"
 #include "proto/convert.h"
-#include "proto/frame.h"
+#include "proto/token.h"
 #include "proto/transport.h"
 
 namespace gradkv {
@@ -93,8 +91,11 @@ Channel::Channel(const wire::Address& server)
   channel_ = grpc::CreateCustomChannel("dns:///" + server.text(), Credentials(), arguments);
 }
 
-void Channel::Authorize(grpc::ClientContext& context) const {
-  if (token_) context.AddMetadata("authorization", "Bearer " + *token_);
+// The user's own token is looked for only now, since a server that starts late may just have made
+// it.
+std::string Channel::Prove(std::string_view challenge) const {
+  const std::optional<std::string> token = token_ ? token_ : wire::FindUserToken();
+  return token ? wire::Prove(*token, challenge) : "";
 }
 
 bool Channel::MayComeLater(const grpc::Status& status) {
@@ -114,7 +115,8 @@ Error Channel::Explain(const grpc::Status& status, bool reached) const {
     return MakeError(
         ErrorCode::kPermissionDenied,
         "{} refused the connection: {}. Put the server's in GRADKV_TOKEN, or in a file "
-        "that GRADKV_TOKEN_FILE names.",
+        "that GRADKV_TOKEN_FILE names. A server that was given none has it in its user's "
+        "~/.config/gradkv/token.",
         server_, cause);
   }
   if (code == grpc::INVALID_ARGUMENT || code == grpc::FAILED_PRECONDITION ||
@@ -134,12 +136,12 @@ Error Channel::Explain(const grpc::Status& status, bool reached) const {
                      "its log, then restart the job.",
                      server_, cause);
   }
-  if (MayComeLater(status) || code == grpc::DEADLINE_EXCEEDED) {
+  if (MayComeLater(status)) {
     return MakeError(
         ErrorCode::kUnavailable,
         "cannot reach {}: {}. Start gradkv-server there, and check its --listen address "
         "and any firewall.",
-        server_, code == grpc::DEADLINE_EXCEEDED ? "it did not answer in time" : cause);
+        server_, cause);
   }
   return MakeError(ErrorCode::kUnavailable,
                    "cannot talk to {}: {}. Check that it is a gradkv-server, and {}.", server_,
@@ -147,31 +149,6 @@ Error Channel::Explain(const grpc::Status& status, bool reached) const {
                    tls_ ? "that it uses TLS with a certificate for that address, signed by "
                           "GRADKV_TLS_CA; for mutual TLS set GRADKV_TLS_CERT and GRADKV_TLS_KEY"
                         : "set GRADKV_TLS_CA if it uses TLS");
-}
-
-v1::StatusReply FetchStatus(const wire::Address& server, std::chrono::duration<double> timeout) {
-  const Channel channel(server);
-  grpc::ClientContext context;
-  channel.Authorize(context);
-  context.set_deadline(std::chrono::system_clock::now() +
-                       std::chrono::duration_cast<std::chrono::system_clock::duration>(timeout));
-  grpc::CompletionQueue queue;
-  grpc::ByteBuffer buffer;
-  grpc::Status status;
-  const auto call = grpc::GenericStub(channel.get())
-                        .PrepareUnaryCall(&context, "/gradkv.v1.Store/Status",
-                                          wire::Frame(v1::StatusRequest()), &queue);
-  call->StartCall();
-  call->Finish(&buffer, &status, wire::Then([&queue](bool /*ok*/) { queue.Shutdown(); }));
-  wire::Serve(queue);
-  if (!status.ok()) throw channel.Explain(status, /*reached=*/false);
-  try {
-    v1::StatusReply reply;
-    wire::Unframe(buffer, reply);
-    return reply;
-  } catch (const Error& error) {
-    throw wire::FromServer(server.text(), error);
-  }
 }
 
 }  // namespace gradkv

@@ -11,7 +11,6 @@
 
 namespace grpc {
 class Channel;
-class ClientContext;
 class Status;
 }  // namespace grpc
 
@@ -26,8 +25,10 @@ class Channel {
   explicit Channel(const wire::Address& server);
 
   const std::shared_ptr<grpc::Channel>& get() const { return channel_; }
-  void Authorize(grpc::ClientContext& context) const;
   const ChannelSockets& sockets() const { return sockets_; }
+
+  // The answer to a server's challenge. Empty if there is no token to give one.
+  std::string Prove(std::string_view challenge) const;
 
   // Says what a call's status means for its user. `reached` is whether the server had answered.
   Error Explain(const grpc::Status& status, bool reached) const;

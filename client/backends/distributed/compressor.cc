@@ -10,12 +10,11 @@
 
 namespace gradkv {
 
-Compressor::Compressor(const wire::Compression& compression, std::size_t size, std::size_t bytes,
-                       Pool& pool)
+Compressor::Compressor(const wire::Compression& compression, std::size_t size, Pool& pool)
     : compression_(compression),
       narrow_(compression.narrow().value_or(DType::kFloat32)),
       size_(size),
-      packed_(pool.Allocate(bytes, Purpose::kStaging)) {
+      packed_(pool.Allocate(compression.GradientBytes(size), Purpose::kStaging)) {
   if (!compression_.two_bit()) return;
   residual_ = pool.Allocate(size_ * sizeof(float), Purpose::kStaging);
   DropResidual();
@@ -25,16 +24,16 @@ void Compressor::DropResidual() {
   if (compression_.two_bit()) std::fill_n(residual(), size_, 0.0F);
 }
 
-wire::Bytes Compressor::Encode(const void* gradient, std::size_t begin, std::size_t size,
-                               std::size_t offset) {
-  std::byte* const packed = packed_.data() + offset;
-  const float* const chunk = static_cast<const float*>(gradient) + begin;
+// Chunks begin at multiples of 64 elements, so no two share a word of codes.
+std::optional<wire::Bytes> Compressor::Encode(std::span<const float> chunk, std::size_t begin) {
+  if (!wire::StaysFinite(chunk, narrow_)) return std::nullopt;
+  std::byte* const packed = packed_.data() + compression_.GradientBytes(begin);
   if (compression_.two_bit()) {
-    EncodeTwoBit(chunk, residual() + begin, size, compression_.threshold(), packed);
+    EncodeTwoBit(chunk.data(), residual() + begin, chunk.size(), compression_.threshold(), packed);
   } else {
-    Convert(chunk, DType::kFloat32, packed, narrow_, size);
+    Convert(chunk.data(), DType::kFloat32, packed, narrow_, chunk.size());
   }
-  return {packed, compression_.GradientBytes(size)};
+  return wire::Bytes(packed, compression_.GradientBytes(chunk.size()));
 }
 
 // The network cuts a payload anywhere, even inside an element, so it is first made whole.

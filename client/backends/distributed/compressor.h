@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -15,14 +16,13 @@ namespace gradkv {
 // elements from the start of the part.
 class Compressor {
  public:
-  // `bytes` is what the part's chunks take on the wire.
-  Compressor(const wire::Compression& compression, std::size_t size, std::size_t bytes, Pool& pool);
+  Compressor(const wire::Compression& compression, std::size_t size, Pool& pool);
 
   void DropResidual();
 
-  // Makes one chunk's bytes from the part's `gradient`, after the `offset` of the chunks before it.
-  // Going by the chunk lets the first leave while the rest are being made.
-  wire::Bytes Encode(const void* gradient, std::size_t begin, std::size_t size, std::size_t offset);
+  // Makes one chunk's bytes, unless it must travel as it is. Going by the chunk lets the first
+  // leave while the rest are being made.
+  std::optional<wire::Bytes> Encode(std::span<const float> chunk, std::size_t begin);
 
   // Under "fp16" and "bf16": takes a chunk's value, and widens it into the part's `outs`.
   void AddValue(wire::Payload& payload, std::size_t begin, std::size_t size,

@@ -46,7 +46,6 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   void Start(grpc::CompletionQueue& queue) {
     const std::scoped_lock lock(mu_);
     formation_->links.push_back(this);
-    channel_.Authorize(*context_);
     stream_ = grpc::GenericStub(channel_.get())
                   .PrepareCall(context_.get(), "/gradkv.v1.Store/Exchange", &queue);
     stream_->StartCall(Then(&GrpcLink::OnStart));
@@ -130,17 +129,33 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
       v1::ServerMessage message;
       wire::Payload payload = wire::Unframe(incoming_, message);
       incoming_.Clear();
-      listener_.on_message(std::move(message), std::move(payload));
+      if (message.has_greeting()) AnswerGreeting(message.greeting());
+      if (!refusal_) listener_.on_message(std::move(message), std::move(payload));
     } catch (const std::exception& problem) {
-      if (!garbled_) garbled_ = wire::FromServer(address_, problem);
-      context_->TryCancel();
+      if (!refusal_) refusal_ = wire::FromServer(address_, problem);
     }
+    if (refusal_) context_->TryCancel();
     Read();
   }
 
+  void AnswerGreeting(const v1::Greeting& greeting) try {
+    if (greeting.protocol() != wire::kProtocol) {
+      throw MakeError(ErrorCode::kFailedPrecondition,
+                      "server {} speaks gradkv's protocol {}, and this worker speaks {}. Install "
+                      "the same version on both.",
+                      address_, greeting.protocol(), wire::kProtocol);
+    }
+    if (greeting.challenge().empty()) return;
+    v1::WorkerMessage answer;
+    answer.mutable_proof()->set_mac(channel_.Prove(greeting.challenge()));
+    Send(answer, {});
+  } catch (const Error& error) {
+    refusal_ = error;
+  }
+
   void OnFinish(bool /*ok*/) {
-    End end{garbled_, !reached_ && Channel::MayComeLater(status_)};
-    if (!garbled_ && !status_.ok()) end.failure = channel_.Explain(status_, reached_);
+    End end{refusal_, !reached_ && Channel::MayComeLater(status_)};
+    if (!refusal_ && !status_.ok()) end.failure = channel_.Explain(status_, reached_);
     listener_.on_end(end);
     const std::scoped_lock lock(mu_);
     Seal();
@@ -244,7 +259,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   grpc::ByteBuffer incoming_;
   grpc::Status status_;
   bool reached_ = false;
-  std::optional<Error> garbled_;
+  std::optional<Error> refusal_;  // Why this end has given the stream up.
 
   std::mutex& mu_;
   std::condition_variable idle_;

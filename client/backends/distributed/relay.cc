@@ -8,6 +8,7 @@
 #include "client/backends/cpu_round/stager.h"
 #include "common/core/hash.h"
 #include "common/core/tensor.h"
+#include "common/kernels/cpu/convert.h"
 #include "proto/convert.h"
 
 namespace gradkv {
@@ -18,24 +19,23 @@ using v1::Result;
 
 }  // namespace
 
-// Whoever has asked for 16 bits on the wire gets them for a 16-bit key's sum too.
+// Whoever has asked for 16 bits on the wire gets them for a 16-bit key's sum too. One of float16
+// may overflow, so that is rounded only as it leaves.
 bool Relay::SumsWide(DType dtype) const {
-  return IsTrainable(dtype) && dtype != DType::kFloat32 && !compression_.narrow();
+  return dtype == DType::kFloat16 || (dtype == DType::kBFloat16 && !compression_.narrow());
 }
 
 void Relay::ReserveSum(RemoteKey& key, const LocalKey& local, Pool& pool) const {
   const bool wide = SumsWide(key.dtype);
-  Buffer& sum = wide ? key.wide : key.value;
-  if (!sum) sum = pool.Allocate(local.own.bytes * (wide ? 2 : 1), Purpose::kStaging);
+  if (wide && !key.wide) key.wide = pool.Allocate(2 * local.own.bytes, Purpose::kStaging);
+  if ((!wide || compression_.narrow()) && !key.value) {
+    key.value = pool.Allocate(local.own.bytes, Purpose::kStaging);
+  }
 }
 
 void Relay::ReserveCompressor(RemoteKey& key, const LocalKey& local, Pool& pool) const {
   if (!compression_.Covers(key.dtype) || local.own.bytes == 0 || key.compressor) return;
-  std::size_t bytes = 0;
-  for (std::size_t i = key.first; i < key.end; ++i) {
-    bytes += compression_.GradientBytes(key.chunks[i].size);
-  }
-  key.compressor.emplace(compression_, local.own.bytes / sizeof(float), bytes, pool);
+  key.compressor.emplace(compression_, local.own.bytes / sizeof(float), pool);
 }
 
 Relay::Flight& Relay::Board(const Operation& operation, const LocalKey& local, std::size_t first,
@@ -87,11 +87,29 @@ wire::Bytes Relay::Weights(const Flight& flight, const RemoteKey& key,
           chunk.size * width};
 }
 
+// Gives the parcel the elements [begin, begin + size) of the gradient, in as few bytes as it may.
+void Relay::Pack(const Flight& flight, const RemoteKey& key, std::size_t begin, std::size_t size,
+                 Parcel& parcel) const {
+  const bool wide = flight.kind == Part::KIND_PUSH_FLOAT32;
+  const std::size_t width = wide ? sizeof(float) : DTypeSize(key.dtype);
+  parcel.kind = flight.kind;
+  parcel.tensor = {static_cast<const std::byte*>(flight.gradient) + (begin * width), size * width};
+  const std::span floats(reinterpret_cast<const float*>(parcel.tensor.data()), size);
+  if (flight.kind == Part::KIND_PUSH_COMPRESSED) {
+    const std::optional<wire::Bytes> packed = flight.compressor->Encode(floats, begin);
+    parcel.tensor = packed.value_or(parcel.tensor);
+    if (!packed) parcel.kind = Part::KIND_PUSH;
+  } else if (wide && compression_.narrow() && wire::StaysFinite(floats, key.dtype)) {
+    std::byte* const rounded = key.value.data() + (begin * DTypeSize(key.dtype));
+    Convert(floats.data(), DType::kFloat32, rounded, key.dtype, size);
+    parcel.tensor = {rounded, size * DTypeSize(key.dtype)};
+    parcel.kind = Part::KIND_PUSH;
+  }
+}
+
 void Relay::Launch(KeyId id, const Flight& flight) {
   const RemoteKey& key = keys_[id];
   const Operation& operation = *flight.operation;
-  const std::size_t width =
-      flight.kind == Part::KIND_PUSH_FLOAT32 ? sizeof(float) : DTypeSize(key.dtype);
   Parcel parcel{.kind = flight.kind, .key = static_cast<std::uint32_t>(id)};
   if (operation.call->pushes()) {
     parcel.round = operation.round;
@@ -100,16 +118,11 @@ void Relay::Launch(KeyId id, const Flight& flight) {
     parcel.carry = flight.carry;
     parcel.wants_value = !flight.outs.empty();
   }
-  std::size_t offset = 0;
   for (const auto& chunk : std::span(key.chunks).subspan(flight.first, flight.answered.size())) {
     parcel.chunk = chunk.index;
-    if (flight.kind == Part::KIND_PUSH_COMPRESSED) {
-      const std::size_t begin = chunk.begin - key.chunks[flight.first].begin;
-      parcel.tensor = flight.compressor->Encode(flight.gradient, begin, chunk.size, offset);
-    } else if (flight.gradient != nullptr) {
-      parcel.tensor = {static_cast<const std::byte*>(flight.gradient) + offset, chunk.size * width};
+    if (flight.gradient != nullptr) {
+      Pack(flight, key, chunk.begin - key.chunks[flight.first].begin, chunk.size, parcel);
     }
-    offset += parcel.tensor.size();
     if (operation.call->options.training_step && key.vouches) {
       const wire::Bytes weights = Weights(flight, key, chunk);
       parcel.weights_hash = HashBytes(weights.data(), weights.size());
@@ -160,7 +173,7 @@ void Relay::Land(int server, const Result& result, wire::Payload& payload, CpuBa
   if (result.kind() == Result::KIND_VALUE && flight.compressor && compression_.narrow()) {
     flight.compressor->AddValue(payload, chunk->begin - asked.front().begin, chunk->size,
                                 flight.outs, batch);
-  } else if (result.kind() == Result::KIND_VALUE) {
+  } else if (result.kind() == Result::KIND_VALUE || result.kind() == Result::KIND_UNROUNDED) {
     const std::size_t width = DTypeSize(key.dtype);
     const std::size_t start = (chunk->begin - asked.front().begin) * width;
     payload.Read(chunk->size * width, [&](std::size_t offset, wire::Bytes run) {

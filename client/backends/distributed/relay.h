@@ -47,6 +47,8 @@ class Relay final : public Owner {
   bool SumsWide(DType dtype) const;
   Flight& Board(const Operation& operation, const LocalKey& local, std::size_t first,
                 std::size_t end);
+  void Pack(const Flight& flight, const RemoteKey& key, std::size_t begin, std::size_t size,
+            Parcel& parcel) const;
   void Launch(KeyId id, const Flight& flight);
   void Land(int server, const v1::Result& result, wire::Payload& payload, CpuBatch& batch);
   wire::Bytes Weights(const Flight& flight, const RemoteKey& key,

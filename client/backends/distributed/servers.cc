@@ -79,12 +79,6 @@ class Servers::Join {
                         cause.what(), reach_wait_.count());
       }
     }
-    if (seat.greeting->protocol() != wire::kProtocol) {
-      throw MakeError(ErrorCode::kFailedPrecondition,
-                      "{} speaks gradkv's protocol {}, and this worker speaks {}. Install the same "
-                      "version on both.",
-                      name, seat.greeting->protocol(), wire::kProtocol);
-    }
     instances_.push_back(seat.greeting->instance());
     if (const auto first = std::ranges::find(instances_, instances_.back()) - instances_.begin();
         first != server) {

@@ -220,7 +220,6 @@ Tensor HostBackend::Empty(const Shape& shape, DType dtype, std::string_view plac
 }
 
 std::vector<MemoryUsage> HostBackend::Memory() {
-  session_->NoteCaller();
   std::vector<MemoryUsage> usage;
   usage.reserve(places_.size());
   for (const Place& place : places_) usage.push_back(place.pool->Usage());

@@ -47,15 +47,7 @@ std::string DescribeFirst(const std::vector<Stall>& stalls) {
   return "its own work";
 }
 
-// It expires with the thread. A helper thread has none.
-std::shared_ptr<void>& ThreadToken() {
-  thread_local std::shared_ptr<void> token = std::make_shared<char>();
-  return token;
-}
-
 }  // namespace
-
-void MarkHelperThread() { ThreadToken().reset(); }
 
 class Session::PendingCall final : public Pending {
  public:
@@ -97,18 +89,6 @@ void Session::Attach(Exchange& exchange, Exchange& rows) {
 void Session::Enter() {
   if (closing_) throw StoreClosed();
   if (group_.failed()) ThrowFailure();
-  NoteCaller();
-}
-
-void Session::NoteCaller() {
-  const std::shared_ptr<void>& this_thread = ThreadToken();
-  if (!this_thread) return;
-  const std::scoped_lock lock(mu_);
-  if (std::ranges::none_of(callers_, [&](const auto& c) { return c.lock() == this_thread; })) {
-    std::erase_if(callers_, [](const auto& caller) { return caller.expired(); });
-    callers_.push_back(this_thread);
-    group_.Ring(group_.rank());  // Whatever this worker was stuck on, it may now have a way out.
-  }
 }
 
 std::unique_lock<std::mutex> Session::Pause() {
@@ -222,7 +202,6 @@ void Session::Settle(KeyId key) {
 }
 
 void Session::Wait(const Goal& goal) {
-  NoteCaller();
   const auto count = [this](int change) {
     const std::scoped_lock lock(mu_);
     waiters_ += change;
@@ -304,19 +283,14 @@ Error Session::TimedOut(const Goal& goal) const {
 }
 
 void Session::CheckDeadlock(const Goal& goal, std::uint32_t bell) {
-  {
-    // Another thread that uses the store may yet make the push that everyone is waiting for.
-    const std::scoped_lock lock(mu_);
-    const auto alive = [](const auto& caller) { return !caller.expired(); };
-    if (waiters_ > 1 || std::ranges::count_if(callers_, alive) > 1) return;
-  }
+  // Another thread may yet make the push that everyone is waiting for.
+  if (options_.other_threads ? options_.other_threads() : HasOtherThreads()) return;
   if (!goal.reached()) peers_->DeclareStuck(bell, DescribeFirst(goal.stalls()));
 }
 
 // Polling is a wait too, so it has the same ends.
 bool Session::HasLetGo(const Call& call) {
   if (closed_) return true;
-  NoteCaller();
   const Goal goal = CallGoal(call);
   if (!group_.failed()) CheckDepartures(goal);
   if (!group_.failed() && Clock::now() - call.accepted > options_.timeout && !goal.reached()) {

@@ -45,9 +45,6 @@ class Session : public std::enable_shared_from_this<Session> {
   // Starts every call. Throws if the store has failed or is closed.
   void Enter();
 
-  // Notes that this thread uses the store, so that its absence is not taken for a deadlock.
-  void NoteCaller();
-
   // Keeps the exchange still while its keys change. Throws if the store is closed.
   [[nodiscard]] std::unique_lock<std::mutex> Pause();
 
@@ -107,7 +104,6 @@ class Session : public std::enable_shared_from_this<Session> {
   std::mutex mu_;
   std::condition_variable_any unattended_;
   int waiters_ = 0;
-  std::vector<std::weak_ptr<void>> callers_;  // One for each thread that has used the store.
   std::jthread background_;
 };
 

@@ -106,6 +106,15 @@ struct StoreOptions {
 
   // Asked every 100 ms by a thread that waits. True fails the store with kCancelled.
   std::function<bool()> interrupted = {};
+
+  // Asked by a thread that has waited for a second with no news. While it is true no deadlock is
+  // reported, since another thread might yet make the missing call. By default it is whether the
+  // process has another thread, apart from gradkv's, gRPC's and CUDA's.
+  std::function<bool()> other_threads = {};
+
+  // Experimental: `rank` and `world_size` are those of a framework's process group, and no choice
+  // of the user's. So a launcher that spread them over several hosts is still believed.
+  bool process_group = false;
 };
 
 struct CallOptions {

@@ -162,6 +162,17 @@ std::string ToText(nb::handle object, std::string_view what) {
   return {text, static_cast<std::size_t>(size)};
 }
 
+std::string ToPath(nb::handle folder) {
+  PyObject* bytes = nullptr;
+  if (PyUnicode_FSConverter(folder.ptr(), static_cast<void*>(&bytes)) != 0) {
+    const auto path = nb::steal<nb::bytes>(bytes);
+    return {path.c_str(), path.size()};
+  }
+  const nb::python_error error;
+  throw MakeError(ErrorCode::kInvalidArgument, "the folder is no path ({}). Pass a str or a Path.",
+                  Printable(nb::repr(error.value()).c_str()));
+}
+
 int ToInt(nb::handle object, std::string_view what) { return ToInteger<int>(object, what); }
 
 bool ToBool(nb::handle object, std::string_view what) {
@@ -245,6 +256,7 @@ StoreOptions ToStoreOptions(const nb::kwargs& arguments) {
     if (value.is_none()) continue;
     if (name == "rank") options.rank = ToInt(value, name);
     if (name == "world_size") options.world_size = ToInt(value, name);
+    if (name == "process_group") options.process_group = ToBool(value, name);
     if (name == "job") options.job = ToText(value, name);
     if (name == "name") options.name = ToText(value, name);
     if (name == "devices") options.devices = ToDeviceNames(value);

@@ -22,6 +22,7 @@ bool IsList(nb::handle object);
 
 // `what` names the argument in the error.
 std::string ToText(nb::handle object, std::string_view what);
+std::string ToPath(nb::handle folder);
 int ToInt(nb::handle object, std::string_view what);
 bool ToBool(nb::handle object, std::string_view what);
 

@@ -6,6 +6,7 @@
 
 #include <string_view>
 
+#include "client/python/bindings/folders.h"
 #include "client/python/bindings/py_store.h"
 #include "client/python/bindings/torch_module.h"
 #include "common/engine/initializer.h"
@@ -41,7 +42,7 @@ void Define(nb::module_& module) {
 
   module.attr("__version__") = GRADKV_VERSION;
   DefineTorch(module);
-  module.def("read_manifest", ReadManifest, Any("folder"));
+  DefineFolders(module);
   module.def("check_optimizer", [](nb::handle optimizer) { Validate(ToOptimizer(optimizer)); });
   module.def("check_initializer",
              [](nb::handle made) { Validate(ToInitializer(made), DType::kFloat64); });

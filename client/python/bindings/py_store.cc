@@ -6,7 +6,8 @@
 #include <optional>
 #include <utility>
 
-#include "client/checkpoint/folder.h"
+#include "client/checkpoint/manifest.h"
+#include "client/python/bindings/gil.h"
 #include "common/core/error.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
@@ -15,43 +16,11 @@
 namespace gradkv::python {
 namespace {
 
-// Takes the GIL back outside any destructor. At exit Python ends a daemon thread that asks for
-// it by unwinding that thread's stack, which from a destructor would abort the process.
-template <typename Work>
-void WithoutGil(const Work& work) {
-  std::exception_ptr error;
-  PyThreadState* const state = PyEval_SaveThread();
-  try {
-    work();
-  } catch (const std::exception&) {
-    error = std::current_exception();
-  }
-  try {
-    PyEval_RestoreThread(state);
-  } catch (...) {  // Python is gone, so this thread's objects must not be released.
-    while (true) pause();
-  }
-  if (error) std::rethrow_exception(error);
-}
-
-// Runs Python's signal handlers, which only the main thread has. If one raises, its exception
-// stays set, and the caller gets that in place of the store's error.
-std::function<bool()> SignalCheck() {
-  const auto main_thread = nb::cast<unsigned long>(  // NOLINT(google-runtime-int): Python's type.
-      nb::module_::import_("threading").attr("main_thread")().attr("ident"));
-  return [main_thread] {
-    if (PyThread_get_thread_ident() != main_thread || Py_IsInitialized() == 0) return false;
-    const PyGILState_STATE state = PyGILState_Ensure();
-    const bool raised = PyErr_CheckSignals() != 0;
-    PyGILState_Release(state);
-    return raised;
-  };
-}
-
 Store Create(nb::handle type, const nb::kwargs& arguments) {
   const std::string name = ToText(type, "type");
   StoreOptions options = ToStoreOptions(arguments);
   options.interrupted = SignalCheck();
+  options.other_threads = OthersMayCall;
   std::optional<Store> store;
   WithoutGil([&] { store = Store::Create(name, options); });
   return std::move(store.value());  // NOLINT(*-unchecked-optional-access): set, or it has thrown.
@@ -85,16 +54,6 @@ Keys ToOneKey(nb::handle key, std::string_view call) {
 
 std::string_view ToView(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-std::string ToPath(nb::handle folder) {
-  PyObject* bytes = nullptr;
-  if (PyUnicode_FSConverter(folder.ptr(), static_cast<void*>(&bytes)) != 0) {
-    return std::string(ToView(nb::steal<nb::bytes>(bytes)));
-  }
-  const nb::python_error error;
-  throw MakeError(ErrorCode::kInvalidArgument, "the folder is no path ({}). Pass a str or a Path.",
-                  Printable(nb::repr(error.value()).c_str()));
-}
-
 CheckpointScope ToScope(nb::handle only, nb::handle adapter) {
   CheckpointScope scope{.adapter = ToText(adapter, "adapter")};
   if (!only.is_none()) scope.only = ToKeys(only).keys;
@@ -104,13 +63,6 @@ CheckpointScope ToScope(nb::handle only, nb::handle adapter) {
 CallOptions Priority(nb::handle priority) { return {.priority = ToInt(priority, "priority")}; }
 
 }  // namespace
-
-nb::str ReadManifest(nb::handle folder) {
-  const std::string path = ToPath(folder);
-  std::string text;
-  WithoutGil([&] { text = FormatManifest(SavedCheckpoint(path).manifest()); });
-  return nb::str(text.data(), text.size());
-}
 
 void PyHandle::Wait() {
   WithoutGil([this] { handle_.Wait(); });
@@ -168,8 +120,9 @@ nb::object PyStore::Pull(nb::handle key, nb::handle out, nb::handle priority) {
     return ToPython(keys, tensors);
   }
   Loan loan("pull");
-  std::vector<Entry> entries = Entries(keys, {}, loan.Borrow(keys, out, "out"));
+  std::vector<Entry> entries = Entries(keys, {}, loan.BorrowOuts(keys, out, "out"));
   WithoutGil([&] { store_.Pull(std::move(entries), options); });
+  loan.MarkWritten();
   ReturnFinishedLoans();
   return nb::borrow(out);
 }
@@ -180,8 +133,9 @@ std::shared_ptr<PyHandle> PyStore::PushPull(nb::handle key, nb::handle value, nb
   const CallOptions options = Priority(priority);
   const bool waits = ToBool(wait, "wait");
   Loan loan("pushpull");
-  std::vector<Tensors> values = loan.Borrow(keys, value, "the gradient");
-  std::vector<Tensors> outs = out.is_none() ? values : loan.Borrow(keys, out, "out");
+  std::vector<Tensors> values = out.is_none() ? loan.BorrowOuts(keys, value, "the gradient")
+                                              : loan.Borrow(keys, value, "the gradient");
+  std::vector<Tensors> outs = out.is_none() ? values : loan.BorrowOuts(keys, out, "out");
   std::vector<Entry> entries = Entries(keys, std::move(values), std::move(outs));
   return Exchange(std::move(entries), options, std::move(loan), waits);
 }
@@ -194,6 +148,7 @@ std::shared_ptr<PyHandle> PyStore::Exchange(std::vector<Entry> entries, CallOpti
     if (waits) return store_.PushPull(std::move(entries), options);
     handle = store_.PushPullAsync(std::move(entries), options);
   });
+  if (!options.training_step) loan.MarkWritten();  // An adapter knows which keys were skipped.
   if (handle) {
     started = in_flight_.emplace_back(std::make_shared<PyHandle>(*handle, std::move(loan)));
   }
@@ -220,8 +175,9 @@ nb::object PyStore::PullRows(nb::handle key, nb::handle ids, nb::handle out) {
     });
     return ToPython({{}, IsList(ids)}, made);
   }
-  const Tensors outs = loan.Borrow(keys, out, "out").front();
+  const Tensors outs = loan.BorrowOuts(keys, out, "out").front();
   WithoutGil([&] { store_.PullRows(keys.keys.front(), which, outs); });
+  loan.MarkWritten();
   return nb::borrow(out);
 }
 
@@ -232,11 +188,11 @@ std::shared_ptr<PyHandle> PyStore::TrainingStep(nb::handle key, nb::handle gradi
   const CallOptions options{ToInt(priority, "priority"), true, ToStage(stage)};
   const bool waits = ToBool(wait, "wait");
   Loan loan("step");
-  const auto borrow = [&](nb::handle tensors, std::string_view role) {
-    return tensors.is_none() ? std::vector<Tensors>() : loan.Borrow(keys, tensors, role);
-  };
-  std::vector<Tensors> values = borrow(gradients, "the gradient");
-  std::vector<Entry> entries = Entries(keys, std::move(values), borrow(weights, "the parameter"));
+  std::vector<Tensors> values;
+  std::vector<Tensors> outs;
+  if (!gradients.is_none()) values = loan.Borrow(keys, gradients, "the gradient");
+  if (!weights.is_none()) outs = loan.BorrowOuts(keys, weights, "the parameter");
+  std::vector<Entry> entries = Entries(keys, std::move(values), std::move(outs));
   return Exchange(std::move(entries), options, std::move(loan), waits);
 }
 
@@ -245,7 +201,7 @@ std::shared_ptr<PyHandle> PyStore::Reduce(nb::handle key, nb::handle gradients, 
   const Keys keys = ToKeys(key);
   Loan loan("reduce");
   std::vector<Tensors> values = loan.Borrow(keys, gradients, "the gradient");
-  std::vector<Entry> entries = Entries(keys, std::move(values), loan.Borrow(keys, outs, "out"));
+  std::vector<Entry> entries = Entries(keys, std::move(values), loan.BorrowOuts(keys, outs, "out"));
   for (std::size_t i = 0; i < entries.size(); ++i) entries[i].carry = carries.at(i);
   return Exchange(std::move(entries), {.training_step = true, .stage = Stage::kReduce},
                   std::move(loan), /*waits=*/false);
@@ -262,7 +218,7 @@ void PyStore::Read(nb::handle key, nb::handle array, nb::handle out) {
   const Keys keys = ToOneKey(key, "read");
   const Array which = ToArray(array);
   Loan loan("read");
-  const Tensors outs = loan.Borrow(keys, out, "out").front();
+  const Tensors outs = loan.BorrowOuts(keys, out, "out").front();
   WithoutGil([&] { store_.Read(keys.keys.front(), which, outs.empty() ? TensorView() : outs[0]); });
 }
 
@@ -298,10 +254,11 @@ nb::object PyStore::Broadcast(nb::handle key, nb::handle value, nb::handle out) 
       outs.emplace_back(made.back());
     }
   } else {
-    outs = loan.Borrow(keys, out, "out");
+    outs = loan.BorrowOuts(keys, out, "out");
   }
   std::vector<Entry> entries = Entries(keys, std::move(values), std::move(outs));
   WithoutGil([&] { store_.Broadcast(std::move(entries)); });
+  loan.MarkWritten();
   return out.is_none() ? ToPython(keys, made) : nb::borrow(out);
 }
 

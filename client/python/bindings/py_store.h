@@ -29,8 +29,6 @@ class PyHandle {
   std::unique_ptr<Loan> loan_;
 };
 
-nb::str ReadManifest(nb::handle folder);
-
 // Every method is called with the GIL, and lets go of it while it waits or works.
 class PyStore {
  public:

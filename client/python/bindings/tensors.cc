@@ -16,24 +16,26 @@ struct Element {
   DType dtype;
   Code code;
   std::string_view letters;  // Of the buffer protocol. The size tells apart those that share some.
+  std::uint16_t lanes = 1;
+
+  nb::dlpack::dtype ToDLPack() const {
+    return {static_cast<std::uint8_t>(code),
+            static_cast<std::uint8_t>(8 * DTypeSize(dtype) / lanes), lanes};
+  }
 };
 
 constexpr auto kElements = std::to_array<Element>({
-    {DType::kFloat32, Code::Float, "f"},
-    {DType::kFloat16, Code::Float, "e"},
-    {DType::kBFloat16, Code::Bfloat, ""},
-    {DType::kFloat64, Code::Float, "d"},
-    {DType::kInt8, Code::Int, "b"},
-    {DType::kInt16, Code::Int, "h"},
-    {DType::kInt32, Code::Int, "il"},
-    {DType::kInt64, Code::Int, "lqn"},
-    {DType::kUInt8, Code::UInt, "B"},
-    {DType::kUInt16, Code::UInt, "H"},
-    {DType::kUInt32, Code::UInt, "IL"},
-    {DType::kUInt64, Code::UInt, "LQN"},
-    {DType::kBool, Code::Bool, "?"},
-    {DType::kComplex64, Code::Complex, "F"},
-    {DType::kComplex128, Code::Complex, "D"},
+    {DType::kFloat32, Code::Float, "f"},      {DType::kFloat16, Code::Float, "e"},
+    {DType::kBFloat16, Code::Bfloat, ""},     {DType::kFloat64, Code::Float, "d"},
+    {DType::kInt8, Code::Int, "b"},           {DType::kInt16, Code::Int, "h"},
+    {DType::kInt32, Code::Int, "il"},         {DType::kInt64, Code::Int, "lqn"},
+    {DType::kUInt8, Code::UInt, "B"},         {DType::kUInt16, Code::UInt, "H"},
+    {DType::kUInt32, Code::UInt, "IL"},       {DType::kUInt64, Code::UInt, "LQN"},
+    {DType::kBool, Code::Bool, "?"},          {DType::kComplex64, Code::Complex, "F"},
+    {DType::kComplex128, Code::Complex, "D"}, {DType::kComplex32, Code::Complex, ""},
+    {DType::kFloat8E4M3Fn, Code{10}, ""},     {DType::kFloat8E4M3Fnuz, Code{11}, ""},
+    {DType::kFloat8E5M2, Code{12}, ""},       {DType::kFloat8E5M2Fnuz, Code{13}, ""},
+    {DType::kFloat8E8M0Fnu, Code{14}, ""},    {DType::kFloat4E2M1FnX2, Code{17}, "", 2},
 });
 
 // The rest of a sentence about an argument. Borrow supplies the start.
@@ -51,10 +53,7 @@ Error NotExported(const nb::python_error& error) {
 
 DType FromDLPack(nb::dlpack::dtype dtype) {
   for (const Element& element : kElements) {
-    if (dtype.code == static_cast<std::uint8_t>(element.code) && dtype.lanes == 1 &&
-        dtype.bits == 8 * DTypeSize(element.dtype)) {
-      return element.dtype;
-    }
+    if (dtype == element.ToDLPack()) return element.dtype;
   }
   throw Unusable(fmt::format("has an unknown dtype (DLPack code {}, {} bits). Cast it to float32.",
                              dtype.code, dtype.bits));
@@ -111,23 +110,26 @@ bool IsTorchTensor(nb::handle type) {
   return tensor.is_type() && PyObject_IsSubclass(type.ptr(), tensor.ptr()) == 1;
 }
 
-// PyTorch hands over a lazy view's raw memory. Only these two kinds can be contiguous.
-TensorView RefuseLazy(nb::handle object, TensorView view) {
-  const auto is = [&](const char* test) {
-    return nb::hasattr(object, test) && object.attr(test)().is(Py_True);
-  };
-  const bool complex = view.dtype == DType::kComplex64 || view.dtype == DType::kComplex128;
-  if ((complex && is("is_conj")) || (view.size() == 1 && is("is_neg"))) {
-    throw Unusable("is a lazily conjugated or negated view. Use .resolve_conj().resolve_neg().");
-  }
-  return view;
+const Element& ElementOf(DType dtype) {
+  return *std::ranges::find(kElements, dtype, &Element::dtype);
+}
+
+bool IsTrue(nb::handle tensor, nb::handle method) {
+  const nb::object answer = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr()));
+  if (!answer.is_valid()) throw nb::python_error();
+  return answer.is(Py_True);
+}
+
+// Such a view of PyTorch's has not yet done to its memory what it shows.
+bool IsLazy(nb::handle tensor) {
+  static const nb::handle is_neg = PyUnicode_InternFromString("is_neg");
+  static const nb::handle is_conj = PyUnicode_InternFromString("is_conj");
+  return IsTrue(tensor, is_neg) || IsTrue(tensor, is_conj);
 }
 
 template <typename Framework>
 nb::object Export(const Tensor& tensor) {
-  const auto* const element = std::ranges::find(kElements, tensor.dtype, &Element::dtype);
-  const nb::dlpack::dtype dtype = {static_cast<std::uint8_t>(element->code),
-                                   static_cast<std::uint8_t>(8 * DTypeSize(tensor.dtype)), 1};
+  const nb::dlpack::dtype dtype = ElementOf(tensor.dtype).ToDLPack();
   const std::vector<std::size_t> shape(tensor.shape.begin(), tensor.shape.end());
   using Owner = std::shared_ptr<void>;
   const nb::capsule owner(new Owner(tensor.owner),
@@ -170,6 +172,18 @@ std::vector<Tensors> Loan::Borrow(const Keys& keys, nb::handle argument, std::st
   return borrowed;
 }
 
+std::vector<Tensors> Loan::BorrowOuts(const Keys& keys, nb::handle argument,
+                                      std::string_view role) {
+  writes_ = true;
+  std::vector<Tensors> borrowed = Borrow(keys, argument, role);
+  writes_ = false;
+  return borrowed;
+}
+
+void Loan::MarkWritten() const {
+  if (written_.size() > 0) nb::module_::import_("torch._C").attr("_increment_version")(written_);
+}
+
 Tensors Loan::BorrowAll(nb::handle object) {
   if (object.is_none()) return {};
   if (!IsList(object)) return BorrowOne(object);
@@ -180,17 +194,26 @@ Tensors Loan::BorrowAll(nb::handle object) {
 
 TensorView Loan::BorrowOne(nb::handle object) {
   try {
-    if (const auto* const api = FindExchangeApi(object.type())) {
-      return RefuseLazy(object, FromExchangeApi(object, *api));
-    }
+    const dlpack::ExchangeApi* const api = FindExchangeApi(object.type());
+    if (last_is_torch_) object = TakeTorch(object);
+    if (api != nullptr) return FromExchangeApi(object, *api);
     if (PyObject_CheckBuffer(object.ptr()) != 0) return FromBuffer(object);
-    if (nb::hasattr(object, "__dlpack__")) return RefuseLazy(object, FromCapsule(object));
+    if (nb::hasattr(object, "__dlpack__")) return FromCapsule(object);
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     throw NotExported(error);
   }
   throw Unusable(
       fmt::format("is or holds {}. Pass a tensor, such as NumPy's or PyTorch's.", TypeOf(object)));
+}
+
+nb::handle Loan::TakeTorch(nb::handle tensor) {
+  if (writes_) written_.append(tensor);
+  if (!IsLazy(tensor)) return tensor;
+  if (!writes_) return objects_.emplace_back(tensor.attr("resolve_conj")().attr("resolve_neg")());
+  throw Unusable(
+      "is a lazily conjugated or negated view, which cannot be written. Use "
+      ".resolve_conj().resolve_neg().");
 }
 
 const dlpack::ExchangeApi* Loan::FindExchangeApi(nb::handle type) {
@@ -203,7 +226,7 @@ const dlpack::ExchangeApi* Loan::FindExchangeApi(nb::handle type) {
   }
   while (api != nullptr && api->version.major != dlpack::kMajorVersion) api = api->previous;
   last_type_ = type;
-  last_is_torch_ = api != nullptr && IsTorchTensor(type);
+  last_is_torch_ = IsTorchTensor(type);
   return last_api_ = api;
 }
 
@@ -277,7 +300,7 @@ TensorView Loan::FromCapsule(nb::handle object) {
 }
 
 nb::object ToPython(const Tensor& tensor) {
-  const bool fits_numpy = tensor.dtype != DType::kBFloat16 && tensor.device == Device();
+  const bool fits_numpy = !ElementOf(tensor.dtype).letters.empty() && tensor.device == Device();
   return fits_numpy ? Export<nb::numpy>(tensor) : Export<nb::array_api>(tensor);
 }
 

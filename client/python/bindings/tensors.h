@@ -20,6 +20,10 @@ class Loan {
 
   // One list of tensors for each key. None stands for no tensor.
   std::vector<Tensors> Borrow(const Keys& keys, nb::handle argument, std::string_view role);
+  std::vector<Tensors> BorrowOuts(const Keys& keys, nb::handle argument, std::string_view role);
+
+  // Raises the versions of PyTorch's outs, so that autograd refuses a graph that had saved them.
+  void MarkWritten() const;
 
  private:
   struct Release {
@@ -29,6 +33,7 @@ class Loan {
 
   Tensors BorrowAll(nb::handle object);
   TensorView BorrowOne(nb::handle object);
+  nb::handle TakeTorch(nb::handle tensor);
   TensorView FromExchangeApi(nb::handle object, const dlpack::ExchangeApi& api);
   TensorView FromBuffer(nb::handle object);
   TensorView FromCapsule(nb::handle object);
@@ -38,6 +43,8 @@ class Loan {
   nb::handle last_type_;
   const dlpack::ExchangeApi* last_api_ = nullptr;
   bool last_is_torch_ = false;
+  bool writes_ = false;
+  nb::list written_;
   std::vector<std::unique_ptr<dlpack::Managed, Release>> managed_;
   std::vector<std::unique_ptr<Py_buffer, Release>> buffers_;
   std::vector<nb::object> objects_;  // Capsules, and PyTorch's tensors.

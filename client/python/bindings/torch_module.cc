@@ -2,7 +2,6 @@
 
 #include "client/python/bindings/torch_hook.h"
 #include "client/python/bindings/torch_scan.h"
-#include "gradkv/experimental.h"
 
 namespace gradkv::python {
 
@@ -10,7 +9,6 @@ void DefineTorch(nb::module_& module) {
   module.def("fingerprint", Fingerprint);
   module.def("stamps", Stamps);
   module.def("digest", Digest);
-  module.def("mark_helper_thread", MarkHelperThread);
 
   nb::class_<GradientHook>(module, "GradientHook")
       .def(nb::init<nb::object, nb::object, nb::set>())

@@ -17,7 +17,7 @@ from typing import Any, Literal, TypeAlias, TypedDict, overload
 
 import numpy as np
 
-from gradkv import _core
+from gradkv import _core, _process_group
 from gradkv._errors import Error
 from gradkv._initializers import Initializer
 from gradkv._optimizers import Optimizer
@@ -77,6 +77,7 @@ class Store:
     def __init__(self, native: _core.Store) -> None:
         self._native = native
         self._compression = ""
+        self._sized_by_default = False
         self._closed = False
         self._before_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         # A framework that keeps part of a run outside the store puts its own save and load here.
@@ -417,8 +418,8 @@ def create(
 
     Args:
         type: "local", "device", "distributed", "auto", or one of MXNet's spellings.
-        rank: With `world_size`. By default both come from torchrun's, Open MPI's, Slurm's or
-            DMLC's variables; with none of those the store has one worker.
+        rank: With `world_size`. By default both come from PyTorch's process group, or else from
+            the launcher's variables; with none of those the store has one worker.
         world_size: The number of workers.
         job: Workers meet when `job` and `name` match. By default GRADKV_JOB, else the
             launcher's run.
@@ -438,9 +439,15 @@ def create(
         compression: How float32 gradients travel to servers: "fp16" or "bf16", which also round
             what `pushpull` returns, or MXNet's "2bit", as in {"type": "2bit", "threshold": 0.5}.
     """
+    by_default = rank is None and world_size is None
+    group = _process_group.membership() if by_default else None
+    rank, world_size = group or (rank, world_size)
+    if by_default and not (job or os.environ.get("GRADKV_JOB")):
+        job = _process_group.job_name()
     store = Store(
         _core.Store(
             type,
+            process_group=group is not None,
             rank=rank,
             world_size=world_size,
             job=job,
@@ -456,7 +463,7 @@ def create(
         )
     )
     kind = compression["type"] if isinstance(compression, dict) else compression
-    store._compression = kind or ""
+    store._compression, store._sized_by_default = kind or "", by_default
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _close_after_threads, exitpriority=0)
     return store

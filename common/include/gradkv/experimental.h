@@ -48,10 +48,6 @@ struct Norms {
   }
 };
 
-// The calling thread only ever works for another that is waiting for it, as autograd's threads do.
-// So it cannot end a deadlock, and does not keep a store from reporting one.
-void MarkHelperThread();
-
 // How far the optimizer has come with a key, or with a part of it.
 struct KeyProgress {
   std::uint64_t steps = 0;

@@ -11,7 +11,7 @@
 
 namespace gradkv {
 
-// Optimizers take the first three. Bool and complex tensors can only be broadcast.
+// Optimizers take the first three. Those from kBool on can only be broadcast.
 enum class DType : std::uint8_t {
   kFloat32,
   kFloat16,
@@ -28,6 +28,13 @@ enum class DType : std::uint8_t {
   kBool,
   kComplex64,
   kComplex128,
+  kComplex32,
+  kFloat8E4M3Fn,
+  kFloat8E4M3Fnuz,
+  kFloat8E5M2,
+  kFloat8E5M2Fnuz,
+  kFloat8E8M0Fnu,
+  kFloat4E2M1FnX2,  // Two values in a byte.
 };
 
 std::size_t DTypeSize(DType dtype);

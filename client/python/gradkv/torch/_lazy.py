@@ -4,8 +4,6 @@ They have a shape, a dtype and a device but no memory, so every operator comes t
 `__torch_dispatch__`. The few methods that go for the memory without an operator are listed here.
 """
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Callable, Iterable
 from operator import methodcaller
@@ -22,7 +20,7 @@ from gradkv.torch._params import layout
 
 
 class Lazy(Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     __dlpack_c_exchange_api__ = None  # It would export the null pointer.
 
     _dense: Tensor | None = None
@@ -56,7 +54,7 @@ class Lazy(Tensor):
         args, kwargs = tree_map_only(Lazy, get, (args, kwargs or {}))
         return func(*args, **kwargs)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Self:
         return self
 
@@ -73,7 +71,7 @@ class Lazy(Tensor):
         return copy.deepcopy(self._value(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._value().cpu().__reduce_ex__(protocol)
+        return self._value().cpu().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     @property
     def __cuda_array_interface__(self) -> Any:
@@ -98,10 +96,9 @@ def opened(tensor: Tensor) -> Tensor:
 
 
 def blank(like: Lazy, dtype: torch.dtype | None = None) -> Tensor:
+    dtype = dtype or like.dtype
     with torch.inference_mode(False):  # It may be written to after that block.
-        return torch.empty_strided(
-            like.shape, like.stride(), dtype=dtype or like.dtype, device=like.device
-        )
+        return torch.empty_strided(like.shape, like.stride(), dtype=dtype, device=like.device)
 
 
 def read(store: Store, key: str, array: str, order: layout.Order, out: Tensor) -> Tensor:

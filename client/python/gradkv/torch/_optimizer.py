@@ -89,8 +89,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         replica = Replica(wrapped, model, kv, bool(broadcast_buffers), bool(average_grads))
         self._attach(optimizer, replica)  # Optimizer.__init__ would make groups of its own.
         try:
-            if isinstance(store, str):
-                checks.check_world_size(kv.num_workers)
+            checks.check_world_size(kv)
             if average_grads or not wrapped.has_rule:
                 what = "average_grads=True" if wrapped.has_rule else f"{no_rule}, so it"
                 checks.require_sync(kv, what)
@@ -128,9 +127,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         vars(step)["_wrapped_by_lr_sched"] = True  # It sets the mark that a scheduler looks for.
         if self._replica.wrapped.has_rule:  # Any other's own step is right as it is.
             vars(optimizer).update(step=step, state_dict=twin.state_dict)
-        vars(optimizer).update(
-            load_state_dict=twin.load_state_dict, add_param_group=twin.add_param_group
-        )
+        for name in ("load_state_dict", "add_param_group"):
+            vars(optimizer)[name] = getattr(twin, name)
         _wrapped_before.add(optimizer)
 
     def __getattr__(self, name: str) -> Any:

@@ -4,8 +4,6 @@
 status and settle whatever the script has done on one and not on another. Then comes the update.
 """
 
-from __future__ import annotations
-
 import itertools
 import threading
 import weakref
@@ -68,12 +66,14 @@ class Replica:
         plan = self.planner.plan()
         collectives.broadcast(self.store, self.planner.weights)
         self.state.adopt(self.wrapped.rules())
-        self.admit(plan.listed & plan.trainable())  # First, or "auto" would choose by a table.
+        self.admit(plan.trainable())  # First, or "auto" would choose by a table.
         self.reducer.buffers.sync_now()
+        firsts = collectives.gather_json(self.store, "init", self.reducer.is_first())
+        self.reducer.leads = all(firsts)
 
     def admit(self, slots: Mask) -> None:
-        """Collective. Gives them keys and rules, and every table of the model its store."""
-        placement.admit(self.store, self.registry, slots)
+        """Collective. Gives those that are in groups keys and rules, and every table its store."""
+        placement.admit(self.store, self.registry, slots & self.registry.plan.listed)
         tables = tables_of(self.model)
         for name, parameter in self.model.named_parameters():
             if table := tables.get(id(parameter)):
@@ -92,8 +92,7 @@ class Replica:
             slots = self.planner.add(self.wrapped.groups[-1]["params"])
             collectives.broadcast(self.store, {s.name: s.parameter for s in slots if not s.table})
             if urgent := self.store.mode == "async" or any(slot.table for slot in slots):
-                plan = self.planner.plan()
-                self.admit(plan.listed & plan.trainable())
+                self.admit(self.planner.plan().trainable())
         except Error:
             self.wrapped.groups.pop()
             raise
@@ -148,7 +147,7 @@ class Replica:
 
         return synced
 
-    @torch.no_grad()  # type: ignore[misc]
+    @torch.no_grad()
     def _agree(self, active: list[int]) -> Update:
         """After it all ranks have the same gradients, clipped, and the same state and weights."""
         update = self._sync.run(active, self.max_grad_norm, with_buffers=not self._join)
@@ -163,7 +162,7 @@ class Replica:
             self.grad_norm = update.clip(averages, self.max_grad_norm, pick(own, exist(own)))
         return update
 
-    @torch.no_grad()  # type: ignore[misc]
+    @torch.no_grad()
     def _update(self, active: list[int]) -> None:
         update, rules = self._agree(active), self.wrapped.rules()
         updated = update.set_rules(rules)
@@ -205,7 +204,7 @@ class Replica:
         wanted = plan.trainable() | plan.mask_of(get_each(also, "index"))
         for slot in pick(plan.slots, plan.stateful & ~plan.keyed):  # It may be frozen.
             wanted[slot.index] |= bool(self.state.stored.entry(slot, rules[slot.group]).arrays)
-        self.admit(wanted & plan.listed)
+        self.admit(wanted)
 
     def trained(self) -> list[Slot]:
         """The slots whose keys have its rule."""

@@ -4,8 +4,6 @@ It also takes the steps that the store cannot: all of them if there is no rule f
 otherwise those of the *fallback* parameters.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator

@@ -1,7 +1,5 @@
 """One parameter's state, between torch.optim's format and the store's arrays."""
 
-from __future__ import annotations
-
 import numbers
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -92,6 +90,4 @@ def mismatch(problem: str) -> Error:
 def _is_count(value: Any) -> bool:
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
-    return (
-        isinstance(value, numbers.Real) and 0 <= float(value) < 2**63 and value == int(float(value))
-    )
+    return isinstance(value, numbers.Real) and 0 <= float(value) < 2**63 and value % 1 == 0

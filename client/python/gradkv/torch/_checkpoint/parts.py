@@ -4,18 +4,14 @@ Each is a checkpoint of its own under `parts/`, with a new name at every save. T
 first and the main manifest names them, so its one rename commits all.
 """
 
-from __future__ import annotations
-
 import contextlib
-import errno
-import fcntl
 import json
 import os
 import re
 import secrets
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -54,26 +50,27 @@ def require_unreplaced(folder: Path, record: str) -> None:
         )
 
 
-@contextlib.contextmanager
-def writing(folder: Path) -> Iterator[str]:
-    """Gives the new parts' stamp, and before and after removes those that are not in use."""
-    (folder / "parts").mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        descriptor = os.open(folder / "parts", os.O_RDONLY | os.O_DIRECTORY)
-        stack.callback(os.close, descriptor)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise Error(
-                "failed_precondition",
-                f"another save is writing to {folder}. Give each job a folder of its own.",
-            ) from None
-        except OSError:
-            pass  # Some network file systems have no locks.
-        stamp = secrets.token_hex(8)
+class NewParts(contextlib.ExitStack):
+    """The parts of a save under way. Before and after it, those that are not in use are removed."""
+
+    def begin(self, typed: Path) -> str:
+        """Returns their stamp."""
+        self._folder = folder = Path(os.fsdecode(_core.resolve_folder(typed)))
+        self._locked = self.enter_context(contextlib.closing(_core.LockedFolder(folder / "parts")))
+        self._stamp = stamp = secrets.token_hex(8)
         _sweep(folder, stamp)  # What killed saves have left would fill the disk.
-        stack.callback(_sweep, folder, stamp)
-        yield stamp
+        self.callback(_sweep, folder, stamp)
+        return stamp
+
+    def finish(self, tensors: Mapping[str, Tensor]) -> None:
+        """Writes the model's part, and makes the names of all parts last."""
+        if tensors:
+            with lone_store() as store:
+                for key, tensor in tensors.items():
+                    dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+                    store.init(key, _as_key(dense.copy_(tensor.data)))
+                store.save(path(self._folder, self._stamp, MODEL))
+        self._locked.sync()
 
 
 def _sweep(folder: Path, stamp: str) -> None:
@@ -96,24 +93,6 @@ def _sweep(folder: Path, stamp: str) -> None:
 
 def lone_store() -> Store:
     return gradkv.create("local", rank=0, world_size=1, job=uuid.uuid4().hex)
-
-
-def finish(folder: Path, stamp: str, tensors: Mapping[str, Tensor]) -> None:
-    """Writes the model's part, and makes the names of all parts last."""
-    if tensors:
-        with lone_store() as store:
-            for key, tensor in tensors.items():
-                dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                store.init(key, _as_key(dense.copy_(tensor.data)))
-            store.save(path(folder, stamp, MODEL))
-    descriptor = os.open(folder / "parts", os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP):  # Some cannot sync one.
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def load(store: Store, part: Path, only: list[str]) -> None:

@@ -3,8 +3,6 @@
 Every later release must read it, and nothing in it depends on the number of workers.
 """
 
-from __future__ import annotations
-
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
@@ -57,24 +55,15 @@ def outline(replica: Replica) -> dict[str, Any]:
 
 def _check_savable(replica: Replica) -> None:
     plan, model = replica.planner.plan(), replica.model
-    problems = [
-        f'module "{name}" has extra state'
-        for name, module in model.named_modules()
-        if type(module).get_extra_state is not nn.Module.get_extra_state
-    ]
-    problems += [
-        f'"{name}" is sparse' for name, each in tensors_of(model).items() if each.is_sparse
-    ]
-    problems += [
-        f'"{slot.name}" is updated outside the store, so each worker keeps its state'
-        for slot in pick(plan.slots, plan.fallback & (plan.keyed | plan.trainable()))
-    ]
-    ignored = checks.ignored_names(model)
-    problems += [
-        f'each rank has its own "{name}"'
-        for name, each in tensors_of(model).items()
-        if checks.is_ignored(name, each, ignored)
-    ]
+    problems, ignored = [], checks.ignored_names(model)
+    for name, module in model.named_modules():
+        if type(module).get_extra_state is not nn.Module.get_extra_state:
+            problems.append(f'module "{name}" has extra state')
+    for slot in pick(plan.slots, plan.fallback & (plan.keyed | plan.trainable())):
+        problems.append(f'"{slot.name}" is updated outside the store, so each rank keeps its state')
+    for name, tensor in tensors_of(model).items():
+        problems += [f'"{name}" is sparse'] * tensor.is_sparse
+        problems += [f'each rank has its own "{name}"'] * checks.is_ignored(name, tensor, ignored)
     if replica.planner.unshared:
         problems.insert(0, "the optimizer has a parameter that is not in the model")
     if not replica.wrapped.has_rule:
@@ -114,9 +103,7 @@ def check(record: Mapping[str, Any], replicas: Sequence[Replica]) -> None:
         _compare("the optimizer", theirs["class"], ours["class"])
         _compare("the options", theirs["options"], ours["options"])
         for name in ours["tensors"] | theirs["tensors"]:
-            _compare(
-                f'"{name}"', *(_describe(each["tensors"].get(name)) for each in (theirs, ours))
-            )
+            _compare(f'"{name}"', _describe(theirs, name), _describe(ours, name))
         _compare("the number of groups", len(theirs["groups"]), len(ours["groups"]))
         for number, (old, new) in enumerate(zip(theirs["groups"], ours["groups"], strict=True)):
             for name in sorted(set(old) ^ set(new)):
@@ -130,8 +117,8 @@ def check(record: Mapping[str, Any], replicas: Sequence[Replica]) -> None:
                 _compare(f'the key of "{name}"', theirs["tensors"][name]["key"], key)
 
 
-def _describe(entry: Mapping[str, Any] | None) -> str:
-    if entry is None:
+def _describe(optimizer: Mapping[str, Any], name: str) -> str:
+    if (entry := optimizer["tensors"].get(name)) is None:
         return "absent"
     return f"{'a table of ' * entry['table']}{entry['dtype']}{entry['shape']}"
 

@@ -5,9 +5,6 @@ hyperparameters, and some keys are scratch. So a save also writes a `record`, an
 is in no key of this store. Ranks share each refusal, so that all raise and nothing changes.
 """
 
-from __future__ import annotations
-
-import errno
 import json
 import os
 import re
@@ -32,12 +29,9 @@ from gradkv.torch._params.plan import Slot
 from gradkv.torch._replica import Replica
 from gradkv.torch._sync import collectives
 
+_Home = tuple[Store, str | None]  # A store, and the part that it is saved in.
 _OURS = re.compile(r"optimizer\d+/")
 _NARROW = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_CODES = {
-    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), "resource_exhausted"),
-    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), "permission_denied"),
-}
 
 _replicas: weakref.WeakSet[Replica] = weakref.WeakSet()
 
@@ -91,12 +85,12 @@ class Saving:
             self._write_weights([slot for each in self._replicas for slot in each.trained()])
         contents, loose, keys = self._describe()
 
-        with ExitStack() as stack:
-            stamp = self._on_leader(lambda: stack.enter_context(parts.writing(folder)))
+        with parts.NewParts() as new:
+            stamp = self._on_leader(lambda: new.begin(folder))
             for (home, part), only in keys.items():
                 if part:
                     home._native.save(parts.path(folder, stamp, part), b"", only)
-            self._on_leader(lambda: parts.finish(folder, stamp, loose))
+            self._on_leader(lambda: new.finish(loose))
             text = self._on_leader(lambda: json.dumps(contents | {"stamp": stamp}))
             store._native.save(folder, metadata, keys[store, None], text)
 
@@ -110,7 +104,7 @@ class Saving:
         saved = contents["optimizers"]
         trained = [self._admit(each, saved[each.namespace]) for each in self._replicas]
 
-        keys: dict[tuple[Store, str | None], set[str]] = defaultdict(set)
+        keys: dict[_Home, set[str]] = defaultdict(set)
         keys[store, None] = {*contents["keys"], *self._users_keys()}
         dense = {}
         for replica, name, tensor, table in self._tensors():
@@ -166,11 +160,8 @@ class Saving:
         store, tables = self._store, [table for *_, table in self._tensors()]
         for other in self._open:
             for slot in other.registry.slots if other.store is not store else ():
-                if (
-                    slot.listed
-                    and slot.table
-                    and (slot.table.store is store or slot.table in tables)
-                ):
+                table = slot.table if slot.listed else None
+                if table and (table.store is store or table in tables):
                     raise Error(
                         "failed_precondition",
                         f'the table "{slot.name}" is trained by an optimizer that has another '
@@ -183,13 +174,9 @@ class Saving:
                 "this store has keys of a DistributedOptimizer, but no open one that has its "
                 "model. Call optimizer.store.save and load before closing or dropping that.",
             )
-        return collectives.digest(
-            [(each.namespace, record.outline(each)) for each in self._replicas]
-        )
+        return collectives.digest({each.namespace: record.outline(each) for each in self._replicas})
 
-    def _describe(
-        self,
-    ) -> tuple[dict[str, Any], dict[str, Tensor], dict[tuple[Store, str | None], list[str]]]:
+    def _describe(self) -> tuple[dict[str, Any], dict[str, Tensor], dict[_Home, list[str]]]:
         """The record, the tensors that have no key, and the keys by their store and part."""
         store = self._store
         optimizers: dict[str, Any] = {
@@ -264,10 +251,6 @@ class Saving:
             mine = [None, act()]
         except Error as error:
             mine = [error.code, error.message]
-        except OSError as error:
-            name = error.filename or "the checkpoint"
-            problem = f"cannot write {name}: {error.strerror}. Free or change the folder."
-            mine = [_CODES.get(error.errno or 0, "failed_precondition"), problem]
         heard = collectives.gather_json(self._store, "checkpoint", mine)
         for code, message in [each for each in heard if each[0]]:
             raise Error(code, message)

@@ -1,7 +1,5 @@
 """Carries the groups' hyperparameters to a rank that has missed their changes."""
 
-from __future__ import annotations
-
 import numbers
 from typing import Any, TypeAlias
 

@@ -189,7 +189,7 @@ class StoredState:
 
     def _detach_replaced(self, slots: list[Slot]) -> None:
         """What the script has kept, as in an earlier state_dict(), keeps the value that it has."""
-        self._watched, kept = [], []
+        self._watched, kept = list[Any](), []
         for slot in [slot for slot in slots if slot.index in self._shown]:
             shown = self._shown[slot.index]
             for array in shown.keys() & self._replaced(slot):
@@ -220,9 +220,8 @@ class StoredState:
 
     def _grow(self) -> None:
         if more := len(self._registry.slots) - len(self._counters):
-            self._counters, self._steps = (
-                np.pad(a, (0, more)) for a in (self._counters, self._steps)
-            )
+            self._counters = np.pad(self._counters, (0, more))
+            self._steps = np.pad(self._steps, (0, more))
             self._has = np.pad(self._has, ((0, more), (0, 0)))
             for index in [index for index, shown in self._shown.items() if "step" in shown]:
                 self._shown[index]["step"].data = self._tensor(self._registry.slots[index], "step")

@@ -3,8 +3,6 @@
 Neither call waits for anybody. The change shows in the next rank status, and all ranks take it.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -96,9 +94,8 @@ class StateDict:
         changes = self.stored.changes(plan, rules) if rules else {}
         if not (changes or self._loaded) or self._store.num_workers == 1:
             return int(bool(changes or self._loaded)), changes
-        return collectives.digest(
-            _outline([changes, self._loaded and self._outside_store()])
-        ), changes
+        news = [changes, self._loaded and self._outside_store()]
+        return collectives.digest(_outline(news)), changes
 
     def spread(self, digests: list[int], changes: dict[int, Entry]) -> None:
         """Collective. Gives all ranks the change that some have made."""
@@ -130,9 +127,8 @@ class StateDict:
 
     def _follow(self, groups: settings.Settings, saved: dict[str, Any]) -> None:
         mine = self._wrapped.pack()
-        own = {
-            n: mine["state"][n] for n, slot in self._numbered() if not slot and n in mine["state"]
-        }
+        unshared = {number for number, slot in self._numbered() if not slot}
+        own = {number: each for number, each in mine["state"].items() if number in unshared}
         self.load(saved | {"state": saved["state"] | own, "param_groups": mine["param_groups"]})
         settings.assign(self._wrapped.groups, groups)
 

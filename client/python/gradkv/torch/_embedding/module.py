@@ -1,7 +1,5 @@
 """Embedding: a lookup table that stays in the store."""
 
-from __future__ import annotations
-
 import itertools
 import operator
 import weakref
@@ -139,7 +137,7 @@ class Embedding(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[f"{prefix}weight"] = self._own_table().read()
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         *_, missing_keys, unexpected_keys, error_msgs = rest
         table, key = self._own_table(), f"{prefix}weight"
 

@@ -1,7 +1,5 @@
 """The rows behind a `gradkv.torch.Embedding`, and all that the optimizer knows of them."""
 
-from __future__ import annotations
-
 import struct
 import uuid
 import weakref

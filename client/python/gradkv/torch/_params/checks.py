@@ -1,7 +1,5 @@
 """Refuses jobs, models and parameters that would not train as under DistributedDataParallel."""
 
-from __future__ import annotations
-
 import functools
 import numbers
 import weakref
@@ -13,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from gradkv import _process_group
 from gradkv._errors import Error
 from gradkv._store import Store
 from gradkv.torch._params import placement
@@ -30,7 +29,7 @@ def check_arguments(optimizer: object, model: object, store: object) -> None:
         ("model", model, nn.Module, "a torch.nn.Module that holds the optimizer's parameters"),
         ("store", store, str | Store, 'a name such as "auto", or what gradkv.create returns'),
     ]:
-        if not isinstance(value, kind):  # type: ignore[arg-type]
+        if not isinstance(value, kind):
             raise Error("invalid_argument", f"{name} must be {wanted}, not {type(value).__name__}.")
 
 
@@ -56,19 +55,15 @@ def require_sync(store: Store, what: str) -> None:
         )
 
 
-def check_world_size(num_workers: int) -> None:
-    """Workers that only the process group knows of, as under mp.spawn, would each train alone."""
-    if _has_process_group() and (size := torch.distributed.get_world_size()) != num_workers:
+def check_world_size(store: Store) -> None:
+    """A store that is older than the process group may not know of the other workers."""
+    group = _process_group.membership()
+    if group and store._sized_by_default and store.num_workers < group[1]:
         raise Error(
             "failed_precondition",
-            f"the process group has {size} workers, but the environment gave the store "
-            f"{num_workers}. Start with torchrun, or pass store=gradkv.create(rank=..., "
-            "world_size=..., job=...).",
+            f"the process group has {group[1]} workers, and the store {store.num_workers}. Create "
+            "the store after init_process_group, or give it rank= and world_size=.",
         )
-
-
-def _has_process_group() -> bool:
-    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def check_model(model: nn.Module, num_workers: int) -> None:
@@ -165,7 +160,7 @@ def _check_module(label: str, module: nn.Module, num_workers: int) -> None:
         raise _wrapper_refusal(f"{label} is a {wrapper}")
     if num_workers == 1:
         return
-    if isinstance(module, nn.SyncBatchNorm) and not _has_process_group():
+    if isinstance(module, nn.SyncBatchNorm) and not _process_group.membership():
         raise Error(
             "failed_precondition",
             f"{label} is a SyncBatchNorm, which without a process group acts as a plain "
@@ -180,9 +175,7 @@ def _check_module(label: str, module: nn.Module, num_workers: int) -> None:
 
 
 def _wrapper_name(module: nn.Module) -> str | None:
-    return next(
-        (base.__name__ for base in type(module).__mro__ if base.__name__ in _WRAPPERS), None
-    )
+    return next(filter(_WRAPPERS.__contains__, get_each(type(module).__mro__, "__name__")), None)
 
 
 def _wrapper_refusal(finding: str) -> Error:

@@ -1,10 +1,8 @@
 """Presents tensors of any strides to the store, which takes contiguous ones only."""
 
-from __future__ import annotations
-
 from collections.abc import Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, islice, repeat
 from typing import TypeAlias
 
 import numpy as np
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradkv._store import Store
+from gradkv.torch._params.masks import get_each, put, take, where
 
 Order: TypeAlias = tuple[int, ...] | None
 """A key's dimensions, outermost first. None is the tensor's own order."""
@@ -48,6 +47,14 @@ def form_of(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> tuple[o
     """`Tensor._make_wrapper_subclass`'s arguments for what `empty_like` would give."""
     strides = torch.empty_like(tensor, device="meta").stride()
     return tensor.shape, strides, 0, None, dtype, torch.strided, device
+
+
+def raw(tensors: list[Tensor]) -> list[Tensor]:
+    """The same memory under versions of their own. Older PyTorch exports float8 only as bytes."""
+    data = get_each(tensors, "data")
+    small = where(np.equal(get_each(data, "itemsize"), 1))
+    put(data, small, map(Tensor.view, take(data, small), repeat(torch.uint8)))
+    return data
 
 
 def distinct(tensor: Tensor) -> tuple[slice, ...]:
@@ -93,7 +100,8 @@ class Staged:
         self._targets: list[Tensor] = []  # The same two, for the way back.
         self._sources: list[Tensor] = []
         for number, tensor in enumerate(tensors):
-            if id(tensor) in aliased or not (tensor.is_contiguous() and _is_aligned(tensor)):
+            is_plain = tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
+            if id(tensor) in aliased or not (is_plain and _is_aligned(tensor)):
                 self._tensors[number] = tensor.new_empty(tensor.shape)
                 self._originals.append(tensor.data)
                 self._copies.append(self._tensors[number])

@@ -1,9 +1,7 @@
 """Sets of parameters, as one boolean for each slot. Nothing here loops in Python."""
 
-from __future__ import annotations
-
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
 from operator import attrgetter, is_not
 from typing import Any, TypeAlias, TypeVar
@@ -28,12 +26,18 @@ def where(chosen: Mask) -> list[int]:
     return indices
 
 
-def take(items: Sequence[_T], indices: Iterable[int]) -> list[_T]:
+def take(items: Sequence[_T] | Mapping[int, _T], indices: Iterable[int]) -> list[_T]:
     return list(map(items.__getitem__, indices))
 
 
 def pick(items: Sequence[_T], chosen: Mask) -> list[_T]:
     return take(items, where(chosen))
+
+
+def by_kind(tensors: Sequence[_T]) -> list[list[_T]]:
+    """Those of each dtype and device, which one launch or copy can serve."""
+    kinds = list(map(attrgetter("dtype", "device"), tensors))
+    return [pick(tensors, mask(map(kind.__eq__, kinds))) for kind in dict.fromkeys(kinds)]
 
 
 def put(items: list[Any], indices: Iterable[int], values: Iterable[object]) -> None:

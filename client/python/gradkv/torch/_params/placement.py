@@ -4,8 +4,6 @@ A worker has one replica, and its owners update it where it lies. So a `device` 
 that GPU and no other, and under `local` the weights move to where the other workers reach them.
 """
 
-from __future__ import annotations
-
 from pathlib import Path
 
 import torch

@@ -121,9 +121,8 @@ class Plan:
         """The weights as the store takes them."""
         nothing = torch.empty(0)
         pairs = zip(self.slots, self.stored & self.keyed, strict=True)
-        return layout.Staged(
-            [layout.arrange(s.parameter, s.order) if stored else nothing for s, stored in pairs]
-        )
+        weights = [layout.arrange(s.parameter, s.order) if used else nothing for s, used in pairs]
+        return layout.Staged(weights)
 
     @cached_property
     def places(self) -> list[tuple[int, str, layout.Order, weakref.ref[Tensor]]]:

@@ -3,10 +3,9 @@
 Whether they have changed is a fingerprint that C++ takes, so a steady step walks nothing in Python.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterator
+from itertools import repeat
 from operator import itemgetter
 from typing import Any
 
@@ -17,6 +16,7 @@ from gradkv._errors import Error
 from gradkv._store import Store
 from gradkv.torch._embedding.table import tables_of
 from gradkv.torch._params import checks, layout, placement
+from gradkv.torch._params.masks import set_each
 from gradkv.torch._params.plan import Plan, Slot, is_narrow
 from gradkv.torch._sync.reducer import Reducer
 from gradkv.torch._wrapped import Wrapped
@@ -128,8 +128,7 @@ class Planner:
             checks.check_unconverted(slot, device)
 
     def _assign_groups(self, aliased: set[int]) -> None:
-        for slot in self._registry.slots:
-            slot.group = -1
+        set_each(self._registry.slots, "group", repeat(-1))
         self.fallback = [[] for _ in self._wrapped.groups]
         for number, group in enumerate(self._wrapped.groups):
             for parameter in group["params"]:

@@ -5,8 +5,6 @@ Otherwise their collectives could cross those of SyncBatchNorm, and NCCL would d
 the order is the parameters' in reverse, and then the one in which rank 0's gradients came.
 """
 
-from __future__ import annotations
-
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -63,7 +61,7 @@ class Buckets:
             parameter.requires_grad_(requires_grad)
 
     def fresh(self, plan: Plan) -> Mask:
-        return _fitted(self._table[_FRESH], plan) != 0
+        return _fitted(self._table[_FRESH], plan).astype(np.bool_)
 
     def mark_sent(self, indices: list[int]) -> None:
         self._table[_FRESH, indices] = 0
@@ -131,13 +129,9 @@ class Buckets:
                 return
             self.hook.buckets_sent += 1
             for stream in self._streams:  # A model may run a branch on a stream of its own.
-                if (current := _current_stream(stream.device_index)) != stream:
+                if (current := torch._C._accelerator_getStream(stream.device_index)) != stream:
                     current.wait_stream(stream)
             yield self._members[next_one]
-
-
-def _current_stream(device_index: int) -> Any:
-    return torch._C._accelerator_getStream(device_index)
 
 
 def _stream_getter(parameter: Tensor) -> Callable[[], Any] | None:
@@ -151,7 +145,7 @@ def _will_get(parameter: Tensor) -> bool:
     """A reentrant checkpoint hides its parameters from this, and they then go again at the end."""
     with torch.enable_grad():
         node = torch.autograd.graph.get_gradient_edge(parameter).node
-    return bool(torch._C._will_engine_execute_node(node))  # type: ignore[attr-defined]
+    return bool(torch._C._will_engine_execute_node(node))
 
 
 def _fitted(row: Words, plan: Plan) -> Words:

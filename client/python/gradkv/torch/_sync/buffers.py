@@ -5,8 +5,6 @@ of `backward` and in `step`, where ranks meet anyway, so that a forward pass wai
 those travel whose digests differ. One that has another shape on some rank is a cache, and stays.
 """
 
-from __future__ import annotations
-
 from collections.abc import Container
 from functools import reduce
 from typing import Any
@@ -18,7 +16,7 @@ from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from gradkv import _core
 from gradkv._store import Store
 from gradkv.torch._params import checks, layout
-from gradkv.torch._params.masks import mask, pick, take
+from gradkv.torch._params.masks import by_kind, take
 from gradkv.torch._sync import collectives
 from gradkv.torch._sync.collectives import Words, digest
 
@@ -47,11 +45,8 @@ class Buffers:
                     named.setdefault(id(buffer), (name, buffer))
         self._listed = [buffer for _, buffer in named.values()]
         self._buffers = [each.data[layout.distinct(each)] for each in self._listed]
-        self._kinds = [(each.dtype, each.device) for each in self._buffers]
         pairs = zip(named.values(), self._buffers, strict=True)
-        self._signatures = np.array(
-            [digest((n, b.shape, b.dtype)) for (n, _), b in pairs], np.int64
-        )
+        self._signatures = [digest((name, b.shape, b.dtype)) for (name, _), b in pairs]
         self._fingerprint = self._take_fingerprint()
 
     def _take_fingerprint(self) -> bytes:
@@ -61,7 +56,7 @@ class Buffers:
         """For each buffer, a digest of its name, shape and dtype, and one of its elements."""
         if self._fingerprint != self._take_fingerprint():
             self._list()
-        return np.stack([self._signatures, collectives.digests(self._buffers)], axis=1)
+        return np.array([self._signatures, collectives.digests(self._buffers)], np.int64).T.copy()
 
     def sync_now(self, source: int = 0) -> None:
         """Collective."""
@@ -77,9 +72,7 @@ class Buffers:
         rows = [np.intersect1d(table[:, 0], common, return_indices=True)[1] for table in tables]
         values = np.stack([table[at, 1] for table, at in zip(tables, rows, strict=True)])
         differing = rows[self._store.rank][(values != values[source]).any(axis=0)].tolist()
-        buffers, kinds = take(self._buffers, differing), take(self._kinds, differing)
-        for kind in dict.fromkeys(kinds):  # One copy from and to a GPU serves many.
-            alike = pick(buffers, mask(map(kind.__eq__, kinds)))
+        for alike in by_kind(take(self._buffers, differing)):
             flat = _flatten_dense_tensors(alike)  # type: ignore[no-untyped-call]
             collectives.broadcast(self._store, {"buffers": flat}, source)
             if self._store.rank != source:

@@ -5,8 +5,6 @@ every status, so they reach the same verdict. One that finds a fault says so the
 raise and nothing changes.
 """
 
-from __future__ import annotations
-
 import enum
 import io
 import json
@@ -27,6 +25,7 @@ from gradkv._store import Store
 from gradkv.torch._params import layout
 from gradkv.torch._params.masks import get_each, mask, pick
 
+Words: TypeAlias = NDArray[np.int64]
 _WINDOW_BYTES = 32 << 20  # For all ranks together.
 _HEADER_BYTES = 8
 
@@ -87,23 +86,23 @@ def broadcast(store: Store, tensors: Mapping[str, Tensor], source: int = 0) -> N
             tensor.data[layout.distinct(tensor)] = theirs[layout.distinct(tensor)]
     elif tensors and store.num_workers > 1:
         with layout.Staged(mine, layout.overlapping(mine)).writable() as staged:
-            store.broadcast(list(tensors), staged, out=staged)
+            store.broadcast(list(tensors), raw := layout.raw(staged), out=raw)
 
 
-def digests(tensors: list[Tensor]) -> NDArray[np.int64]:
+def digests(tensors: list[Tensor]) -> Words:
     """Of each one's elements, taken on its device."""
     result, devices = np.zeros(len(tensors), np.int64), get_each(tensors, "device")
     for device in set(devices):
         there = mask(map(device.__eq__, devices))
         out = torch.zeros(int(there.sum()), dtype=torch.int64, device=device)
-        _core.digest(list(map(Tensor.contiguous, pick(tensors, there))), out)
+        _core.digest(list(map(Tensor.contiguous, layout.raw(pick(tensors, there)))), out)
         result[there] = out.cpu().numpy()
     return result
 
 
 def first_conflict(store: Store, pairs: dict[int, Any], tolerance: float) -> tuple[int, int] | None:
     """Collective. A rank, and the number of a pair of its tensors that are not nearly equal."""
-    far = [number for number, pair in pairs.items() if not _are_close(*pair, tolerance)]
+    far = [number for number, (a, b) in pairs.items() if not _are_close(a, b, tolerance)]
     heard = gather_json(store, "conflicts", far)
     return next(((rank, numbers[0]) for rank, numbers in enumerate(heard) if numbers), None)
 
@@ -134,9 +133,6 @@ _SAME_CALLS = (
     "decision to skip a step, train inside `with optimizer.join():` if ranks have different "
     "numbers of batches, and close() an optimizer on every rank."
 )
-
-
-Words: TypeAlias = NDArray[np.int64]
 
 
 class Event(enum.IntEnum):

@@ -5,8 +5,6 @@ one of the elements over one of the scale. Edits that conflict are an error, as 
 gradient away on some ranks only: under DistributedDataParallel the ranks would drift apart.
 """
 
-from __future__ import annotations
-
 import math
 from itertools import repeat
 from operator import is_

@@ -5,8 +5,6 @@ terms, which the update applies, or follows from the norms that `backward` has s
 later passes have added on this rank. Anything else fetches it, and then it is an ordinary tensor.
 """
 
-from __future__ import annotations
-
 import contextlib
 import math
 import weakref

@@ -84,7 +84,7 @@ class BeforeTrainingPass:
     """A forward pre-hook. Only when a pass begins is it known which rank's buffers count."""
 
     def __init__(self, act: Callable[[], None]) -> None:
-        self._act = torch.compiler.disable(act)
+        self._act = torch.compiler.disable(act)  # type: ignore[no-untyped-call]
 
     def __call__(self, model: nn.Module, _: object) -> None:
         if model.training and torch.is_grad_enabled():

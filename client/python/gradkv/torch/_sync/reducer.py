@@ -4,8 +4,6 @@ The model's modules keep it alive, so it goes on whichever optimizer steps. Seve
 parameter, and the newest that has it in a group, or else the newest of all, *owns* it.
 """
 
-from __future__ import annotations
-
 import itertools
 import threading
 import weakref
@@ -18,7 +16,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from gradkv import _core
 from gradkv._errors import Error
 from gradkv._store import Store
 from gradkv.torch._params import checks, placement
@@ -55,6 +52,7 @@ class Reducer:
         self.refresh: Callable[[], Plan | None] = type(None)
         self.announce: Callable[[Event], list[int]] | None = None  # Under join().
         self.is_open = False  # A pass has begun and not ended, perhaps because it failed.
+        self.leads = True  # It was first on all ranks, which may free a dropped model apart.
         self._store, self._rank = store, store.rank
         self._average_grads = average_grads
         self._buckets = Buckets(weakly(self._on_task), weakly(self._on_progress))
@@ -116,8 +114,6 @@ class Reducer:
 
     def _on_task(self, *_: object) -> None:
         """Ranks may reach different parts of one model, so all of its reducers have the pass."""
-        if isinstance(threading.current_thread(), threading._DummyThread):
-            _core.mark_helper_thread()
         task = torch._C._current_graph_task_id()
         for reducer in [each for each in self._related if each._owned]:
             with reducer._lock:
@@ -136,11 +132,14 @@ class Reducer:
         self.rounds.restart()
         self._buckets.start(plan, BUCKET_BYTES[store.type])
         self._average_grads |= not has_optimizer  # Whoever steps now will look at all of them.
-        # A reduce on GPUs waits for the other ranks', so two stores' buckets must not cross.
-        rivals = [r for r in _in_order() if r._store.type == "device" and r._rank == self._rank]
-        self._sends_early = not self.announce and (self not in rivals or self is rivals[0])
+        self._sends_early = not self.announce and self.leads and self.is_first()
         if in_backward and self.registry.has_sync_batch_norm:
             self._buckets.skip_unused(plan)
+
+    def is_first(self) -> bool:
+        """A reduce on GPUs waits for the other ranks', so two stores' buckets must not cross."""
+        rivals = [r for r in _in_order() if r._store.type == "device" and r._rank == self._rank]
+        return self not in rivals or self is rivals[0]
 
     def _on_progress(self, index: int) -> None:
         with self._lock:
@@ -150,7 +149,7 @@ class Reducer:
                 for bucket in self._buckets.ready(at_end=False):
                     self._send(bucket)
 
-    @torch.no_grad()  # type: ignore[misc]
+    @torch.no_grad()
     def _send(self, indices: list[int]) -> None:
         plan = self.registry.plan
         self._buckets.mark_sent(indices)
@@ -211,12 +210,14 @@ class Reducer:
             shares[plan.bucketed] = self._store._average_norms(pick(plan.keys, plan.bucketed))
             checks.check_layouts(plan, pick(plan.gradients(), unsent), where(unsent))
             flags = np.array([plan.mask_of(rounds.given), unsent, rounds.discarded(plan)], np.int64)
-            buffers = self.buffers.status() if with_buffers else []
-            mine = self._failure or [flags, shares, self._buckets.arrivals(plan), buffers]
+            buffers: Any = self.buffers.status() if with_buffers else []
+            order = [int(self.is_first())], self._buckets.arrivals(plan)
+            mine = self._failure or [flags, shares, *order, buffers]
         except Error as error:
             mine = error
-        structure = (self.registry.namespace, plan.digest)
-        heard, norms, arrivals, everyones = exchange(self._store, Event.BACKWARD, structure, mine)
+        terms = (self.registry.namespace, plan.digest)
+        heard, norms, first, arrivals, theirs = exchange(self._store, Event.BACKWARD, terms, mine)
+        self.leads = bool(np.all(first))
 
         given, late, discarded = np.stack(heard).reshape(len(heard), 3, -1).swapaxes(0, 1) != 0
         for index in where(discarded.any(0) & (given & ~discarded).any(0)):
@@ -226,9 +227,9 @@ class Reducer:
                 "part of which was already in the average. Every rank gets this error: call "
                 "zero_grad() and repeat the batch on all.",
             )
-        shares = np.stack(norms).view(np.float64).reshape(len(norms), -1, 3)
-        self.rounds.settle(plan, given.any(0) & ~discarded.any(0), shares)
-        return (late | discarded).any(0), arrivals, everyones
+        all_shares = np.stack(norms).view(np.float64).reshape(len(norms), -1, 3)
+        rounds.settle(plan, given.any(0) & ~discarded.any(0), all_shares)
+        return (late | discarded).any(0), arrivals, theirs
 
 
 def _choose_owner(identity: int) -> None:

@@ -5,8 +5,6 @@ which says how much of the owners' last average the view holds. So passes accumu
 DistributedDataParallel, and nothing is gathered for it.
 """
 
-from __future__ import annotations
-
 import math
 import weakref
 from itertools import repeat

@@ -1,7 +1,6 @@
 """The step sync: all that comes before the update. A steady step needs one exchange for it."""
 
-from __future__ import annotations
-
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -41,9 +40,8 @@ class StepSync:
     def run(self, active: list[int], max_grad_norm: float | None, with_buffers: bool) -> Update:
         """Ranks that are not `active` have reached the end of a join() block."""
         store, registry = self._store, self._reducer.registry
-        settled, edited, gradients, tables, buffers = self._exchange(
-            Event.STEP, lambda plan: self._describe(plan, max_grad_norm, with_buffers)
-        )
+        describe = partial(self._describe, max_grad_norm=max_grad_norm, with_buffers=with_buffers)
+        settled, edited, gradients, tables, buffers = self._exchange(Event.STEP, describe)
         ranks = active if collectives.are_in_step(store) else [0]
         for rank, theirs in enumerate(settled):
             if theirs != settled[0]:

@@ -1,7 +1,5 @@
 """Averages the gradients that no bucket takes: sparse ones, and those in float64 or complex."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 
@@ -16,9 +14,8 @@ def average(store: Store, plan: Plan, slots: Mask) -> None:
     """Collective. Leaves the averages in `.grad`."""
     if wide := pick(plan.parameters, slots & plan.wide):
         for parameter in wide:
-            parameter.grad = (
-                torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            )
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
         gradients = get_each(wide, "grad")
         sums = [(as_real(each) / store.num_workers).contiguous() for each in gradients]
         store.pushpull(pick(plan.keys, slots & plan.wide), sums)

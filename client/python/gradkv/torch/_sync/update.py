@@ -4,8 +4,6 @@ A parameter goes one of three ways: a *stored* one is updated by its owners, a *
 rows to them, and a *fallback* one is left to the wrapped optimizer. All of it is collective.
 """
 
-from __future__ import annotations
-
 import math
 from itertools import repeat
 
@@ -15,6 +13,7 @@ from torch import Tensor
 
 from gradkv._errors import Error
 from gradkv._store import Store
+from gradkv.torch._params import masks
 from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, put, set_each, take, where
 from gradkv.torch._params.plan import Plan
 from gradkv.torch._sync import collectives, unbucketed
@@ -107,9 +106,8 @@ class Update:
             if rest:
                 gradients = take(plan.gradients(), rest)
                 given = exist(gradients)
-                put(
-                    gradients, where(given), plan.flatten(pick(gradients, given), pick(rest, given))
-                )
+                flat = plan.flatten(pick(gradients, given), pick(rest, given))
+                put(gradients, where(given), flat)
                 stage = "apply_agreed" if collectives.are_in_step(store) else "whole"
                 store._training_step(take(plan.keys, rest), gradients, take(weights, rest), stage)
             if pending:
@@ -120,12 +118,8 @@ class Update:
 
 def _squares(tensors: list[Tensor]) -> float:
     """The sum of the squares of all their elements."""
-    total, kinds = (
-        0.0,
-        list(zip(get_each(tensors, "device"), get_each(tensors, "dtype"), strict=True)),
-    )
-    for kind in dict.fromkeys(kinds):
-        alike = pick(tensors, mask(map(kind.__eq__, kinds)))
+    total = 0.0
+    for alike in masks.by_kind(tensors):
         if alike[0].element_size() == 2:  # Or the norm would be rounded to 16 bits.
             alike = list(map(Tensor.float, alike))
         total += float(torch.stack(torch._foreach_norm(alike)).cpu().double().square().sum())

@@ -1,0 +1,44 @@
+"""A process group says who trains together, whatever the environment says or lacks."""
+
+import os
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch.distributed as dist
+from torch_support import net, on_workers, rank, refused, wrap
+
+import gradkv
+
+
+@on_workers(2)
+@pytest.mark.parametrize("variables", [{}, {"RANK": "0", "WORLD_SIZE": "1"}], ids=str)
+def test_workers_that_only_the_process_group_knows_of_meet(variables):
+    mine = rank()
+    with mock.patch.dict(os.environ, variables, clear=True):
+        for _ in range(2):
+            with gradkv.create("local", timeout=30) as kv:
+                kv.init("w", values := np.array([10**mine]))
+                kv.pushpull("w", values)
+                assert (kv.rank, kv.num_workers, values.item()) == (mine, 2, 11)
+        assert wrap(net()).store.num_workers == 2
+
+
+@on_workers(2)
+def test_local_still_refuses_a_group_that_spans_hosts():
+    with mock.patch.dict(os.environ, LOCAL_WORLD_SIZE="1"), refused("invalid_argument", "one host"):
+        gradkv.create("local")
+
+
+@on_workers(2, process_group=False)
+def test_a_store_that_is_older_than_the_group_does_not_train_alone(tmp_path):
+    mine = rank()
+    with mock.patch.dict(os.environ, clear=True):
+        early, chosen = gradkv.create("local"), gradkv.create("local", rank=0, world_size=1)
+    dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=mine, world_size=2)
+    try:
+        with refused("failed_precondition", "process group has 2 workers, and the store 1"):
+            wrap(net(), store=early)
+        assert wrap(net(), store=chosen).store is chosen
+    finally:
+        dist.destroy_process_group()
