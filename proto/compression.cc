@@ -27,7 +27,7 @@ float CheckThreshold(double threshold) {
 
 bool StaysFinite(std::span<const float> values, DType dtype) {
   // The bits of the largest float32 that rounds to a finite number. Magnitudes order as integers.
-  std::int32_t largest = 0x7f7fffff;
+  std::int32_t largest = 0x6f800000;  // 2^96, of which a residual can add up billions.
   if (dtype == DType::kFloat16) largest = 0x477fefff;
   if (dtype == DType::kBFloat16) largest = 0x7f7f7fff;
   std::int32_t margins = 0;

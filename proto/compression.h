@@ -10,8 +10,8 @@
 
 namespace gradkv::wire {
 
-// False if a value is NaN or infinite, or would be in `dtype`. Such a chunk travels as it is, so
-// that compression neither hides a divergence nor makes one.
+// False if a value is NaN or infinite, or would be in `dtype`, or as float32 in a residual. Such a
+// chunk travels as it is, so that compression neither hides a divergence nor makes one.
 bool StaysFinite(std::span<const float> values, DType dtype);
 
 // The form in which a store's float32 gradients travel.

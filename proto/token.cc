@@ -83,11 +83,13 @@ std::optional<std::string> FindUserToken() {
   const std::string path = UserTokenPath();
   struct stat status = {};
   if (stat(path.c_str(), &status) != 0) return std::nullopt;
-  if (status.st_uid != geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)) != 0) {
-    throw MakeError(ErrorCode::kPermissionDenied,
-                    "the token in {} is open to other users. Remove it, and gradkv-server makes a "
-                    "new one.",
-                    Quote(path));
+  if (status.st_uid != geteuid() || (status.st_mode & (S_IRWXG | S_IRWXO)) != 0 ||
+      status.st_size == 0) {
+    throw MakeError(
+        ErrorCode::kPermissionDenied,
+        "the token in {} is empty or open to other users. Remove it, and gradkv-server makes a "
+        "new one.",
+        Quote(path));
   }
   return CheckToken(ReadSecret(path, "the default token"), Quote(path));
 }

@@ -33,10 +33,16 @@ std::optional<std::string> ReadManifest(const File& folder) {
   return text;
 }
 
+std::vector<std::string> TensorFiles() {
+  std::vector<std::string> files(kNumArrays);
+  for (int array = 0; array < kNumArrays; ++array) files[array] = FileName(array);
+  return files;
+}
+
 // Only what a save writes: anything else that the user has put there stays.
 void RemoveTensors(const File& folder, const std::string& name) {
-  std::vector<std::string> files(kNumArrays + 1, kManifest);  // It goes last, as it came first.
-  for (int array = 0; array < kNumArrays; ++array) files[array] = FileName(array);
+  std::vector<std::string> files = TensorFiles();
+  files.emplace_back(kManifest);  // It goes last, as it came first.
   folder.RemoveFolder(name, files);
 }
 
@@ -62,8 +68,10 @@ std::uint64_t RandomNumber() {
 // For a folder that has no manifest. A save may begin, end or be removed between two looks.
 void RefuseLostManifest(const File& folder) {
   for (const std::string& name : TensorFolders(folder)) {
-    const auto has = [&](const std::string& file) { return folder.Open(name + '/' + file); };
-    if (has(kManifest) || !has(FileName(0)) || has(kManifest)) continue;
+    const auto has = [&](const std::string& file) {
+      return folder.Open(name + '/' + file).has_value();
+    };
+    if (has(kManifest) || std::ranges::none_of(TensorFiles(), has) || has(kManifest)) continue;
     if (folder.Open(kManifest)) return;
     throw MakeError(ErrorCode::kDataLoss,
                     "{} has lost its {}, and still has a checkpoint's tensors in {}. To start "

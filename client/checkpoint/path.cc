@@ -12,10 +12,8 @@ namespace {
 
 // With one slash too, since a path library makes "s3:/bucket" of "s3://bucket".
 bool IsUrl(std::string_view text) {
-  constexpr std::string_view kScheme =
-      "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789+-.";
-  const std::size_t end = text.find_first_not_of(kScheme);
-  return end != 0 && end != text.npos && text.substr(end).starts_with(":/");
+  const std::size_t slash = text.find('/');
+  return slash != text.npos && text.substr(0, slash).ends_with(':');
 }
 
 }  // namespace

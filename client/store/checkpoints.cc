@@ -59,7 +59,7 @@ std::string Lead(const Joined& store, std::string_view call,
   if (!error) return text;
   throw MakeError(*error, "{}: {}{}", call, text,
                   error == ErrorCode::kDataLoss
-                      ? " Nothing was loaded. Restore that file, or load an older checkpoint."
+                      ? " Nothing has changed. Restore that file, or use an older checkpoint."
                       : "");
 }
 

@@ -20,6 +20,17 @@ using Role = Argument::Role;
 
 bool IsSum(const Optimizer& optimizer) { return std::holds_alternative<Sum>(optimizer); }
 
+// Null for no rule, and for Sum.
+template <typename MaybeRule>
+auto* ScaleOf(MaybeRule& optimizer) {
+  std::conditional_t<std::is_const_v<MaybeRule>, const double, double>* scale = nullptr;
+  const auto find = [&](auto& rule) {
+    if constexpr (requires { rule.rescale_grad; }) scale = &rule.rescale_grad;
+  };
+  if (optimizer) std::visit(find, *optimizer);
+  return scale;
+}
+
 std::string_view CallName(Request::Kind kind) {
   if (kind == Request::Kind::kPush) return "push";
   return kind == Request::Kind::kPull ? "pull" : "pushpull";
@@ -186,20 +197,19 @@ Manifest KeyTable::Outline(std::span<const KeyId> keys) const {
 }
 
 void KeyTable::KeepRescaling(Manifest& saved) const {
-  const auto keep = [](std::optional<Optimizer>& loaded, const std::optional<Optimizer>& running) {
-    if (!loaded || !running) return;
-    const auto copy = [](auto& to, const auto& from) {
-      if constexpr (requires { to.rescale_grad = from.rescale_grad; }) {
-        to.rescale_grad = from.rescale_grad;
-      }
-    };
-    std::visit(copy, *loaded, *running);
-  };
-  keep(saved.default_optimizer, for_all_);
+  double* const saved_default = ScaleOf(saved.default_optimizer);
+  const double* const running_default = ScaleOf(for_all_);
   for (SavedKey& key : saved.keys) {
     const auto found = ids_.find(key.name);
-    keep(key.optimizer, found == ids_.end() ? for_all_ : keys_[found->second].optimizer);
+    double* const scale = ScaleOf(key.optimizer);
+    const double* const running =
+        found == ids_.end() ? running_default : ScaleOf(keys_[found->second].optimizer);
+    if (scale == nullptr || running == nullptr) continue;
+    // The rule for all keys says nothing of a key that had a scale of its own.
+    const bool had_own = key.by_name && (saved_default == nullptr || *scale != *saved_default);
+    if (!had_own || (found != ids_.end() && keys_[found->second].by_name)) *scale = *running;
   }
+  if (saved_default != nullptr && running_default != nullptr) *saved_default = *running_default;
 }
 
 // A key that was saved with no rule keeps the store's, or its next push would overwrite it.

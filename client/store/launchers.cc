@@ -74,8 +74,6 @@ struct Claim {
   std::string rank;
   std::string size;
 
-  bool Agrees(const Claim& other) const { return size == other.size && rank == other.rank; }
-
   std::vector<std::string> Assignments() const {
     std::vector<std::string> assignments;
     for (const char* const variable : {rank_variable, launcher->size}) {
@@ -92,7 +90,8 @@ std::vector<Claim> Claims() {
     const std::optional<std::string> size = GetEnv(launcher.size);
     const std::optional<std::string> rank = GetEnv(variable);
     if (!size && !(rank && launcher.rank_means_launched)) continue;
-    claims.push_back({&launcher, variable, rank.value_or("0"), size.value_or("")});
+    claims.push_back({&launcher, variable, std::string(Trim(rank.value_or("0"))),
+                      std::string(Trim(size.value_or("")))});
   }
   return claims;
 }
@@ -165,7 +164,7 @@ Identity Parse(const Claim& claim) {
                     size ? launcher.size : claim.rank_variable,
                     size ? claim.rank_variable : launcher.size);
   }
-  const Identity identity{rank.value_or(0), *size, RunName(launcher), SpansHosts(launcher, *size)};
+  const Identity identity{rank.value_or(0), *size, RunName(launcher), std::nullopt};
   CheckRange(identity, claim.rank_variable, launcher.size);
   return identity;
 }
@@ -175,25 +174,26 @@ Identity Parse(const Claim& claim) {
 std::optional<Identity> IdentityFromLauncher() {
   std::vector<Claim> claims = Claims();
   if (claims.empty()) return std::nullopt;
-  const auto dissenter = [&claims] {
-    return std::ranges::find_if(claims, [&](const Claim& c) { return !c.Agrees(claims.front()); });
-  };
-  if (dissenter() != claims.end()) claims = Innermost(claims);
+  const std::vector<Claim> inner = claims.size() > 1 ? Innermost(claims) : claims;
   // The usual order decides the rest, since a wrong guess of several workers cannot go unnoticed.
-  Identity identity = Parse(claims.front());
-  if (identity.world_size > 1 || dissenter() == claims.end()) return identity;
+  Identity identity = Parse(inner.front());
+  identity.spans_hosts = LauncherSpansHosts(identity.rank, identity.world_size);
+  if (identity.world_size > 1) return identity;
+
+  // Without torchrun, WORLD_SIZE=1 may be no more than a script's default.
+  if (inner.front().launcher->name != "torch" || GetEnv("TORCHELASTIC_RUN_ID")) claims = inner;
+  const auto other = std::ranges::find_if(claims, [](const Claim& c) { return c.size != "1"; });
+  if (other == claims.end()) return identity;
   throw MakeError(ErrorCode::kInvalidArgument,
-                  "two launchers disagree, and either may have started this worker: {} is 1, and "
-                  "{} is {}. Unset the variables of the outer one, or pass rank and world_size.",
-                  claims.front().launcher->size, dissenter()->launcher->size,
-                  Quote(dissenter()->size));
+                  "two launchers disagree, and either may be meant: {} is 1, and {} is {}. Unset "
+                  "the variables of one, or pass rank and world_size.",
+                  inner.front().launcher->size, other->launcher->size, Quote(other->size));
 }
 
 std::optional<std::string> LauncherSpansHosts(int rank, int world_size) {
   for (const Claim& claim : Claims()) {
-    if (claim.rank == std::to_string(rank) && claim.size == std::to_string(world_size)) {
-      return SpansHosts(*claim.launcher, world_size);
-    }
+    if (claim.rank != std::to_string(rank) || claim.size != std::to_string(world_size)) continue;
+    if (std::optional<std::string> why = SpansHosts(*claim.launcher, world_size)) return why;
   }
   return std::nullopt;
 }

@@ -10,7 +10,7 @@
 
 namespace gradkv {
 
-inline constexpr const char* kThreadName = "gradkv";
+inline constexpr const char* kThreadName = "gradkv-thread";
 
 template <typename Body>
 std::jthread StartThread(Body body) {

@@ -32,7 +32,7 @@ def _in_a_home_of_its_own(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "file:///tmp/run"])
+@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run"), "cache::my_fs://run"])
 def test_a_url_is_refused(call, url):
     with Job(LOCAL) as job:
         job.each(start_toy)
@@ -63,6 +63,8 @@ def test_a_folder_that_is_named_with_a_tilde_is_not_passed_over():
 def test_a_lost_manifest_is_data_loss_and_nothing_is_deleted(folder, call, sample):
     shutil.copytree(Path(__file__).with_name("v1"), folder) if sample else save_toy(folder, 2)
     (folder / "manifest.json").unlink()
+    if sample:
+        next(folder.glob("*/value.safetensors")).unlink()
     before = contents(folder)
     with Job(LOCAL) as job:
         job.each(start_toy)

@@ -400,3 +400,17 @@ def test_a_mean_stays_a_mean_with_more_workers(placement, servers, folder, made_
 
     with Job(placement, servers) as job:
         assert job.agreed(resume) == [[-0.5] * 4] * 2
+
+
+def test_a_key_that_had_a_scale_of_its_own_keeps_it(folder):
+    for resumes in (False, True):
+        with gradkv.create("local") as kv:
+            kv.set_optimizer(gradkv.SGD(lr=1, rescale_grad=0.25))
+            if resumes:
+                kv.load(folder)
+            else:
+                kv.init("w", np.zeros(1, np.float32))
+                kv.set_optimizer(gradkv.SGD(lr=1), keys="w")
+                kv.save(folder)
+            kv.push("w", np.ones(1, np.float32))
+            assert kv.pull("w").tolist() == [-1]

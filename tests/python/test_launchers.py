@@ -45,24 +45,31 @@ def test_torchrun():
     assert by_rank(run(command, {})) == reports_of(2)
 
 
-@pytest.mark.parametrize("inherited", [{}, {"RANK": "0", "WORLD_SIZE": "1"}], ids=str)
+@pytest.mark.parametrize(
+    "inherited", ["", "RANK=0 WORLD_SIZE=1", "RANK=0 WORLD_SIZE=3 MASTER_PORT=1", "WORLD_SIZE=3"]
+)
 def test_mpirun(inherited):
     if not shutil.which("ompi_info") or not shutil.which("mpirun"):
         pytest.skip("Open MPI is not installed")
     as_root = {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
     command = ["mpirun", "--oversubscribe", "-n", "3", sys.executable, WORKER]
-    assert by_rank(run(command, as_root | inherited)) == reports_of(3)
+    assert by_rank(run(command, as_root | parse(inherited))) == reports_of(3)
 
 
-def test_a_lone_worker_inside_a_launcher_of_several_stays_alone():
-    outer = {"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "4", "SLURM_STEP_ID": "0"}
-    command = ["sh", "-c", 'RANK=0 WORLD_SIZE=1 "$@"; exit $?', "sh", sys.executable, WORKER]
-    assert run(command, outer) == reports_of(1)
+SLURM = "SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_ID=0"
 
 
-def test_launchers_that_cannot_be_told_apart_are_both_named():
-    both = parse("RANK=0 WORLD_SIZE=1 SLURM_PROCID=2 SLURM_STEP_NUM_TASKS=4 SLURM_STEP_ID=0")
-    (report,) = run([sys.executable, WORKER], both)
+def run_inside(outer, inner):
+    return run(["sh", "-c", f'{inner} "$@"; exit $?', "sh", sys.executable, WORKER], parse(outer))
+
+
+def test_a_lone_worker_of_torchrun_inside_srun_stays_alone():
+    assert run_inside(SLURM, "RANK=0 WORLD_SIZE=1 TORCHELASTIC_RUN_ID=none") == reports_of(1)
+
+
+@pytest.mark.parametrize("inner", ["", "RANK=0 WORLD_SIZE=1"], ids=["at once", "as a default"])
+def test_launchers_that_cannot_be_told_apart_are_both_named(inner):
+    (report,) = run_inside(SLURM if inner else f"{SLURM} RANK=0 WORLD_SIZE=1", inner)
     assert report["code"] == "invalid_argument"
     assert 'WORLD_SIZE is 1, and SLURM_STEP_NUM_TASKS is "4"' in report["message"]
 

@@ -16,8 +16,8 @@ import gradkv
 def test_workers_that_only_the_process_group_knows_of_meet(variables):
     mine = rank()
     with mock.patch.dict(os.environ, variables, clear=True):
-        for _ in range(2):
-            with gradkv.create("local", timeout=30) as kv:
+        for identity in ({}, {"rank": mine, "world_size": 2}):
+            with gradkv.create("local", timeout=30, **identity) as kv:
                 kv.init("w", values := np.array([10**mine]))
                 kv.pushpull("w", values)
                 assert (kv.rank, kv.num_workers, values.item()) == (mine, 2, 11)
@@ -37,8 +37,9 @@ def test_a_store_that_is_older_than_the_group_does_not_train_alone(tmp_path):
         early, chosen = gradkv.create("local"), gradkv.create("local", rank=0, world_size=1)
     dist.init_process_group("gloo", f"file://{tmp_path}/group", rank=mine, world_size=2)
     try:
-        with refused("failed_precondition", "process group has 2 workers, and the store 1"):
-            wrap(net(), store=early)
+        for use in (lambda: wrap(net(), store=early), lambda: early.init("w", np.zeros(1))):
+            with refused("failed_precondition", "process group has 2 workers, and the store 1"):
+                use()
         assert wrap(net(), store=chosen).store is chosen
     finally:
         dist.destroy_process_group()

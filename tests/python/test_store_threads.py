@@ -1,5 +1,6 @@
 """Stores that threads share, in processes that multiprocessing started."""
 
+import functools
 import io
 import multiprocessing
 import threading
@@ -54,6 +55,25 @@ def push_from_a_thread_whose_first_call_is_late(rank, job, results):
     results.put([each[0] for each in arrays.values()])
 
 
+def wait_in_a_thread_during_a_long_backward_pass(rank, job, results):
+    import torch
+
+    kv = gradkv.create("local", rank=rank, world_size=2, job=job, timeout=20)
+    a, b = np.ones(1), np.ones(1)
+    kv.init(["a", "b"], [a, b])
+    large = torch.ones(400, 400, requires_grad=True)
+    loss = functools.reduce(torch.matmul, [large / 400] * 20).sum()
+    waiter = threading.Thread(target=kv.pushpull, args=("a", a))
+    if rank == 0:
+        waiter.start()
+        until = time.monotonic() + 1.5
+        while time.monotonic() < until:
+            loss.backward(retain_graph=True)
+    kv.pushpull("b", b)
+    waiter.join() if rank == 0 else waiter.run()
+    results.put([a[0], b[0]])
+
+
 def deadlock_beside_a_progress_bar_and_a_queue(rank, job, results):
     kv = gradkv.create("local", rank=rank, world_size=2, job=job, timeout=20)
     kv.init(["a", "b"], [np.ones(1), np.ones(1)])
@@ -72,6 +92,7 @@ def deadlock_beside_a_progress_bar_and_a_queue(rank, job, results):
         push_from_a_thread_that_outlives_the_target,
         wait_in_one_thread_and_push_late_in_another,
         push_from_a_thread_whose_first_call_is_late,
+        wait_in_a_thread_during_a_long_backward_pass,
         deadlock_beside_a_progress_bar_and_a_queue,
     ],
 )

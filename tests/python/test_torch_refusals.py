@@ -84,8 +84,6 @@ def test_bad_arguments_are_refused():
         DistributedOptimizer(inner, model, None)
     with refused("invalid_argument", "locale"):
         DistributedOptimizer(inner, model, "locale")
-    with refused("invalid_argument", r"shape \[3, 8\] that is not in the model"):
-        wrap(model[0], inner)
     optimizer = wrap(model, inner)
     with refused("invalid_argument", "wrapped before"):
         wrap(model, inner)
@@ -227,8 +225,10 @@ def test_a_rate_that_is_no_number_is_refused_and_changes_nothing():
 def test_a_refused_group_is_not_added():
     def loop(job):
         if job.optimizer is not job.inner:
-            with refused("invalid_argument", "not in the model"):
-                job.optimizer.add_param_group({"params": [nn.Parameter(torch.zeros(1))]})
+            job.model.sparse = nn.Parameter(torch.zeros(1).to_sparse())
+            with refused("unimplemented", "is sparse"):
+                job.optimizer.add_param_group({"params": [job.model.sparse]})
+            del job.model.sparse
         job.step()
 
     assert len(assert_trains_as_ddp(loop).optimizer.param_groups) == 1
@@ -302,3 +302,12 @@ def test_a_rank_that_goes_to_a_barrier_fails_the_others():
     optimizer = wrap(net())
     with refused("failed_precondition", r"barrier.*join\(\)" if rank() == 0 else "barrier"):
         optimizer.step() if rank() == 0 else optimizer.store.barrier()
+
+
+@on_workers(2)
+def test_a_parameter_outside_the_model_is_refused_once_autograd_reaches_it():
+    model = net()
+    optimizer = wrap(model[0], sgd(model.parameters()))
+    with refused("invalid_argument", r"shape \[3(, 8)?\] that is not in the model"):
+        loss_of(model).backward()
+        optimizer.step()

@@ -599,3 +599,5 @@ def test_a_tilde_is_the_home_for_every_part_and_a_url_is_refused(tmp_path, monke
         with refused("invalid_argument", "URL"):
             call("s3://bucket/run")
     assert [path.name for path in tmp_path.iterdir()] == ["home"]
+    optimizer.store.save("./~/run", 8)
+    assert (optimizer.store.load("./~/run"), optimizer.store.load("~/run")) == (8, 7)

@@ -230,6 +230,12 @@ def test_a_sum_that_would_overflow_on_the_wire_is_clipped_like_any_other(start, 
         assert out.tolist() == [-1.5, 1.5, -(2**-5)]
 
 
+def test_a_residual_does_not_overflow(start):
+    (kv,) = start("2bit", np.zeros(1, "float32"), rule=gradkv.Sum())
+    for value in np.float32([3e38, 3e38, -3e38, 0]):
+        assert pushpull(kv, np.array([value])) == value
+
+
 def test_fp16_makes_no_gradient_result_or_average_infinite(start):
     (kv,) = start("fp16", np.zeros(2, "float32"), rule=gradkv.Sum())
     assert pushpull(kv, np.array([65519, 2**-25], "float32")).tolist() == [65504, 0]

@@ -1,7 +1,6 @@
 // The framing that bypasses protobuf, against protobuf itself; and the conversions beside it.
 #include "proto/frame.h"
 
-#include <google/protobuf/stubs/logging.h>
 #include <grpcpp/support/byte_buffer.h>
 #include <gtest/gtest.h>
 
@@ -190,7 +189,9 @@ TEST(Unframe, RefusesLengthsAndNumbersWithoutEnd) {
 
 // It may be stricter: protobuf also skips groups, which proto3 never writes.
 TEST(Unframe, NeverReadsJunkOtherwiseThanProtobuf) {
-  const google::protobuf::LogSilencer quiet;
+  testing::internal::CaptureStderr();  // Protobuf logs what it refuses.
+  const std::shared_ptr<void> release(nullptr,
+                                      [](void*) { testing::internal::GetCapturedStderr(); });
   std::mt19937 random(6);
   int accepted = 0;
   constexpr int kCases = 5000;

@@ -121,6 +121,7 @@ class Store:
         With `shape` in place of a value, the owners make their own parts of one key, so nobody
         needs room for the whole. By default it is float32, and zero.
         """
+        self._require_whole_group()
         if shape is None and dtype is None and initializer is None:
             self._native.init(key, value)
         elif shape is not None and value is None:
@@ -304,6 +305,16 @@ class Store:
         """This worker's share of each held average's sum of magnitudes and squares, and largest."""
         return np.frombuffer(self._native.average_norms(keys)).reshape(-1, 3)
 
+    def _require_whole_group(self) -> None:
+        """A store that is older than the process group may not know of the other workers."""
+        group = _process_group.membership() if self._sized_by_default else None
+        if group and self.num_workers < group[1]:
+            raise Error(
+                "failed_precondition",
+                f"the process group has {group[1]} workers, and the store {self.num_workers}. "
+                "Create the store after init_process_group, or give it rank= and world_size=.",
+            )
+
     def _abandon(self) -> None:
         """Leaves at once, which fails whatever the other workers need this one for."""
         self._closed = True
@@ -440,14 +451,15 @@ def create(
             what `pushpull` returns, or MXNet's "2bit", as in {"type": "2bit", "threshold": 0.5}.
     """
     by_default = rank is None and world_size is None
-    group = _process_group.membership() if by_default else None
-    rank, world_size = group or (rank, world_size)
-    if by_default and not (job or os.environ.get("GRADKV_JOB")):
+    group = _process_group.membership()
+    if group and by_default:
+        rank, world_size = group
+    if (by_default or (group and group[1] == world_size)) and not (job or os.getenv("GRADKV_JOB")):
         job = _process_group.job_name()
     store = Store(
         _core.Store(
             type,
-            process_group=group is not None,
+            process_group=bool(group and by_default),
             rank=rank,
             world_size=world_size,
             job=job,

@@ -15,7 +15,8 @@ def others_may_call() -> bool:
 
 
 def _may_call(top: FrameType) -> bool:
-    if top.f_code.co_name == "_engine_run_backward":  # It waits for autograd's threads.
+    is_autograds = isinstance(threading.current_thread(), threading._DummyThread)
+    if is_autograds and top.f_code.co_name == "_engine_run_backward":  # It waits for this thread.
         return False
     modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(top)]
     entry = next((module for module in reversed(modules) if module != "threading"), "")

@@ -197,7 +197,29 @@ def through_numpy(p):
     np.negative(p.grad.numpy(), out=p.grad.numpy())
 
 
+def keep_data_and_assign_it(p):
+    before = p.grad.data
+    p.grad.data = p.grad.data.sign()
+    p.grad.add_(before)
+
+
+def lend_to_another_tensor(p):
+    for source in (p.grad, p.grad.data):
+        other = torch.zeros_like(p)
+        other.data = source
+        p.grad.add_(other.clone())
+
+
+def reshape_an_alias(p):
+    turned = p.grad.data.t_()
+    p.grad.detach().requires_grad_()
+    p.grad.mul_(turned.shape[0])
+
+
 EDITS = {
+    "data kept, then assigned": keep_data_and_assign_it,
+    "another's data =": lend_to_another_tensor,
+    "an alias reshaped": reshape_an_alias,
     "data": lambda p: p.grad.data.mul_(10).tanh_(),
     "data =": assign_data,
     "[] =": assign_rows,

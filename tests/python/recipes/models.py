@@ -315,6 +315,21 @@ def compiled(way, case):
     steps(job, 3)
 
 
+@recipe("`torch.compile`", workers=2)
+def a_whole_step_compiled(way):
+    job = way.start(net())
+
+    @torch.compile(backend="eager")
+    def step(inputs):
+        job.optimizer.zero_grad()
+        job.forward(inputs).square().mean().backward()
+        nn.utils.clip_grad_norm_(job.model.parameters(), 0.1)
+        job.optimizer.step()
+
+    for _ in range(3):
+        step(torch.randn(5, 6))
+
+
 @recipe(
     "Weights edited alike on every rank",
     cases=["clamp_", "data", "new memory", "load_state_dict", "before step", "swap on rank 0"],

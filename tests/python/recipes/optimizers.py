@@ -1,10 +1,12 @@
 """Recipes about the optimizer: its kind, its groups, its schedule, and having two."""
 
 import warnings
+from collections import defaultdict
 
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch_support import Centered, Heads, adamw, loss_of, net, rank, sgd, world_size
 
 from recipes.book import Same, recipe, refused
@@ -374,3 +376,45 @@ def a_new_optimizer_replaces_the_old(way):
     way.drop(job)
     del job
     steps(way.start(model, adamw), 2)
+
+
+@recipe("Reading and editing `optimizer.state`", cases=["__setstate__", "data"])
+def state_replaced(way, case):
+    job = way.start(net(), adamw)
+    steps(job, 2)
+    if case == "data":
+        moment = job.optimizer.state[job.model[0].weight]["exp_avg"]
+        before, moment.data = moment.data, torch.zeros_like(moment)
+        moment.add_(before, alpha=0.5)
+    else:
+        job.optimizer.__setstate__({"state": defaultdict(dict)})
+    steps(job, 2)
+
+
+@recipe("Other optimizers, and subclasses", log_lines=1)
+def a_global_hook_runs_once_a_step(way):
+    job, calls = way.start(net(), nadam), []
+    with register_optimizer_step_post_hook(lambda *_: calls.append(1)):
+        steps(job, 2)
+    way.note(len(calls))
+
+
+@recipe("An optimizer over master copies", cases=["clip_grad_norm_", "max_grad_norm="], state=False)
+def master_copies(way, case):
+    model = net()
+    for parameter in model.parameters():
+        nn.init.constant_(parameter, 0.1)
+    masters = [nn.Parameter(each.detach().clone()) for each in model.parameters()]
+    job = way.start(model, lambda _: adamw(masters))
+    for _ in range(3):
+        model.zero_grad()
+        backward(job)
+        for master, parameter in zip(masters, model.parameters(), strict=True):
+            master.grad = parameter.grad.clone()
+        if job.is_ddp or case == "clip_grad_norm_":
+            nn.utils.clip_grad_norm_(masters, 0.1)
+        else:
+            job.optimizer.max_grad_norm = 0.1
+        job.optimizer.step()
+        with torch.no_grad():
+            torch._foreach_copy_(list(model.parameters()), masters)

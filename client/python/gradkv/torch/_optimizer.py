@@ -89,7 +89,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         replica = Replica(wrapped, model, kv, bool(broadcast_buffers), bool(average_grads))
         self._attach(optimizer, replica)  # Optimizer.__init__ would make groups of its own.
         try:
-            checks.check_world_size(kv)
+            kv._require_whole_group()
             if average_grads or not wrapped.has_rule:
                 what = "average_grads=True" if wrapped.has_rule else f"{no_rule}, so it"
                 checks.require_sync(kv, what)
@@ -141,6 +141,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             object.__setattr__(self, name, value)
         else:
             setattr(self._optimizer, name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._optimizer.__setstate__(state)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A copy or a pickle is of the wrapped optimizer, with all of its state."""

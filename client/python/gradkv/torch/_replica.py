@@ -20,7 +20,7 @@ from gradkv.torch._checkpoint import settings
 from gradkv.torch._checkpoint.state_dict import StateDict
 from gradkv.torch._embedding.table import tables_of
 from gradkv.torch._params import checks, placement
-from gradkv.torch._params.masks import Mask, exist, get_each, pick, set_each
+from gradkv.torch._params.masks import Mask, get_each, pick, set_each
 from gradkv.torch._params.plan import Slot
 from gradkv.torch._params.planner import Planner
 from gradkv.torch._sync import collectives
@@ -156,10 +156,11 @@ class Replica:
             trained = pick(plan.slots, plan.listed & plan.keyed & ~plan.tables)
             collectives.broadcast(self.store, {s.name: s.parameter for s in trained}, active[0])
         self.grad_norm = None
-        if self.max_grad_norm is not None:
-            own = get_each(self.planner.unshared, "grad")
-            averages = self.reducer.rounds.averages
-            self.grad_norm = update.clip(averages, self.max_grad_norm, pick(own, exist(own)))
+        if (limit := self.max_grad_norm) is not None:
+            own = [each for each in self.planner.unshared if each.grad is not None]
+            counted = [each for each in own if id(each) in self.planner.outsiders]
+            gradients = get_each(own, "grad"), get_each(counted, "grad")
+            self.grad_norm = update.clip(self.reducer.rounds.averages, limit, *gradients)
         return update
 
     @torch.no_grad()

@@ -4,10 +4,11 @@ It also takes the steps that the store cannot: all of them if there is no rule f
 otherwise those of the *fallback* parameters.
 """
 
+import sys
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -124,11 +125,13 @@ class Wrapped:
 
     @contextmanager
     def _acting(self, **overrides: object) -> Iterator[None]:
-        lent = {name: OrderedDict[int, Any]() for name in HOOKS} | overrides
-        attributes = vars(self.optimizer)
-        before = {name: attributes[name] for name in lent}
-        attributes.update(lent)
-        try:
+        own = {name: OrderedDict[int, Any]() for name in HOOKS} | overrides
+        shared: Any = {f"_global_optimizer_{when}_hooks": {} for when in ("pre", "post")}
+        with ExitStack() as stack:
+            for holder, lent in [
+                (self.optimizer, own),
+                (sys.modules["torch.optim.optimizer"], shared),
+            ]:
+                stack.callback(vars(holder).update, {name: vars(holder)[name] for name in lent})
+                vars(holder).update(lent)
             yield
-        finally:
-            attributes.update(before)

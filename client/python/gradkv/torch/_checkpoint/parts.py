@@ -32,16 +32,16 @@ _SUMMABLE = (
 )
 
 
-def path(folder: Path, stamp: str, part: str) -> Path:
-    return folder / "parts" / f"{stamp}-{part}"
+def path(folder: str | Path, stamp: str, part: str) -> str:
+    return os.path.join(folder, "parts", f"{stamp}-{part}")
 
 
-def read_record(folder: Path) -> str:
+def read_record(folder: str | Path) -> str:
     text: str = json.loads(_core.read_manifest(folder)).get("adapter", "")
     return text
 
 
-def require_unreplaced(folder: Path, record: str) -> None:
+def require_unreplaced(folder: str, record: str) -> None:
     """Another job's save removes the old parts, which is no damage."""
     if read_record(folder) != record:
         raise Error(
@@ -53,9 +53,10 @@ def require_unreplaced(folder: Path, record: str) -> None:
 class NewParts(contextlib.ExitStack):
     """The parts of a save under way. Before and after it, those that are not in use are removed."""
 
-    def begin(self, typed: Path) -> str:
+    def begin(self, typed: str) -> str:
         """Returns their stamp."""
-        self._folder = folder = Path(os.fsdecode(_core.resolve_folder(typed)))
+        self._folder = folder = Path(os.fsdecode(_core.resolve_folder(typed))).absolute()
+        self.callback(_remove_if_empty, folder / "parts")
         self._locked = self.enter_context(contextlib.closing(_core.LockedFolder(folder / "parts")))
         self._stamp = stamp = secrets.token_hex(8)
         _sweep(folder, stamp)  # What killed saves have left would fill the disk.
@@ -71,6 +72,11 @@ class NewParts(contextlib.ExitStack):
                     store.init(key, _as_key(dense.copy_(tensor.data)))
                 store.save(path(self._folder, self._stamp, MODEL))
         self._locked.sync()
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with contextlib.suppress(OSError):
+        folder.rmdir()
 
 
 def _sweep(folder: Path, stamp: str) -> None:
@@ -95,7 +101,7 @@ def lone_store() -> Store:
     return gradkv.create("local", rank=0, world_size=1, job=uuid.uuid4().hex)
 
 
-def load(store: Store, part: Path, only: list[str]) -> None:
+def load(store: Store, part: str, only: list[str]) -> None:
     try:
         store._native.load(part, only)
     except Error as error:

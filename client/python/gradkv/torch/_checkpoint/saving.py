@@ -13,7 +13,6 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import compress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -74,7 +73,7 @@ class Saving:
                 )
             yield
 
-    def _save(self, folder: Path, metadata: bytes | Error) -> None:
+    def _save(self, folder: str, metadata: bytes | Error) -> None:
         store = self._store
         if not self._replicas:
             store._native.save(folder, metadata)
@@ -94,7 +93,7 @@ class Saving:
             text = self._on_leader(lambda: json.dumps(contents | {"stamp": stamp}))
             store._native.save(folder, metadata, keys[store, None], text)
 
-    def _load(self, folder: Path) -> bytes:
+    def _load(self, folder: str) -> bytes:
         store = self._store
         if not self._replicas:
             return store._native.load(folder)
@@ -257,8 +256,9 @@ class Saving:
         return [result for _, result in heard]
 
 
-def _as_path(folder: Folder) -> Path:
+def _as_path(folder: Folder) -> str:
+    """A Path would drop a leading ./, which says that a ~ after it is no home."""
     name = os.fsdecode(folder) if isinstance(folder, str | bytes | os.PathLike) else ""
     if not name or "\0" in name:
         raise Error("invalid_argument", f"the folder is {folder!r}. Pass a folder's path.")
-    return Path(name)
+    return name

@@ -50,7 +50,7 @@ class StateTensor(_lazy.Lazy):
         return self._keep(self._value()) if self._dense is None else self._dense
 
     def _keep(self, dense: Tensor) -> Tensor:
-        self._dense, self._digest = dense, collectives.digests([dense]).item()
+        self._digest = collectives.digests([self._settle_on(dense)]).item()
         if state := self._state():
             state.opened[id(self)] = self
         return dense

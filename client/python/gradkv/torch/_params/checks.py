@@ -55,17 +55,6 @@ def require_sync(store: Store, what: str) -> None:
         )
 
 
-def check_world_size(store: Store) -> None:
-    """A store that is older than the process group may not know of the other workers."""
-    group = _process_group.membership()
-    if group and store._sized_by_default and store.num_workers < group[1]:
-        raise Error(
-            "failed_precondition",
-            f"the process group has {group[1]} workers, and the store {store.num_workers}. Create "
-            "the store after init_process_group, or give it rank= and world_size=.",
-        )
-
-
 def check_model(model: nn.Module, num_workers: int) -> None:
     for name, module in model.named_modules():
         _check_module(f'module "{name}"' if name else "the model", module, num_workers)

@@ -18,7 +18,7 @@ from gradkv.torch._embedding.table import tables_of
 from gradkv.torch._params import checks, layout, placement
 from gradkv.torch._params.masks import set_each
 from gradkv.torch._params.plan import Plan, Slot, is_narrow
-from gradkv.torch._sync.reducer import Reducer
+from gradkv.torch._sync.reducer import Reducer, weakly
 from gradkv.torch._wrapped import Wrapped
 
 
@@ -32,6 +32,8 @@ class Planner:
         """By group: the parameters that the wrapped optimizer updates."""
         self.unshared: list[Tensor] = []
         """Those of them of which each rank has its own."""
+        self.outsiders: dict[int, Tensor] = {}
+        """Those of them that are not in the model, by id."""
         self._model = model
         self._wrapped = wrapped
         self._store = store
@@ -145,21 +147,26 @@ class Planner:
             slot.listed, slot.key, slot.admitted_as = True, "", None
             self._reducer.follow(slot)
 
-    def _check_outsider(self, parameter: Tensor) -> None:
-        """Each rank would train its own copy, as under DistributedDataParallel."""
+    def _check_outsider(self, parameter: Any) -> None:
+        """It may be a master copy, whose gradient the script makes from the averages."""
         if slot := self._registry.by_id.get(id(parameter)):
-            problem = (
+            raise Error(
+                "invalid_argument",
                 f'the model no longer holds the optimizer\'s "{slot.name}". Load weights without '
-                "assign=True, or wrap a new optimizer."
+                "assign=True, or wrap a new optimizer.",
             )
-        elif parameter.requires_grad:
-            problem = (
+        if parameter.requires_grad and id(parameter) not in self.outsiders:
+            parameter.register_post_accumulate_grad_hook(weakly(self._refuse_outsider))
+        self.outsiders[id(parameter)] = parameter
+
+    def _refuse_outsider(self, parameter: Tensor) -> None:
+        """Each rank would train its own copy, as under DistributedDataParallel."""
+        if self._store.num_workers > 1 and id(parameter) not in self._registry.by_id:
+            raise Error(
+                "invalid_argument",
                 f"the optimizer has a parameter of shape {list(parameter.shape)} that is not in "
-                "the model. Pass a module that holds them all, such as an nn.ModuleList."
+                "the model. Pass a module that holds them all, such as an nn.ModuleList.",
             )
-        else:
-            return
-        raise Error("invalid_argument", problem)
 
 
 def _newest_first(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module, Tensor]]:

@@ -29,7 +29,7 @@ ABSENT = 0
 SHARDED = 1  # Then its scale, and the limit of its elements' size.
 DENSE = 2  # Then digests.
 
-_UNEDITED = (1.0, math.inf)
+_AS_AVERAGED = (1.0, math.inf)
 _ROUNDING = 1e-3  # A float32 norm of many elements is no better.
 _KEPT, _EDITED, _ZEROED = range(3)
 
@@ -102,12 +102,12 @@ def _agree_on_terms(slot: Slot, rows: Words, active: list[int]) -> tuple[float, 
         for rank, row in zip(active, rows, strict=True)
         if row[0] == SHARDED
     }
-    edited = {rank: each for rank, each in terms.items() if each != _UNEDITED}
+    edited = {rank: each for rank, each in terms.items() if each != _AS_AVERAGED}
     first: Any = next(iter(edited), None)
     for rank, each in edited.items():
         if not np.allclose(each, edited[first], rtol=_ROUNDING, atol=0):
             _refuse_conflict(slot, first, rank)
-    return edited.get(first, _UNEDITED) if terms else None
+    return edited.get(first, _AS_AVERAGED) if terms else None
 
 
 def _compare(store: Store, slot: Slot, terms: tuple[float, float] | None) -> int:
@@ -124,7 +124,7 @@ def _compare(store: Store, slot: Slot, terms: tuple[float, float] | None) -> int
             average = _lazy.read(store, slot.key, "average", slot.order, torch.empty_like(mine))
         if torch.allclose(mine, average, 0, 0, equal_nan=True):
             return _KEPT
-        if terms and terms != _UNEDITED:  # It may have made the others' edit, to its own copy.
+        if terms and terms != _AS_AVERAGED:  # It may have made the others' edit, to its own copy.
             edited = average.mul_(terms[0]).clamp_(-terms[1], terms[1])
             if torch.allclose(mine, edited, _ROUNDING, 0):
                 return _KEPT

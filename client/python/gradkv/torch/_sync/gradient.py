@@ -53,7 +53,7 @@ class Gradient(_lazy.Lazy):
             if self._place[0] in self._home.in_flight:
                 self._home.wait()  # A hook looks. As under DDP, what it writes is lost.
                 return self._fetch()
-            self._dense, self._own = self._fetch(), None
+            self._dense, self._own = self._settle_on(self._fetch()), None
         if (parameter := self._place[3]()) is not None and parameter.grad is self:
             with contextlib.suppress(RuntimeError):  # Module.to converts the parameter first.
                 parameter.grad = self._dense

@@ -112,6 +112,7 @@ class Reducer:
             self._buckets.follow(slot)
             self.registry.changed()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_task(self, *_: object) -> None:
         """Ranks may reach different parts of one model, so all of its reducers have the pass."""
         task = torch._C._current_graph_task_id()
@@ -141,6 +142,7 @@ class Reducer:
         rivals = [r for r in _in_order() if r._store.type == "device" and r._rank == self._rank]
         return self not in rivals or self is rivals[0]
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_progress(self, index: int) -> None:
         with self._lock:
             if self.is_open and self._sends_early and not self._buckets.has_later_hook(index):
@@ -245,6 +247,7 @@ def _in_order() -> list[Reducer]:
     return sorted(reducers, key=lambda each: -each.registry.plan.bucketed_bytes)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _end_task(task: int) -> None:
     """The first callback serves all reducers, which ranks may have reached in any order."""
     reached = [each for each in _in_order() if each.is_open and each._task == task]

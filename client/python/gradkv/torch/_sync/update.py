@@ -6,6 +6,7 @@ rows to them, and a *fallback* one is left to the wrapped optimizer. All of it i
 
 import math
 from itertools import repeat
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,19 +39,19 @@ class Update:
         terms = agreed[self._sharded, 1:].view(np.float64)
         self._scales[self._sharded], self._limits[self._sharded] = terms.T
 
-    def clip(self, averages: Averages, max_norm: float, others: list[Tensor]) -> float:
-        """As clip_grad_norm_, and returns the norm. `others` are scaled, and do not count in it."""
+    def clip(self, averages: Averages, max_norm: float, others: Any, counted: Any) -> float:
+        """As clip_grad_norm_. Returns the norm. `others` are scaled, and `counted` are in it."""
         plan, store, sharded = self._plan, self._store, self._sharded
         norms = np.reshape(pick(averages.norms, sharded), (-1, 3))[:, 1] * self._scales[sharded]
         squares = math.fsum(norms**2)
         gradients = plan.gradients()
-        if self._dense.any() or self._tables.any():
+        if self._dense.any() or self._tables.any() or counted:
             rows = [each.coalesce() for each in pick(gradients, self._dense & plan.sparse)]
             for slot in pick(plan.slots, self._tables):
                 rows.append(unbucketed.average_rows(store, slot, slot.table.gradient()))  # type: ignore[union-attr]
             tensors = pick(gradients, self._dense & ~plan.sparse) + list(map(Tensor.values, rows))
             # The last bits depend on a rank's threads, so one measures for all.
-            mine = _squares(tensors) if store.rank == 0 else 0.0
+            mine = _squares(tensors + counted) if store.rank == 0 else 0.0
             squares += collectives.gather_json(store, "norm", mine)[0]
 
         if math.isnan(norm := math.sqrt(squares)):
