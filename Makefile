@@ -10,6 +10,8 @@ GPU_CHECK ?=  # Such as --only training. See tests/gpu/check.py --help.
 BENCH ?=  # Such as --works gpt2 --ways bare. See tests/bench/run.py --help.
 MXNET_RUNS = $(filter True-x86_64,$(shell python3 -c 'import sys; print(sys.version_info < (3, 12))')-$(shell uname -m))
 CLANG = $$(deploy/clang-version.sh)
+# For programs that import tests/support and do not run under pytest.
+TEST_PYTHON := PYTHONPATH="$(CURDIR)/tests" $(BIN)/python
 OLDEST_TORCH := 2.8.0
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
@@ -74,7 +76,7 @@ ifneq ($(MXNET_RUNS),)
 	cd build/mxnet/lib/python3*/site-packages && rm -rf gradkv && \
 	  cp -rs $(CURDIR)/client/python/gradkv . && \
 	  ln -s $(CURDIR)/.venv/lib/python3*/site-packages/gradkv/_core*.so gradkv
-	build/mxnet/bin/pytest -q -o pythonpath="tests/cli tests/python tests/servers" tests/mxnet
+	build/mxnet/bin/pytest -q -o pythonpath="tests tests/cli" tests/mxnet
 else
 	@echo "Skipped MXNet's tests, which need x86-64 and Python 3.11 or older."
 endif
@@ -127,7 +129,7 @@ sanitize-quick: .venv/ready
 
 fuzz: .venv/ready
 	$(call build-preset,address,fuzzers)
-	$(BIN)/python tests/fuzz/run.py build/address --seconds $(FUZZ_SECONDS)
+	$(TEST_PYTHON) tests/fuzz/run.py build/address --seconds $(FUZZ_SECONDS)
 
 soak: build sanitize fuzz
 	RC_PARAMS="seed=2 max_success=20000" $(BUILD)/tests/unit/unit_test --gtest_brief=1
@@ -141,7 +143,7 @@ bench: build
 	-$(if $(MXNET_RUNS),$(MAKE) --no-print-directory build/mxnet/ready && \
 	  build/mxnet/bin/python -m compileall -q build/mxnet/lib/*/site-packages/mxnet \
 	    build/mxnet/lib/*/site-packages/numpy)
-	$(BIN)/python tests/bench/run.py $(BENCH)
+	$(TEST_PYTHON) tests/bench/run.py $(BENCH)
 	$(MAKE) --no-print-directory bench-chart
 
 bench-chart: build/bench-tools/ready
@@ -153,10 +155,10 @@ build/bench-tools/ready: tests/bench/requirements.txt | .venv/ready
 	touch $@
 
 bench-embedding: build
-	$(BIN)/python tests/bench/run.py --works embedding --json build/bench-embedding.json
+	$(TEST_PYTHON) tests/bench/run.py --works embedding --json build/bench-embedding.json
 
 bench-network: build
-	$(BIN)/python tests/bench/network.py
+	$(TEST_PYTHON) tests/bench/network.py
 
 # Its tools have their own environment. `python` is still .venv's, which has gradkv and PyTorch.
 deploy-check: build

@@ -5,7 +5,9 @@ import os
 import subprocess
 import time
 
-PATIENCE_S = 200  # Only a failing check waits this long.
+from support.processes import DIE_WITH_PARENT
+
+TIMEOUT_S = 200  # Only a failing check waits this long.
 
 # The mount is seen by that command alone.
 ENTER = 'mount --bind "$1" /etc/hosts && hostname "$2" && shift 2 && exec "$@"'
@@ -32,15 +34,7 @@ class Cluster(contextlib.ExitStack):
         enter = ("sh", "-c", ENTER, "sh", self._folder / "hosts", name)
         with log.open("w") as output:
             process = subprocess.Popen(
-                [
-                    "setpriv",
-                    "--pdeathsig",
-                    "KILL",
-                    *self._hosts[name].prefix,
-                    *CONFINE,
-                    *enter,
-                    *command,
-                ],
+                [*DIE_WITH_PARENT, *self._hosts[name].prefix, *CONFINE, *enter, *command],
                 env={"PATH": os.environ["PATH"]} | (env or {}),
                 cwd=cwd or self._folder,
                 stdin=subprocess.DEVNULL,
@@ -57,14 +51,14 @@ class Cluster(contextlib.ExitStack):
 
     def finish(self, process):
         """Its output, once it has succeeded."""
-        assert process.wait(PATIENCE_S) == 0, self.log(process)
+        assert process.wait(TIMEOUT_S) == 0, self.log(process)
         return self.log(process)
 
     def run(self, *arguments, **options):
         return self.finish(self.start(*arguments, **options))
 
     def wait_for(self, process, text):
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TIMEOUT_S
         while text not in self.log(process):
             assert process.poll() is None, self.log(process)
             assert time.monotonic() < deadline, self.log(process)

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-import shapes
-import troupe
+import runtimes
+
+from support import shapes
 
 RULES = ("RMSprop", "SGD", "AdamW")
 
@@ -16,10 +17,10 @@ class Entry:
     name: str
     title: str
     role: str  # "gradkv", "peer", "floor", or "part" for what does only some of the work.
-    maker: str  # The module and function that build it in a player.
+    maker: str  # The module and function that build it in a worker.
     copies: tuple  # Of the model that it needs at most: so many, and so many for each state.
     knobs: dict = field(default_factory=dict)  # Ways share a knob's trial, but for `optimizer`.
-    start: Callable = troupe.torch_troupe
+    start: Callable = runtimes.start_torch
     start_knob: str = ""  # The knob that `start` takes. The maker takes the others.
     own_processes: bool = False
     first_rule_only: bool = False
@@ -44,7 +45,7 @@ class Work:
 OPTIMIZER = {"optimizer": ["fused", "for-loop", "foreach"]}
 GLOO = {"exchange": ["flat, whole", "flat, 25 MiB", "flat, 4 MiB", "DDP"]}
 MPI = {"piece": ["4 MiB", "1 MiB", "256 KiB", "whole"], "single_copy": ["cma", "none"]}
-IN_MPI = {"start": troupe.mpi_troupe, "start_knob": "single_copy"}
+IN_MPI = {"start": runtimes.start_mpi, "start_knob": "single_copy"}
 
 GRADKV = Entry("gradkv", "gradkv, kv.empty memory", "gradkv", "ways_gradkv.shared", (5, 1))
 TORCH = Entry("gloo", "gloo + torch.optim", "peer", "ways_torch.gloo", (6, 2), GLOO | OPTIMIZER)
@@ -88,7 +89,7 @@ ON_ONE_HOST = [
         "ways_mxnet.Store",
         (8, 1),
         {"engine": ["threads in an operator", "operators side by side", "naive"]},
-        start=troupe.mxnet_local_troupe,
+        start=runtimes.start_mxnet_local,
         start_knob="engine",
         own_processes=True,
     ),
@@ -99,7 +100,7 @@ ON_ONE_HOST = [
         "ways_mxnet.Store",
         (10, 1),
         {"servers": [2, 1]},
-        start=troupe.mxnet_dist_troupe,
+        start=runtimes.start_mxnet_dist,
         start_knob="servers",
         own_processes=True,
     ),

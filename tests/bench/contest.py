@@ -7,7 +7,8 @@ group, and a way is compared only with gradkv's times from its own group.
 import catalog
 import machine
 import numpy as np
-from troupe import Unavailable
+
+from support.bench_workers import Unavailable
 
 ROUNDS = 15
 FEWEST_TURNS = 3

@@ -10,17 +10,15 @@ import json
 import os
 import signal
 import statistics
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
 from network_peers import transformer_sizes
 
-sys.path.append(str(Path(__file__).resolve().parents[1] / "servers"))
-
-from fleet import DIE_WITH_PARENT, SERVER, Server
-from namespaces import INTERFACE, Network, why_unavailable
+from support.namespaces import INTERFACE, Network, why_unavailable
+from support.processes import Child
+from support.servers import SERVER, Server
 
 WARM_UP = 2
 MEGABITS = 400
@@ -47,31 +45,16 @@ class Loopback:
     prefix = ()
 
 
-class Peer:
+class Peer(Child):
     """A process of network_peers.py."""
 
     def __init__(self, host, role, **arguments):
-        self._process = subprocess.Popen(
-            [*host.prefix, *DIE_WITH_PARENT, sys.executable, PEERS, role, json.dumps(arguments)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-        )
-
-    def tell(self, action):
-        self._process.stdin.write(f"{action}\n".encode())
+        super().__init__(sys.executable, PEERS, role, json.dumps(arguments), prefix=host.prefix)
 
     def answer(self):
-        if not (line := self._process.stdout.readline()):
+        if not (line := self.read_line()):
             sys.exit("A worker or an echo has failed. Its error is above.")
         return json.loads(line)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self._process.kill()
-        self._process.communicate()
 
 
 @contextlib.contextmanager
@@ -96,7 +79,7 @@ def job(worker_hosts, server_hosts, sizes, rendezvous=None, compressions=()):
 def perform(workers, action):
     """The milliseconds from the first worker's start to the last one's end."""
     for worker in workers:
-        worker.tell(action)
+        worker.write_line(action)
     starts, ends = zip(*(worker.answer() for worker in workers), strict=True)
     return (max(ends) - min(starts)) * 1e3
 

@@ -65,7 +65,7 @@ def torch_weights(rule, workers, steps):
 
 
 def mxnet_weights(rule, workers, steps):
-    """MXNet puts epsilon elsewhere, and its Adam stands in for AdamW, which its stores lack."""
+    """MXNet puts epsilon elsewhere, and its Adam replaces AdamW, which its stores lack."""
     if rule == "SGD":
         return torch_weights(rule, workers, steps)
     g, w, m, v = average(workers), WEIGHTS.astype(np.float64), 0, 0

@@ -3,7 +3,8 @@
 import math
 
 import catalog
-from troupe import Unavailable
+
+from support.bench_workers import Unavailable
 
 ROUNDS = 8  # The fastest counts, so the first ones serve to warm up.
 HOPELESS = 2  # A choice that is so many times slower than the best stops after two.

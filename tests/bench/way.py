@@ -1,4 +1,4 @@
-"""What a player needs of a way of doing the work."""
+"""What a worker needs of a way of doing the work."""
 
 
 class Way:

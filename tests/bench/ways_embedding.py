@@ -2,7 +2,6 @@
 
 import numpy as np
 import torch
-from shapes import TABLE_STEPS, TABLE_WIDTH
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from way import Way
@@ -10,6 +9,7 @@ from ways_gradkv import create
 
 import gradkv
 import gradkv.torch
+from support.shapes import TABLE_STEPS, TABLE_WIDTH
 
 BATCH = 8192  # Rows that each worker looks up in a step.
 LR = 0.1

@@ -5,7 +5,6 @@ import ctypes
 import json
 import mmap
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,6 +16,8 @@ import torch.distributed as dist
 from way import Way
 from ways_gradkv import create, shared_tensors
 from ways_torch import Exchange, gather
+
+from support.processes import Child
 
 
 def _places_in_file(tensors):
@@ -85,8 +86,8 @@ class Tcp(Way):
         self._overlapped, self._echo = overlapped, None
         if task.rank == 0:
             command = [sys.executable, network_peers.__file__, "echo", '{"ip": "127.0.0.1"}']
-            self._echo = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        address = gather(self._echo and json.loads(self._echo.stdout.readline()))[0]
+            self._echo = Child(*command)
+        address = gather(self._echo and json.loads(self._echo.read_line()))[0]
         gradient = np.empty(sum(task.sizes), np.float32)
         pattern.fill([gradient], pattern.gradient(task.rank))
         self._tcp = network_peers.Tcp([address], gradient)
@@ -100,4 +101,4 @@ class Tcp(Way):
     def close(self):
         dist.barrier()
         if self._echo:
-            self._echo.communicate()  # It ends with its standard input.
+            self._echo.close()

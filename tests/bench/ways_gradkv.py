@@ -1,18 +1,12 @@
 """gradkv's ways of exchanging and updating a list of tensors."""
 
-import sys
-from pathlib import Path
-
 import pattern
 import torch
 from ways_torch import Exchange, Model, gather, tensors
 
 import gradkv
 import gradkv.torch
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "servers"))
-
-from fleet import Server
+from support.servers import Server
 
 
 def create(task, backend="local", **options):

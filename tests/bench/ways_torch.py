@@ -11,7 +11,7 @@ VARIANTS = {"for-loop": {"foreach": False}, "foreach": {"foreach": True}, "fused
 
 
 def join(rank, workers, folder):
-    """Returns the players' barrier."""
+    """Returns the workers' barrier."""
     torch.set_num_threads(1)
     torch.optim.SGD([torch.empty(1)])  # The first one imports much, which is no way's memory.
     dist.init_process_group("gloo", f"file://{folder}/group", rank=rank, world_size=workers)

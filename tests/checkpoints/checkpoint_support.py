@@ -4,25 +4,16 @@ import contextlib
 import json
 import math
 import re
-import sys
-import uuid
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pytest
 import xxhash
 
 import gradkv
-
-sys.path += [str(Path(__file__).parents[1] / name) for name in ("python", "servers")]
-pytest.register_assert_rewrite("fleet", "store_support")
-
-from fleet import Server  # noqa: E402
-from store_support import raises  # noqa: E402
-
-__all__ = ["Server", "raises"]
+from support.errors import raises
+from support.servers import addresses
+from support.threads import ThreadedJob
 
 MIB = 1 << 20
 BLOCK = 4 * MIB  # What one checksum covers.
@@ -50,36 +41,21 @@ EACH_BACKEND = [LOCAL, DEVICE, SERVED]
 on_each_backend = pytest.mark.parametrize("placement", EACH_BACKEND, ids=str)
 
 
-class Job:
-    """The stores of a new job. Each rank has a thread of its own."""
-
+class Job(ThreadedJob):
     def __init__(self, placement=ALONE, servers=(), **options):
-        options = {"job": uuid.uuid4().hex, "name": "store", "timeout": 60, **options}
+        options = {"name": "store", "timeout": 60, **options}
         if placement.servers:
-            options["servers"] = [server.address for server in servers[: placement.servers]]
+            options["servers"] = addresses(servers[: placement.servers])
             options["host_sum"] = placement.host_sum
 
-        def create(rank):
+        def devices(rank):
             count = placement.devices
-            devices = [f"emu:{rank * count + index}" for index in range(count)] or None
-            return gradkv.create(
-                placement.type, rank=rank, world_size=placement.workers, devices=devices, **options
-            )
+            return [f"emu:{rank * count + index}" for index in range(count)] or None
 
-        self._threads = [ThreadPoolExecutor(1) for _ in range(placement.workers)]
-        self.stores = range(placement.workers)
-        self.stores = self.each(create)
-
-    def start(self, call, *arguments):
-        pairs = zip(self._threads, self.stores, strict=True)
-        return [thread.submit(call, kv, *arguments) for thread, kv in pairs]
-
-    def each(self, call, *arguments):
-        """Runs `call(kv, *arguments)` on all ranks at once. Returns the results by rank."""
-        return [future.result() for future in self.start(call, *arguments)]
+        super().__init__(placement.type, placement.workers, devices=devices, **options)
 
     def agreed(self, call, *arguments):
-        """The same, for a result that all ranks must share."""
+        """Like `each`, for a result that all ranks must share."""
         first, *others = self.each(call, *arguments)
         assert all(other == first for other in others), "the ranks' results differ"
         return first
@@ -95,14 +71,6 @@ class Job:
 
     def load(self, folder):
         return self.agreed(gradkv.Store.load, folder)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *failure):
-        self.each(lambda kv: kv.__exit__(*failure))
-        for thread in self._threads:
-            thread.shutdown()
 
 
 def eighths(seed, shape):

@@ -5,11 +5,12 @@ import ctypes
 import multiprocessing
 import os
 import signal
-import subprocess
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+
+from support.namespaces import private_namespace
 
 SHIM = Path(__file__).resolve().parents[2] / "build/cmake/tests/checkpoints/libdisk_shim.so"
 CTRL_C = -1_000_000  # As in disk_shim.cc, which lists a hook's other answers.
@@ -80,14 +81,7 @@ def small_disk(mount_point, size):
     """A tmpfs in a private mount namespace. Gives a path to it, and another that is read-only."""
     for name in ("writable", "read-only"):
         (mount_point / name).mkdir()
-    script = (
-        f"mount -t tmpfs -o size={size} none writable && mount --bind -o ro writable read-only"
-        " && echo ready && exec cat"
-    )
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, cwd=mount_point, text=True, **pipes) as holder:
-        if (line := holder.stdout.readline().strip()) != "ready":
-            pytest.skip(f"namespaces are not permitted here: {line}")
-        inside = Path(f"/proc/{holder.pid}/cwd")
+    setup = f"mount -t tmpfs -o size={size} none writable && mount --bind -o ro writable read-only"
+    with private_namespace("--mount", setup, cwd=mount_point) as pid:
+        inside = Path(f"/proc/{pid}/cwd")
         yield inside / "writable", inside / "read-only"

@@ -23,7 +23,6 @@ from checkpoint_support import (
     contents,
     expect_one_checkpoint,
     on_each_backend,
-    raises,
     read_manifest,
     save_toy,
     saved_toy_steps,
@@ -36,12 +35,13 @@ from checkpoint_support import (
 from disk import CTRL_C, hooked, shimmed_process, small_disk
 
 import gradkv
+from support.errors import raises
 
 OLD, NEW = 1, 2  # Steps of the toy model.
 
 
 @pytest.fixture(scope="module")
-def run(_no_outside_settings):
+def run():
     with shimmed_process() as made:
         yield made
 

@@ -20,7 +20,6 @@ from checkpoint_support import (
     contents,
     expect_one_checkpoint,
     on_each_backend,
-    raises,
     read_manifest,
     save_toy,
     saved_toy_steps,
@@ -29,6 +28,7 @@ from checkpoint_support import (
 )
 
 import gradkv
+from support.errors import raises
 
 PLAIN_KEYS = ["../x", "/etc/x", ".", "a b", 'q"\\', "é\U0001f600", "k" * 256, "manifest.json", "3"]
 HEX_KEYS = ["__metadata__", "hex:61", "line\nbreak", "nul\0", "\x1b[0m", "\x01" * 256]

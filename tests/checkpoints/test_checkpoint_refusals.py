@@ -16,11 +16,9 @@ from checkpoint_support import (
     SERVED,
     TOY,
     Job,
-    Server,
     contents,
     eighths,
     on_each_backend,
-    raises,
     read_manifest,
     rewritten_manifest,
     save_toy,
@@ -34,6 +32,8 @@ from checkpoint_support import (
 )
 
 import gradkv
+from support.errors import raises
+from support.servers import Server
 
 ARRAYS = ["value", "squares", "momentum"]
 
@@ -112,12 +112,12 @@ def test_a_flip_or_a_cut_anywhere_in_the_manifest_is_found(saved):
         assert kv.memory()[0]["weights"] == 0
 
 
-@pytest.mark.parametrize("stand_in", [os.mkfifo, os.mkdir])
-def test_what_is_no_file_is_not_read(saved, stand_in):
+@pytest.mark.parametrize("make_other", [os.mkfifo, os.mkdir])
+def test_what_is_no_file_is_not_read(saved, make_other):
     with unharmed() as job:
         for path in (tensor_file(saved, "momentum"), saved / "manifest.json"):
             path.unlink()
-            stand_in(path)
+            make_other(path)
             refuse_load(job, saved, "data_loss", path.name)
 
 

@@ -12,13 +12,13 @@ from checkpoint_support import (
     Job,
     contents,
     expect_one_checkpoint,
-    raises,
     save_toy,
     saved_toy_steps,
     start_toy,
 )
 
 import gradkv
+from support.errors import raises
 
 CALLS = [gradkv.Store.save, gradkv.Store.load]
 

@@ -19,7 +19,6 @@ from checkpoint_support import (
     Placement,
     eighths,
     on_each_backend,
-    raises,
     save_toy,
     shares,
     start_toy,
@@ -30,6 +29,7 @@ from checkpoint_support import (
 from zoo import STEPS
 
 import gradkv
+from support.errors import raises
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Runs programs against the stand-in NVML. tests/fake_nvml/nvml.cc describes a scenario's lines."""
+"""Runs programs against the fake NVML. tests/fake_nvml/nvml.cc describes a scenario's lines."""
 
 import json
 import os
@@ -11,7 +11,7 @@ BUILD = Path(__file__).resolve().parents[2] / "build/cmake/tests"
 MIB = 2**20
 NO_PID = 5_000_000  # From here on, Linux has no process.
 
-needs_stand_in = pytest.mark.skipif(
+needs_fake_nvml = pytest.mark.skipif(
     not (BUILD / "fake_nvml/current/libnvidia-ml.so.1").exists(),
     reason="built without the nvidia-nvml-dev package",
 )

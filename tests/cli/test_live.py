@@ -1,4 +1,4 @@
-"""`gradkv mem` on live GPUs, which a stand-in for NVML plays."""
+"""`gradkv mem` on live GPUs, as a fake NVML reports them."""
 
 import ctypes.util
 import json
@@ -8,10 +8,10 @@ from datetime import datetime, timedelta
 from pathlib import Path
 
 import pytest
-from live_support import MIB, NO_PID, environment, gpu, mem, memory, needs_stand_in, note, rows
+from live_support import MIB, NO_PID, environment, gpu, mem, memory, needs_fake_nvml, note, rows
 from program import run
 
-pytestmark = needs_stand_in
+pytestmark = needs_fake_nvml
 
 A, B, C, D = range(NO_PID, NO_PID + 4)
 FIGURES = ("used_mib", "total_mib", "utilization_percent", "pcie_rx_mib_s", "pcie_tx_mib_s")

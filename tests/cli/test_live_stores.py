@@ -10,10 +10,10 @@ import sys
 import uuid
 
 import pytest
-from live_support import BUILD, NO_PID, environment, gpu, mem, needs_stand_in, note, rows
+from live_support import BUILD, NO_PID, environment, gpu, mem, needs_fake_nvml, note, rows
 from program import GRADKV
 
-pytestmark = needs_stand_in
+pytestmark = needs_fake_nvml
 
 CUDA = BUILD / "fake_nvidia"
 FIELDS = ("weights", "gradients", "optimizer_state", "staging", "cached", "total", "peak")
@@ -83,7 +83,7 @@ def running(program, **variables):
 
 
 def cuda_uuid(index):
-    """As the stand-in CUDA driver has it."""
+    """As the fake CUDA driver has it."""
     return uuid.UUID(bytes=bytes([0xC0 + index]) * 16)
 
 
@@ -102,7 +102,7 @@ def stores(report):
 
 @pytest.mark.skipif(not (CUDA / "libnccl.so.2").exists(), reason="built without CUDA")
 def test_a_jobs_stores_are_shown_on_their_gpus_whatever_cuda_calls_them():
-    order = (2, 1, 3, 0)  # The stand-in CUDA cannot reorder its GPUs, so NVML does.
+    order = (2, 1, 3, 0)  # The fake CUDA cannot reorder its GPUs, so NVML does.
     libraries = {"LD_LIBRARY_PATH": str(CUDA), "GRADKV_NCCL": str(CUDA / "libnccl.so.2")}
     with running(JOB, CUDA_VISIBLE_DEVICES="3,1,0,2", **libraries) as (pid, next_report):
         first, [second] = next_report()

@@ -1,4 +1,4 @@
-"""`gradkv mem` on the stand-in driver: watching, and names that only a driver passes on whole."""
+"""`gradkv mem` on the fake driver: watching, and names that only a driver passes on whole."""
 
 import json
 import os
@@ -7,12 +7,12 @@ import signal
 import subprocess
 
 import pytest
-from live_support import MIB, environment, needs_stand_in
+from live_support import MIB, environment, needs_fake_nvml
 from mem_outputs import PLAIN_SETTINGS, Terminal, on_terminal, read_page
 from program import GRADKV, run
 from test_live_stores import CUDA, JOB, machine, running
 
-pytestmark = needs_stand_in
+pytestmark = needs_fake_nvml
 
 ENTER, LEAVE, SHOW_CURSOR = "\x1b[?1049h", "\x1b[?1049l", "\x1b[?25h"
 
@@ -82,13 +82,13 @@ def test_a_stores_bytes_are_shown_by_purpose_under_its_process(tmp_path):
 def test_an_idle_pipe_is_given_up_on_but_a_dash_waits_for_it():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with (
-        subprocess.Popen([GRADKV, "mem", "-", "--json"], env=driver(), **pipes) as patient,
+        subprocess.Popen([GRADKV, "mem", "-", "--json"], env=driver(), **pipes) as piped,
         subprocess.Popen([GRADKV, "mem", "--json"], env=driver(), **pipes) as live,
     ):
         assert live.wait(30) == 0
         assert json.load(live.stdout)["gpus"][0]["used_mib"] == 9000
         assert b"gradkv mem -" in live.stderr.read()
-        late, _ = patient.communicate(b"index, memory.used [MiB]\n0, 777\n")
+        late, _ = piped.communicate(b"index, memory.used [MiB]\n0, 777\n")
         assert json.loads(late)["gpus"][0]["used_mib"] == 777
 
 

@@ -2,9 +2,7 @@
 
 import contextlib
 import os
-import sys
 import uuid
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,9 +10,8 @@ from plan_support import plan
 from safetensors.numpy import save_file
 
 import gradkv
-
-sys.path.append(str(Path(__file__).parents[1] / "servers"))
-from fleet import Server, job_on, on_each
+from support.servers import Server
+from support.threads import job_on, on_each
 
 # A small transformer, with keys on both sides of the size at which they are cut.
 LAYER = [(192, 576), (576,), (192, 192), (192,), (192, 768), (768,), (768, 192), (192,), (61, 97)]

@@ -10,7 +10,9 @@ import sys
 
 import pytest
 from program import GRADKV, SAMPLES
-from reader_support import (
+from reader_support import causes, column, processes, read, refusal
+
+from support.readings import (
     BUSES,
     FORMATS,
     LOAD,
@@ -25,8 +27,6 @@ from reader_support import (
     WITH_PROCESSES,
     apps,
     bare_csv,
-    causes,
-    column,
     csv,
     dmon,
     gpustat,
@@ -34,10 +34,7 @@ from reader_support import (
     prefixed,
     process_rows,
     process_table,
-    processes,
     query,
-    read,
-    refusal,
     steps,
     table,
     xml,

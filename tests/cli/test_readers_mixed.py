@@ -1,19 +1,17 @@
 """Figures that do not make one series: of different kinds, hosts or ranks."""
 
 import pytest
-from reader_support import (
+from reader_support import causes, column, read, refusal
+
+from support.readings import (
     FORMATS,
     NEW_MESSAGE,
     TOTAL,
     USED,
-    causes,
-    column,
     csv,
     gpustat,
     monitor,
     prefixed,
-    read,
-    refusal,
     steps,
     table,
 )

@@ -2,12 +2,12 @@
 
 import signal
 
-from backends import on, on_each_backend
+from support.backends import on, on_each_backend
 
 
 @on_each_backend
-def test_an_uncaught_exception_ends_the_process_though_a_push_is_open(crew):
-    crasher, busy = crew.start(2)
+def test_an_uncaught_exception_ends_the_process_though_a_push_is_open(launcher):
+    crasher, busy = launcher.start(2)
     crasher.call("push")
     crasher.send("crash")
     assert crasher.exit() == 1  # Long before its timeout.
@@ -16,16 +16,16 @@ def test_an_uncaught_exception_ends_the_process_though_a_push_is_open(crew):
 
 
 @on("local")
-def test_a_blocked_daemon_thread_does_not_hold_up_the_exit(crew):
-    leaver, _ = crew.start(2)
+def test_a_blocked_daemon_thread_does_not_hold_up_the_exit(launcher):
+    leaver, _ = launcher.start(2)
     leaver.call("in_thread", name="step", after_s=0.05)
     assert not leaver.has_replied(0.3)
     assert leaver.exit() == 0
 
 
 @on("local")
-def test_close_in_a_signal_handler_ends_the_blocked_call(crew):
-    waiter, _ = crew.start(2)
+def test_close_in_a_signal_handler_ends_the_blocked_call(launcher):
+    waiter, _ = launcher.start(2)
     waiter.call("close_on_sigterm")
     waiter.send("step")
     waiter.expect_blocked()
@@ -35,8 +35,8 @@ def test_close_in_a_signal_handler_ends_the_blocked_call(crew):
 
 
 @on_each_backend
-def test_a_second_close_waits_for_the_first(crew):
-    closer, late = crew.start(2)
+def test_a_second_close_waits_for_the_first(launcher):
+    closer, late = launcher.start(2)
     closer.call("push")
     closer.call("in_thread", name="close", after_s=0.05)
     assert not closer.has_replied(0.3)
@@ -47,8 +47,8 @@ def test_a_second_close_waits_for_the_first(crew):
 
 
 @on("local")
-def test_another_threads_barrier_holds_up_neither_a_schedule_nor_ctrl_c(crew):
-    worker, _ = crew.start(2)
+def test_another_threads_barrier_holds_up_neither_a_schedule_nor_ctrl_c(launcher):
+    worker, _ = launcher.start(2)
     worker.call("in_thread", name="barrier", after_s=0.05)
     assert not worker.has_replied(0.3)
     worker.call("set_lr", lr=0.5)
@@ -58,8 +58,8 @@ def test_another_threads_barrier_holds_up_neither_a_schedule_nor_ctrl_c(crew):
     worker.expect_error("KeyboardInterrupt")
 
 
-def test_a_thread_that_cannot_start_fails_the_store_and_says_why(crew):
-    starved, other = crew.start(2)
+def test_a_thread_that_cannot_start_fails_the_store_and_says_why(launcher):
+    starved, other = launcher.start(2)
     starved.call("leave_no_room_for_a_thread")
     starved.send("step", wait=False)
     starved.expect_error("resource_exhausted", "thread", "ulimit")

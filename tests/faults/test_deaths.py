@@ -7,17 +7,19 @@ tests/soak/test_detection.py measures how soon they come.
 import signal
 
 import pytest
-from backends import on, on_each_backend, on_each_route, on_one_host, state_of
-from crew import call_all, inject
-from injection import EVEN_LENGTH, Fault
+
+from support.backends import on, on_each_backend, on_each_route, on_one_host
+from support.injection import EVEN_LENGTH, Fault
+from support.processes import state_of
+from support.workers import call_all, inject
 
 
 @on_each_route
 @pytest.mark.parametrize(
     ("rank", "point"), [(1, "pushed"), (0, "mid_pass"), (2, "mid_pass"), (0, "before_publish")]
 )
-def test_half_updated_weights_are_neither_returned_nor_saved(crew, rank, point, tmp_path):
-    workers = crew.join(crew.spawn(3))
+def test_half_updated_weights_are_neither_returned_nor_saved(launcher, rank, point, tmp_path):
+    workers = launcher.join(launcher.spawn(3))
     call_all(workers, "init", length=EVEN_LENGTH)
     victim = inject(workers, Fault("kill", rank, step=3, point=point))
     for worker in workers:
@@ -35,8 +37,8 @@ def test_half_updated_weights_are_neither_returned_nor_saved(crew, rank, point, 
 
 @on("local")
 @pytest.mark.parametrize("shared", [True, False], ids=["empty", "ordinary"])
-def test_a_round_is_not_published_before_its_last_shard(crew, shared):
-    workers = crew.join(crew.spawn(2))
+def test_a_round_is_not_published_before_its_last_shard(launcher, shared):
+    workers = launcher.join(launcher.spawn(2))
     call_all(workers, "init", length=EVEN_LENGTH, shared=shared)
     victim = inject(workers, Fault("freeze", rank=1, step=1, point="before_publish"))
     for worker in workers:
@@ -48,8 +50,8 @@ def test_a_round_is_not_published_before_its_last_shard(crew, shared):
 
 
 @on_each_route
-def test_a_worker_killed_while_training_is_named_by_every_later_call(crew):
-    workers = crew.join(crew.spawn(3))
+def test_a_worker_killed_while_training_is_named_by_every_later_call(launcher):
+    workers = launcher.join(launcher.spawn(3))
     call_all(workers, "init", length=2_000_000, shared=False)
     call_all(workers, "train")
     workers.pop(1).kill()
@@ -67,8 +69,8 @@ def test_a_worker_killed_while_training_is_named_by_every_later_call(crew):
     [(1, "barrier", {}), (0, "step", {}), (1, "step", {"wait": False})],
     ids=str,
 )
-def test_a_death_ends_any_wait(crew, victim, command, arguments):
-    workers = crew.start(2)
+def test_a_death_ends_any_wait(launcher, victim, command, arguments):
+    workers = launcher.start(2)
     survivor = workers[1 - victim]
     survivor.send(command, **arguments)
     survivor.expect_blocked()
@@ -77,8 +79,8 @@ def test_a_death_ends_any_wait(crew, victim, command, arguments):
 
 
 @on_each_route
-def test_a_death_is_named_while_every_other_rank_is_frozen(crew):
-    first, victim, frozen, waiter = crew.start(4)
+def test_a_death_is_named_while_every_other_rank_is_frozen(launcher):
+    first, victim, frozen, waiter = launcher.start(4)
     for worker in (first, frozen):
         worker.signal(signal.SIGSTOP)
     waiter.send("step")
@@ -91,8 +93,8 @@ def test_a_death_is_named_while_every_other_rank_is_frozen(crew):
 
 
 @on_one_host
-def test_a_death_is_named_while_rank_zero_is_closing(crew):
-    first, second, third = crew.start(3)
+def test_a_death_is_named_while_rank_zero_is_closing(launcher):
+    first, second, third = launcher.start(3)
     for worker in (first, third):
         worker.call("push")
     third.signal(signal.SIGSTOP)  # It owes its shard of the round, which the others can finish.
@@ -105,23 +107,23 @@ def test_a_death_is_named_while_rank_zero_is_closing(crew):
 
 @on_each_route
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_forked_child_hides_no_death_and_keeps_no_name(crew, victim):
-    workers = crew.start(2)
+def test_a_forked_child_hides_no_death_and_keeps_no_name(launcher, victim):
+    workers = launcher.start(2)
     sleeper = workers[victim].call("fork_sleeper")
     survivor = workers[1 - victim]
     survivor.send("step")
     workers[victim].kill()
     survivor.expect_error("unavailable", f"rank {victim}")
     survivor.call("close")
-    workers = crew.join([survivor, *crew.spawn(1)])
+    workers = launcher.join([survivor, *launcher.spawn(1)])
     call_all(workers, "init")
     assert call_all(workers, "step") == [[2], [2]]
     assert state_of(sleeper) != "Z"
 
 
 @on_each_route
-def test_a_forked_child_is_refused_and_its_exit_harms_nobody(crew):
-    workers = crew.start(3)
+def test_a_forked_child_is_refused_and_its_exit_harms_nobody(launcher):
+    workers = launcher.start(3)
     for worker in workers:
         worker.send("in_child", name="step")
         worker.expect_error("failed_precondition", "fork")
@@ -131,12 +133,12 @@ def test_a_forked_child_is_refused_and_its_exit_harms_nobody(crew):
 
 
 @on_each_route
-def test_a_restarted_job_starts_empty(crew):
-    old = crew.start(2)
+def test_a_restarted_job_starts_empty(launcher):
+    old = launcher.start(2)
     old[1].call("push")  # An open round, which must not count in the new attempt.
     old[1].signal(signal.SIGSTOP)
     old[0].kill()
-    new = crew.start(2)
+    new = launcher.start(2)
     old[1].signal(signal.SIGCONT)
     old[1].send("step")
     old[1].expect_error("unavailable", "rank 0")

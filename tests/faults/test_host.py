@@ -8,14 +8,10 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from backends import on, on_each_route, on_one_host
-from crew import PUPPET, call_all
-from sockets import socket_names, unix_sockets
 
-
-def shared_mappings(worker):
-    rows = [row.split() for row in Path(f"/proc/{worker.process.pid}/maps").read_text().split("\n")]
-    return {row[5] for row in rows if row[1:2] == ["rw-s"]}
+from support.backends import on, on_each_route, on_one_host
+from support.processes import TESTS, shared_mappings, socket_names, unix_sockets
+from support.workers import call_all
 
 
 @pytest.fixture
@@ -26,8 +22,8 @@ def socket_dir():
 
 
 @on("local", "device", "host_sum")
-def test_all_that_a_job_holds_vanishes_with_its_processes(crew):
-    workers = crew.start(2)
+def test_all_that_a_job_holds_vanishes_with_its_processes(launcher):
+    workers = launcher.start(2)
     names = set().union(*map(socket_names, workers))
     mappings = set().union(*map(shared_mappings, workers))
     assert {name[0] for name in names} == {"@"}
@@ -35,26 +31,26 @@ def test_all_that_a_job_holds_vanishes_with_its_processes(crew):
     for worker in workers:
         worker.kill()
     assert not names & set(unix_sockets().values())
-    crew.start(2)
+    launcher.start(2)
 
 
 @on_each_route
-def test_a_kill_leaves_no_file_in_tmp_or_dev_shm(crew, unshare, tmp_path):
-    if any(Path(path).resolve().is_relative_to("/tmp") for path in (sys.prefix, PUPPET)):
+def test_a_kill_leaves_no_file_in_tmp_or_dev_shm(launcher, unshare, tmp_path):
+    if any(Path(path).resolve().is_relative_to("/tmp") for path in (sys.prefix, TESTS)):
         pytest.skip("a private /tmp would hide the code under test")
     # Only these workers see the folder in those places, so other programs' files cannot confuse.
     folder = shlex.quote(str(tmp_path))
     setup = f"mount --bind {folder} /dev/shm && mount --bind {folder} /tmp && cd /tmp"
     token = str(Path("~/.config/gradkv/token").expanduser())
     variables = {"TMPDIR": "/tmp", "HOME": "/tmp", "GRADKV_TOKEN_FILE": token}
-    for worker in crew.start(2, unshare("--mount", setup), variables):
+    for worker in launcher.start(2, unshare("--mount", setup), variables):
         worker.kill()
     assert list(tmp_path.iterdir()) == []
 
 
 @on("local", "device", "host_sum")
-def test_a_store_gives_back_its_sockets_and_shared_memory(crew):
-    workers = crew.join(crew.spawn(2))
+def test_a_store_gives_back_its_sockets_and_shared_memory(launcher):
+    workers = launcher.join(launcher.spawn(2))
     call_all(workers, "init", shared=False)
     assert all(map(shared_mappings, workers))
     call_all(workers, "close")
@@ -64,36 +60,38 @@ def test_a_store_gives_back_its_sockets_and_shared_memory(crew):
 
 
 @on("local", "device", "host_sum")
-def test_a_small_dev_shm_is_enough(crew, unshare):
-    workers = crew.join(crew.spawn(2, unshare("--mount", "mount -t tmpfs -o size=1m shm /dev/shm")))
+def test_a_small_dev_shm_is_enough(launcher, unshare):
+    workers = launcher.join(
+        launcher.spawn(2, unshare("--mount", "mount -t tmpfs -o size=1m shm /dev/shm"))
+    )
     assert call_all(workers, "shm_bytes") == [2**20] * 2
     call_all(workers, "init", length=4_000_000)
     assert call_all(workers, "step") == [[2], [2]]
 
 
 @on_one_host
-def test_ranks_in_separate_network_namespaces_are_told_the_fix(crew, unshare):
-    workers = crew.spawn(2, unshare("--net"))
+def test_ranks_in_separate_network_namespaces_are_told_the_fix(launcher, unshare):
+    workers = launcher.spawn(2, unshare("--net"))
     for rank, worker in enumerate(workers):
-        crew.send_create(worker, rank, 2, timeout=0.5)
+        launcher.send_create(worker, rank, 2, timeout=0.5)
     for rank, worker in enumerate(workers):
         worker.expect_error("deadline_exceeded", f"rank {1 - rank}", "GRADKV_SOCKET_DIR")
 
 
 @on_one_host
-def test_a_socket_folder_joins_separate_network_namespaces(crew, unshare, socket_dir):
-    workers = crew.start(2, unshare("--net"), {"GRADKV_SOCKET_DIR": socket_dir})
+def test_a_socket_folder_joins_separate_network_namespaces(launcher, unshare, socket_dir):
+    workers = launcher.start(2, unshare("--net"), {"GRADKV_SOCKET_DIR": socket_dir})
     workers[0].send("step")
     workers[1].kill()
     workers[0].expect_error("unavailable", "rank 1")
 
 
 def test_containers_with_the_same_process_ids_see_a_death_past_a_frozen_rank_zero(
-    crew, unshare, socket_dir
+    launcher, unshare, socket_dir
 ):
     command, *rest = unshare("--net")
     container = [command, "--pid", "--kill-child", *rest]
-    first, victim, waiter = crew.start(3, container, {"GRADKV_SOCKET_DIR": socket_dir})
+    first, victim, waiter = launcher.start(3, container, {"GRADKV_SOCKET_DIR": socket_dir})
     task = Path(f"/proc/{first.process.pid}/task/{first.process.pid}")
     if not (task / "children").exists():
         pytest.skip("this kernel does not list a process's children")
@@ -104,9 +102,9 @@ def test_containers_with_the_same_process_ids_see_a_death_past_a_frozen_rank_zer
     waiter.expect_error("unavailable", "rank 1")
 
 
-def test_a_killed_jobs_socket_file_does_not_block_the_next(crew, socket_dir):
+def test_a_killed_jobs_socket_file_does_not_block_the_next(launcher, socket_dir):
     variables = {"GRADKV_SOCKET_DIR": socket_dir}
-    for worker in crew.start(2, variables=variables):
+    for worker in launcher.start(2, variables=variables):
         worker.kill()
-    call_all(crew.start(2, variables=variables, timeout=5), "close")
+    call_all(launcher.start(2, variables=variables, timeout=5), "close")
     assert not [path for path in Path(socket_dir).iterdir() if path.is_socket()]

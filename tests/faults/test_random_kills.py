@@ -2,10 +2,8 @@
 
 import pytest
 
-pytest.register_assert_rewrite("random_kills")
-
-from random_kills import kill_and_resume  # noqa: E402
-from team import BACKENDS  # noqa: E402
+from support.backends import BACKENDS
+from support.random_kills import kill_and_resume
 
 
 # https://github.com/apache/mxnet/issues/9709

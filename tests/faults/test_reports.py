@@ -3,24 +3,23 @@
 Those that another test shows already have their link there: `git grep https://github.com tests`.
 """
 
-import contextlib
 import os
 import socket
 import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from crew import PUPPET, call_all
-from fleet import PATIENCE_S, on_each
-from team import BACKENDS, Team, descriptors
 
 import gradkv
+from support.backends import BACKENDS
+from support.processes import descriptors
+from support.threads import on_each, stores_of
+from support.workers import RestartableJob, call_all
 
-STAND_INS = Path(__file__).resolve().parents[2] / "build/cmake/tests/fake_nvidia"
+FAKE_NVIDIA = Path(__file__).resolve().parents[2] / "build/cmake/tests/fake_nvidia"
 
 pytestmark = pytest.mark.parametrize("backend", BACKENDS)
 
@@ -36,17 +35,9 @@ def addresses(backend, request):
 def new_job(backend, addresses):
     """Makes the stores of a job, by rank, all in this process."""
 
-    @contextlib.contextmanager
     def make(workers, devices=1):
-        options = {"job": uuid.uuid4().hex, "name": "store", "timeout": PATIENCE_S}
-        options |= {"world_size": workers, "servers": addresses}
-        if backend == "device":
-            options["devices"] = [f"emu:{index}" for index in range(devices)]
-        stores = on_each(range(workers), lambda rank: gradkv.create(backend, rank=rank, **options))
-        try:
-            yield stores
-        finally:
-            on_each(stores, lambda kv: kv.close())
+        places = [f"emu:{index}" for index in range(devices)] if backend == "device" else None
+        return stores_of(backend, workers, name="store", servers=addresses, devices=places)
 
     return make
 
@@ -182,9 +173,12 @@ print(gpus_ever_opened())
 
 
 # https://github.com/apache/mxnet/issues/6575
-@pytest.mark.skipif(not (STAND_INS / "libnccl.so.2").exists(), reason="built without CUDA")
+@pytest.mark.skipif(not (FAKE_NVIDIA / "libnccl.so.2").exists(), reason="built without CUDA")
 def test_no_gpu_gets_a_context_unasked(backend, addresses, tmp_path):
-    variables = {"LD_LIBRARY_PATH": str(STAND_INS), "GRADKV_NCCL": str(STAND_INS / "libnccl.so.2")}
+    variables = {
+        "LD_LIBRARY_PATH": str(FAKE_NVIDIA),
+        "GRADKV_NCCL": str(FAKE_NVIDIA / "libnccl.so.2"),
+    }
     program = [sys.executable, "-c", HOST_TENSORS_AND_GPUS_1_AND_2]
     done = subprocess.run(
         [*program, backend, tmp_path, *(addresses or [])],
@@ -200,21 +194,21 @@ def test_no_gpu_gets_a_context_unasked(backend, addresses, tmp_path):
 # https://github.com/bytedance/byteps/issues/264
 def test_workers_that_end_normally_leave_no_process_and_no_address(backend, tmp_path):
     """There is no scheduler. A server is a service: it frees the job, and ends when told."""
-    with Team(backend, PUPPET, tmp_path, workers=2, servers=1) as team:
-        team.join()
-        call_all(team.workers, "init")
-        assert call_all(team.workers, "step") == [[2], [2]]
-        inodes = {name[8:-1] for w in team.workers for name in descriptors(w) if "socket:" in name}
+    with RestartableJob(backend, tmp_path, workers=2, servers=1) as job:
+        job.create_store()
+        call_all(job.workers, "init")
+        assert call_all(job.workers, "step") == [[2], [2]]
+        inodes = {name[8:-1] for w in job.workers for name in descriptors(w) if "socket:" in name}
         assert inodes
 
-        assert on_each(team.workers, lambda worker: worker.exit()) == [0, 0]
-        for worker in team.workers:
+        assert on_each(job.workers, lambda worker: worker.exit()) == [0, 0]
+        for worker in job.workers:
             with pytest.raises(ProcessLookupError):
                 os.killpg(worker.process.pid, 0)
         rows = Path("/proc/net/unix").read_text().splitlines()
         assert not inodes & {row.split()[6] for row in rows}
-        team.await_empty_servers()
-        for server in team.servers:
+        job.await_empty_servers()
+        for server in job.servers:
             assert (server.status()["jobs_finished"], server.stop()) == (1, 0)
             host, port = server.address.split(":")
             socket.create_server((host, int(port))).close()

@@ -3,9 +3,9 @@
 import os
 import shlex
 
-from backends import on_each_backend, on_one_host
-from crew import call_all, inject
-from injection import Fault
+from support.backends import on_each_backend, on_one_host
+from support.injection import Fault
+from support.workers import call_all, inject
 
 
 def strike(workers, fault):
@@ -18,8 +18,8 @@ def strike(workers, fault):
 
 
 @on_each_backend
-def test_a_key_of_thrice_the_hosts_memory_is_refused_and_training_goes_on(crew):
-    workers = crew.start(2)
+def test_a_key_of_thrice_the_hosts_memory_is_refused_and_training_goes_on(launcher):
+    workers = launcher.start(2)
     length = 3 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 8
     for worker in workers:
         worker.send("store", method="init", arguments=["huge"], shape=length, dtype="float64")
@@ -29,8 +29,8 @@ def test_a_key_of_thrice_the_hosts_memory_is_refused_and_training_goes_on(crew):
 
 
 @on_one_host  # A server's shortage is in tests/servers.
-def test_one_rank_short_of_memory_refuses_a_key_for_all_and_training_goes_on(crew):
-    workers = crew.start(2)
+def test_one_rank_short_of_memory_refuses_a_key_for_all_and_training_goes_on(launcher):
+    workers = launcher.start(2)
     strike(workers, Fault("short_memory", rank=1, step=2))
     for worker in workers:
         worker.send("store", method="init", arguments=["large"], shape=2**26)
@@ -40,9 +40,9 @@ def test_one_rank_short_of_memory_refuses_a_key_for_all_and_training_goes_on(cre
 
 
 @on_each_backend
-def test_a_disk_that_fills_during_training_stops_only_the_saves(crew, unshare, tmp_path):
+def test_a_disk_that_fills_during_training_stops_only_the_saves(launcher, unshare, tmp_path):
     small_disk = unshare("--mount", f"mount -t tmpfs -o size=2m disk {shlex.quote(str(tmp_path))}")
-    workers = crew.start(1, small_disk)
+    workers = launcher.start(1, small_disk)
     folder = [str(tmp_path / "checkpoint")]
     workers[0].call("store", method="save", arguments=folder)
     strike(workers, Fault("full_disk", rank=0, step=3, folder=str(tmp_path)))
@@ -54,8 +54,8 @@ def test_a_disk_that_fills_during_training_stops_only_the_saves(crew, unshare, t
 
 
 @on_each_backend
-def test_10000_calls_ahead_of_a_sleeping_rank_are_bounded_and_none_is_lost(crew):
-    fast, slow = workers = crew.join(crew.spawn(2))
+def test_10000_calls_ahead_of_a_sleeping_rank_are_bounded_and_none_is_lost(launcher):
+    fast, slow = workers = launcher.join(launcher.spawn(2))
     keys = list(range(100))
     call_all(workers, "init_counters", keys=keys)
     before = fast.call("store", method="memory")

@@ -7,10 +7,10 @@ import os
 
 import numpy as np
 import pytest
-from backends import on, on_each_backend
-from crew import call_all
 
 import gradkv
+from support.backends import on, on_each_backend
+from support.workers import call_all
 
 
 def refused(code, *phrases, call):
@@ -22,9 +22,9 @@ def refused(code, *phrases, call):
 
 
 @pytest.fixture
-def create(crew):
-    """Makes a lone worker's store in this process, on the crew's backend."""
-    usual = crew.options | {"rank": 0, "world_size": 1, "job": crew.job}
+def create(launcher):
+    """Makes a lone worker's store in this process, on the launcher's backend."""
+    usual = launcher.options | {"rank": 0, "world_size": 1, "job": launcher.job}
     return lambda **options: gradkv.create(**usual | options)
 
 
@@ -41,8 +41,8 @@ def test_limits_of_a_job(create):
 
 
 @on("distributed")
-def test_the_limit_on_servers(crew, create):
-    servers = crew.options["servers"][:1] * 257
+def test_the_limit_on_servers(launcher, create):
+    servers = launcher.options["servers"][:1] * 257
     refused("resource_exhausted", "limit is 256", call=lambda: create(servers=servers))
 
 
@@ -72,8 +72,8 @@ def test_sizes_are_refused_and_never_wrap(create):
 
 
 @on("local")
-def test_a_push_waits_while_64_mib_of_copies_are_queued(crew):
-    fast, slow = workers = crew.join(crew.spawn(2))
+def test_a_push_waits_while_64_mib_of_copies_are_queued(launcher):
+    fast, slow = workers = launcher.join(launcher.spawn(2))
     call_all(workers, "init", length=6 << 20)  # 24 MiB.
     for _ in range(3):  # One is open, and two wait behind it.
         fast.call("push")
@@ -90,7 +90,7 @@ def test_a_push_waits_while_64_mib_of_copies_are_queued(crew):
     ("variable", "value"),
     [("GRADKV_STALL_WARNING", "0"), ("GRADKV_JOIN_WAIT", "5s"), ("GRADKV_JOIN_WAIT", "nan")],
 )
-def test_a_time_that_is_no_time_is_refused(crew, variable, value):
-    (worker,) = crew.spawn(1, variables={variable: value})
-    crew.send_create(worker, 0, 2)
+def test_a_time_that_is_no_time_is_refused(launcher, variable, value):
+    (worker,) = launcher.spawn(1, variables={variable: value})
+    launcher.send_create(worker, 0, 2)
     worker.expect_error("invalid_argument", variable, f'"{value}"', "seconds")

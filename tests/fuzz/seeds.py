@@ -3,27 +3,25 @@
 import json
 import re
 import struct
-import sys
 from pathlib import Path
 
+from support import readings
+
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "tests/cli"))
-
-import reader_support  # noqa: E402
 
 
-def readings():
-    used = reader_support.USED
-    for write in reader_support.FORMATS:
+def gpu_readings():
+    used = readings.USED
+    for write in readings.FORMATS:
         yield write().encode()
         yield "".join(write([mib + 900 * step for mib in used]) for step in range(3)).encode()
     for prefix in ("> ", "[rank0]: ", "2026-07-14 08:12:38,120 INFO "):
-        yield reader_support.prefixed(prefix)(reader_support.gpustat()).encode()
-    yield reader_support.process_table().encode()
-    yield reader_support.dmon().encode("utf-16")
-    yield "".join(reader_support.steps([900 + 40 * n, 800]) for n in range(24)).encode()
-    yield (reader_support.steps() + reader_support.NEW_MESSAGE).encode()
-    yield reader_support.OLD_MESSAGE.encode()
+        yield readings.prefixed(prefix)(readings.gpustat()).encode()
+    yield readings.process_table().encode()
+    yield readings.dmon().encode("utf-16")
+    yield "".join(readings.steps([900 + 40 * n, 800]) for n in range(24)).encode()
+    yield (readings.steps() + readings.NEW_MESSAGE).encode()
+    yield readings.OLD_MESSAGE.encode()
     yield b"".join(b"2026/07/14 08:12:%02d.5, %d, 900 MiB\n" % (n // 2, n % 2) for n in range(12))
     yield b"Unable to determine the device handle for GPU1: 0000:C1:00.0: Unknown Error\n"
 
@@ -83,7 +81,7 @@ def wire():
     yield b"\x7a\x01a\x41" + bytes(8) + b"\x4d" + bytes(4) + b"\x48\x01\x3a\x00\x7a\x01b"
 
 
-SEEDS = {"checkpoint": checkpoint, "model": model, "readings": readings, "wire": wire}
+SEEDS = {"checkpoint": checkpoint, "model": model, "readings": gpu_readings, "wire": wire}
 
 # The words that each parser looks for are the strings in its source.
 SOURCES = {

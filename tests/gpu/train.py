@@ -191,8 +191,8 @@ def main():
         device = torch.device("cuda", RANK % gpus)
         torch.cuda.set_device(device)
         torch.backends.cudnn.enabled = False  # It may round to TF32, and need not repeat itself.
-        meeting_place = Path(tempfile.gettempdir(), os.environ["GRADKV_JOB"]).as_uri()
-        dist.init_process_group("nccl", meeting_place, rank=RANK, world_size=WORKERS)
+        rendezvous = Path(tempfile.gettempdir(), os.environ["GRADKV_JOB"]).as_uri()
+        dist.init_process_group("nccl", rendezvous, rank=RANK, world_size=WORKERS)
 
     runs = [(name, name, case) for name in ("device", "local") for case in cases]
     runs.append(("auto", "device" if gpus >= WORKERS else "local", cases[0]))

@@ -12,16 +12,13 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 import gradkv
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "bench"))
-from shapes import resnet50_sizes
+from support.shapes import resnet50_sizes
 
 LARGE = 1 << 26  # 256 MiB an array, so that no cache holds it.
 LR = 1e-3

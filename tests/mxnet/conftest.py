@@ -5,14 +5,13 @@ import warnings
 
 import pytest
 
+from support.environment import clear_outside_settings
+
 # MXNet reads its variables on import, and a DMLC_ROLE of "server" would make that import serve.
-LAUNCHERS = ("TORCHELASTIC_", "MASTER_", "OMPI_COMM_", "PMIX_", "SLURM_", "DMLC_", "MXNET_")
-NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GRADKV_JOB", "GRADKV_SERVERS"}
-for name in [name for name in os.environ if name in NAMES or name.startswith(LAUNCHERS)]:
-    del os.environ[name]
+clear_outside_settings("MXNET_")
 os.environ |= {"OMP_NUM_THREADS": "1", "MXNET_STORAGE_FALLBACK_LOG_VERBOSE": "0"}
 
-pytest.register_assert_rewrite("gluon_support", "store_support")
+pytest.register_assert_rewrite("gluon_support")
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)  # MXNet's own, on import.

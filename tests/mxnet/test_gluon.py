@@ -8,7 +8,8 @@ import pytest
 from gluon_support import OPTIMIZERS, ROWS, TABLES, WIDTH, Job, assert_close
 from mxnet import gluon
 from plan_support import plan
-from store_support import raises
+
+from support.errors import raises
 
 
 def uneven(step):

@@ -1,7 +1,5 @@
 """Several worker processes, and servers."""
 
-import os
-import subprocess
 import sys
 import uuid
 
@@ -9,9 +7,11 @@ import gluon_worker
 import mxnet as mx
 import numpy as np
 import pytest
-from fleet import DIE_WITH_PARENT, Server
 from gluon_support import Job, assert_close
-from store_support import raises
+
+from support.errors import raises
+from support.processes import Child
+from support.servers import Server
 
 
 @pytest.fixture(scope="module")
@@ -21,9 +21,10 @@ def server():
 
 
 def test_two_workers_end_where_one_does_with_all_their_contexts(server, tmp_path):
-    command = [*DIE_WITH_PARENT, sys.executable, gluon_worker.__file__, tmp_path, server]
-    job = os.environ | {"DMLC_NUM_WORKER": "2", "GRADKV_JOB": uuid.uuid4().hex}
-    workers = [subprocess.Popen(command, env=job | {"DMLC_RANK": rank}) for rank in "01"]
+    command = [sys.executable, gluon_worker.__file__, tmp_path, server]
+    job = {"DMLC_NUM_WORKER": "2", "GRADKV_JOB": uuid.uuid4().hex}
+    streams = {"stdin": None, "stdout": None}
+    workers = [Child(*command, env=job | {"DMLC_RANK": rank}, **streams).process for rank in "01"]
     assert [worker.wait() for worker in workers] == [0, 0]
     for number, (_, optimizer, table, on_store) in enumerate(gluon_worker.CASES):
         first, second = (np.load(tmp_path / f"{number}-{rank}.npy") for rank in "01")

@@ -7,9 +7,9 @@ import mxnet as mx
 import numpy as np
 import pytest
 from gluon_support import assert_close
-from store_support import raises
 
 import gradkv
+from support.errors import raises
 
 SHAPE = (6, 2)
 

@@ -1,23 +1,11 @@
 """Fixtures for all Python tests."""
 
-import os
 import socket
 import uuid
 
 import pytest
 
 import gradkv
-
-LAUNCHER_PREFIXES = ("TORCHELASTIC_", "MASTER_", "OMPI_COMM_", "PMIX_", "SLURM_", "DMLC_")
-LAUNCHER_NAMES = {"RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GRADKV_JOB"}
-
-
-@pytest.fixture(autouse=True)
-def _no_launcher(monkeypatch):
-    """The suite may itself run under Slurm or mpirun, whose job its stores must not join."""
-    for name in list(os.environ):
-        if name in LAUNCHER_NAMES or name.startswith(LAUNCHER_PREFIXES):
-            monkeypatch.delenv(name)
 
 
 @pytest.fixture

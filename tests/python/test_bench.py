@@ -1,6 +1,7 @@
 """The benchmark, on tensors too small to time: it runs, reports, and notices wrong weights."""
 
 import json
+import os
 import runpy
 import subprocess
 import sys
@@ -9,13 +10,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from support.processes import python_path
+
 BENCH = Path(__file__).resolve().parents[1] / "bench"
 
 
 def test_a_short_run_reports_its_ways_and_targets(tmp_path):
     flags = "--works resnet50 --rules RMSprop --ways bare,gloo --rounds 3 --scale 0.001"
     command = [sys.executable, BENCH / "run.py", *flags.split(), "--json", tmp_path / "run.json"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    env = os.environ | python_path()
+    done = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
 
     run = json.loads((tmp_path / "run.json").read_text())

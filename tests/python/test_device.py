@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from store_support import raises
 from test_store_optimizers import MOST_STATE, OPTIONS, label, noise
-from torch_support import assert_ranks_agree, bits, on_workers, rank, world_size
 
 import gradkv
+from support.errors import raises
+from support.torch_training import assert_ranks_agree, bits
+from support.torch_workers import on_workers, rank, world_size
 
 MIB = 1 << 20
 LENGTHS = [1, 7, 33_001]  # Two go whole to an owner, and one is cut with a ragged end.

@@ -13,7 +13,8 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-from torch_support import on_workers, rank
+
+from support.torch_workers import on_workers, rank
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests/gpu"
@@ -21,9 +22,8 @@ CONFORMANCE = ROOT / "build/cmake/tests/conformance/conformance_test"
 
 
 @pytest.fixture
-def load(monkeypatch):
-    monkeypatch.syspath_prepend(PROGRAMS)
-    return importlib.import_module
+def load():
+    return lambda name: importlib.import_module(f"gpu.{name}")
 
 
 def rehearse(program):

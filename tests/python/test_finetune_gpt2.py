@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 from hugging_face_support import tiny_gpt2
-from torch_support import on_workers, rank
+
+from support.torch_workers import on_workers, rank
 
 ROOT = Path(__file__).resolve().parents[2]
 

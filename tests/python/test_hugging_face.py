@@ -7,9 +7,10 @@ import torch
 from hugging_face_support import fresh_accelerate, tiny_gpt2
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
-from torch_support import assert_close, assert_ranks_agree, on_workers, rank, refused
 
 from gradkv.torch import DistributedOptimizer
+from support.torch_training import assert_close, assert_ranks_agree, refused
+from support.torch_workers import on_workers, rank
 
 MAX_GRAD_NORM = 0.3
 THE_FIX = r"prepare_model\(model, evaluation_mode=True\)"

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from store_support import raises
 
 import gradkv
+from support.errors import raises
 
 WORKER = str(Path(__file__).with_name("launched_worker.py"))
 

@@ -6,14 +6,15 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch.distributed as dist
-from torch_support import net, on_workers, rank, refused, wrap
 
 import gradkv
+from support.torch_training import net, refused, wrap
+from support.torch_workers import on_workers, rank
 
 
 @on_workers(2)
 @pytest.mark.parametrize("variables", [{}, {"RANK": "0", "WORLD_SIZE": "1"}], ids=str)
-def test_workers_that_only_the_process_group_knows_of_meet(variables):
+def test_workers_that_only_the_process_group_knows_of_rendezvous(variables):
     mine = rank()
     with mock.patch.dict(os.environ, variables, clear=True):
         for identity in ({}, {"rank": mine, "world_size": 2}):

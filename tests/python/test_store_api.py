@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_array_equal
-from store_support import on_each_worker
 
 import gradkv
+from support.threads import on_each_worker
 
 SUMMABLE = ["float32", "float16", "float64"] + [
     f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)
@@ -219,7 +219,7 @@ def test_broadcast_gives_rank_zeros_value_in_any_dtype(dtype):
         assert_array_equal(np.stack(results), np.stack([ramp(3, 4, dtype=dtype)] * 4), strict=True)
 
 
-def test_stores_of_one_job_meet_by_name(job):
+def test_stores_of_one_job_rendezvous_by_name(job):
     def body(kv):
         options = {"rank": kv.rank, "world_size": 2, "job": job, "timeout": 30}
         with gradkv.create("local", name="other", **options) as other:

@@ -5,9 +5,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from store_support import on_each_worker, raises
 
 import gradkv
+from support.errors import raises
+from support.threads import on_each_worker
 
 
 def ones(*shape, dtype="float32"):

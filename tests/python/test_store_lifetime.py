@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from store_support import raises, together, two_stores
 
 import gradkv
+from support.errors import raises
+from support.threads import on_each, stores_of
 
 LENGTH = 50_000
 
@@ -22,8 +23,8 @@ def full(value):
 
 @pytest.fixture
 def pair(job):
-    with two_stores(job) as stores:
-        together(stores, lambda kv: kv.init("w", full(0)))
+    with stores_of("local", 2, job=job, timeout=10) as stores:
+        on_each(stores, lambda kv: kv.init("w", full(0)))
         yield stores
 
 

@@ -7,9 +7,10 @@ import resource
 import numpy as np
 import pytest
 import torch
-from store_support import on_each_worker, raises
 
 import gradkv
+from support.errors import raises
+from support.threads import on_each_worker
 
 PURPOSES = ["weights", "gradients", "optimizer_state", "staging", "cached"]
 

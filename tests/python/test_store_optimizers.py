@@ -5,9 +5,9 @@ import inspect
 
 import pytest
 import torch
-from store_support import on_each_worker
 
 import gradkv
+from support.threads import on_each_worker
 
 # Under torch's names, which gradkv has too. Where weight decay can cancel a gradient, a large eps
 # keeps the quotient from magnifying fp32's rounding.

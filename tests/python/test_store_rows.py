@@ -6,9 +6,10 @@ import time
 import numpy as np
 import pytest
 import torch
-from store_support import on_each_worker, raises
 
 import gradkv
+from support.errors import raises
+from support.threads import on_each_worker
 
 TABLE = np.arange(30, dtype="float32").reshape(10, 3)
 

@@ -15,13 +15,13 @@ from unittest import mock
 import psutil
 import pytest
 from safetensors.torch import load_file
-from torch_support import bits, run_on_workers
+
+from support.processes import DIE_WITH_PARENT
+from support.servers import Server
+from support.torch_training import bits
+from support.torch_workers import run_on_workers
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "tests/servers"))
-
-from fleet import DIE_WITH_PARENT, Server  # noqa: E402
-
 EXAMPLE = str(ROOT / "client/examples/survive.py")
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 STEPS, SAVE_EVERY, KILLED_AFTER = 260, 20, 47

@@ -17,20 +17,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from torch_support import (
-    assert_close,
-    assert_ranks_agree,
-    bits,
-    on_workers,
-    rank,
-    refused,
-    sgd,
-    world_size,
-    wrap,
-)
 
 import gradkv
 from gradkv.torch._sync import buckets, reducer
+from support.torch_training import assert_close, assert_ranks_agree, bits, refused, sgd, wrap
+from support.torch_workers import on_workers, rank, world_size
 
 BUCKET = 1 << 10  # In float32 values.
 small_buckets = mock.patch.dict(reducer.BUCKET_BYTES, local=4 * BUCKET, device=4 * BUCKET)
@@ -140,7 +131,7 @@ def test_a_gradient_that_grows_after_it_has_left_goes_again():
     pair.step()
 
 
-class Meets(torch.autograd.Function):
+class CallsInBackward(torch.autograd.Function):
     """Its backward makes a collective call of its own, as SyncBatchNorm's does."""
 
     @staticmethod
@@ -160,12 +151,14 @@ def test_buckets_and_sync_batch_norms_collectives_have_one_order_on_all_ranks():
     model.norm = nn.SyncBatchNorm(1, affine=False)
     pair = Pair(model=model)
 
-    def meet():
+    def collective():
         dist.barrier()
         pair.rounds.append(("collective", []))
 
     def loss(model):
-        first = Meets.apply(model.loss(1, skip=[2, 3]), meet if model is pair.model else int)
+        first = CallsInBackward.apply(
+            model.loss(1, skip=[2, 3]), collective if model is pair.model else int
+        )
         return first + model.loss(1, skip=[0, 1, 2] if rank() else [0, 1])
 
     for _ in range(2):

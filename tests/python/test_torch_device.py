@@ -6,7 +6,9 @@ import pytest
 import torch
 from test_torch_rules import Vectors, optimizer_factory, train
 from torch import nn
-from torch_support import (
+
+import gradkv
+from support.torch_training import (
     Centered,
     Heads,
     adamw,
@@ -15,13 +17,10 @@ from torch_support import (
     four_steps,
     loss_of,
     net,
-    on_workers,
-    rank,
     refused,
     wrap,
 )
-
-import gradkv
+from support.torch_workers import on_workers, rank
 
 
 def emulated(backend="device"):

@@ -2,7 +2,6 @@
 
 import copy
 import io
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,13 +9,12 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from torch_support import assert_close, assert_ranks_agree, on_workers, rank, refused, wrap
 
 import gradkv
 from gradkv.torch import Embedding
-
-sys.path.append(str(Path(__file__).parents[1] / "servers"))
-from fleet import Server
+from support.servers import Server
+from support.torch_training import assert_close, assert_ranks_agree, refused, wrap
+from support.torch_workers import on_workers, rank
 
 ROWS, WIDTH = 2503, 7  # Large enough to be cut.
 IDS = torch.tensor([[1, 2], [2, 9]])

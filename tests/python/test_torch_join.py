@@ -5,20 +5,18 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch_support import (
+
+import gradkv.torch
+from support.torch_training import (
     assert_close,
     assert_ranks_agree,
     loss_of,
     net,
-    on_workers,
-    rank,
     refused,
     sgd,
-    world_size,
     wrap,
 )
-
-import gradkv.torch
+from support.torch_workers import on_workers, rank, world_size
 
 BATCHES = [1, 4, 2]  # By rank.
 

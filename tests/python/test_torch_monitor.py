@@ -11,9 +11,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from store_support import raises
 
 from gradkv.torch import MemoryMonitor, _monitor
+from support.errors import raises
 
 NVML = Path(__file__).resolve().parents[2] / "build/cmake/tests/fake_nvml/current/libnvidia-ml.so.1"
 MIB = 2**20

@@ -2,7 +2,6 @@
 
 import functools
 import re
-import sys
 import uuid
 from pathlib import Path
 from typing import NamedTuple
@@ -12,13 +11,11 @@ import torch
 from recipes import RECIPES, ways
 from recipes.book import Refused, Same
 from torch.utils._pytree import tree_map_only
-from torch_support import run_on_workers
+
+from support.servers import Server
+from support.torch_workers import run_on_workers
 
 ROOT = Path(__file__).resolve().parents[2]
-sys.path.append(str(ROOT / "tests/servers"))
-
-from fleet import Server  # noqa: E402
-
 BACKENDS = ("local", "distributed", "device")
 
 

@@ -8,21 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch_support import (
+
+import gradkv
+from gradkv.torch import DistributedOptimizer
+from support.torch_training import (
     assert_ranks_agree,
     assert_trains_as_ddp,
     bits,
     loss_of,
     net,
-    on_workers,
-    rank,
     refused,
     sgd,
     wrap,
 )
-
-import gradkv
-from gradkv.torch import DistributedOptimizer
+from support.torch_workers import on_workers, rank
 
 
 def with_parameter(value, **options):

@@ -5,15 +5,9 @@ import math
 import pytest
 import torch
 from torch import nn
-from torch_support import (
-    assert_ranks_agree,
-    assert_trains_as_ddp,
-    bits,
-    on_workers,
-    rank,
-    world_size,
-    wrap,
-)
+
+from support.torch_training import assert_ranks_agree, assert_trains_as_ddp, bits, wrap
+from support.torch_workers import on_workers, rank, world_size
 
 # Around the vector widths, around 64 KiB where a key is first cut, and cuts with a ragged end.
 LENGTHS = [0, 1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 33, 16383, 16384, 16385, 24575, 24577, 49153]

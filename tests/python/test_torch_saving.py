@@ -6,7 +6,6 @@ import errno
 import json
 import shutil
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest import mock
@@ -16,30 +15,24 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 from torch.utils._pytree import tree_map_only
-from torch_support import (
+
+import gradkv
+from gradkv.torch import Embedding
+from gradkv.torch._checkpoint import parts, record
+from gradkv.torch._embedding.table import Table
+from support.servers import Server
+from support.torch_training import (
     adamw,
     assert_close,
     bits,
     loss_of,
     net,
     normalized_net,
-    on_workers,
-    rank,
     refused,
-    run_on_workers,
     sgd,
-    world_size,
     wrap,
 )
-
-import gradkv
-from gradkv.torch import Embedding
-from gradkv.torch._checkpoint import parts, record
-from gradkv.torch._embedding.table import Table
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "servers"))
-
-from fleet import Server
+from support.torch_workers import on_workers, rank, run_on_workers, world_size
 
 VERSION_1 = Path(__file__).with_name("data") / "torch-v1"
 BACKENDS = ("local", "distributed", "device")

@@ -10,9 +10,10 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_support import bits, on_workers, rank, wrap
 
 import gradkv
+from support.torch_training import bits, wrap
+from support.torch_workers import on_workers, rank
 
 SIZE = 1 << 16
 

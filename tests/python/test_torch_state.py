@@ -10,19 +10,18 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch_support import (
+
+from gradkv.torch._sync import collectives
+from support.torch_training import (
     assert_close,
     assert_ranks_agree,
     bits,
     loss_of,
     net,
-    on_workers,
-    rank,
     refused,
     wrap,
 )
-
-from gradkv.torch._sync import collectives
+from support.torch_workers import on_workers, rank
 
 KINDS = {
     "SGD": ("SGD", {}),

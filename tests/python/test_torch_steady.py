@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch_support import loss_of, normalized_net, on_workers, rank, refused, wrap
 
 import gradkv
+from support.torch_training import loss_of, normalized_net, refused, wrap
+from support.torch_workers import on_workers, rank
 
 
 class Idle(torch.optim.SGD):

@@ -9,7 +9,9 @@ from unittest import mock
 
 import pytest
 import torch
-from torch_support import adamw, loss_of, net, normalized_net, on_workers, rank, sgd, wrap
+
+from support.torch_training import adamw, loss_of, net, normalized_net, sgd, wrap
+from support.torch_workers import on_workers, rank
 
 GRADKV = Path(sys.executable).with_name("gradkv")
 

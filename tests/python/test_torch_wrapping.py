@@ -11,7 +11,11 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch_support import (
+
+import gradkv
+from gradkv.torch import DistributedOptimizer
+from gradkv.torch._sync.reducer import BUCKET_BYTES
+from support.torch_training import (
     Centered,
     Job,
     adamw,
@@ -23,16 +27,10 @@ from torch_support import (
     loss_of,
     net,
     normalized_net,
-    on_workers,
-    rank,
     sgd,
-    world_size,
     wrap,
 )
-
-import gradkv
-from gradkv.torch import DistributedOptimizer
-from gradkv.torch._sync.reducer import BUCKET_BYTES
+from support.torch_workers import on_workers, rank, world_size
 
 
 def step_on_the_mean(model, optimizer):

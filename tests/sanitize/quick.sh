@@ -11,4 +11,5 @@ done
 GRADKV_LOG=error "$1/tests/conformance/conformance_test" --gtest_brief=1 \
   --gtest_filter="$filter"
 
-python3 "$(dirname "$0")/../fuzz/run.py" "$1" checkpoint model readings --inputs 1000
+tests=$(dirname "$0")/..
+PYTHONPATH="$tests" python3 "$tests/fuzz/run.py" "$1" checkpoint model readings --inputs 1000

@@ -7,8 +7,9 @@ import tempfile
 from pathlib import Path
 
 import grpc
-from fleet import PATIENCE_S
 from grpc_tools import protoc
+
+from support.processes import HANG_TIMEOUT_S
 
 PROTOCOL = 4
 CONTRACT = Path(__file__).parents[2] / "proto/gradkv/v1/store.proto"
@@ -46,7 +47,7 @@ class Peer:
         exchange = channel.stream_stream(
             "/gradkv.v1.Store/Exchange", response_deserializer=pb.ServerMessage.FromString
         )
-        self._call = exchange(iter(self._outbox.get, None), timeout=PATIENCE_S)
+        self._call = exchange(iter(self._outbox.get, None), timeout=HANG_TIMEOUT_S)
         self.greeting = self.receive("greeting").greeting
         if admitted:
             self.send(self.proof(Path("~/.config/gradkv/token").expanduser().read_text().strip()))
@@ -63,7 +64,7 @@ class Peer:
         self._outbox.put(None)
 
     def receive(self, kind):
-        """The next message, but for news of who is being waited for."""
+        """The next message, but for notifications of who is being waited for."""
         message = next(m for m in self._call if m.WhichOneof("kind") not in ("stalls", "wave"))
         assert message.WhichOneof("kind") == kind, message
         return message

@@ -9,10 +9,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from fleet import GRADKV, PATIENCE_S, SERVER, Server, job_on, refusal, run
 from raw_client import Peer, connect
 
 import gradkv
+from support.processes import HANG_TIMEOUT_S, refusal, run
+from support.servers import GRADKV, SERVER, Server
+from support.threads import job_on
 
 TOKEN = "correct-horse"
 WIDE = ("--listen", "0.0.0.0:0")
@@ -78,8 +80,8 @@ def assert_shut_out(server, env, cause):
     start = time.monotonic()
     with pytest.raises(gradkv.Error) as caught:
         train(server, env)
-    status = refusal(GRADKV, "status", server.address, "--timeout", PATIENCE_S, env=env)
-    assert time.monotonic() - start < PATIENCE_S / 2
+    status = refusal(GRADKV, "status", server.address, "--timeout", HANG_TIMEOUT_S, env=env)
+    assert time.monotonic() - start < HANG_TIMEOUT_S / 2
     for message in (caught.value.message, status):
         assert server.address in message
         assert cause in message

@@ -4,10 +4,11 @@ import time
 
 import numpy as np
 import pytest
-from fleet import Server
-from workers import NOTICE_S, call_all, crew_on, on_each, stores_on
 
 import gradkv
+from support.servers import Server
+from support.threads import job_on, on_each
+from support.workers import NOTICE_S, call_all, launcher_on
 
 LENGTH = 150_001  # Two chunks on each server.
 PATTERN = (np.arange(LENGTH) % 7 + 1).astype("float32")
@@ -56,14 +57,14 @@ def test_each_push_is_applied_exactly_once(servers, options):
         kv.barrier()
         return kv.pull("w")
 
-    with stores_on(servers, 3, **options) as stores:
+    with job_on(*servers, workers=3, **options) as stores:
         assert [kv.mode for kv in stores] == ["async"] * 3
         start_counting(stores)
         assert all(holds(result, 404040) for result in on_each(stores, train))
 
 
 def test_a_worker_needs_no_other_and_sees_what_has_been_applied(servers):
-    with stores_on(servers, 2, mode="async") as (fast, slow):
+    with job_on(*servers, workers=2, mode="async") as (fast, slow):
         start_counting([fast, slow])
         for step in range(1, 6):
             fast.push("w", -PATTERN)
@@ -78,7 +79,7 @@ def test_a_worker_needs_no_other_and_sees_what_has_been_applied(servers):
 
 
 def test_the_state_of_a_rule_advances_with_each_push(servers):
-    with stores_on(servers, 2, mode="async") as stores:
+    with job_on(*servers, workers=2, mode="async") as stores:
         start_counting(stores)
         on_each(stores, lambda kv: kv.set_optimizer(gradkv.SGD(lr=1, momentum=0.5), reset=True))
         velocity = total = 0
@@ -89,7 +90,7 @@ def test_the_state_of_a_rule_advances_with_each_push(servers):
 
 
 def test_a_push_with_no_optimizer_is_refused_and_changes_nothing(servers):
-    with stores_on(servers, 1, mode="async") as (kv,):
+    with job_on(*servers, mode="async") as (kv,):
         kv.init("w", PATTERN)
         with pytest.raises(gradkv.Error, match=r'"w".*optimizer') as caught:
             kv.push("w", PATTERN)
@@ -101,7 +102,7 @@ def test_a_push_with_no_optimizer_is_refused_and_changes_nothing(servers):
 
 @pytest.mark.parametrize("staleness", [0, 2])
 def test_staleness_holds_back_exactly_a_worker_that_is_further_ahead(servers, staleness):
-    with stores_on(servers, 3, staleness=staleness) as stores:
+    with job_on(*servers, workers=3, staleness=staleness) as stores:
         fast, *others = stores
         start_counting(stores)
         for step in range(1, staleness + 1):
@@ -118,7 +119,7 @@ def test_staleness_holds_back_exactly_a_worker_that_is_further_ahead(servers, st
 
 
 def test_a_worker_that_leaves_releases_those_that_it_held_back(servers):
-    with stores_on(servers, 2, staleness=1) as (fast, leaver):
+    with job_on(*servers, workers=2, staleness=1) as (fast, leaver):
         start_counting([fast, leaver])
         add(fast, 1)
         out, handle = add(fast, 1, wait=False)
@@ -130,8 +131,8 @@ def test_a_worker_that_leaves_releases_those_that_it_held_back(servers):
 
 
 def test_a_worker_held_back_past_the_timeout_names_the_slow_rank(servers):
-    with crew_on(*servers, staleness=1, timeout=1) as crew:
-        fast, _ = workers = crew.join(crew.spawn(2))
+    with launcher_on(*servers, staleness=1, timeout=1) as launcher:
+        fast, _ = workers = launcher.join(launcher.spawn(2))
         call_all(workers, "init")
         assert fast.call("step") == [1]
         deadline = time.monotonic() + 1 + NOTICE_S
@@ -140,8 +141,8 @@ def test_a_worker_held_back_past_the_timeout_names_the_slow_rank(servers):
 
 
 def test_a_death_fails_an_async_job_too(servers):
-    with crew_on(*servers, mode="async") as crew:
-        survivor, victim = workers = crew.join(crew.spawn(2))
+    with launcher_on(*servers, mode="async") as launcher:
+        survivor, victim = workers = launcher.join(launcher.spawn(2))
         call_all(workers, "init")
         deadline = victim.kill()
         for server in servers:
@@ -151,12 +152,12 @@ def test_a_death_fails_an_async_job_too(servers):
 
 
 def test_a_barrier_finishes_every_workers_pushes(servers):
-    def push_and_meet(kv):
+    def push_and_barrier(kv):
         for _ in range(20 if kv.rank == 0 else 0):
             kv.push("w", -PATTERN)
         kv.barrier()
         return kv.pull("w")
 
-    with stores_on(servers, 2, mode="async") as stores:
+    with job_on(*servers, workers=2, mode="async") as stores:
         start_counting(stores)
-        assert all(holds(value, 20) for value in on_each(stores, push_and_meet))
+        assert all(holds(value, 20) for value in on_each(stores, push_and_barrier))

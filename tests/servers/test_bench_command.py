@@ -15,14 +15,16 @@ import time
 from pathlib import Path
 
 import pytest
-from fleet import DIE_WITH_PARENT, GRADKV, PATIENCE_S, SERVER, Server, refusal, run
+
+from support.processes import DIE_WITH_PARENT, HANG_TIMEOUT_S, refusal, run
+from support.servers import GRADKV, SERVER, Server
 
 SMALL = ("bench", "--params", "300001", "--rounds", "3")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
-STAND_INS = Path(__file__).resolve().parents[2] / "build" / "cmake" / "tests" / "fake_nvidia"
+FAKE_NVIDIA = Path(__file__).resolve().parents[2] / "build" / "cmake" / "tests" / "fake_nvidia"
 THREE_GPUS = {
-    "LD_LIBRARY_PATH": str(STAND_INS),
-    "GRADKV_NCCL": str(STAND_INS / "libnccl.so.2"),
+    "LD_LIBRARY_PATH": str(FAKE_NVIDIA),
+    "GRADKV_NCCL": str(FAKE_NVIDIA / "libnccl.so.2"),
     "FAKE_NVIDIA_GPUS": "3",
     "CUDA_VISIBLE_DEVICES": "0,1,2",
 }
@@ -101,18 +103,18 @@ def test_a_signal_ends_the_server_too(number):
         [*command, "--rounds", "10000"], stderr=subprocess.PIPE, env=os.environ | NO_GPU
     ) as process:
         try:
-            deadline = time.monotonic() + PATIENCE_S
+            deadline = time.monotonic() + HANG_TIMEOUT_S
             while len(os.listdir(f"/proc/{process.pid}/task")) == 1:  # The server comes first.
                 assert time.monotonic() < deadline
                 time.sleep(0.01)
             process.send_signal(number)
-            process.communicate(timeout=PATIENCE_S)
+            process.communicate(timeout=HANG_TIMEOUT_S)
         finally:
             process.kill()
     assert process.returncode == -number
 
 
-@pytest.mark.skipif(not (STAND_INS / "libnccl.so.2").exists(), reason="built without CUDA")
+@pytest.mark.skipif(not (FAKE_NVIDIA / "libnccl.so.2").exists(), reason="built without CUDA")
 def test_one_worker_drives_every_visible_gpu():
     report = bench(env=THREE_GPUS)
     assert ways(report) == [*ON_THE_CPU, ("device", "gpu")]

@@ -5,10 +5,10 @@ import uuid
 
 import numpy as np
 import pytest
-from fleet import Server, job_on, on_each
-from workers import job_of
 
 import gradkv
+from support.servers import Server, job_of
+from support.threads import job_on, on_each
 
 THRESHOLD = np.float32(0.3)
 KINDS = {"fp16": "fp16", "bf16": "bf16", "2bit": {"type": "2bit", "threshold": 0.3}}

@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from fleet import job_on, on_each
 
 import gradkv
+from support.threads import job_on, on_each
 
 
 def close_under_barrier(server, kv):

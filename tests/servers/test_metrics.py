@@ -5,10 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from fleet import PATIENCE_S, SERVER, job_on, on_each, refusal
 from prometheus_client.parser import text_string_to_metric_families
 
 import gradkv
+from support.processes import HANG_TIMEOUT_S, refusal
+from support.servers import SERVER
+from support.threads import job_on, on_each
 
 ELEMENTS = 1 << 16
 KEY_BYTES = 4 * ELEMENTS
@@ -24,7 +26,7 @@ def server(start_server):
 
 class Scrape:
     def __init__(self, server):
-        connection = http.client.HTTPConnection(server.metrics, timeout=PATIENCE_S)
+        connection = http.client.HTTPConnection(server.metrics, timeout=HANG_TIMEOUT_S)
         connection.request("GET", "/metrics")
         families = list(text_string_to_metric_families(connection.getresponse().read().decode()))
         connection.close()
@@ -125,7 +127,7 @@ def test_a_hostile_name_stays_a_label(server):
 
 def test_jobs_whose_names_look_the_same_are_different_series(server):
     def join(rank, job):
-        options = {"job": job, "name": "main", "timeout": PATIENCE_S}
+        options = {"job": job, "name": "main", "timeout": HANG_TIMEOUT_S}
         gradkv.create("distributed", servers=server.address, rank=rank, world_size=2, **options)
 
     twins = ["a\n", "a\\x0a"]

@@ -11,13 +11,15 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from fleet import DIE_WITH_PARENT, GRADKV, PATIENCE_S, SERVER, job_on, on_each, refusal, run
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
 import gradkv
+from support.processes import DIE_WITH_PARENT, HANG_TIMEOUT_S, refusal, run
+from support.servers import GRADKV, SERVER
+from support.threads import job_on, on_each
 
 ANY_PORT = ("--listen", "127.0.0.1:0")
 CONFIG = """\
@@ -175,7 +177,7 @@ def test_a_busy_port_is_refused_and_its_server_goes_on(shared_server):
 def test_a_killed_server_can_restart_at_once_on_its_port(start_server):
     first = start_server()
     with grpc.insecure_channel(first.address) as channel:  # Leaves a connection in TIME_WAIT.
-        grpc.channel_ready_future(channel).result(PATIENCE_S)
+        grpc.channel_ready_future(channel).result(HANG_TIMEOUT_S)
         first.kill()
     with job_on(start_server("--listen", first.address)) as [kv]:
         kv.init("w", np.arange(3, dtype="float32"))
@@ -191,7 +193,7 @@ def test_a_signal_stops_it_cleanly_and_its_workers_learn_why(start_server, stop)
         waiting = thread.submit(stores[0].pushpull, "w", ones, out=np.empty_like(ones))
         server.wait_for(lambda status: status["jobs"][0]["waits"])
         server.process.send_signal(stop)
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(HANG_TIMEOUT_S) == 0
         for call in (waiting.result, stores[1].barrier):
             with pytest.raises(gradkv.Error, match=re.escape(server.address)) as caught:
                 call()
@@ -218,7 +220,7 @@ def test_standard_health_checks_work_without_the_token(start_server):
     server = start_server(env={"GRADKV_TOKEN": "secret"})  # Kubernetes' probes cannot send one.
     with grpc.insecure_channel(server.address) as channel:
         check = health_pb2_grpc.HealthStub(channel).Check
-        reply = check(health_pb2.HealthCheckRequest(), timeout=PATIENCE_S)
+        reply = check(health_pb2.HealthCheckRequest(), timeout=HANG_TIMEOUT_S)
     assert reply.status == health_pb2.HealthCheckResponse.SERVING
 
 

@@ -1,47 +1,36 @@
 """Many workers and many queued calls: exact results in bounded memory."""
 
 import contextlib
-import os
-import subprocess
 import sys
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
-from fleet import DIE_WITH_PARENT, PATIENCE_S
-from workers import addresses, await_nothing_held, on_each, resident_bytes, stores_on
 
 import gradkv
+from support.processes import HANG_TIMEOUT_S, Child, resident_bytes
+from support.servers import addresses, await_nothing_held
+from support.threads import job_on, on_each
 
-CROWD = str(Path(__file__).with_name("crowd.py"))
 
-
-@contextlib.contextmanager
-def crowd(servers, world_size, first, count):
-    arguments = [",".join(addresses(servers)), *map(str, (world_size, first, count))]
-    with subprocess.Popen(
-        [*DIE_WITH_PARENT, sys.executable, CROWD, *arguments],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        bufsize=0,
-        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
-    ) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
+def start_ranks(servers, world_size, first, count):
+    """One process that runs `count` ranks."""
+    program = (sys.executable, Path(__file__).with_name("threaded_workers.py"))
+    arguments = (",".join(addresses(servers)), world_size, first, count)
+    return Child(*program, *arguments, env={"OPENBLAS_NUM_THREADS": "1"})
 
 
 def test_32_workers_finish_360_exact_rounds_in_flat_memory(start_server):
     servers = [start_server(), start_server()]
     with contextlib.ExitStack() as stack:
-        crowds = [stack.enter_context(crowd(servers, 32, first, 8)) for first in range(0, 32, 8)]
+        children = [stack.enter_context(start_ranks(servers, 32, 8 * n, 8)) for n in range(4)]
+        processes = [child.process for child in children]
 
         def run(rounds, total):
-            for process in crowds:
+            for process in processes:
                 process.stdin.write(b"%d\n" % rounds)
-            assert [process.stdout.readline() for process in crowds] == [b"%d\n" % total] * 4
+            assert [process.stdout.readline() for process in processes] == [b"%d\n" % total] * 4
             statuses = [server.status() for server in servers]
             for (job,) in (status["jobs"] for status in statuses):
                 assert (len(job["workers"]), job["sources"], job["rounds"]) == (32, 32, total)
@@ -51,9 +40,9 @@ def test_32_workers_finish_360_exact_rounds_in_flat_memory(start_server):
         ledgers, resident = run(160, total=360)
         assert ledgers == early_ledgers
         assert resident - early_resident < 8 << 20  # 350 MB have come in between.
-        for process in crowds:
+        for process in processes:
             process.stdin.close()
-        assert [process.wait(PATIENCE_S) for process in crowds] == [0] * 4
+        assert [process.wait(HANG_TIMEOUT_S) for process in processes] == [0] * 4
     for server in servers:
         assert await_nothing_held(server)["jobs_finished"] == 1
 
@@ -72,7 +61,7 @@ def test_opposite_key_orders_and_a_late_rank_neither_deadlock_nor_pile_up(start_
         keys = list(enumerate(lengths))
         if kv.rank == 1:
             keys.reverse()
-            assert first_has_queued_all.wait(PATIENCE_S)
+            assert first_has_queued_all.wait(HANG_TIMEOUT_S)
         calls = []
         for key, length in keys:  # So each rank's first calls need the other's last.
             for step in range(1, rounds + 1):
@@ -83,7 +72,7 @@ def test_opposite_key_orders_and_a_late_rank_neither_deadlock_nor_pile_up(start_
             handle.wait()
             assert (value == expected).all()
 
-    with stores_on(servers, 2, host_sum=host_sum) as stores:
+    with job_on(*servers, workers=2, host_sum=host_sum) as stores:
         on_each(stores, prepare)
         ledgers = [server.status()["memory"] for server in servers]
         resident = sum(map(resident_bytes, servers))

@@ -2,10 +2,10 @@
 
 import numpy as np
 import pytest
-from fleet import job_on, on_each
 from test_metrics import Scrape
 
 import gradkv
+from support.threads import job_on, on_each
 
 WIDTH = 32
 

@@ -6,21 +6,14 @@ import socket
 
 import numpy as np
 import pytest
-from fleet import Server
-from workers import (
-    addresses,
-    await_nothing_held,
-    call_all,
-    crew_on,
-    job_of,
-    on_each,
-    stores_on,
-)
 
 import gradkv
+from support.servers import Server, addresses, await_nothing_held, job_of
+from support.threads import job_on, on_each
+from support.workers import call_all, launcher_on
 
 KEEPALIVE_S = 2
-IMPATIENT = {"GRADKV_KEEPALIVE": str(KEEPALIVE_S)}
+SHORT_KEEPALIVE = {"GRADKV_KEEPALIVE": str(KEEPALIVE_S)}
 LARGE = 8_000_000  # Elements: more than the sockets' buffers hold.
 
 
@@ -39,8 +32,8 @@ def pair(_shared_pair):
 
 
 @pytest.fixture
-def crew(pair):
-    with crew_on(*pair) as made:
+def launcher(pair):
+    with launcher_on(*pair) as made:
         yield made
 
 
@@ -53,8 +46,8 @@ def freeze(server):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_killed_server_is_named_and_the_other_frees_the_job(start_server, victim):
     servers = [start_server(), start_server()]
-    with crew_on(*servers) as crew:
-        workers = crew.join(crew.spawn(2))
+    with launcher_on(*servers) as launcher:
+        workers = launcher.join(launcher.spawn(2))
         call_all(workers, "init", length=2_000_000)
         call_all(workers, "train")
         dead = servers.pop(victim)
@@ -70,8 +63,8 @@ def test_a_killed_server_is_named_and_the_other_frees_the_job(start_server, vict
 
 def test_a_restarted_server_gives_the_old_job_nothing_and_serves_a_new_one(start_server):
     first, second = start_server(), start_server()
-    with crew_on(first, second) as crew:
-        workers = crew.start(2)
+    with launcher_on(first, second) as launcher:
+        workers = launcher.start(2)
         for worker in workers:
             worker.signal(signal.SIGSTOP)  # So that the port is open again before they look.
         second.kill()
@@ -82,15 +75,15 @@ def test_a_restarted_server_gives_the_old_job_nothing_and_serves_a_new_one(start
             worker.expect_error("unavailable", second.address)
         assert restarted.status()["jobs"] == []
         call_all(workers, "close")
-        call_all(crew.join(workers), "init")
+        call_all(launcher.join(workers), "init")
         assert call_all(workers, "step") == [[2], [2]]
 
 
 @pytest.mark.parametrize(("victim", "length"), [(0, 100_000), (1, LARGE)])
 def test_a_frozen_server_is_given_up_at_the_keepalive(start_server, victim, length):
     servers = [start_server(), start_server()]
-    with crew_on(*servers) as crew:
-        workers = crew.join(crew.spawn(2, variables=IMPATIENT))
+    with launcher_on(*servers) as launcher:
+        workers = launcher.join(launcher.spawn(2, variables=SHORT_KEEPALIVE))
         call_all(workers, "init", length=length)
         freeze(servers[victim])
         for worker in workers:
@@ -105,8 +98,8 @@ def test_a_frozen_server_is_given_up_at_the_keepalive(start_server, victim, leng
 
 def test_a_timeout_blames_a_frozen_server_and_not_a_healthy_rank(start_server):
     healthy, frozen = start_server(), start_server()
-    with crew_on(healthy, frozen, timeout=2) as crew:
-        workers = crew.join(crew.spawn(2))
+    with launcher_on(healthy, frozen, timeout=2) as launcher:
+        workers = launcher.join(launcher.spawn(2))
         call_all(workers, "init", length=LARGE)
         freeze(frozen)
         for worker in workers:
@@ -117,8 +110,8 @@ def test_a_timeout_blames_a_frozen_server_and_not_a_healthy_rank(start_server):
 
 def test_a_worker_that_freezes_under_a_large_result_does_not_hold_the_server(start_server):
     server = start_server("--keepalive", "600")
-    with crew_on(server) as crew:
-        (worker,) = crew.join(crew.spawn(1))
+    with launcher_on(server) as launcher:
+        (worker,) = launcher.join(launcher.spawn(1))
         worker.call("init", length=4 * LARGE)
         worker.send("train")
         server.wait_for(lambda status: status["jobs"][0]["rounds"] > 1)
@@ -129,8 +122,8 @@ def test_a_worker_that_freezes_under_a_large_result_does_not_hold_the_server(sta
 
 def test_ctrl_c_ends_a_large_push_to_a_frozen_server(start_server):
     servers = [start_server(), start_server()]
-    with crew_on(*servers) as crew:
-        interrupted, other = workers = crew.join(crew.spawn(2))
+    with launcher_on(*servers) as launcher:
+        interrupted, other = workers = launcher.join(launcher.spawn(2))
         call_all(workers, "init", length=LARGE, shared=False)
         freeze(servers[0])
         for worker in workers:
@@ -147,41 +140,41 @@ def test_ctrl_c_ends_a_large_push_to_a_frozen_server(start_server):
 
 
 @pytest.mark.parametrize(("listens", "cause"), [(False, "refused"), (True, "answer")])
-def test_an_unreachable_server_is_named(crew, pair, listens, cause):
+def test_an_unreachable_server_is_named(launcher, pair, listens, cause):
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if listens:
             port.listen()
         address = f"127.0.0.1:{port.getsockname()[1]}"
         # Whichever is less ends the wait.
-        (worker,) = crew.spawn(1, variables={"GRADKV_JOIN_WAIT": "600" if listens else "1"})
+        (worker,) = launcher.spawn(1, variables={"GRADKV_JOIN_WAIT": "600" if listens else "1"})
         servers = [pair[0].address, address]
-        crew.send_create(worker, 0, 1, servers=servers, timeout=1 if listens else 600)
+        launcher.send_create(worker, 0, 1, servers=servers, timeout=1 if listens else 600)
         worker.expect_error("unavailable", address, cause, "GRADKV_JOIN_WAIT")
 
 
-def test_a_server_that_starts_after_its_workers_is_waited_for(crew, start_server):
+def test_a_server_that_starts_after_its_workers_is_waited_for(launcher, start_server):
     early = start_server()
-    (worker,) = crew.spawn(1)
+    (worker,) = launcher.spawn(1)
     early.kill()
-    crew.send_create(worker, 0, 1, servers=early.address)
+    launcher.send_create(worker, 0, 1, servers=early.address)
     worker.expect_blocked()
     late = start_server("--listen", early.address)
     worker.result()
-    assert job_of(late.status(), crew.job)["running"]
+    assert job_of(late.status(), launcher.job)["running"]
 
 
-def test_a_server_listed_twice_is_refused_in_any_spelling(crew, pair):
-    (worker,) = crew.spawn(1)
+def test_a_server_listed_twice_is_refused_in_any_spelling(launcher, pair):
+    (worker,) = launcher.spawn(1)
     address = pair[0].address
     for again in (address, address.replace("127.0.0.1", "localhost")):
-        crew.send_create(worker, 0, 1, servers=[address, pair[1].address, again])
+        launcher.send_create(worker, 0, 1, servers=[address, pair[1].address, again])
         worker.expect_error("invalid_argument", address, again, "once")
 
 
-def test_ranks_that_disagree_fail_the_join(crew, pair, start_server):
+def test_ranks_that_disagree_fail_the_join(launcher, pair, start_server):
     first, second, third = addresses([*pair, start_server()])
-    workers = crew.spawn(2)
+    workers = launcher.spawn(2)
     for world_size, options, phrases in [
         (2, {"servers": [first]}, ["servers", second]),
         (2, {"servers": [first, third]}, ["servers", second, third]),
@@ -189,57 +182,57 @@ def test_ranks_that_disagree_fail_the_join(crew, pair, start_server):
         (2, {"staleness": 3}, ["staleness"]),
         (3, {}, ["2", "3"]),
     ]:
-        crew.send_create(workers[0], 0, 2)
-        crew.send_create(workers[1], 1, world_size, **options)
+        launcher.send_create(workers[0], 0, 2)
+        launcher.send_create(workers[1], 1, world_size, **options)
         for worker in workers:
             worker.expect_error("failed_precondition", "rank 0", "rank 1", *phrases)
 
 
 @pytest.mark.parametrize("lists", ["ab ba", "ab ab b", "abc cab cab abc"])
-def test_ranks_that_list_different_servers_first_fail_the_join(crew, pair, start_server, lists):
+def test_ranks_that_list_different_servers_first_fail_the_join(launcher, pair, start_server, lists):
     named = dict(zip("abc", addresses([*pair, start_server()]), strict=True))
     lists = [[named[letter] for letter in word] for word in lists.split()]
-    workers = crew.spawn(len(lists))
+    workers = launcher.spawn(len(lists))
     for rank, worker in enumerate(workers):
-        crew.send_create(worker, rank, len(workers), servers=lists[rank])
+        launcher.send_create(worker, rank, len(workers), servers=lists[rank])
     for worker in workers:
         worker.expect_error("failed_precondition", "disagree", *{each[0] for each in lists})
 
 
-def test_ranks_with_no_server_in_common_are_told_to_check(crew, pair, capfd):
-    workers = crew.spawn(2)
+def test_ranks_with_no_server_in_common_are_told_to_check(launcher, pair, capfd):
+    workers = launcher.spawn(2)
     for rank, worker in enumerate(workers):
-        crew.send_create(worker, rank, 2, timeout=1.5, servers=[pair[rank].address])
+        launcher.send_create(worker, rank, 2, timeout=1.5, servers=[pair[rank].address])
     for rank, worker in enumerate(workers):
         worker.expect_error("deadline_exceeded", f"rank {1 - rank}", pair[rank].address, "order")
     assert f"{pair[0].address}, which every rank must list first" in capfd.readouterr().err
 
 
-def test_a_slow_join_is_not_failed_by_another_store_that_joins_on_its_second_server(crew, pair):
-    ours, theirs, late = crew.spawn(3)
-    crew.send_create(ours, 0, 2)
-    crew.send_create(theirs, 1, 2, name="another", servers=addresses(pair)[::-1])
+def test_a_slow_join_is_not_failed_by_another_store_that_joins_on_its_second_server(launcher, pair):
+    ours, theirs, late = launcher.spawn(3)
+    launcher.send_create(ours, 0, 2)
+    launcher.send_create(theirs, 1, 2, name="another", servers=addresses(pair)[::-1])
     assert not ours.has_replied(1.5), ours.reply()  # It has looked there by now.
-    crew.send_create(late, 1, 2)
+    launcher.send_create(late, 1, 2)
     assert [ours.result(), late.result()] == [None, None]
 
 
-def test_launchers_on_two_hosts_that_both_say_localhost_do_not_share_a_name(crew, pair):
-    launcher = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "none"}
-    crew.start(2, variables=launcher, job=None)
+def test_launchers_on_two_hosts_that_both_say_localhost_do_not_share_a_name(launcher, pair):
+    torchrun = {"MASTER_ADDR": "localhost", "MASTER_PORT": "29500", "TORCHELASTIC_RUN_ID": "none"}
+    launcher.start(2, variables=torchrun, job=None)
     (job,) = pair[0].status()["jobs"]
     assert job["job"].endswith(f"@{socket.gethostname()}")
 
 
-def test_a_killed_worker_is_named_in_the_status_of_every_server(crew, pair):
-    crew.start(2)[1].kill()
+def test_a_killed_worker_is_named_in_the_status_of_every_server(launcher, pair):
+    launcher.start(2)[1].kill()
     for server in pair:
         assert "rank 1" in await_nothing_held(server)["failures"][-1]["message"]
 
 
-def test_a_child_of_a_process_that_has_used_servers_is_refused_a_new_store(crew):
-    (worker,) = crew.start(1)
-    another = crew.options | {"rank": 0, "world_size": 1, "job": f"{crew.job}-child"}
+def test_a_child_of_a_process_that_has_used_servers_is_refused_a_new_store(launcher):
+    (worker,) = launcher.start(1)
+    another = launcher.options | {"rank": 0, "world_size": 1, "job": f"{launcher.job}-child"}
     worker.send("in_child", name="create", arguments=another)
     worker.expect_error("failed_precondition", "fork", "spawn")
     assert worker.result() == 0
@@ -248,8 +241,8 @@ def test_a_child_of_a_process_that_has_used_servers_is_refused_a_new_store(crew)
 
 def test_a_keepalive_outlasts_a_long_wait_and_then_finds_a_frozen_worker(start_server):
     server = start_server("--keepalive", 1)
-    with crew_on(server) as crew:
-        waiter, sleeper = crew.start(2, variables={"GRADKV_KEEPALIVE": "1"})
+    with launcher_on(server) as launcher:
+        waiter, sleeper = launcher.start(2, variables={"GRADKV_KEEPALIVE": "1"})
         waiter.send("step")
         assert not waiter.has_replied(4), waiter.reply()  # By default gRPC allows two idle pings.
         assert [sleeper.call("step"), waiter.result()] == [[4], [4]]
@@ -262,7 +255,7 @@ def test_a_keepalive_outlasts_a_long_wait_and_then_finds_a_frozen_worker(start_s
 
 def test_a_job_that_does_not_fit_is_refused_beside_one_that_goes_on(start_server):
     roomy, small = start_server(), start_server("--memory-limit", "8MiB")
-    with crew_on(roomy, small) as modest, crew_on(roomy, small) as greedy:
+    with launcher_on(roomy, small) as modest, launcher_on(roomy, small) as greedy:
         running, workers = modest.start(2), greedy.join(greedy.spawn(2))
         before = [server.status()["memory"]["total"] for server in (roomy, small)]
         for worker in workers:
@@ -283,7 +276,7 @@ def test_a_job_that_does_not_fit_is_refused_beside_one_that_goes_on(start_server
 def test_a_push_that_finds_no_room_fails_its_own_job_alone(start_server, whole):
     server = start_server("--memory-limit", "8MiB")
     rows = np.ones((5000, 256), "float32")  # 5 MB, which fits once.
-    with stores_on([server], 1) as (modest,), stores_on([server], 1) as (greedy,):
+    with job_on(server) as (modest,), job_on(server) as (greedy,):
         modest.init("w", np.zeros(4, "float32"))
         greedy.init("table", shape=rows.shape)
 
@@ -315,7 +308,7 @@ def test_the_status_keeps_the_last_32_failures(start_server):
             kv.pushpull("w", np.zeros(1, "float32"))
 
     for number in range(34):
-        with stores_on([server], 2, job=str(number)) as stores:
+        with job_on(server, workers=2, job=str(number)) as stores:
             on_each(stores, disagree)
     status = server.wait_for(lambda status: status["jobs_failed"] == 34)
     assert [failure["job"] for failure in status["failures"]] == [str(n) for n in range(2, 34)]
@@ -324,12 +317,12 @@ def test_the_status_keeps_the_last_32_failures(start_server):
 @pytest.mark.parametrize("full", [0, 1])
 def test_a_job_past_max_jobs_is_refused_until_another_ends(start_server, full):
     servers = [start_server("--max-jobs", 1 if index == full else 2) for index in range(2)]
-    with crew_on(*servers) as crew:
-        (running,), (newcomer,) = crew.start(1), crew.spawn(1)
-        crew.send_create(newcomer, 0, 1, name="another")
+    with launcher_on(*servers) as launcher:
+        (running,), (newcomer,) = launcher.start(1), launcher.spawn(1)
+        launcher.send_create(newcomer, 0, 1, name="another")
         newcomer.expect_error("resource_exhausted", servers[full].address, "--max-jobs")
         assert running.call("step") == [2]
         running.call("close")
-        crew.join([newcomer], name="another")
+        launcher.join([newcomer], name="another")
         newcomer.call("init")
         assert newcomer.call("step") == [1]

@@ -9,15 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from fleet import GRADKV, PATIENCE_S, Server, job_on, on_each, refusal, run
 
 import gradkv
+from support.processes import HANG_TIMEOUT_S, refusal, run
+from support.servers import GRADKV, Server
+from support.threads import job_on, on_each
 
 ONES = np.ones(1 << 18, "float32")  # 1 MiB.
 
 
 @pytest.fixture(scope="module")
-def _four_servers(_no_outside_job):
+def _four_servers():
     with contextlib.ExitStack() as servers:
         yield [servers.enter_context(Server("--memory-limit", "128MiB")) for _ in range(4)]
 
@@ -111,7 +113,7 @@ def test_a_stalled_round_names_the_missing_rank_once_for_all_servers(servers):
 
 def test_a_stalled_join_names_the_missing_ranks(start_server):
     server = start_server()
-    options = {"servers": server.address, "job": "late", "timeout": PATIENCE_S}
+    options = {"servers": server.address, "job": "late", "timeout": HANG_TIMEOUT_S}
     with ThreadPoolExecutor(1) as thread:
         thread.submit(gradkv.create, "distributed", rank=1, world_size=3, **options)
         server.wait_for(lambda status: status["jobs"])

@@ -11,10 +11,11 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 import pytest
-from fleet import GRADKV, PATIENCE_S, SERVER, refusal, run
 from traced_worker import ELEMENTS, ODD_KEY, STEPS, TINY_KEYS
 
 import gradkv
+from support.processes import HANG_TIMEOUT_S, refusal, run
+from support.servers import GRADKV, SERVER
 
 WORKER = (sys.executable, Path(__file__).with_name("traced_worker.py"))
 
@@ -130,7 +131,7 @@ def test_a_server_shares_its_hosts_file_with_each_new_run(trace, start_server):
 def test_stores_of_one_process_add_up_and_a_forked_child_has_no_part(trace):
     command = [*WORKER, "two_stores_and_a_child"]
     with subprocess.Popen(command, env=os.environ | traced(trace), stdin=subprocess.PIPE) as parent:
-        assert parent.wait(PATIENCE_S) == 0
+        assert parent.wait(HANG_TIMEOUT_S) == 0
         assert steps_by_job(trace) == {"first": [STEPS], "second": [STEPS], "third": [STEPS]}
         play(trace, "alone", "next")
         assert steps_by_job(trace) == {"next": [STEPS]}

@@ -13,23 +13,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from fleet import PATIENCE_S, Server
-from namespaces import INTERFACE, Network, why_unavailable
 from torch import nn
 
 import gradkv.torch
-
-sys.path.append(str(Path(__file__).resolve().parents[1] / "python"))
-
-from torch_support import (
-    assert_ranks_agree,
-    assert_trains_as_ddp,
-    loss_of,
-    on_workers,
-    rank,
-    world_size,
-    wrap,
-)
+from support.namespaces import INTERFACE, network_or_skip
+from support.processes import HANG_TIMEOUT_S
+from support.servers import Server
+from support.torch_training import assert_ranks_agree, assert_trains_as_ddp, loss_of, wrap
+from support.torch_workers import on_workers, rank, world_size
 
 DEMO = Path(__file__).resolve().parents[2] / "client/examples/digits.py"
 LOOPING_WORKER = Path(__file__).with_name("looping_worker.py")
@@ -46,9 +37,7 @@ ROUNDING = 2.4e-7
 
 @pytest.fixture
 def network():
-    if reason := why_unavailable():
-        pytest.skip(reason)
-    with Network() as network:
+    with network_or_skip() as network:
         yield network
 
 
@@ -116,7 +105,7 @@ def test_each_step_of_the_demo_gives_ddps_weights(start_server, start):
     assert_each_took_half(servers, sources=1)  # The two workers share a host.
 
 
-def test_nodes_that_spell_the_masters_address_differently_meet(shared_server, start):
+def test_nodes_that_spell_the_masters_address_differently_rendezvous(shared_server, start):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -178,7 +167,7 @@ def test_a_partition_fails_both_sides_and_frees_the_job(network, start_server, s
     assert running["memory"]["weights"] > 0
 
     network.unplug(hosts[1])
-    connected, cut_off = (json.loads(output_of(worker, PATIENCE_S)) for worker in workers)
+    connected, cut_off = (json.loads(output_of(worker, HANG_TIMEOUT_S)) for worker in workers)
     assert (connected["code"], cut_off["code"]) == ("unavailable", "unavailable")
     assert re.search(r"(rank|worker) 1\b", connected["message"])
     assert server.address in cut_off["message"]
@@ -193,7 +182,7 @@ def servers():
 
 
 def store_on(servers, host_sum):
-    return gradkv.create("distributed", servers=servers, host_sum=host_sum, timeout=PATIENCE_S)
+    return gradkv.create("distributed", servers=servers, host_sum=host_sum, timeout=HANG_TIMEOUT_S)
 
 
 def wide_net():

@@ -9,11 +9,13 @@ import struct
 import grpc
 import pytest
 import wire_cases as cases
-from fleet import Server
 from google.protobuf.message import DecodeError
 from raw_client import PROTOCOL, Peer, connect, encode, pb
 from wire_cases import GOODBYE, MAX32, MAX64, floats, gather, pull, push
-from workers import crew_on, job_of, resident_bytes
+
+from support.processes import resident_bytes
+from support.servers import Server, job_of
+from support.workers import launcher_on
 
 JOBS = (b"raw-%d" % number for number in itertools.count())
 
@@ -33,8 +35,8 @@ def channel(server):
 
 @pytest.fixture(scope="module")
 def bystanders(server):
-    with crew_on(server) as crew:
-        yield crew.start(2)
+    with launcher_on(server) as launcher:
+        yield launcher.start(2)
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ from pathlib import Path
 import grpc
 import numpy as np
 import pytest
-from fleet import PATIENCE_S
 from raw_client import PROTOCOL, pb
 
 import gradkv
+from support.processes import HANG_TIMEOUT_S
 
 
 def encode(**fields):
@@ -58,14 +58,14 @@ def scripted_server(on_parts, protocol=PROTOCOL, on_optimizers=lambda _: None):
     try:
         yield address
     finally:
-        server.stop(0).wait(PATIENCE_S)
+        server.stop(0).wait(HANG_TIMEOUT_S)
 
 
 def test_a_higher_priority_passes_what_has_yet_to_leave():
     arrivals, all_queued = [], threading.Event()
 
     def on_parts(parts):
-        all_queued.wait(PATIENCE_S)
+        all_queued.wait(HANG_TIMEOUT_S)
         arrivals.extend(part.key for part in parts)
         return applied(parts)
 

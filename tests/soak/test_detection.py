@@ -6,12 +6,12 @@ import time
 import uuid
 
 import pytest
-from backends import BACKENDS, options_of
-from crew import NOTICE_S, Crew, call_all, inject
-from fleet import Server
-from injection import Fault
-from namespaces import Network, why_unavailable
-from workers import await_nothing_held, crew_on
+
+from support.backends import ROUTES, options_of
+from support.injection import Fault
+from support.namespaces import network_or_skip
+from support.servers import Server, await_nothing_held
+from support.workers import NOTICE_S, Launcher, call_all, inject, launcher_on
 
 KEEPALIVE_S = 30
 ABOUT_S = 3  # What "about 30 s" allows.
@@ -30,8 +30,8 @@ def report(fault, seconds):
     print(f"\n{fault}: {min(seconds):.3f} to {max(seconds):.3f} s, in {len(seconds)} reports")
 
 
-def start_training(crew, workers):
-    crew.join(workers)
+def start_training(launcher, workers):
+    launcher.join(workers)
     call_all(workers, "init", length=LENGTH)
     call_all(workers, "train")
     return workers
@@ -44,13 +44,13 @@ def delays(workers, since, code, *phrases):
     return [worker.expect_error(code, *phrases)["time"] - since for worker in workers]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ROUTES)
 @pytest.mark.parametrize("frozen", [False, True], ids=["plain", "rank 0 frozen"])
 def test_a_dead_peer(pair, backend, frozen):
     seconds, moments = [], random.Random(1)
     for repeat in range(REPEATS):
-        with Crew(**options_of(backend, lambda: pair)) as crew:
-            workers = start_training(crew, crew.spawn(3))
+        with Launcher(**options_of(backend, lambda: pair)) as launcher:
+            workers = start_training(launcher, launcher.spawn(3))
             rank = 1 + repeat % 2 if frozen else repeat % 3
             victim = workers.pop(rank)
             if frozen:
@@ -66,8 +66,8 @@ def test_a_dead_peer(pair, backend, frozen):
 def test_a_dead_server():
     seconds = []
     for repeat in range(REPEATS):
-        with Server() as first, Server() as second, crew_on(first, second) as crew:
-            workers = start_training(crew, crew.spawn(2))
+        with Server() as first, Server() as second, launcher_on(first, second) as launcher:
+            workers = start_training(launcher, launcher.spawn(2))
             victim = (first, second)[repeat % 2]
             since = time.monotonic()
             victim.process.kill()
@@ -77,8 +77,12 @@ def test_a_dead_server():
 
 
 def test_a_frozen_server():
-    with Server() as healthy, Server() as frozen, crew_on(healthy, frozen, timeout=600) as crew:
-        workers = start_training(crew, crew.spawn(2))
+    with (
+        Server() as healthy,
+        Server() as frozen,
+        launcher_on(healthy, frozen, timeout=600) as launcher,
+    ):
+        workers = start_training(launcher, launcher.spawn(2))
         since = time.monotonic()
         frozen.process.send_signal(signal.SIGSTOP)
         seconds = delays(workers, since, "unavailable", frozen.address)
@@ -88,16 +92,14 @@ def test_a_frozen_server():
 
 
 def test_a_partition():
-    if reason := why_unavailable():
-        pytest.skip(reason)
     token = {"GRADKV_TOKEN": uuid.uuid4().hex}
-    with Network() as network:
+    with network_or_skip() as network:
         home, *hosts = (network.add_host() for _ in range(3))
         with (
             Server("--listen", f"{home.ip}:0", env=token, prefix=home.prefix) as server,
-            crew_on(server, timeout=600) as crew,
+            launcher_on(server, timeout=600) as launcher,
         ):
-            workers = crew.join([crew.spawn(1, host.prefix, token)[0] for host in hosts])
+            workers = launcher.join([launcher.spawn(1, host.prefix, token)[0] for host in hosts])
             call_all(workers, "init", length=LENGTH)
             cut_off = inject(workers, Fault("partition", rank=1, step=5))
             call_all(workers, "train")
@@ -110,23 +112,23 @@ def test_a_partition():
     assert max(near + far) < KEEPALIVE_S + ABOUT_S
 
 
-def freeze_a_worker(crew, code):
-    workers = start_training(crew, crew.spawn(3))
+def freeze_a_worker(launcher, code):
+    workers = start_training(launcher, launcher.spawn(3))
     since = time.monotonic()
     workers.pop(1).signal(signal.SIGSTOP)
     return delays(workers, since, code, "rank 1")
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ROUTES)
 def test_a_frozen_worker_at_the_timeout(pair, backend):
-    with Crew(**options_of(backend, lambda: pair), timeout=TIMEOUT_S) as crew:
-        seconds = freeze_a_worker(crew, "deadline_exceeded")
+    with Launcher(**options_of(backend, lambda: pair), timeout=TIMEOUT_S) as launcher:
+        seconds = freeze_a_worker(launcher, "deadline_exceeded")
     report(f"a frozen worker on {backend}, with timeout={TIMEOUT_S:g}", seconds)
     assert TIMEOUT_S - 1 < min(seconds) <= max(seconds) < TIMEOUT_S + NOTICE_S
 
 
 def test_a_frozen_worker_at_its_servers_keepalive(pair):
-    with crew_on(*pair, timeout=600) as crew:
-        seconds = freeze_a_worker(crew, "unavailable")
+    with launcher_on(*pair, timeout=600) as launcher:
+        seconds = freeze_a_worker(launcher, "unavailable")
     report("a frozen worker on distributed, with the default timeout", seconds)
     assert max(seconds) < KEEPALIVE_S + ABOUT_S

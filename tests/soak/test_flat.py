@@ -6,19 +6,20 @@ import time
 from pathlib import Path
 
 import pytest
-from crew import call_all
-from team import BACKENDS, Team, descriptors, status_field
 
-PLODDER = Path(__file__).with_name("plodder.py")
+from support.backends import BACKENDS
+from support.processes import descriptors, status_field
+from support.workers import RestartableJob, call_all
+
 WORKERS = 3
 ROUNDS, WARM_UP, LEG = 100_000, 10_000, 500
 MOST_GROWTH_KIB = 2048  # One small allocation lost in each round would be 2,800.
 MOST_NEW_GRPC_THREADS = 2 * os.cpu_count() + 2  # Its executor grows to the first term under load.
 
 
-def threads(member):
+def threads(child):
     """Its own, and then gRPC's, which have names."""
-    process = Path(f"/proc/{member.process.pid}")
+    process = Path(f"/proc/{child.process.pid}")
     names = []
     for path in process.glob("task/*/comm"):
         with contextlib.suppress(OSError):  # It has just ended.
@@ -27,16 +28,16 @@ def threads(member):
     return own, len(names) - own
 
 
-def holdings(team):
+def holdings(job):
     """By process: its ledger, descriptors and threads, and then its resident KiB."""
-    ledgers = call_all(team.workers, "ledger")
-    members = {f"rank {rank}": worker for rank, worker in enumerate(team.workers)}
-    members |= {f"server {index}": server for index, server in enumerate(team.servers)}
-    counts = [(len(descriptors(m)), *threads(m)) for m in members.values()]
-    ledgers += [server.status()["memory"]["total"] for server in team.servers]
+    ledgers = call_all(job.workers, "ledger")
+    children = {f"rank {rank}": worker for rank, worker in enumerate(job.workers)}
+    children |= {f"server {index}": server for index, server in enumerate(job.servers)}
+    counts = [(len(descriptors(m)), *threads(m)) for m in children.values()]
+    ledgers += [server.status()["memory"]["total"] for server in job.servers]
     return {
-        name: (ledger, *count, status_field(member, "VmRSS"))
-        for (name, member), ledger, count in zip(members.items(), ledgers, counts, strict=True)
+        name: (ledger, *count, status_field(child, "VmRSS"))
+        for (name, child), ledger, count in zip(children.items(), ledgers, counts, strict=True)
     }
 
 
@@ -44,12 +45,14 @@ def holdings(team):
 def test_100_000_rounds_leave_every_process_as_it_was(backend, tmp_path):
     def run(first, last):
         for done in range(first + LEG, last + 1, LEG):
-            assert call_all(team.workers, "mix", rounds=LEG, folder="saved") == [done] * WORKERS
-        return holdings(team)
+            assert call_all(job.workers, "mix", rounds=LEG, folder="saved") == [done] * WORKERS
+        return holdings(job)
 
-    with Team(backend, PLODDER, tmp_path, WORKERS, servers=1) as team:
-        team.join(timeout=120)
-        call_all(team.workers, "prepare_mix")
+    with RestartableJob(
+        backend, tmp_path, WORKERS, servers=1, module="soak.counting_worker"
+    ) as job:
+        job.create_store(timeout=120)
+        call_all(job.workers, "prepare_mix")
         start = time.monotonic()
         early, late = run(0, WARM_UP), run(WARM_UP, ROUNDS)
         print(f"\n{backend}, after {WARM_UP:,} and {ROUNDS:,} rounds", end="")
@@ -62,5 +65,5 @@ def test_100_000_rounds_leave_every_process_as_it_was(backend, tmp_path):
             assert late[name][:3] == early[name][:3], name
             assert late[name][3] - early[name][3] <= MOST_NEW_GRPC_THREADS, name
             assert late[name][4] - early[name][4] < MOST_GROWTH_KIB, name
-        call_all(team.workers, "close")
-        team.await_empty_servers()
+        call_all(job.workers, "close")
+        job.await_empty_servers()

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backends import options_of
-from fleet import Server
 
 import gradkv
+from support.backends import options_of
+from support.servers import Server
 
 NEEDED = 10 << 30
 

@@ -2,9 +2,7 @@
 
 import pytest
 
-pytest.register_assert_rewrite("random_kills")
-
-from random_kills import kill_and_resume  # noqa: E402
+from support.random_kills import kill_and_resume
 
 PLANS = {
     "local": ("local", 60, {}),

@@ -2,13 +2,13 @@
 
 import os
 import shutil
-from pathlib import Path
 
 import pytest
-from crew import call_all
-from team import BACKENDS, Team, cpu_seconds
 
-PLODDER = Path(__file__).with_name("plodder.py")
+from support.backends import BACKENDS
+from support.processes import cpu_seconds
+from support.workers import RestartableJob, call_all
+
 REPEATS, SAVES = 2, 5
 MOST = 20  # Caches and noise blur 10, and a quadratic cost would give 100.
 
@@ -30,29 +30,29 @@ def _one_core():
     os.sched_setaffinity(0, cores)
 
 
-def cost(team, command, **arguments):
+def cost(job, command, **arguments):
     """The processor time that all workers and servers spend on it."""
-    members = team.workers + team.servers
-    before = sum(map(cpu_seconds, members))
-    call_all(team.workers, command, **arguments)
-    return sum(map(cpu_seconds, members)) - before
+    children = job.workers + job.servers
+    before = sum(map(cpu_seconds, children))
+    call_all(job.workers, command, **arguments)
+    return sum(map(cpu_seconds, children)) - before
 
 
-def costs(team, way, keys, length, folder):
-    team.join()
-    cost(team, "make_tensors", keys=keys, length=length)
-    measured = {"init": cost(team, f"init_{way}")}
-    measured["round"] = min(cost(team, f"round_{way}") for _ in range(REPEATS))
+def costs(job, way, keys, length, folder):
+    job.create_store()
+    cost(job, "make_tensors", keys=keys, length=length)
+    measured = {"init": cost(job, f"init_{way}")}
+    measured["round"] = min(cost(job, f"round_{way}") for _ in range(REPEATS))
     if way == "together":
         # The kernel's own cost of a write varies threefold, with the pages that it has at hand.
         saves = range(SAVES if keys < 100 else 1)
-        measured["save"] = min(cost(team, "save", folder=str(folder)) for _ in saves)
-        measured["load"] = cost(team, "load", folder=str(folder))
+        measured["save"] = min(cost(job, "save", folder=str(folder)) for _ in saves)
+        measured["load"] = cost(job, "load", folder=str(folder))
         shutil.rmtree(folder)
-    cost(team, "drop_tensors")
-    cost(team, "close")
-    call_all(team.workers, "drop_store")
-    team.await_empty_servers()
+    cost(job, "drop_tensors")
+    cost(job, "close")
+    call_all(job.workers, "drop_store")
+    job.await_empty_servers()
     return measured
 
 
@@ -61,8 +61,8 @@ def costs(team, way, keys, length, folder):
 def test_ten_times_as_many_cost_about_ten_times_as_much(backend, what, tmp_path):
     way, *sizes = CASES[what]
     folder = tmp_path / "saved"
-    with Team(backend, PLODDER, tmp_path, workers=2) as team:
-        runs = [[costs(team, way, *size, folder) for size in sizes] for _ in range(REPEATS)]
+    with RestartableJob(backend, tmp_path, workers=2, module="soak.counting_worker") as job:
+        runs = [[costs(job, way, *size, folder) for size in sizes] for _ in range(REPEATS)]
     print(f"\n{backend}, ten times the {what} (least processor time of {REPEATS} runs):")
     ratios = {}
     for call in runs[0][0]:

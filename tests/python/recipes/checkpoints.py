@@ -6,10 +6,11 @@ import io
 
 import torch
 from torch.optim import lr_scheduler
-from torch_support import Heads, adamw, loss_of, net, normalized_net, rank
 
 from recipes.book import Leg, recipe, refused
 from recipes.parts import RULES, WIDE, gentle_sgd, nadam, steps, wide_net
+from support.torch_training import Heads, adamw, loss_of, net, normalized_net
+from support.torch_workers import rank
 
 THERE_AND_BACK = (Leg(always_ddp=True), Leg(), Leg(always_ddp=True))
 RESIZED = (Leg(workers=2), Leg(workers=3), Leg(workers=1))

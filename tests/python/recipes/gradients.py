@@ -8,7 +8,6 @@ import pickle
 import numpy as np
 import torch
 from torch import nn
-from torch_support import Centered, adamw, loss_of, net, rank
 
 from recipes.book import Same, recipe, refused
 from recipes.parts import (
@@ -20,6 +19,8 @@ from recipes.parts import (
     steps,
     wide_net,
 )
+from support.torch_training import Centered, adamw, loss_of, net
+from support.torch_workers import rank
 
 LIMIT = 0.5  # Below the norm of every first step here.
 

@@ -4,10 +4,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
-from torch_support import Centered, adamw, loss_of, net, rank, world_size
 
 from recipes.book import recipe, refused
 from recipes.parts import backward, gentle_sgd, nadam, step_with_max_grad_norm, steps, wide_net
+from support.torch_training import Centered, adamw, loss_of, net
+from support.torch_workers import rank, world_size
 
 
 def train_on(job, batches):

@@ -11,7 +11,6 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
-from torch_support import Centered, Heads, adamw, bits, loss_of, net, normalized_net, rank, sgd
 
 from recipes.book import Same, recipe, refused
 from recipes.parts import (
@@ -25,6 +24,8 @@ from recipes.parts import (
     wide_layer,
     wide_net,
 )
+from support.torch_training import Centered, Heads, adamw, bits, loss_of, net, normalized_net, sgd
+from support.torch_workers import rank
 
 UNUSED = {"find_unused_parameters": True}
 CLOSE = Same("close to DDP", rtol=2**-7, atol=2**-7)  # The last place of a bfloat16.

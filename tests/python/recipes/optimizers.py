@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch_support import Centered, Heads, adamw, loss_of, net, rank, sgd, world_size
 
 from recipes.book import Same, recipe, refused
 from recipes.parts import (
@@ -21,6 +20,8 @@ from recipes.parts import (
     steps,
     wide_net,
 )
+from support.torch_training import Centered, Heads, adamw, loss_of, net, sgd
+from support.torch_workers import rank, world_size
 
 
 @recipe("SGD, RMSprop, Adam, AdamW, Adagrad", cases=RULES, **ON_SHARDS)

@@ -4,7 +4,8 @@ import functools
 
 import torch
 from torch import nn
-from torch_support import loss_of
+
+from support.torch_training import loss_of
 
 WIDTH = 760
 WIDE = {"workers": 2, "sends_early": True}  # For a recipe with wide layers.

@@ -12,12 +12,13 @@ from unittest import mock
 import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_leaves
-from torch_support import Job, bits, rank, sgd
 
 import gradkv
 from gradkv.torch import DistributedOptimizer
 from gradkv.torch._sync.reducer import BUCKET_BYTES
 from recipes.book import RECIPES
+from support.torch_training import Job, bits, sgd
+from support.torch_workers import rank
 
 TIMEOUT_SECONDS = 20  # Only a failing test waits this long.
 

@@ -1,4 +1,4 @@
-"""CUDA tensors across the Python border, on the test libraries that stand in for NVIDIA's."""
+"""CUDA tensors across the Python border, on fakes of NVIDIA's libraries."""
 
 import os
 import subprocess

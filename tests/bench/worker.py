@@ -12,7 +12,7 @@ from multiprocessing.connection import Client
 from types import SimpleNamespace
 
 
-class Player:
+class Worker:
     def __init__(self, runtime, rank, workers, folder):
         self._rank, self._ways, self._steps = rank, {}, {}
         self._barrier = importlib.import_module(runtime).join(rank, workers, folder)
@@ -49,13 +49,13 @@ class Player:
 
 def main(runtime, workers, folder):
     rank = int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["BENCH_RANK"])
-    player = Player(runtime, rank, int(workers), folder)
+    worker = Worker(runtime, rank, int(workers), folder)
     gc.freeze()  # Or each collection would walk all that was imported.
     with Client(f"{folder}/socket") as driver, contextlib.suppress(EOFError):
         while True:
             method, *arguments = driver.recv()
             try:
-                driver.send((None, getattr(player, method)(*arguments)))
+                driver.send((None, getattr(worker, method)(*arguments)))
             except Exception:
                 driver.send((traceback.format_exc(), None))
 

@@ -10,15 +10,14 @@ import os
 import random
 import shutil
 import time
-from pathlib import Path
 
 import pytest
-from crew import call_all
 from safetensors.numpy import load_file
-from team import Team, descriptors, shared_mappings
-from trainee import SAVE_EVERY
 
-TRAINEE = Path(__file__).with_name("trainee.py")
+from support.processes import descriptors, shared_mappings
+from support.resuming_worker import SAVE_EVERY
+from support.workers import RestartableJob, call_all
+
 WORKERS = 3  # With two, the order of a sum would not matter.
 KILLS_IN_A_RUN = 8
 ENDS = {"load": "resumed", "step": "stepped", "save": "saved"}
@@ -45,8 +44,8 @@ def tensor_folders(folder):
 
 
 class Trial:
-    def __init__(self, team, seed, options):
-        self.team, self.options = team, options
+    def __init__(self, job, seed, options):
+        self.job, self.options = job, options
         self.random = random.Random(seed)
         self.counts = collections.Counter()
         self.slowest_notice_s = 0
@@ -55,9 +54,9 @@ class Trial:
         self.events = []  # Rank 0's, in this attempt.
 
     def begin(self, folder, once=False):
-        self.team.join(**self.options)
+        self.job.create_store(**self.options)
         self.events = []
-        for worker in self.team.workers:
+        for worker in self.job.workers:
             worker.send("resume", folder=str(folder), once=once)
 
     def note(self, event):
@@ -69,15 +68,15 @@ class Trial:
     def follow(self, phase, count=1):
         """Reads rank 0's events up to the `count`-th of a phase."""
         while count:
-            self.note(self.team.workers[0].reply())
+            self.note(self.job.workers[0].reply())
             count -= self.events[-1]["phase"] == phase
 
     def last_reply(self):
         """Reads the rest of rank 0's events, and returns what follows them, if it lives."""
-        first = self.team.workers[0]
+        first = self.job.workers[0]
         while True:
             assert first.has_replied(60), "rank 0 hangs"
-            reply = json.loads(first.process.stdout.readline() or "{}")
+            reply = json.loads(first.read_line() or "{}")
             if "phase" not in reply:
                 return reply
             self.note(reply)
@@ -86,8 +85,8 @@ class Trial:
         """Runs unharmed up to a save. Returns the digests of the steps and of the checkpoint."""
         self.begin(folder, once=True)
         assert self.last_reply().get("value") == "done"
-        assert [worker.result() for worker in self.team.workers[1:]] == ["done"] * (WORKERS - 1)
-        self.leave(self.team.workers)
+        assert [worker.result() for worker in self.job.workers[1:]] == ["done"] * (WORKERS - 1)
+        self.leave(self.job.workers)
         assert len(tensor_folders(folder)) == 1, "a save left the files of a killed one"
         assert len(list(folder.iterdir())) == 2, list(folder.iterdir())
         return self.made(folder)
@@ -106,8 +105,8 @@ class Trial:
             assert [name for name in descriptors(worker) if name.startswith("/")] == []
 
     def kill_once(self, folder):
-        team = self.team
-        victim = self.random.choice([team.workers[0], *team.workers, *team.servers])
+        job = self.job
+        victim = self.random.choice([job.workers[0], *job.workers, *job.servers])
         phase = self.random.choice(["load", "step", "step", "save", "save", "save"])
         count = self.random.randint(1, {"load": 1, "step": 2 * SAVE_EVERY, "save": 2}[phase])
         fraction = self.random.random()
@@ -125,8 +124,8 @@ class Trial:
         with pytest.raises(ProcessLookupError):
             os.killpg(victim.process.pid, 0)
         self.leave(survivors)
-        team.replace(victim)
-        team.await_empty_servers()
+        job.replace(victim)
+        job.await_empty_servers()
 
         # A save that has returned must be there, and one that had begun may be.
         latest = {"saved": before, "save": before, "resumed": before}
@@ -143,8 +142,8 @@ class Trial:
         self.counts["of a worker" if len(survivors) < WORKERS else "of a server"] += 1
 
     def hear_survivors(self, victim, killed_at):
-        """Each must name the victim. The store's timeout is far beyond the test's patience."""
-        workers = self.team.workers
+        """Each must name the victim. The store's timeout is far beyond the test's own."""
+        workers = self.job.workers
         name = f"rank {workers.index(victim)}" if victim in workers else victim.address
         first = self.last_reply()
         survivors = [worker for worker in workers if worker is not victim]
@@ -157,11 +156,11 @@ class Trial:
 
     def check_against_an_unbroken_run(self, folder):
         expected = {("saved", 0): None}
-        self.team.join(**self.options)
+        self.job.create_store(**self.options)
         last = max(step for _, step, _ in self.digests)
-        for step, digest in call_all(self.team.workers, "unbroken", root=str(folder), last=last)[0]:
+        for step, digest in call_all(self.job.workers, "unbroken", root=str(folder), last=last)[0]:
             expected["stepped", step] = digest
-        self.leave(self.team.workers)
+        self.leave(self.job.workers)
         for phase, step, digest in self.digests:
             if (phase, step) not in expected:
                 expected[phase, step] = read_checkpoint(folder / str(step))[1]
@@ -174,8 +173,8 @@ def kill_and_resume(backend, kills, root, seed, **options):
     """Checks every promise, and returns the trial for its figures."""
     home = root / "home"
     home.mkdir(parents=True)
-    with Team(backend, TRAINEE, home, WORKERS) as team:
-        trial = Trial(team, seed, options)
+    with RestartableJob(backend, home, WORKERS, module="support.resuming_worker") as job:
+        trial = Trial(job, seed, options)
         most_descriptors = 0
         for first in range(0, kills, KILLS_IN_A_RUN):  # So that first saves are hit, too.
             folder = root / f"run-{first}"
@@ -183,10 +182,10 @@ def kill_and_resume(backend, kills, root, seed, **options):
                 trial.kill_once(folder)
             trial.digests += trial.finish(folder)
             shutil.rmtree(folder)
-            most_descriptors = max(most_descriptors, *(len(descriptors(w)) for w in team.workers))
+            most_descriptors = max(most_descriptors, *(len(descriptors(w)) for w in job.workers))
         trial.check_against_an_unbroken_run(root / "unbroken")
-        team.await_empty_servers()
-        assert most_descriptors <= (8 if team.servers else 0)  # gRPC keeps its own few.
-        assert [worker.exit() for worker in team.workers] == [0] * WORKERS
+        job.await_empty_servers()
+        assert most_descriptors <= (8 if job.servers else 0)  # gRPC keeps its own few.
+        assert [worker.exit() for worker in job.workers] == [0] * WORKERS
     assert list(home.iterdir()) == []
     return trial

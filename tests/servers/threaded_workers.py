@@ -1,4 +1,4 @@
-"""Several ranks as threads of one process: crowd.py SERVERS WORLD_SIZE FIRST_RANK RANKS.
+"""Ranks as threads of one process: threaded_workers.py SERVERS WORLD_SIZE FIRST_RANK RANKS.
 
 Each line of input is a number of rounds. It answers with the rounds so far, if all were exact.
 """
@@ -16,7 +16,7 @@ PATTERNS = [(np.arange(length) % 5 + 1).astype("float32") for length in (100, 17
 
 class Rank:
     def __init__(self, servers, world_size, rank):
-        identity = {"rank": rank, "world_size": world_size, "job": "crowd", "name": "store"}
+        identity = {"rank": rank, "world_size": world_size, "job": "scale", "name": "store"}
         self.kv = gradkv.create("distributed", servers=servers, timeout=60, **identity)
         self.kv.init(KEYS, PATTERNS)
         self.rounds = 0

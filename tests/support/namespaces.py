@@ -1,4 +1,4 @@
-"""Several hosts on one machine: network namespaces, joined by a switch in one more.
+"""Linux namespaces: private ones for a process, and a network of several hosts on one machine.
 
 Nothing is added to the machine's own network, and the hosts have no route out.
 """
@@ -9,6 +9,10 @@ import shutil
 import subprocess
 import uuid
 from typing import NamedTuple
+
+import pytest
+
+from support.processes import Child
 
 INTERFACE = "eth0"  # Every host's.
 BURST = "128kb"  # Two of TCP's largest segments. A larger one would let more by above the rate.
@@ -32,7 +36,7 @@ class Host(NamedTuple):
 
 
 class Network:
-    """With `megabits`, every host's link carries that many a second each way."""
+    """Hosts and their switch. With `megabits`, each link carries that many a second each way."""
 
     def __init__(self, megabits=None):
         self._megabits = megabits
@@ -94,3 +98,33 @@ def why_unavailable(megabits=None):
     except RuntimeError as error:  # Root in a container, or a kernel without veth or tbf.
         return str(error)
     return None
+
+
+@contextlib.contextmanager
+def network_or_skip():
+    if reason := why_unavailable():
+        pytest.skip(reason)
+    with Network() as network:
+        yield network
+
+
+def unshare_prefix(flag, setup="true", *, map_root=True):
+    """Gives a command a new namespace, and runs `setup` there first. Or skips the test."""
+    user = ["--map-root-user"] if map_root else []
+    command = ["unshare", *user, flag, "sh", "-c", f'{setup} && exec "$@"', "sh"]
+    if not shutil.which("unshare"):
+        pytest.skip("unshare is not installed")
+    probe = subprocess.run([*command, "true"], capture_output=True, text=True, check=False)
+    if probe.returncode != 0:
+        pytest.skip(f"namespaces are not permitted here: {probe.stderr.strip()}")
+    return command
+
+
+@contextlib.contextmanager
+def private_namespace(flag, setup, cwd=None):
+    """The id of a process that holds a new namespace, in which `setup` ran. Or skips the test."""
+    command = ["unshare", "--map-root-user", flag, "sh", "-c", f"{setup} && echo ready && exec cat"]
+    with Child(*command, cwd=cwd, stderr=subprocess.STDOUT) as holder:
+        if (line := holder.read_line().strip()) != "ready":
+            pytest.skip(f"namespaces are not permitted here: {line}")
+        yield holder.process.pid

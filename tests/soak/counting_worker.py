@@ -1,19 +1,16 @@
-"""A worker for runs of many rounds, keys or bytes. It speaks puppet.py's protocol."""
-
-import json
-import sys
+"""A scripted worker for runs of many rounds, keys or bytes."""
 
 import numpy as np
-import puppet
 
 import gradkv
+from support.scripted_worker import Commands, serve
 
 CUT, SMALL, ROWS, WIDTH = 17_000, 100, 2048, 8
 BATCH = np.arange(16) * (ROWS // 16)
 SAVE_EVERY = 500
 
 
-class Plodder(puppet.Commands):
+class CountingCommands(Commands):
     """Every gradient is -1 and the rule is SGD at a rate of 1, so results are counts."""
 
     def prepare_mix(self):
@@ -89,7 +86,4 @@ class Plodder(puppet.Commands):
 
 
 if __name__ == "__main__":
-    commands = Plodder()
-    puppet.reply(value="ready")
-    for line in sys.stdin:
-        commands.run(*json.loads(line))
+    serve(CountingCommands())

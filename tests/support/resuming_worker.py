@@ -1,4 +1,4 @@
-"""A worker that resumes from a folder, trains and saves. It speaks puppet.py's protocol.
+"""A scripted worker that resumes from a folder, trains and saves.
 
 Each gradient depends on the weights, and each rule has state, so whatever a checkpoint loses shows
 in every later step.
@@ -6,20 +6,18 @@ in every later step.
 
 import hashlib
 import itertools
-import json
-import sys
 
 import numpy as np
-import puppet
 
 import gradkv
+from support.scripted_worker import Commands, noise, reply, serve
 
 SAVE_EVERY = 3
 DENSE = {"cut": (150_001, "float32"), "small": (100, "float32"), "half": (40_000, "float16")}
 ROWS, WIDTH = 3000, 17
 
 
-class Trainee(puppet.Commands):
+class ResumingCommands(Commands):
     def resume(self, folder, once=False):
         """Trains until the store fails, or `once` to the next save. Rank 0 tells of each phase."""
         self.tell("load", None)
@@ -55,10 +53,10 @@ class Trainee(puppet.Commands):
 
     def tell(self, phase, step, digest=None):
         if self.kv.rank == 0:
-            puppet.reply(phase=phase, step=step, digest=digest)
+            reply(phase=phase, step=step, digest=digest)
 
     def start_afresh(self):
-        values = [puppet.noise(size, size).astype(dtype) for size, dtype in DENSE.values()]
+        values = [noise(size, size).astype(dtype) for size, dtype in DENSE.values()]
         self.kv.init(list(DENSE), values)
         self.kv.init("table", shape=(ROWS, WIDTH), initializer=gradkv.Normal(0.1, seed=1))
         self.kv.set_optimizer(gradkv.Adam(lr=0.01, amsgrad=True), "cut")
@@ -81,7 +79,4 @@ class Trainee(puppet.Commands):
 
 
 if __name__ == "__main__":
-    commands = Trainee()
-    puppet.reply(value="ready")
-    for line in sys.stdin:
-        commands.run(*json.loads(line))
+    serve(ResumingCommands())

@@ -16,9 +16,9 @@ import threading
 import time
 
 import numpy as np
-from injection import Fault, Injector, limit_memory
 
 import gradkv
+from support.injection import Fault, Injector, limit_memory
 
 LIFETIME_S = 120
 PR_SET_PDEATHSIG = 1
@@ -220,11 +220,13 @@ class Commands:
             reply(code="KeyboardInterrupt", message="")
 
 
-if __name__ == "__main__":
-    ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)  # An alarm cannot end a stopped one.
-    signal.alarm(LIFETIME_S)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
-    commands = Commands()
+def serve(commands):
     reply(value="ready")
     for line in sys.stdin:
         commands.run(*json.loads(line))
+
+
+if __name__ == "__main__":
+    signal.alarm(LIFETIME_S)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    serve(Commands())

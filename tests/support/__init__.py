@@ -1,0 +1,1 @@
+"""What tests and benchmarks share, above all how they start workers, servers and namespaces."""
