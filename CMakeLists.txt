@@ -21,9 +21,10 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 find_package(Threads REQUIRED)
 find_package(spdlog CONFIG)
 find_package(hwy 1.0 CONFIG)
-if(NOT spdlog_FOUND OR NOT hwy_FOUND)
-  message(FATAL_ERROR
-    "gradkv needs spdlog and Highway 1.0 or newer. On Debian or Ubuntu, run deploy/install-deps.sh.")
+find_package(nlohmann_json 3.11 CONFIG)
+if(NOT spdlog_FOUND OR NOT hwy_FOUND OR NOT nlohmann_json_FOUND)
+  message(FATAL_ERROR "gradkv needs spdlog, nlohmann-json and Highway 1.0 or newer. On Debian or "
+    "Ubuntu, run deploy/install-deps.sh.")
 endif()
 
 if(GRADKV_SANITIZE)

@@ -189,6 +189,7 @@ lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python .ci/layers.py .
 	clang-format-$(CLANG) --dry-run --Werror $(CXX_FILES)
 	@$(BIN)/python .ci/tidy.py $(BUILD) --jobs $(JOBS) $(filter %.cc,$(CXX_FILES))
 

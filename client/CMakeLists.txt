@@ -1,46 +1,37 @@
-find_package(nlohmann_json 3.11 CONFIG)
-if(NOT nlohmann_json_FOUND)
-  message(FATAL_ERROR
-    "gradkv needs nlohmann-json. On Debian or Ubuntu, run deploy/install-deps.sh.")
-endif()
-
 add_library(gradkv STATIC
   backends/auto/auto_backend.cc
   backends/cpu_round/local_exchange.cc
   backends/cpu_round/stager.cc
-  backends/device/buckets.cc
   backends/device/device_backend.cc
   backends/device/device_exchange.cc
   backends/device/device_key.cc
   backends/device/device_rows.cc
   backends/device/dispatcher.cc
-  backends/device/errands.cc
-  backends/device/footprint.cc
   backends/device/pipeline.cc
   backends/device/placement.cc
+  backends/device/remote_reads.cc
   backends/device/self_check.cc
-  backends/host/call_queue.cc
-  backends/host/collectives.cc
-  backends/host/descriptor.cc
-  backends/host/gpu_set.cc
-  backends/host/group.cc
-  backends/host/host_backend.cc
-  backends/host/rendezvous.cc
-  backends/host/row_exchange.cc
-  backends/host/row_stager.cc
-  backends/host/session.cc
-  backends/host/shared_heap.cc
-  backends/host/socket.cc
-  backends/host/usage_file.cc
+  backends/device/shm_schedule.cc
   backends/local/local_backend.cc
   backends/local/local_rows.cc
+  builtin.cc
   checkpoint/file.cc
   checkpoint/folder.cc
   checkpoint/manifest.cc
   checkpoint/path.cc
   checkpoint/tensor_file.cc
+  runtime/call_queue.cc
+  runtime/collectives.cc
+  runtime/gpu_set.cc
+  runtime/row_exchange.cc
+  runtime/row_stager.cc
+  runtime/runtime_backend.cc
+  runtime/session.cc
+  runtime/shm/rendezvous.cc
+  runtime/shm/shared_heap.cc
+  runtime/shm/shm_coordinator.cc
+  runtime/shm/socket.cc
   store/agreement.cc
-  store/backend.cc
   store/checkpoints.cc
   store/checks.cc
   store/gate.cc
@@ -59,18 +50,18 @@ target_link_libraries(gradkv PRIVATE
 
 if(GRADKV_WITH_GRPC)
   target_sources(gradkv PRIVATE
-    backends/distributed/channel.cc
-    backends/distributed/cluster.cc
     backends/distributed/compressor.cc
     backends/distributed/distributed_backend.cc
-    backends/distributed/keeping.cc
-    backends/distributed/link.cc
+    backends/distributed/key_admin.cc
     backends/distributed/relay.cc
     backends/distributed/remote_rows.cc
-    backends/distributed/servers.cc
-    backends/distributed/settings.cc
-    backends/distributed/sockets.cc
-    backends/distributed/status.cc)
+    runtime/grpc/channel.cc
+    runtime/grpc/grpc_coordinator.cc
+    runtime/grpc/link.cc
+    runtime/grpc/servers.cc
+    runtime/grpc/settings.cc
+    runtime/grpc/sockets.cc
+    runtime/grpc/status.cc)
   target_link_libraries(gradkv PRIVATE gradkv_wire)
 else()
   target_sources(gradkv PRIVATE backends/distributed/no_grpc.cc)

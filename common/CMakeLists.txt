@@ -2,19 +2,22 @@ add_library(gradkv_common STATIC
   core/bytes.cc
   core/cgroup.cc
   core/error.cc
+  core/file_descriptor.cc
   core/hash.cc
   core/log.cc
-  core/patience.cc
   core/tensor.cc
   core/text.cc
   core/thread.cc
   core/thread_pool.cc
+  core/wait_timer.cc
   device/emulated/platform.cc
   device/emulated/ring.cc
   device/emulated/stream.cc
   device/emulated/timeline.cc
   device/launcher.cc
   device/stream_pool.cc
+  engine/buckets.cc
+  engine/footprint.cc
   engine/initializer.cc
   engine/partition.cc
   engine/round.cc
@@ -29,6 +32,7 @@ add_library(gradkv_common STATIC
   memory/pool.cc
   memory/report.cc
   memory/slabs.cc
+  memory/usage_file.cc
   optim/optimizer.cc
   trace/event.cc
   trace/recorder.cc
@@ -38,7 +42,7 @@ target_include_directories(gradkv_common PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}>)
 target_link_libraries(gradkv_common
   PUBLIC spdlog::spdlog Threads::Threads
-  PRIVATE gradkv_highway gradkv_warnings)
+  PRIVATE gradkv_highway $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> gradkv_warnings)
 
 # No fused multiply-add, so that every instruction set gives the same bits.
 set_source_files_properties(

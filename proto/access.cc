@@ -6,7 +6,6 @@
 #include <cctype>
 #include <charconv>
 #include <fstream>
-#include <memory>
 
 #include "common/core/error.h"
 #include "common/core/text.h"

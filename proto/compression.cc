@@ -5,7 +5,6 @@
 #include <limits>
 
 #include "common/core/error.h"
-#include "common/core/text.h"
 #include "common/kernels/cpu/two_bit.h"
 
 namespace gradkv::wire {

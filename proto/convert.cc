@@ -1,6 +1,5 @@
 #include "proto/convert.h"
 
-#include <utility>
 #include <vector>
 
 #include "common/core/text.h"

@@ -2,16 +2,16 @@ find_library(GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIR
 
 add_library(gradkv_server STATIC
   attempt.cc
-  budget.cc
   connection.cc
-  gathering.cc
+  coordinator/all_gather.cc
+  coordinator/membership.cc
   jobs.cc
-  key_set.cc
-  roster.cc
-  rounding.cc
-  served_key.cc
-  served_rows.cc
   server.cc
+  shards/budget.cc
+  shards/key_set.cc
+  shards/rounding.cc
+  shards/served_key.cc
+  shards/served_rows.cc
   sockets.cc)
 target_compile_definitions(gradkv_server PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradkv_server

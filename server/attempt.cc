@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "common/core/log.h"
-#include "common/engine/waits.h"
+#include "common/core/text.h"
 #include "common/trace/trace.h"
 #include "proto/contract.h"
 #include "proto/convert.h"
@@ -33,56 +33,58 @@ double SecondsSince(Clock::time_point then) {
 
 Attempt::Attempt(std::uint64_t id, const v1::Hello& first, std::shared_ptr<Budget> budget)
     : id_(id),
-      roster_(std::make_shared<Roster>(first)),
-      keys_(std::move(budget), roster_),
-      gathering_(*roster_),
-      waves_(*roster_) {}
+      members_(std::make_shared<Membership>(first)),
+      keys_(std::move(budget), members_),
+      all_gather_(*members_) {}
 
-Attempt::Seating Attempt::Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer) {
+Attempt::Admission Attempt::Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer) {
   const std::scoped_lock lock(mu_);
-  if (over_) return Seating::kOver;
-  if (roster_->full()) return Seating::kRunning;
+  if (over_) return Admission::kOver;
+  if (members_->full()) return Admission::kRunning;
   try {
-    roster_->Seat(hello, peer);
+    members_->Admit(hello, peer);
     announced_.clear();
-    if (roster_->full()) Welcome();
+    if (members_->full()) Welcome();
   } catch (const Error& error) {
     FailLocked(error);
     peer->End(error);
   }
-  return Seating::kSeated;
+  return Admission::kAdmitted;
 }
 
 void Attempt::Welcome() {
-  Log().info("{} has started, with {} worker{}", roster_->store(), roster_->size(),
-             roster_->size() == 1 ? "" : "s");
-  for (const std::vector<int>& source : roster_->sources()) {
+  Log().info("{} has started, with {} worker{}", members_->store(), members_->size(),
+             members_->size() == 1 ? "" : "s");
+  for (const std::vector<int>& source : members_->sources()) {
     v1::ServerMessage message;
     message.mutable_welcome()->set_attempt(id_);
     message.mutable_welcome()->mutable_source()->Assign(source.begin(), source.end());
-    for (const int rank : source) roster_->Send(rank, message);
+    for (const int rank : source) members_->Send(rank, message);
   }
 }
 
 std::unique_lock<std::mutex> Attempt::LockRunning() {
   std::unique_lock lock(mu_);
-  if (over_ || !roster_->full()) throw Malformed("it came before the Welcome");
+  if (over_ || !members_->full()) throw Malformed("it came before the Welcome");
   return lock;
 }
 
 void Attempt::Handle(int rank, const WorkerMessage& message, wire::Payload& payload) try {
-  roster_->CountReceived(payload.left());
+  members_->CountReceived(payload.left());
   if (message.has_failure()) return Fail(wire::Decode(message.failure()));
-  roster_->CheckReading(rank, keys_.num_chunks());
+  members_->CheckReading(rank, keys_.num_chunks());
   if (message.has_parts()) {
     HandleParts(rank, message.parts(), payload);
   } else if (message.has_request()) {
     HandleRequest(rank, message.request(), payload);
   } else if (const auto lock = LockRunning(); message.has_gather()) {
-    gathering_.Take(rank, message.gather(), payload);
-    if (roster_->leaver()) RefuseAbandonedGather();
-  } else if (message.has_stuck()) {
-    waves_.Take(rank, message.stuck());
+    all_gather_.Take(rank, message.gather(), payload);
+    if (members_->any_left()) RefuseAbandonedGather();
+  } else if (message.has_blocked()) {
+    if (const v1::Blocked& blocked = message.blocked(); blocked.sweep() == deadlock_.sweep()) {
+      deadlock_.Report(rank, blocked.wakeups(), Printable(blocked.waits_for().substr(0, 512)));
+      EndSweep();
+    }
   } else if (message.has_goodbye()) {
     Goodbye(rank);
   } else {
@@ -108,7 +110,7 @@ void Attempt::HandleParts(int rank, const v1::Parts& parts, wire::Payload& paylo
   std::optional<trace::Batch> batch(std::in_place);
   for (int i = 0; i < parts.parts_size(); ++i) {
     keys[i]->Take(rank, parts.parts(i), optimizers, payload, answers);
-    if (roster_->leaver() && !roster_->async()) RefuseIfAbandoned(keys[i]->Waiting());
+    if (members_->any_left() && !members_->async()) RefuseIfAbandoned(keys[i]->Waiting());
   }
   batch.reset();
   payload.ExpectEnd();
@@ -132,7 +134,7 @@ void Attempt::Deliver(Answers answers) {
       result.set_chunk(next->chunk);
       bytes += payload.emplace_back(std::move(next->value)).bytes.size();
     }
-    roster_->Send(rank, message, payload);
+    members_->Send(rank, message, payload);
   }
 }
 
@@ -164,7 +166,7 @@ void Attempt::HandleRequest(int rank, const Request& request, wire::Payload& pay
     if (error.code() != ErrorCode::kResourceExhausted) throw;
     *message.mutable_reply()->mutable_refusal() = wire::Encode(error);
   }
-  roster_->Send(rank, message);
+  members_->Send(rank, message);
 }
 
 void Attempt::HandleFill(const v1::Fill& fill, wire::Payload& payload) {
@@ -190,14 +192,14 @@ std::shared_ptr<ServedKey> Attempt::FindKey(std::uint32_t id) {
 void Attempt::HandlePushRows(int rank, const Request& request, wire::Payload& payload) {
   const std::shared_ptr<ServedKey> key = FindKey(request.push_rows().runs().key());
   Acknowledge(key->rows().Push(rank, request.id(), request.push_rows(), payload));
-  if (roster_->leaver() && !roster_->async()) RefuseIfAbandoned(key->Waiting());
+  if (members_->any_left() && !members_->async()) RefuseIfAbandoned(key->Waiting());
 }
 
 void Attempt::Acknowledge(const std::vector<ServedRows::Done>& pushes) {
   for (const auto [rank, request] : pushes) {
     v1::ServerMessage message;
     message.mutable_reply()->set_id(request);
-    roster_->Send(rank, message);
+    members_->Send(rank, message);
   }
 }
 
@@ -227,59 +229,67 @@ void Attempt::HandleRead(int rank, const Request& request) {
     told.set_steps(progress.steps);
     told.set_written(static_cast<std::uint32_t>(progress.written.to_ulong()));
   }
-  roster_->Send(rank, message, std::array{wire::Piece::Owning(std::move(values))});
+  members_->Send(rank, message, std::array{wire::Piece::Owning(std::move(values))});
 }
 
 // A worker leaves only once its own rounds have closed, so in sync mode no other ever will.
 void Attempt::Goodbye(int rank) {
-  roster_->Unseat(rank);
-  if (roster_->remaining() == 0) {
-    Log().info("{} has finished", roster_->store());
+  members_->Remove(rank);
+  if (members_->remaining() == 0) {
+    Log().info("{} has finished", members_->store());
     return End();
   }
   RefuseAbandonedGather();
   Answers answers;
   for (const auto& [id, key] : keys_.all()) {
-    roster_->async() ? key->Release(answers) : RefuseIfAbandoned(key->Waiting());
+    members_->async() ? key->Release(answers) : RefuseIfAbandoned(key->Waiting());
     Acknowledge(key->rows().Release());
   }
   Deliver(std::move(answers));
-  waves_.Forget(rank);
+  deadlock_.Forget(rank);
+  EndSweep();
+}
+
+void Attempt::EndSweep() {
+  if (!deadlock_.EndSweep(members_->remaining())) return;
+  v1::ServerMessage message;
+  message.mutable_sweep()->set_number(deadlock_.sweep());
+  members_->SendToAll(message);
 }
 
 void Attempt::RefuseIfAbandoned(const std::optional<Wait>& wait) const {
-  if (wait) throw LeftEarly(roster_->leaver().value_or(0), wait->waiter, wait->what);
+  if (!wait) return;
+  const auto has_left = [this](int rank) { return members_->left(rank); };
+  if (auto error = FindDeparture(wait->waiter, wait->what, wait->missing, has_left))
+    throw Error(*error);
 }
 
 // A rank that arrived and then left has done its part, and needs nobody.
 void Attempt::RefuseAbandonedGather() const {
-  const std::optional<Wait> wait = gathering_.Waiting();
-  if (!wait || roster_->left(wait->waiter)) return;
-  for (const int rank : wait->missing) {
-    if (roster_->left(rank)) throw LeftEarly(rank, wait->waiter, wait->what);
-  }
+  const std::optional<Wait> wait = all_gather_.Waiting();
+  if (wait && !members_->left(wait->waiter)) RefuseIfAbandoned(wait);
 }
 
 void Attempt::Lose(int rank) {
   const std::scoped_lock lock(mu_);
-  if (roster_->left(rank)) return;
+  if (members_->left(rank)) return;
   FailLocked(MakeError(ErrorCode::kUnavailable,
                        "rank {} died, froze or was cut off: its connection to {} ended without "
                        "closing the store. See its log, or its kernel's for an out-of-memory kill, "
                        "then restart the job.",
-                       rank, roster_->server()));
+                       rank, members_->server()));
 }
 
 void Attempt::Blame(int rank, const std::exception& problem) {
   const auto* const error = dynamic_cast<const Error*>(&problem);
   if (error == nullptr) {
     Fail(MakeError(ErrorCode::kInternal, "{} failed on a message from rank {}: {}.",
-                   roster_->server(), rank, problem.what()));
+                   members_->server(), rank, problem.what()));
   } else if (error->code() == ErrorCode::kInvalidArgument) {
     Fail(MakeError(error->code(),
                    "{} got a malformed message from rank {}: {}. Install the same version of "
                    "gradkv everywhere.",
-                   roster_->server(), rank, error->what()));
+                   members_->server(), rank, error->what()));
   } else {
     Fail(*error);
   }
@@ -288,7 +298,7 @@ void Attempt::Blame(int rank, const std::exception& problem) {
 void Attempt::Stop() {
   Fail(MakeError(ErrorCode::kUnavailable,
                  "{} was told to shut down. Start it again, then restart the job.",
-                 roster_->server()));
+                 members_->server()));
 }
 
 void Attempt::Fail(const Error& cause) {
@@ -298,16 +308,16 @@ void Attempt::Fail(const Error& cause) {
 
 void Attempt::FailLocked(const Error& cause) {
   if (over_) return;
-  Log().warn("{} has failed: {}", roster_->store(), cause.what());
+  Log().warn("{} has failed: {}", members_->store(), cause.what());
   failure_ = cause;
   End();
-  roster_->EndAll(cause);
+  members_->EndAll(cause);
 }
 
 // A key's memory goes once gRPC has let go of the values that it was sending.
 void Attempt::End() {
   keys_.Clear();
-  gathering_.Clear();
+  all_gather_.Clear();
   over_ = true;
 }
 
@@ -317,7 +327,7 @@ std::optional<Error> Attempt::failure() const {
 }
 
 std::vector<Wait> Attempt::Waits(std::size_t most, Clock::time_point begun_by) const {
-  if (!roster_->full()) return {{"join", 0, roster_->Absent(), started_}};
+  if (!members_->full()) return {{"join", 0, members_->Absent(), started_}};
   std::vector<std::pair<Clock::time_point, ServedKey*>> open;
   for (const auto& [id, key] : keys_.all()) {
     const std::optional<Clock::time_point> since = key->waiting_since();
@@ -325,7 +335,7 @@ std::vector<Wait> Attempt::Waits(std::size_t most, Clock::time_point begun_by) c
   }
   std::ranges::stable_sort(open, {}, [](const auto& entry) { return entry.first; });
   std::vector<Wait> waits;
-  if (std::optional<Wait> wait = gathering_.Waiting(); wait && wait->since <= begun_by) {
+  if (std::optional<Wait> wait = all_gather_.Waiting(); wait && wait->since <= begun_by) {
     waits.push_back(std::move(*wait));
   }
   for (std::size_t i = 0; i < open.size() && waits.size() < most; ++i) {
@@ -342,7 +352,7 @@ void Attempt::AnnounceStalls() try {
   v1::ServerMessage message;
   v1::Stalls& stalls = *message.mutable_stalls();
   std::map<std::vector<int>, v1::Stalls::Stall*> by_missing;
-  for (const Wait& wait : Waits(kMostStallWork / roster_->size(), start - kStalledAfter)) {
+  for (const Wait& wait : Waits(kMostStallWork / members_->size(), start - kStalledAfter)) {
     if (by_missing.size() == kMostStalls && !by_missing.contains(wait.missing)) continue;
     v1::Stalls::Stall*& stall = by_missing[wait.missing];
     if (stall == nullptr) {
@@ -361,9 +371,9 @@ void Attempt::AnnounceStalls() try {
   next_announcement_ = start + (50 * (Clock::now() - start));  // So it takes 2% of a core at most.
   if (std::string now = stalls.SerializeAsString(); now != announced_) {
     announced_ = std::move(now);
-    roster_->SendToAll(message);
-    for (int rank = 0; rank < roster_->size(); ++rank)
-      roster_->CheckReading(rank, keys_.num_chunks());
+    members_->SendToAll(message);
+    for (int rank = 0; rank < members_->size(); ++rank)
+      members_->CheckReading(rank, keys_.num_chunks());
   }
 } catch (const Error& error) {
   Fail(error);
@@ -372,7 +382,7 @@ void Attempt::AnnounceStalls() try {
 v1::StatusReply::Job Attempt::Describe() const {
   const std::scoped_lock lock(mu_);
   v1::StatusReply::Job job;
-  roster_->Describe(job);
+  members_->Describe(job);
   job.set_attempt(id_);
   job.set_age_seconds(SecondsSince(started_));
   job.set_keys(static_cast<std::uint32_t>(keys_.all().size()));

@@ -7,8 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "server/gathering.h"
-#include "server/key_set.h"
+#include "common/engine/waits.h"
+#include "server/coordinator/all_gather.h"
+#include "server/shards/key_set.h"
 
 namespace gradkv::server {
 
@@ -20,11 +21,11 @@ class Attempt {
   Attempt(std::uint64_t id, const v1::Hello& first, std::shared_ptr<Budget> budget);
 
   std::uint64_t id() const { return id_; }
-  const v1::Hello& terms() const { return roster_->terms(); }
+  const v1::Hello& terms() const { return members_->terms(); }
   const std::shared_ptr<Pool>& pool() const { return keys_.pool(); }
 
-  enum class Seating : std::uint8_t { kSeated, kRunning, kOver };
-  Seating Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer);
+  enum class Admission : std::uint8_t { kAdmitted, kRunning, kOver };
+  Admission Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer);
 
   void Handle(int rank, const v1::WorkerMessage& message, wire::Payload& payload);
 
@@ -60,19 +61,20 @@ class Attempt {
   void Goodbye(int rank);
   void RefuseIfAbandoned(const std::optional<Wait>& wait) const;
   void RefuseAbandonedGather() const;
+  void EndSweep();
   std::vector<Wait> Waits(std::size_t most, Clock::time_point begun_by) const;  // Oldest first.
   void FailLocked(const Error& cause);
   void End();
 
   const std::uint64_t id_;
   const Clock::time_point started_ = Clock::now();
-  const std::shared_ptr<Roster> roster_;
+  const std::shared_ptr<Membership> members_;
   std::atomic<bool> over_ = false;
 
   mutable std::mutex mu_;  // Not held while gradients are copied or applied.
   KeySet keys_;
-  Gathering gathering_;
-  Waves waves_;
+  AllGather all_gather_;
+  DeadlockDetector deadlock_;
   std::optional<Error> failure_;
   std::string announced_;
   Clock::time_point next_announcement_;

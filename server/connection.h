@@ -4,7 +4,6 @@
 #include <grpcpp/support/async_stream.h>
 #include <grpcpp/support/byte_buffer.h>
 
-#include <cstddef>
 #include <deque>
 #include <memory>
 #include <mutex>

@@ -19,7 +19,7 @@ std::uint64_t NewId() {
   return std::uniform_int_distribution<std::uint64_t>(1)(random);
 }
 
-// A lone worker meets nobody, so its name need not be free.
+// A lone worker joins nobody, so its name need not be free.
 bool IsFor(const v1::Hello& hello, const Attempt& attempt) {
   const v1::Hello& terms = attempt.terms();
   if (hello.server_index() != terms.server_index()) return false;
@@ -49,14 +49,14 @@ Jobs::Jobs(std::size_t memory_limit, int max_jobs)
       max_jobs_(static_cast<std::size_t>(max_jobs)) {}
 
 std::shared_ptr<Attempt> Jobs::Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer) {
-  Roster::Check(hello);
+  Membership::Check(hello);
   const std::scoped_lock lock(mu_);
   if (stopped_) throw Error(ErrorCode::kUnavailable, "it is shutting down. Start it again.");
   for (const std::shared_ptr<Attempt>& attempt : attempts_) {
     if (!IsFor(hello, *attempt)) continue;
-    const Attempt::Seating seating = attempt->Join(hello, peer);
-    if (seating == Attempt::Seating::kSeated) return attempt;
-    if (seating == Attempt::Seating::kRunning) return nullptr;
+    const Attempt::Admission admission = attempt->Join(hello, peer);
+    if (admission == Attempt::Admission::kAdmitted) return attempt;
+    if (admission == Attempt::Admission::kRunning) return nullptr;
   }
   Sweep();
   if (attempts_.size() >= max_jobs_) {

@@ -11,7 +11,7 @@ if(TARGET gradkv_cuda_headers)
 endif()
 
 # Runs some of a program's tests against tests/fake_nvidia, with any further VARIABLE=value.
-function(add_stand_in_test name program filter)
+function(add_fake_gpu_test name program filter)
   if(NOT TARGET fake_nccl)
     return()
   endif()

@@ -60,8 +60,8 @@ auto Uninterrupted(const Call& call) {
   }
 }
 
-Descriptor OpenAt(int folder, const char* name, int flags) {
-  return Descriptor::Open(
+FileDescriptor OpenAt(int folder, const char* name, int flags) {
+  return FileDescriptor::Open(
       [&] { return Uninterrupted([&] { return openat(folder, name, flags | O_CLOEXEC, 0666); }); });
 }
 
@@ -69,12 +69,12 @@ bool Unsupported(int number) { return number == EINVAL || number == ENOSYS || nu
 
 }  // namespace
 
-Descriptor File::OpenEntry(const std::string& name, int flags) const {
+FileDescriptor File::OpenEntry(const std::string& name, int flags) const {
   return OpenAt(descriptor_.get(), name.c_str(), flags);
 }
 
 std::optional<File> File::OpenFolder(const fs::path& path) {
-  if (Descriptor opened = OpenAt(AT_FDCWD, path.c_str(), kFolderFlags)) {
+  if (FileDescriptor opened = OpenAt(AT_FDCWD, path.c_str(), kFolderFlags)) {
     return File(std::move(opened), path);
   }
   if (errno == ENOENT) return std::nullopt;
@@ -83,7 +83,8 @@ std::optional<File> File::OpenFolder(const fs::path& path) {
 
 std::optional<File> File::Open(const std::string& name) const {
   const fs::path path = path_ / name;
-  Descriptor opened = OpenEntry(name, O_RDONLY | O_NONBLOCK);  // Or a pipe would block for good.
+  FileDescriptor opened =
+      OpenEntry(name, O_RDONLY | O_NONBLOCK);  // Or a pipe would block for good.
   if (!opened && (errno == ENOENT || errno == ENOTDIR)) return std::nullopt;
   struct stat status = {};
   if (!opened || fstat(opened.get(), &status) != 0) throw FileError("open", path);
@@ -108,14 +109,14 @@ File File::CreateFolder(const std::string& name) const {
   const fs::path path = path_ / name;
   if (Uninterrupted([&] { return mkdirat(descriptor_.get(), name.c_str(), 0777); }) == 0 ||
       errno == EEXIST) {
-    if (Descriptor opened = OpenEntry(name, kFolderFlags)) return {std::move(opened), path};
+    if (FileDescriptor opened = OpenEntry(name, kFolderFlags)) return {std::move(opened), path};
   }
   throw FileError("make the folder", path);
 }
 
 File File::Create(const std::string& name) const {
   const fs::path path = path_ / name;
-  Descriptor opened = OpenEntry(name, O_WRONLY | O_CREAT | O_EXCL);
+  FileDescriptor opened = OpenEntry(name, O_WRONLY | O_CREAT | O_EXCL);
   if (!opened) throw FileError("create", path);
   return {std::move(opened), path};
 }
@@ -187,7 +188,7 @@ void File::MoveInto(const File& folder, const std::string& name) const {
 
 void File::RemoveFolder(const std::string& name,
                         std::span<const std::string> files) const noexcept {
-  const Descriptor folder = OpenEntry(name, kFolderFlags | O_NOFOLLOW);
+  const FileDescriptor folder = OpenEntry(name, kFolderFlags | O_NOFOLLOW);
   if (!folder) return;
   for (const std::string& file : files) unlinkat(folder.get(), file.c_str(), 0);
   unlinkat(descriptor_.get(), name.c_str(), AT_REMOVEDIR);

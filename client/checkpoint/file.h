@@ -6,11 +6,9 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "client/backends/host/descriptor.h"
-#include "gradkv/error.h"
+#include "common/core/file_descriptor.h"
 
 namespace gradkv {
 
@@ -44,12 +42,12 @@ class File {
  private:
   friend class FolderLock;
 
-  File(Descriptor descriptor, std::filesystem::path path)
+  File(FileDescriptor descriptor, std::filesystem::path path)
       : descriptor_(std::move(descriptor)), path_(std::move(path)) {}
 
-  Descriptor OpenEntry(const std::string& name, int flags) const;
+  FileDescriptor OpenEntry(const std::string& name, int flags) const;
 
-  Descriptor descriptor_;
+  FileDescriptor descriptor_;
   std::filesystem::path path_;
   std::uint64_t appended_ = 0;
 };
@@ -65,7 +63,7 @@ class FolderLock {
 
  private:
   const File& folder_;
-  Descriptor file_;
+  FileDescriptor file_;
 };
 
 }  // namespace gradkv

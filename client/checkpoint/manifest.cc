@@ -9,7 +9,6 @@
 #include <nlohmann/json.hpp>
 #include <unordered_set>
 
-#include "client/store/checks.h"
 #include "common/core/error.h"
 #include "common/core/hash.h"
 #include "common/core/limits.h"
@@ -52,15 +51,6 @@ T FromHex(std::string_view digits) {
   T value = 0;
   std::from_chars(digits.data(), digits.data() + digits.size(), value, 16);
   return value;
-}
-
-std::string EncodeText(std::string_view bytes) {
-  if (bytes != "__metadata__" && !bytes.starts_with(kHexPrefix) && Printable(bytes) == bytes) {
-    return std::string(bytes);
-  }
-  std::string text(kHexPrefix);
-  for (const char c : bytes) text += fmt::format("{:02x}", static_cast<unsigned char>(c));
-  return text;
 }
 
 std::string DecodeText(std::string_view text) {
@@ -125,27 +115,6 @@ Json ToJson(const Optimizer& optimizer) {
       },
       optimizer);
   return json;
-}
-
-// Most keys share a rule, so each rule is written once.
-class OptimizerList {
- public:
-  Json Index(const std::optional<Optimizer>& optimizer) {
-    if (!optimizer) return nullptr;
-    const auto [place, added] = indices_.emplace(ToJson(*optimizer).dump(), lines_.size());
-    if (added) lines_.push_back(place->first);
-    return place->second;
-  }
-
-  const std::vector<std::string>& lines() const { return lines_; }
-
- private:
-  std::map<std::string, std::size_t> indices_;
-  std::vector<std::string> lines_;
-};
-
-std::string Listed(const std::vector<std::string>& lines) {
-  return lines.empty() ? "" : fmt::format("\n    {}\n  ", fmt::join(lines, ",\n    "));
 }
 
 const Json& Field(const Json& object, std::string_view name, Json::value_t type) {
@@ -303,45 +272,50 @@ std::vector<std::size_t> Manifest::KeysIn(int array) const {
 }
 
 std::string FormatManifest(const Manifest& manifest) {
-  OptimizerList optimizers;
-  const Json default_optimizer = optimizers.Index(manifest.default_optimizer);
-  std::vector<std::string> keys;
+  using Ordered = nlohmann::ordered_json;
+  Ordered optimizers = Ordered::array();
+  std::map<Json, std::size_t> indices;  // Most keys share a rule, so each is written once.
+  const auto index_of = [&](const std::optional<Optimizer>& optimizer) -> Ordered {
+    if (!optimizer) return nullptr;
+    const auto [place, added] = indices.emplace(ToJson(*optimizer), optimizers.size());
+    if (added) optimizers.emplace_back(place->first);
+    return place->second;
+  };
+  Ordered json = {{"format", kCheckpointFormat},
+                  {"version", kCheckpointVersion},
+                  {"checksum", Hex(0)},
+                  {"metadata", EncodeText(manifest.metadata)}};
+  if (!manifest.adapter.empty()) json["adapter"] = EncodeText(manifest.adapter);
+  json["folder"] = manifest.folder;
+  json["default_optimizer"] = index_of(manifest.default_optimizer);
+  Ordered keys = Ordered::array();
   for (const SavedKey& key : manifest.keys) {
-    Json offsets = Json::object();
+    Ordered offsets = Ordered::object();
     for (int array = 0; array < kNumArrays; ++array) {
-      if (const auto offset = key.offsets[array]) offsets[kArrayNames[array]] = *offset;
+      if (const auto offset = key.offsets[array])
+        offsets[std::string(kArrayNames[array])] = *offset;
     }
-    keys.push_back(fmt::format(
-        R"({{"name":{},"dtype":"{}","shape":[{}],"table":{},"optimizer":{},"by_name":{},)"
-        R"("steps":{},"offsets":{}}})",
-        QuoteAsJson(key.name), DTypeName(key.dtype), fmt::join(key.shape, ","), key.table,
-        optimizers.Index(key.optimizer).dump(), key.by_name, key.steps, offsets.dump()));
+    keys.push_back({{"name", EncodeText(key.name)},
+                    {"dtype", DTypeName(key.dtype)},
+                    {"shape", std::vector(key.shape.begin(), key.shape.end())},
+                    {"table", key.table},
+                    {"optimizer", index_of(key.optimizer)},
+                    {"by_name", key.by_name},
+                    {"steps", key.steps},
+                    {"offsets", offsets}});
   }
-  std::vector<std::string> files;
+  json["optimizers"] = std::move(optimizers);
+  json["keys"] = std::move(keys);
+  json["files"] = Ordered::object();
   for (int array = 0; array < kNumArrays; ++array) {
     const std::optional<SavedFile>& file = manifest.files[array];
     if (!file) continue;
-    files.push_back(fmt::format(R"("{}": {{"bytes":{},"checksums":["{:016x}"]}})",
-                                kArrayNames[array], file->bytes,
-                                fmt::join(file->checksums, "\",\"")));
+    std::vector<std::string> checksums;
+    std::ranges::transform(file->checksums, std::back_inserter(checksums), Hex);
+    json["files"][std::string(kArrayNames[array])] = {{"bytes", file->bytes},
+                                                      {"checksums", checksums}};
   }
-  const std::string adapter =
-      manifest.adapter.empty() ? "" : "\n  \"adapter\": " + QuoteAsJson(manifest.adapter) + ',';
-  return SealManifest(fmt::format(R"({{
-  "format": "{}",
-  "version": {},
-  "checksum": "{}",
-  "metadata": {},{}
-  "folder": "{}",
-  "default_optimizer": {},
-  "optimizers": [{}],
-  "keys": [{}],
-  "files": {{{}}}
-}})",
-                                  kCheckpointFormat, kCheckpointVersion, Hex(0),
-                                  QuoteAsJson(manifest.metadata), adapter, manifest.folder,
-                                  default_optimizer.dump(), Listed(optimizers.lines()),
-                                  Listed(keys), Listed(files)));
+  return SealManifest(json.dump(2));
 }
 
 // The version comes before the checksum, which a later version may work out differently.
@@ -396,6 +370,13 @@ bool IsTensorFolderName(std::string_view name) {
          name.find_first_not_of(kHexDigits, kFolderPrefix.size()) == name.npos;
 }
 
-std::string QuoteAsJson(std::string_view bytes) { return Json(EncodeText(bytes)).dump(); }
+std::string EncodeText(std::string_view bytes) {
+  if (bytes != "__metadata__" && !bytes.starts_with(kHexPrefix) && Printable(bytes) == bytes) {
+    return std::string(bytes);
+  }
+  std::string text(kHexPrefix);
+  for (const char c : bytes) text += fmt::format("{:02x}", static_cast<unsigned char>(c));
+  return text;
+}
 
 }  // namespace gradkv

@@ -76,7 +76,7 @@ std::string SealManifest(std::string text);
 std::string TensorFolderName(std::uint64_t number);
 bool IsTensorFolderName(std::string_view name);
 
-// A JSON string that stands for any bytes, and that safetensors takes as a tensor's name.
-std::string QuoteAsJson(std::string_view bytes);
+// Text that stands for any bytes, and that safetensors takes as a tensor's name.
+std::string EncodeText(std::string_view bytes);
 
 }  // namespace gradkv

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <bit>
 #include <functional>
+#include <nlohmann/json.hpp>
 
 #include "common/core/error.h"
 #include "common/core/hash.h"
@@ -28,17 +29,19 @@ std::string LayOutTensors(std::vector<SavedKey*> keys, int array) {
   std::ranges::stable_sort(keys, std::greater(), [array](const SavedKey* key) {
     return DTypeSize(key->Layout(array).dtype);
   });
-  std::string json = R"({"__metadata__":{"format":"pt"})";  // Transformers asks for this one.
+  nlohmann::json header;
+  header["__metadata__"]["format"] = "pt";  // Transformers asks for this one.
   std::vector<std::uint64_t> begins;
   std::uint64_t end = 0;
   for (const SavedKey* const key : keys) {
     const TensorView layout = key->Layout(array);
     begins.push_back(std::exchange(end, end + layout.bytes()));
-    json += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})",
-                        QuoteAsJson(key->name), SafetensorsName(layout.dtype),
-                        fmt::join(layout.shape, ","), begins.back(), end);
+    header[EncodeText(key->name)] = {
+        {"dtype", SafetensorsName(layout.dtype)},
+        {"shape", std::vector(layout.shape.begin(), layout.shape.end())},
+        {"data_offsets", {begins.back(), end}}};
   }
-  json += '}';
+  std::string json = header.dump();
   const std::uint64_t length = RoundUp(json.size(), sizeof(std::uint64_t));
   json.resize(length, ' ');
   for (std::size_t i = 0; i < keys.size(); ++i) {

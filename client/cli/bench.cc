@@ -10,7 +10,6 @@
 #include <nlohmann/json.hpp>
 #include <random>
 
-#include "client/backends/distributed/server_list.h"
 #include "client/cli/bench_server.h"
 #include "client/cli/bench_ways.h"
 #include "client/cli/table.h"
@@ -18,6 +17,7 @@
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/limits.h"
+#include "common/core/server_list.h"
 #include "common/core/thread_pool.h"
 #include "common/kernels/cpu/fused_pass.h"
 #include "common/memory/host_memory.h"

@@ -11,6 +11,7 @@
 #include "client/cli/plan.h"
 #include "client/cli/status.h"
 #include "client/cli/trace.h"
+#include "client/diagnose/plan/spelling.h"
 #include "common/core/decimal_flag.h"
 #include "common/core/error.h"
 #include "common/core/text.h"
@@ -59,9 +60,7 @@ void AddPlan(CLI::App& app, ExitStatus& result) {
       "A .safetensors or MXNet .params file, or a sharded model's index.json or folder");
   add("--params", options->params, "COUNT", "Instead of a file: 350M, 1.5B, 1e9 or 7,000,000");
   add("--gpus", options->gpus, "N", "How many train the model")->required()->transform(AsDecimal);
-  add("--optimizer", options->optimizer, "NAME",
-      "sgd, sgd-momentum, rmsprop, adam, adamw or adagrad")
-      ->required();
+  add("--optimizer", options->optimizer, "NAME", diagnose::OptimizerNames().c_str())->required();
   add("--dtype", options->dtype, "T", "fp32, fp16 or bf16. Default: the file's own, or fp32");
   command.add_flag("--master-weights", options->master_weights,
                    "Keep an fp32 copy of 16-bit weights");

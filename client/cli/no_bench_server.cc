@@ -1,4 +1,4 @@
-// Stands in for bench_server.cc in a build without gRPC.
+// Replaces bench_server.cc in a build without gRPC.
 #include "client/cli/bench_server.h"
 #include "gradkv/error.h"
 

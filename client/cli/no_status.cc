@@ -1,4 +1,4 @@
-// Stands in for status.cc in a build without gRPC.
+// Replaces status.cc in a build without gRPC.
 #include "client/cli/status.h"
 #include "gradkv/error.h"
 

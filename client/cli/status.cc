@@ -5,10 +5,10 @@
 #include <iostream>
 #include <map>
 
-#include "client/backends/distributed/server_list.h"
-#include "client/backends/distributed/status.h"
 #include "client/cli/survey.h"
+#include "client/runtime/grpc/status.h"
 #include "common/core/error.h"
+#include "common/core/server_list.h"
 #include "common/core/text.h"
 
 namespace gradkv::cli {

@@ -14,36 +14,20 @@ namespace gradkv::cli {
 namespace {
 
 // An event's own members, or those of its "args".
-class Members {
- public:
-  void Set(const std::string& name, double number) { numbers_.emplace_back(name, number); }
-  void Set(const std::string& name, std::string text) {
-    texts_.emplace_back(name, std::move(text));
-  }
-
-  void Clear() {
-    numbers_.clear();
-    texts_.clear();
-  }
-
+struct Members : nlohmann::json::object_t {
   // Only one that is in the range of a time in microseconds.
   std::optional<std::int64_t> Count(std::string_view name) const {
-    for (const auto& [own, number] : numbers_) {
-      if (own == name && number >= 0 && number < 1e16) return std::llround(number);
-    }
-    return std::nullopt;
+    const auto found = find(name);
+    const double number =
+        found != end() && found->second.is_number() ? found->second.get<double>() : -1;
+    return number >= 0 && number < 1e16 ? std::optional<std::int64_t>(std::llround(number))
+                                        : std::nullopt;
   }
 
   std::string Text(std::string_view name) const {
-    for (const auto& [own, text] : texts_) {
-      if (own == name) return text;
-    }
-    return {};
+    const auto found = find(name);
+    return found != end() && found->second.is_string() ? found->second.get<std::string>() : "";
   }
-
- private:
-  std::vector<std::pair<std::string, double>> numbers_;
-  std::vector<std::pair<std::string, std::string>> texts_;
 };
 
 // Takes one event at a time, since a whole document would need ten times the file's size.
@@ -104,8 +88,8 @@ class Reader final : public nlohmann::json_sax<nlohmann::json> {
   }
 
   bool Set(const auto& value) {
-    if (in_events_ && depth_ == kEventDepth) event_.Set(name_, value);
-    if (in_events_ && in_args_ && depth_ == kEventDepth + 1) args_.Set(name_, value);
+    if (in_events_ && depth_ == kEventDepth) event_.emplace(name_, value);
+    if (in_events_ && in_args_ && depth_ == kEventDepth + 1) args_.emplace(name_, value);
     return true;
   }
 
@@ -120,8 +104,8 @@ class Reader final : public nlohmann::json_sax<nlohmann::json> {
     const std::string phase = event_.Text("ph");
     if (phase == "X") TakeSpan();
     if (phase == "M") TakeMetadata();
-    event_.Clear();
-    args_.Clear();
+    event_.clear();
+    args_.clear();
     return true;
   }
 

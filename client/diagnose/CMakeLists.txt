@@ -3,7 +3,5 @@ add_library(gradkv_diagnose STATIC
 target_link_libraries(gradkv_diagnose PUBLIC gradkv_common PRIVATE gradkv_warnings)
 
 foreach(part readers live plan report)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-  endif()
+  add_subdirectory(${part})
 endforeach()

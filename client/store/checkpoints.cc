@@ -10,8 +10,7 @@
 #include "common/core/error.h"
 #include "common/core/limits.h"
 #include "common/core/log.h"
-#include "common/core/tensor.h"
-#include "common/core/verdict.h"
+#include "common/core/rank_result.h"
 
 namespace gradkv {
 namespace {
@@ -34,33 +33,31 @@ void CheckInterrupt(const Joined& store, std::string_view call) {
 // the others' wait starts afresh, so their timeout counts only time without any.
 std::string Lead(const Joined& store, std::string_view call,
                  const std::function<std::string(const std::function<void()>& progress)>& work) {
-  const auto meet = [&](std::string_view news) {
+  const auto share = [&](std::string_view message) {
     CheckInterrupt(store, call);
-    return std::move(store.backend->AllGather(call, news).front());
+    return std::move(store.backend->AllGather(call, message).front());
   };
   std::string message;
   if (store.rank == 0) {
     Clock::time_point last = Clock::now();
     const auto progress = [&] {
       if (Clock::now() - last < kWaitTick / 2) return;
-      meet({});
+      share({});
       last = Clock::now();
     };
     try {
-      message = Verdict::Of([&] { return work(progress); }).Encode();
+      message = TryForAll([&] { return work(progress); });
     } catch (const std::bad_alloc&) {
-      message = Verdict{ErrorCode::kResourceExhausted, "rank 0 ran out of host memory. Free some."}
-                    .Encode();
+      message = EncodeResult(
+          {ErrorCode::kResourceExhausted, "rank 0 ran out of host memory. Free some."});
     }
     store.backend->AllGather(call, message);
   }
-  while (message.empty()) message = meet({});
-  const auto [error, text] = Verdict::Decode(message);
-  if (!error) return text;
-  throw MakeError(*error, "{}: {}{}", call, text,
-                  error == ErrorCode::kDataLoss
-                      ? " Nothing has changed. Restore that file, or use an older checkpoint."
-                      : "");
+  while (message.empty()) message = share({});
+  if (message.front() == static_cast<char>(ErrorCode::kDataLoss)) {
+    message += " Nothing has changed. Restore that file, or use an older checkpoint.";
+  }
+  return DecodeResult(message, call);
 }
 
 RowRequest WholeArray(std::string_view call, KeyId id, const SavedKey& key, int array) {
@@ -224,15 +221,14 @@ void CheckpointLoader::Apply(const KeyTable::LoadPlan& plan) {
   bool changed = false;
   try {
     if (!plan.made.empty()) {
-      backend.Build(plan.made);
+      backend.Init(plan.made);
       changed = true;
     }
     for (const auto& [rule, keys] : plan.resets) {
-      backend.ChooseRule(keys, rule);
+      backend.SetRule(keys, rule, RuleChange::kReplace);
       changed = true;
     }
     changed = true;
-    backend.DropResiduals(plan.ids);
     WriteArrays(plan);
   } catch (const Error& error) {
     if (!changed) throw;
@@ -261,6 +257,7 @@ void CheckpointLoader::WriteArrays(const KeyTable::LoadPlan& plan) {
       const std::size_t element_bytes = DTypeSize(dtype);
       RowRequest whole = WholeArray("load", plan.ids[index], key, array);
       whole.overwrites = true;
+      whole.restores = array == 0;
       if (array == 0 && key.optimizer) whole.steps = key.steps;
       ForEachWindow(whole, kWriteWindowBytes / element_bytes, [&](RowRequest& window) {
         const std::size_t bytes = window.width * element_bytes;

@@ -36,22 +36,6 @@ struct Extent {
 
 }  // namespace
 
-void CheckNameLength(std::string_view what, std::string_view name) {
-  if (name.size() <= kMaxNameBytes) return;
-  throw MakeError(ErrorCode::kResourceExhausted,
-                  "the {} that starts {} has {} bytes, and the limit is {}. Shorten it.", what,
-                  Quote(name.substr(0, 40)), name.size(), kMaxNameBytes);
-}
-
-void CheckShape(DType dtype, const Shape& shape) {
-  if (shape.size() > kMaxDimensions) {
-    throw MakeError(ErrorCode::kResourceExhausted,
-                    "a tensor has {} dimensions, and the limit is {}. Flatten it.", shape.size(),
-                    kMaxDimensions);
-  }
-  TensorView{.dtype = dtype, .shape = shape}.bytes();
-}
-
 void CheckTensors(const Argument& argument, const Tensors& tensors, DType dtype, const Shape& shape,
                   std::string_view whose) {
   if (tensors.empty())

@@ -18,9 +18,6 @@ struct Argument {
   Role role;
 };
 
-void CheckNameLength(std::string_view what, std::string_view name);
-void CheckShape(DType dtype, const Shape& shape);
-
 // One tensor for each device, all of this dtype and shape. `whose` names where those come from.
 void CheckTensors(const Argument& argument, const Tensors& tensors, DType dtype, const Shape& shape,
                   std::string_view whose);

@@ -10,17 +10,13 @@
 #include <utility>
 #include <vector>
 
-#include "client/backends/auto/auto_backend.h"
-#include "client/backends/device/device_backend.h"
-#include "client/backends/distributed/distributed_backend.h"
-#include "client/backends/distributed/server_list.h"
-#include "client/backends/local/local_backend.h"
-#include "client/store/checks.h"
 #include "client/store/identity.h"
 #include "common/core/error.h"
 #include "common/core/log.h"
-#include "common/core/patience.h"
+#include "common/core/server_list.h"
+#include "common/core/tensor.h"
 #include "common/core/text.h"
+#include "common/core/wait_timer.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
@@ -59,10 +55,7 @@ const Spelling* FindSpelling(std::string_view name) {
 
 struct Registry {
   std::mutex mu;
-  std::map<std::string, BackendFactory> factories = {{"auto", MakeAutoBackend},
-                                                     {"device", MakeDeviceBackend},
-                                                     {"distributed", MakeDistributedBackend},
-                                                     {"local", MakeLocalBackend}};
+  std::map<std::string, BackendFactory> factories = BuiltinBackends();
 };
 
 Registry& TheRegistry() {
@@ -85,7 +78,7 @@ BackendFactory FindFactory(const std::string& backend, std::string_view as_typed
 void CheckOptions(const StoreOptions& options) {
   CheckNameLength("job name", options.job);
   CheckNameLength("store name", options.name);
-  Patience::WarningInterval();  // A bad one is refused here, and not in the middle of a round.
+  WaitTimer::WarningInterval();  // A bad one is refused here, and not in the middle of a round.
   if (const double seconds = options.timeout.count(); !std::isfinite(seconds) || seconds <= 0) {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "timeout is {}, but must be a finite number of seconds above 0.", seconds);
@@ -145,13 +138,13 @@ Joined JoinBackend(std::string_view type, StoreOptions options) {
   options.rank = identity.rank;
   options.world_size = identity.world_size;
   options.job = identity.job;
-  // A lone worker's store meets nobody, so only one rank may make it without shifting the names.
-  const bool meets_others = identity.world_size > 1;
-  if (meets_others && options.name.empty()) options.name = NextStoreName(identity);
+  // A lone worker's store joins nobody, so only one rank may make it without shifting the names.
+  const bool has_peers = identity.world_size > 1;
+  if (has_peers && options.name.empty()) options.name = NextStoreName(identity);
   trace::BecomeRank(identity.job, identity.rank, identity.world_size);
   Joined joined{backend,          options.mode,       identity.rank, identity.world_size,
                 factory(options), options.interrupted};
-  if (meets_others) CountStore(identity);
+  if (has_peers) CountStore(identity);
   return joined;
 }
 

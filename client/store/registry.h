@@ -18,6 +18,9 @@ struct Joined {
   std::function<bool()> interrupted;
 };
 
+// By name. It is defined in client/builtin.cc, so that the front knows of no backend.
+std::map<std::string, BackendFactory> BuiltinBackends();
+
 Joined JoinBackend(std::string_view type, StoreOptions options);
 
 }  // namespace gradkv

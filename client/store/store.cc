@@ -90,49 +90,8 @@ class Store::Impl {
   explicit Impl(Joined joined) : joined_(std::move(joined)), gate_(joined_.interrupted) {}
 
   const Joined& joined() const { return joined_; }
+  trace::Track* track() const { return track_; }
   bool inherited() const { return getpid() != owner_; }
-
-  void Init(const std::vector<Entry>& entries, const InitOptions& options) {
-    const trace::Call call(track_, "init");
-    const Turn turn = TakeTurn();
-    const std::vector<NewKey> keys = Table()->PlanInit(entries, options);
-    std::vector<std::string> terms;
-    terms.reserve(keys.size());
-    for (const NewKey& key : keys) terms.push_back(Term(key.name, key.value));
-    if (options.holds_average) terms.emplace_back("room for an average");
-    RequireAgreement(backend(), joined_.rank, "init", terms);
-    backend().Init(keys);
-    Table()->Commit(keys);
-  }
-
-  void Build(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer) {
-    const trace::Call call(track_, "init");
-    const Turn turn = TakeTurn();
-    const NewKey made = Table()->PlanBuild(key, shape, dtype, initializer);
-    RequireAgreement(
-        backend(), joined_.rank, "init",
-        {fmt::format("{} from {}", Term(made.name, made.value), Describe(initializer))});
-    backend().Build({&made, 1});
-    Table()->Commit({&made, 1});
-  }
-
-  void SetOptimizer(const Optimizer& optimizer, const OptimizerOptions& options) {
-    const trace::Call call(track_, "set_optimizer");
-    {
-      const Gate::Passage passage(gate());
-      const LockedTable table = Table();
-      const KeyTable::RulePlan plan = table->PlanRule(optimizer, options);
-      if (!plan.grown.empty()) backend().ExtendState(plan.grown, optimizer);
-      if (plan.terms.empty()) return table->Commit(plan);  // Not collective, so it needs no turn.
-    }
-    const Turn turn = TakeTurn();
-    const KeyTable::RulePlan plan = Table()->PlanRule(optimizer, options);
-    if (!plan.terms.empty()) {
-      RequireAgreement(backend(), joined_.rank, "set_optimizer", plan.terms);
-      backend().ChooseRule(plan.chosen, optimizer);
-    }
-    Table()->Commit(plan);
-  }
 
   // Only an asynchronous call leaves something to wait for.
   std::shared_ptr<Pending> Submit(Kind kind, std::vector<Entry> entries, CallOptions options) {
@@ -158,127 +117,8 @@ class Store::Impl {
       for (const Transfer& transfer : request.transfers) pushed.push_back(transfer.key);
     }
     std::shared_ptr<Pending> pending = backend().Submit(std::move(request));
-    const std::scoped_lock lock(table_mu_);
-    table_.CountPushes(pushed);
+    CountPushes(pushed);
     return pending;
-  }
-
-  void PushRows(const Key& key, Tensors ids, Tensors rows) {
-    trace::Call call(track_, "push_rows");
-    const Gate::Passage passage(gate());
-    const RowRequest request = Table()->PlanRows(true, key, std::move(ids), std::move(rows));
-    if (call) call.Describe(key.name(), 1, BytesOf(request.rows));
-    backend().PushRows(request);
-    const std::scoped_lock lock(table_mu_);
-    table_.CountPushes({&request.key, 1});
-  }
-
-  void PullRows(const Key& key, Tensors ids, Tensors out) {
-    trace::Call call(track_, "pull_rows");
-    const Gate::Passage passage(gate(), Gate::Kind::kRead);
-    const RowRequest request = Table()->PlanRows(false, key, std::move(ids), std::move(out));
-    if (call) call.Describe(key.name(), 1, BytesOf(request.rows));
-    backend().PullRows(request);
-  }
-
-  std::vector<Norms> AverageNorms(const std::vector<Key>& keys) {
-    const trace::Call call(track_, "norm");
-    return backend().AverageNorms(Find("norm", keys));
-  }
-
-  std::vector<KeyProgress> Progress(const std::vector<Key>& keys) {
-    const trace::Call call(track_, "progress");
-    const Turn turn = TakeTurn();
-    const std::vector<KeyId> ids = Find("progress", keys);
-    Table()->RefuseRepeats("progress", ids);
-    const Gate::Shut shut(gate_);
-    Settle("progress", {fmt::format("keys {}", fmt::join(ids, " "))});
-    return GatherProgress(backend(), "progress", ids);
-  }
-
-  void Save(const std::filesystem::path& folder, std::string_view metadata,
-            const CheckpointScope& scope) {
-    const trace::Call call(track_, "save");
-    const Turn turn = TakeTurn();
-    const std::vector<KeyId> ids = Find("save", scope.only ? *scope.only : Keys());
-    Table()->RefuseRepeats("save", ids);
-    const Gate::Shut shut(gate_);
-    Settle("save", CheckpointTerms(folder, scope));
-    Manifest manifest = Table()->Outline(ids);
-    manifest.metadata = metadata;
-    manifest.adapter = scope.adapter;
-    SaveCheckpoint(joined_, folder, ids, std::move(manifest), scope.refusal);
-  }
-
-  std::string Load(const std::filesystem::path& folder, const CheckpointScope& scope) {
-    const trace::Call call(track_, "load");
-    const Turn turn = TakeTurn();
-    const Gate::Shut shut(gate_);
-    Settle("load", CheckpointTerms(folder, scope));
-    CheckpointLoader loader(joined_, folder, scope);
-    Table()->KeepRescaling(loader.manifest());
-    const KeyTable::LoadPlan plan = Table()->PlanLoad(loader.manifest());
-    loader.Apply(plan);
-    Table()->Commit(plan, loader.manifest());
-    if (joined_.rank == 0) WarnOfLacking(scope.only ? *scope.only : Keys(), loader.manifest());
-    return loader.manifest().metadata;
-  }
-
-  std::vector<Key> Keys() { return Table()->Keys(); }
-
-  void Read(const Key& key, Array array, const TensorView& out) {
-    const trace::Call call(track_, "read");
-    const Gate::Passage passage(gate(), Gate::Kind::kRead);
-    const RowRequest whole = Table()->PlanArray(false, key, array, out);
-    ForEachPart(whole, [this](const RowRequest& window) { backend().PullRows(window); });
-  }
-
-  void Write(const Key& key, Array array, const Tensors& value,
-             std::optional<std::uint64_t> steps) {
-    const trace::Call call(track_, "write");
-    const Turn turn = TakeTurn();
-    const bool leads = joined_.rank == 0;
-    if (leads) CheckAlike({"write", key.name(), Argument::Role::kValue}, value);
-    RowRequest whole = Table()->PlanArray(true, key, array, leads ? value : Tensors());
-    whole.steps = steps;
-    const std::string term =
-        fmt::format("array {} of {} at step {}", static_cast<int>(array), Quote(key.name()),
-                    steps ? std::to_string(*steps) : "unchanged");
-    RequireAgreement(backend(), joined_.rank, "write", {term});
-    ForEachPart(whole, [this](const RowRequest& window) { backend().PushRows(window)->Wait(); });
-    if (joined_.mode == "async") backend().AllGather("write", {});  // Its rounds wait for nobody.
-  }
-
-  std::vector<std::string> AllGather(std::string_view label, std::string_view message) {
-    const trace::Call call(track_, "all_gather");
-    const Turn turn = TakeTurn();
-    return RequireAgreement(backend(), joined_.rank, label, {}, message);
-  }
-
-  TensorView Layout(std::string_view call, const Key& key) { return Table()->Layout(call, key); }
-
-  void Broadcast(const std::vector<Entry>& entries) {
-    const trace::Call call(track_, "broadcast");
-    const Turn turn = TakeTurn();
-    std::vector<std::string> terms;
-    for (const Entry& entry : entries) {
-      const std::string& name = entry.key.name();
-      CheckNameLength("key", name);
-      CheckAlike({"broadcast", name, Argument::Role::kValue}, entry.value);
-      const TensorView& value = entry.value.front();
-      CheckTensors({"broadcast", name, Argument::Role::kOut}, entry.out, value.dtype, value.shape,
-                   "the value is");
-      terms.push_back(Term(name, value));
-    }
-    CheckOverlap("broadcast", entries);
-    RequireAgreement(backend(), joined_.rank, "broadcast", terms);
-    backend().Broadcast(entries);
-  }
-
-  void Barrier() {
-    const trace::Call call(track_, "barrier");
-    const Turn turn = TakeTurn();
-    RequireAgreement(backend(), joined_.rank, "barrier", {});
   }
 
   // For calls that only look, which a closed store still answers.
@@ -295,7 +135,7 @@ class Store::Impl {
     if (closed_.exchange(true)) return;
     const trace::FlushAtEnd flush;
     const trace::Call call(track_, "close");
-    haste ? joined_.backend->CloseInHaste() : joined_.backend->Close();
+    joined_.backend->Close(haste);
   }
 
   Backend& backend() const {
@@ -303,7 +143,23 @@ class Store::Impl {
     return *joined_.backend;
   }
 
- private:
+  // A collective call is traced, and has the store's turn.
+  struct Collective {
+    trace::Call call;
+    Turn turn;
+  };
+  Collective BeginCollective(const char* name) { return {{track_, name}, TakeTurn()}; }
+
+  std::vector<std::string> Agree(std::string_view call, const std::vector<std::string>& terms,
+                                 std::string_view payload = {}) const {
+    return RequireAgreement(backend(), joined_.rank, call, terms, payload);
+  }
+
+  void CountPushes(std::span<const KeyId> keys) {
+    const std::scoped_lock lock(table_mu_);
+    table_.CountPushes(keys);
+  }
+
   std::vector<KeyId> Find(std::string_view call, const std::vector<Key>& keys) {
     std::vector<KeyId> ids;
     ids.reserve(keys.size());
@@ -319,14 +175,17 @@ class Store::Impl {
   // With the gate shut: returns once no worker has a call open. The counts are compared first,
   // since a round that some rank has not pushed would never end.
   void Settle(std::string_view call, const std::vector<std::string>& terms) {
-    RequireAgreement(backend(), joined_.rank, call, terms);
+    Agree(call, terms);
     AwaitOtherThreads(joined_, call, gate_, Gate::Kind::kSubmit);
-    if (joined_.mode != "async") {
-      const std::vector<std::string> counts = Table()->PushCounts();
-      RequireAgreement(backend(), joined_.rank, call, counts);
-    }
+    const std::vector<std::string> counts = Table()->PushCounts();
+    if (joined_.mode != "async") Agree(call, counts);
     backend().Drain();
     AwaitOtherThreads(joined_, call, gate_, Gate::Kind::kRead);
+  }
+
+  // In async mode nothing else tells the others that this worker's pushes have been applied.
+  void DrainIfAsync() const {
+    if (joined_.mode == "async") backend().Drain();
   }
 
   Turn TakeTurn() {
@@ -347,6 +206,7 @@ class Store::Impl {
     return {std::unique_lock(table_mu_), &table_};
   }
 
+ private:
   void CheckUsable() const {
     RefuseForkedChild(owner_);
     if (closed_) throw StoreClosed();
@@ -402,26 +262,58 @@ int Store::rank() const { return impl().joined().rank; }
 int Store::num_workers() const { return impl().joined().world_size; }
 
 std::string Store::type() const {
-  const std::string delegate = impl().joined().backend->Delegate();
-  return delegate.empty() ? impl().joined().type : delegate;
+  const std::string chosen = impl().joined().backend->chosen();
+  return chosen.empty() ? impl().joined().type : chosen;
 }
 
 std::string Store::mode() const { return impl().joined().mode; }
 
 // NOLINTBEGIN(*-unnecessary-value-param): every call takes its entries alike, free to keep them.
-void Store::Init(std::vector<Entry> entries) { impl().Init(entries, {}); }
+void Store::Init(std::vector<Entry> entries) { Init(std::move(entries), InitOptions()); }
 
 void Store::Init(std::vector<Entry> entries, const InitOptions& options) {
-  impl().Init(entries, options);
+  Impl& self = impl();
+  const auto call = self.BeginCollective("init");
+  const std::vector<NewKey> keys = self.Table()->PlanInit(entries, options);
+  std::vector<std::string> terms;
+  terms.reserve(keys.size());
+  for (const NewKey& key : keys) terms.push_back(Term(key.name, key.value));
+  if (options.holds_average) terms.emplace_back("room for an average");
+  self.Agree("init", terms);
+  self.backend().Init(keys);
+  self.Table()->Commit(keys);
 }
 
-void Store::Broadcast(std::vector<Entry> entries) { impl().Broadcast(entries); }
+void Store::Broadcast(std::vector<Entry> entries) {
+  Impl& self = impl();
+  const auto call = self.BeginCollective("broadcast");
+  std::vector<std::string> terms;
+  for (const Entry& entry : entries) {
+    const std::string& name = entry.key.name();
+    CheckNameLength("key", name);
+    CheckAlike({"broadcast", name, Argument::Role::kValue}, entry.value);
+    const TensorView& value = entry.value.front();
+    CheckTensors({"broadcast", name, Argument::Role::kOut}, entry.out, value.dtype, value.shape,
+                 "the value is");
+    terms.push_back(Term(name, value));
+  }
+  CheckOverlap("broadcast", entries);
+  self.Agree("broadcast", terms);
+  self.backend().Broadcast(entries);
+}
+
 // NOLINTEND(*-unnecessary-value-param)
 
 void Store::Init(Key key, Tensors value) { Init(One(std::move(key), std::move(value), {})); }
 
 void Store::Init(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer) {
-  impl().Build(key, shape, dtype, initializer);
+  Impl& self = impl();
+  const auto call = self.BeginCollective("init");
+  const NewKey made = self.Table()->PlanBuild(key, shape, dtype, initializer);
+  self.Agree("init",
+             {fmt::format("{} from {}", Term(made.name, made.value), Describe(initializer))});
+  self.backend().Init({&made, 1});
+  self.Table()->Commit({&made, 1});
 }
 
 void Store::Broadcast(Key key, Tensors value, Tensors out) {
@@ -429,7 +321,22 @@ void Store::Broadcast(Key key, Tensors value, Tensors out) {
 }
 
 void Store::SetOptimizer(const Optimizer& optimizer, const OptimizerOptions& options) {
-  impl().SetOptimizer(optimizer, options);
+  Impl& self = impl();
+  const trace::Call call(self.track(), "set_optimizer");
+  {
+    const Gate::Passage passage(self.gate());
+    const Impl::LockedTable table = self.Table();
+    const KeyTable::RulePlan plan = table->PlanRule(optimizer, options);
+    if (!plan.grown.empty()) self.backend().SetRule(plan.grown, optimizer, RuleChange::kExtend);
+    if (plan.terms.empty()) return table->Commit(plan);  // Not collective, so it needs no turn.
+  }
+  const Turn turn = self.TakeTurn();
+  const KeyTable::RulePlan plan = self.Table()->PlanRule(optimizer, options);
+  if (!plan.terms.empty()) {
+    self.Agree("set_optimizer", plan.terms);
+    self.backend().SetRule(plan.chosen, optimizer, RuleChange::kReplace);
+  }
+  self.Table()->Commit(plan);
 }
 
 void Store::Push(std::vector<Entry> entries, CallOptions options) {
@@ -449,7 +356,7 @@ void Store::Pull(Key key, Tensors out, CallOptions options) {
 }
 
 Tensor Store::Pull(Key key) {
-  const TensorView layout = impl().Layout("pull", key);
+  const TensorView layout = impl().Table()->Layout("pull", key);
   Tensor tensor = NewHostTensor(layout.shape, layout.dtype);
   Pull(std::move(key), tensor);
   return tensor;
@@ -468,15 +375,26 @@ Handle Store::PushPullAsync(std::vector<Entry> entries, CallOptions options) {
 }
 
 void Store::PushRows(const Key& key, Tensors ids, Tensors rows) {
-  impl().PushRows(key, std::move(ids), std::move(rows));
+  Impl& self = impl();
+  trace::Call call(self.track(), "push_rows");
+  const Gate::Passage passage(self.gate());
+  const RowRequest request = self.Table()->PlanRows(true, key, std::move(ids), std::move(rows));
+  if (call) call.Describe(key.name(), 1, BytesOf(request.rows));
+  self.backend().PushRows(request);
+  self.CountPushes({&request.key, 1});
 }
 
 void Store::PullRows(const Key& key, Tensors ids, Tensors out) {
-  impl().PullRows(key, std::move(ids), std::move(out));
+  Impl& self = impl();
+  trace::Call call(self.track(), "pull_rows");
+  const Gate::Passage passage(self.gate(), Gate::Kind::kRead);
+  const RowRequest request = self.Table()->PlanRows(false, key, std::move(ids), std::move(out));
+  if (call) call.Describe(key.name(), 1, BytesOf(request.rows));
+  self.backend().PullRows(request);
 }
 
 Tensor Store::PullRows(const Key& key, const TensorView& ids) {
-  const TensorView layout = impl().Layout("pull_rows", key);
+  const TensorView layout = impl().Table()->Layout("pull_rows", key);
   Tensor rows =
       NewHostTensor(ShapeOfRows("pull_rows", key.name(), layout.shape, ids), layout.dtype);
   PullRows(key, ids, rows);
@@ -484,29 +402,55 @@ Tensor Store::PullRows(const Key& key, const TensorView& ids) {
 }
 
 std::vector<Norms> Store::AverageNorms(const std::vector<Key>& keys) {
-  return impl().AverageNorms(keys);
+  Impl& self = impl();
+  const trace::Call call(self.track(), "norm");
+  return self.backend().AverageNorms(self.Find("norm", keys));
 }
 
 void Store::Read(const Key& key, Array array, const TensorView& out) {
-  impl().Read(key, array, out);
+  Impl& self = impl();
+  const trace::Call call(self.track(), "read");
+  const Gate::Passage passage(self.gate(), Gate::Kind::kRead);
+  const RowRequest whole = self.Table()->PlanArray(false, key, array, out);
+  ForEachPart(whole, [&](const RowRequest& window) { self.backend().PullRows(window); });
 }
 
 void Store::Write(const Key& key, Array array, const Tensors& value,
                   std::optional<std::uint64_t> steps) {
-  impl().Write(key, array, value, steps);
+  Impl& self = impl();
+  const auto call = self.BeginCollective("write");
+  const bool leads = rank() == 0;
+  if (leads) CheckAlike({"write", key.name(), Argument::Role::kValue}, value);
+  RowRequest whole = self.Table()->PlanArray(true, key, array, leads ? value : Tensors());
+  whole.steps = steps;
+  const std::string term =
+      fmt::format("array {} of {} at step {}", static_cast<int>(array), Quote(key.name()),
+                  steps ? std::to_string(*steps) : "unchanged");
+  self.DrainIfAsync();
+  self.Agree("write", {term});
+  ForEachPart(whole, [&](const RowRequest& window) { self.backend().PushRows(window)->Wait(); });
+  if (mode() == "async") self.backend().AllGather("write", {});  // Its rounds wait for nobody.
 }
 
 std::vector<std::string> Store::AllGather(std::string_view label, std::string_view message) {
-  return impl().AllGather(label, message);
+  Impl& self = impl();
+  const auto call = self.BeginCollective("all_gather");
+  return self.Agree(label, {}, message);
 }
 
 std::vector<KeyProgress> Store::Progress(const std::vector<Key>& keys) {
-  return impl().Progress(keys);
+  Impl& self = impl();
+  const auto call = self.BeginCollective("progress");
+  const std::vector<KeyId> ids = self.Find("progress", keys);
+  self.Table()->RefuseRepeats("progress", ids);
+  const Gate::Shut shut(self.gate());
+  self.Settle("progress", {fmt::format("keys {}", fmt::join(ids, " "))});
+  return GatherProgress(self.backend(), "progress", ids);
 }
 
 std::vector<std::string> Store::KeyNames() const {
   std::vector<std::string> names;
-  for (const Key& key : impl().Keys()) names.push_back(key.name());
+  for (const Key& key : impl().Table()->Keys()) names.push_back(key.name());
   return names;
 }
 
@@ -516,36 +460,62 @@ void Store::Save(const std::filesystem::path& folder, std::string_view metadata)
 
 void Store::Save(const std::filesystem::path& folder, std::string_view metadata,
                  const CheckpointScope& scope) {
-  impl().Save(folder, metadata, scope);
+  Impl& self = impl();
+  const auto call = self.BeginCollective("save");
+  const std::vector<Key> keys = scope.only ? *scope.only : self.Table()->Keys();
+  const std::vector<KeyId> ids = self.Find("save", keys);
+  self.Table()->RefuseRepeats("save", ids);
+  const Gate::Shut shut(self.gate());
+  self.Settle("save", CheckpointTerms(folder, scope));
+  Manifest manifest = self.Table()->Outline(ids);
+  manifest.metadata = metadata;
+  manifest.adapter = scope.adapter;
+  SaveCheckpoint(self.joined(), folder, ids, std::move(manifest), scope.refusal);
 }
 
 std::string Store::Load(const std::filesystem::path& folder) { return Load(folder, {}); }
 
 std::string Store::Load(const std::filesystem::path& folder, const CheckpointScope& scope) {
-  return impl().Load(folder, scope);
+  Impl& self = impl();
+  const auto call = self.BeginCollective("load");
+  const Gate::Shut shut(self.gate());
+  self.Settle("load", CheckpointTerms(folder, scope));
+  CheckpointLoader loader(self.joined(), folder, scope);
+  self.Table()->KeepRescaling(loader.manifest());
+  const KeyTable::LoadPlan plan = self.Table()->PlanLoad(loader.manifest());
+  loader.Apply(plan);
+  self.Table()->Commit(plan, loader.manifest());
+  if (rank() == 0)
+    WarnOfLacking(scope.only ? *scope.only : self.Table()->Keys(), loader.manifest());
+  return loader.manifest().metadata;
 }
 
-void Store::Barrier() { impl().Barrier(); }
+void Store::Barrier() {
+  Impl& self = impl();
+  const auto call = self.BeginCollective("barrier");
+  self.DrainIfAsync();
+  self.Agree("barrier", {});
+}
 
 Tensor Store::Empty(const Shape& shape, DType dtype, std::string_view place) {
   CheckShape(dtype, shape);
-  return impl().backend().Empty(shape, dtype, place);
+  return impl().backend().memory().Empty(shape, dtype, place);
 }
 
-std::vector<MemoryUsage> Store::Memory() const { return impl().open_or_closed().Memory(); }
+std::vector<MemoryUsage> Store::Memory() const {
+  return impl().open_or_closed().memory().Usage()[rank()];
+}
 
 std::string Store::MemoryReport() const {
-  std::vector<std::vector<MemoryUsage>> by_rank = impl().open_or_closed().MemoryByRank();
-  if (by_rank.empty()) {
-    by_rank.resize(static_cast<std::size_t>(num_workers()));
-    by_rank[rank()] = Memory();
-  }
+  std::vector<std::vector<MemoryUsage>> by_rank(static_cast<std::size_t>(num_workers()));
+  for (auto& [rank, usage] : impl().open_or_closed().memory().Usage())
+    by_rank.at(rank) = std::move(usage);
   return FormatMemoryReport(by_rank);
 }
 
-std::size_t Store::Trim() { return impl().backend().Trim(); }
+std::size_t Store::Trim() { return impl().backend().memory().Trim(); }
 
-void Store::ResetPeak() { impl().backend().ResetPeak(); }
+void Store::ResetPeak() { impl().backend().memory().ResetPeak(); }
 
 void Store::Close() {
   if (impl_) impl_->Close(/*haste=*/false);

@@ -20,7 +20,8 @@ void ForEachWindow(const RowRequest& whole, std::size_t most, const Visitor& vis
     window.width = std::min(most, whole.width - window.first);
     visit(window);
     window.first += window.width;
-    window.steps.reset();  // Setting it visits the whole key.
+    window.steps.reset();  // These two visit the whole key.
+    window.restores = false;
   } while (window.first < whole.width);
 }
 

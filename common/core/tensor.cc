@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/core/error.h"
+#include "common/core/limits.h"
 
 namespace gradkv {
 namespace {
@@ -59,6 +60,22 @@ std::string DeviceName(Device device) {
 
 std::string Describe(DType dtype, const Shape& shape) {
   return fmt::format("{}[{}]", DTypeName(dtype), fmt::join(shape, ","));
+}
+
+void CheckNameLength(std::string_view what, std::string_view name) {
+  if (name.size() <= kMaxNameBytes) return;
+  throw MakeError(ErrorCode::kResourceExhausted,
+                  "the {} that starts {} has {} bytes, and the limit is {}. Shorten it.", what,
+                  Quote(name.substr(0, 40)), name.size(), kMaxNameBytes);
+}
+
+void CheckShape(DType dtype, const Shape& shape) {
+  if (shape.size() > kMaxDimensions) {
+    throw MakeError(ErrorCode::kResourceExhausted,
+                    "a tensor has {} dimensions, and the limit is {}. Flatten it.", shape.size(),
+                    kMaxDimensions);
+  }
+  TensorView{.dtype = dtype, .shape = shape}.bytes();
 }
 
 Tensor NewHostTensor(const Shape& shape, DType dtype) {

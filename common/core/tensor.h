@@ -10,6 +10,10 @@ namespace gradkv {
 // "float32[512,256]".
 std::string Describe(DType dtype, const Shape& shape);
 
+// Both throw for what is past the stated limits.
+void CheckNameLength(std::string_view what, std::string_view name);
+void CheckShape(DType dtype, const Shape& shape);
+
 // Uninitialised private memory, outside any store.
 Tensor NewHostTensor(const Shape& shape, DType dtype);
 

@@ -9,11 +9,6 @@ std::string DescribeRound(std::string_view key, std::uint64_t round) {
   return fmt::format("round {} of {}", round, Quote(key));
 }
 
-Error NothingHeld(std::string_view key) {
-  return MakeError(ErrorCode::kFailedPrecondition,
-                   "step of {}: no average is held for it. Reduce a gradient first.", Quote(key));
-}
-
 void Round::Add(int rank, const Optimizer& optimizer, bool has_gradient, Stage stage,
                 double carry) {
   if (!first_rank_) {
@@ -35,6 +30,14 @@ void Round::Add(int rank, const Optimizer& optimizer, bool has_gradient, Stage s
   }
   carry_ += carry;
   if (has_gradient || stage == Stage::kApplyHeld) skipped_ = false;
+}
+
+Decision Round::Decide() const {
+  using enum Decision::Action;
+  if (skipped_) return {stage_ == Stage::kReduce && carry_ == 0 ? kDrop : kSkip, carry_};
+  if (stage_ == Stage::kReduce) return {kHold, carry_};
+  if (stage_ == Stage::kWhole) return {kApplySum};
+  return {stage_ == Stage::kApplyHeld ? kApplyHeld : kApplyAgreed};
 }
 
 }  // namespace gradkv

@@ -5,7 +5,6 @@
 #include <string>
 #include <string_view>
 
-#include "gradkv/error.h"
 #include "gradkv/experimental.h"
 #include "gradkv/optimizer.h"
 
@@ -14,8 +13,24 @@ namespace gradkv {
 // `round 7 of "fc1.weight"`.
 std::string DescribeRound(std::string_view key, std::uint64_t round);
 
-// For Stage::kApplyHeld on a key that holds no average.
-Error NothingHeld(std::string_view key);
+// What the owners of a key do in one round. Shard::BeginRound carries it out.
+struct Decision {
+  enum class Action : std::uint8_t {
+    kSkip,         // Nobody gave a gradient, so the key keeps its value, state and step count.
+    kDrop,         // The same for a reduce, when every worker has let go of the held average.
+    kHold,         // Keeps the average of the gradients.
+    kApplySum,     // The rest run the rule: on the sum of the gradients,
+    kApplyHeld,    // on the held average,
+    kApplyAgreed,  // or on a gradient that every worker has.
+  };
+
+  Action action = Action::kSkip;
+  double carry = 0;  // The workers' together.
+
+  bool skips() const { return action < Action::kHold; }
+  bool holds() const { return action == Action::kHold; }
+  bool updates() const { return action > Action::kHold; }
+};
 
 // Gathers the workers' pushes of one key into one decision: which hyperparameters to apply, and
 // whether there is anything to apply. It knows nothing of how the gradients travel.
@@ -27,14 +42,7 @@ class Round {
   void Add(int rank, const Optimizer& optimizer, bool has_gradient, Stage stage = Stage::kWhole,
            double carry = 0);
 
-  // With no gradient from anyone, the key keeps its value, state and step count, as in PyTorch.
-  bool skipped() const { return skipped_; }
-  const Optimizer& optimizer() const { return optimizer_; }
-  Stage stage() const { return stage_; }
-  double carry() const { return carry_; }  // The workers' together.
-
-  // A skipped reduce leaves the held average alone, unless every worker has let go of it.
-  bool drops_average() const { return skipped_ && stage_ == Stage::kReduce && carry_ == 0; }
+  Decision Decide() const;
 
  private:
   std::string_view key_;

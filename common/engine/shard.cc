@@ -4,6 +4,7 @@
 #include <tuple>
 #include <utility>
 
+#include "common/core/error.h"
 #include "common/optim/optimizer.h"
 
 namespace gradkv {
@@ -90,7 +91,7 @@ Pass Shard::PassTo(void* value, DType dtype) const {
   return pass;
 }
 
-Pass Shard::NextPass(const Optimizer& optimizer) {
+Pass Shard::CountStep(const Optimizer& optimizer) {
   Pass pass = PassTo(value_.data(), dtype_);
   pass.step = MakeStep(optimizer, steps_ + 1);
   for (int i = 0; i < kStateSlots; ++i) {
@@ -111,7 +112,7 @@ void Shard::FillOnCpu(float* array, std::size_t size, float value) {
   std::fill_n(array, size, value);
 }
 
-Pass Shard::NextPass(const RowTerms& terms, const Fill& fill) {
+Pass Shard::BeginRowRound(const RowTerms& terms, const Fill& fill) {
   if (terms.overwrites) {
     steps_ = terms.steps.value_or(steps_);
     if (terms.overwrites == Array::kValue) return PassTo(value_.data(), dtype_);
@@ -119,7 +120,7 @@ Pass Shard::NextPass(const RowTerms& terms, const Fill& fill) {
     if (fresh) fill(array, size_, 0);
     return PassTo(array, DType::kFloat32);
   }
-  Pass pass = NextPass(terms.optimizer);
+  Pass pass = CountStep(terms.optimizer);
   if (pass.step.fresh_master) fill(pass.master, size_, 0);  // No weight but zero will take it.
   for (int i = 0; i < kStateSlots; ++i) {
     if (!pass.step.fresh[i]) continue;
@@ -132,16 +133,34 @@ Pass Shard::NextPass(const RowTerms& terms, const Fill& fill) {
 
 const std::byte* Shard::Find(Array array) const {
   if (array == Array::kValue) return value_.data();
-  if (array == Array::kAverage) return has_average_ ? average_.data() : nullptr;
+  if (array == Array::kAverage) return static_cast<const std::byte*>(held_);
   return written_[static_cast<int>(array)] ? BufferOf(state_, array).data() : nullptr;
 }
 
-Pass Shard::AveragingPass(int workers, double carry) {
-  Pass pass = PassTo(average_.data(), DType::kFloat32);
-  pass.gradient_dtype = dtype_;
-  pass.step.rule = Rule::kAverage;
-  pass.step.rescale = static_cast<float>(1.0 / workers);
-  pass.step.weight_factor = std::exchange(has_average_, true) ? static_cast<float>(carry) : 0;
+std::optional<Pass> Shard::BeginRound(std::string_view key, Decision decision,
+                                      const Optimizer& optimizer, int workers, const Fill& fill) {
+  using enum Decision::Action;
+  if (decision.action == kSkip) return std::nullopt;
+  if (!decision.updates()) {
+    norms_ = {};
+    const bool had_one =
+        std::exchange(held_, decision.holds() ? average_.data() : nullptr) != nullptr;
+    if (decision.action == kDrop) return std::nullopt;
+    Pass pass = PassTo(average_.data(), DType::kFloat32);
+    pass.gradient_dtype = dtype_;
+    pass.step = AveragingStep(workers, had_one ? decision.carry : 0);
+    return pass;
+  }
+  if (decision.action == kApplyHeld && held_ == nullptr) {
+    throw MakeError(ErrorCode::kFailedPrecondition,
+                    "step of {}: no average is held for it. Reduce a gradient first.", Quote(key));
+  }
+  Pass pass = fill ? BeginRowRound({optimizer}, fill) : CountStep(optimizer);
+  if (decision.action == kApplyHeld) {
+    pass.gradient_dtype = DType::kFloat32;
+    pass.gradients = &held_;
+    pass.num_gradients = 1;
+  }
   return pass;
 }
 

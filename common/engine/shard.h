@@ -7,6 +7,7 @@
 #include <functional>
 #include <utility>
 
+#include "common/engine/round.h"
 #include "common/engine/rows.h"
 #include "common/kernels/pass.h"
 #include "common/memory/pool.h"
@@ -42,14 +43,16 @@ class Shard {
   // Adds reserved state and keeps the rest, as when a schedule turns momentum on.
   void Extend(State reserved);
 
-  // Counts a step and describes it. The caller adds the gradients and outs, and must run it.
-  Pass NextPass(const Optimizer& optimizer);
-
-  // The same for a round of rows, of which the caller runs only some elements. The others may then
-  // no longer count as fresh, so `fill` first gives new arrays their initial value.
+  // A round of rows runs only some elements. The others may then no longer count as fresh, so a
+  // Fill first gives new arrays their initial value.
   using Fill = std::function<void(float* array, std::size_t size, float value)>;
   static void FillOnCpu(float* array, std::size_t size, float value);
-  Pass NextPass(const RowTerms& terms, const Fill& fill);
+
+  // Returns the pass that the caller must run, if the round has one. The caller adds the outs, and
+  // the gradients unless the pass has the held average for one. `key` is for errors.
+  std::optional<Pass> BeginRound(std::string_view key, Decision decision,
+                                 const Optimizer& optimizer, int workers, const Fill& fill = {});
+  Pass BeginRowRound(const RowTerms& terms, const Fill& fill);
 
   std::uint64_t steps() const { return steps_; }
   KeyProgress progress() const { return {steps_, written_}; }
@@ -58,11 +61,8 @@ class Shard {
   // Null for state that nothing has written.
   const std::byte* Find(Array array) const;
 
-  // Stage::kReduce. The pass leaves the average of `workers` gradients here, in fp32, as if each
-  // had added its part of `carry` times the last one.
-  Pass AveragingPass(int workers, double carry);
-  const float* average() const { return reinterpret_cast<const float*>(Find(Array::kAverage)); }
-  void DropAverage() { has_average_ = false; }
+  const float* average() const { return static_cast<const float*>(held_); }
+  Norms& norms() { return norms_; }  // Of the average. A pass on the CPU fills them in.
 
   // Leaves the arrays in place for the other workers when the shard goes.
   void Abandon();
@@ -70,6 +70,7 @@ class Shard {
  private:
   // Allocates the array if nobody has, and says whether this is its first use.
   std::pair<float*, bool> Use(Array array);
+  Pass CountStep(const Optimizer& optimizer);
   Pass PassTo(void* value, DType dtype) const;
 
   Pool* pool_;
@@ -78,7 +79,8 @@ class Shard {
   Buffer value_;
   State state_;
   Buffer average_;
-  bool has_average_ = false;
+  const void* held_ = nullptr;  // In `average_`, while that has one.
+  Norms norms_;
   std::bitset<kNumArrays> written_;
   std::uint64_t steps_ = 0;
 };

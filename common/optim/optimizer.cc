@@ -36,119 +36,40 @@ void CheckFields(const Optimizer& optimizer, bool any_sign) {
   std::visit([&](const auto& o) { ForEachField(o, check); }, optimizer);
 }
 
-// Constants are worked out in double and rounded once, as PyTorch does.
-float Round(double value) { return static_cast<float>(value); }
+#undef GRADKV_RULE_FN
+#define GRADKV_RULE_FN inline
+#include "common/optim/rules-inl.h"
 
-template <typename T>
-Step CommonStep(Rule rule, const T& o) {
+// Calls visit(row, number) with the row that serves these settings.
+template <typename Settings, typename Visitor, typename Row, typename... Rest>
+auto WithRow(const Settings& o, const Visitor& visit, RuleTable<Row, Rest...> /*rows*/,
+             std::uint8_t number = 0) {
+  if constexpr (requires { Row::Name(o); }) {
+    return visit(Row(), number);
+  } else {
+    return WithRow(o, visit, RuleTable<Rest...>(), number + 1);
+  }
+}
+
+template <typename Settings>
+Step StepOf(const Settings& o, double t) {
   Step step;
-  step.rule = rule;
-  step.rescale = Round(o.rescale_grad);
-  step.clips = o.clip_gradient <= std::numeric_limits<float>::max();
-  step.clip = step.clips ? Round(o.clip_gradient) : 0;
+  if constexpr (requires { o.lr; }) {
+    step.rescale = static_cast<float>(o.rescale_grad);
+    step.clips = o.clip_gradient <= std::numeric_limits<float>::max();
+    step.clip = step.clips ? static_cast<float>(o.clip_gradient) : 0;
+    step.weight_decay = static_cast<float>(o.weight_decay);
+    step.lr = static_cast<float>(o.lr);
+  }
   if constexpr (requires { o.maximize; }) step.sign = o.maximize ? -1 : 1;
-  step.weight_decay = Round(o.weight_decay);
-  step.lr = Round(o.lr);
-  if constexpr (requires { o.eps; }) {
-    step.uses[slot::kSquares] = true;
-    step.eps = Round(o.eps);
-  }
-  if constexpr (requires { o.momentum; }) {
-    step.uses[slot::kMomentum] = o.momentum != 0;
-    step.momentum = Round(o.momentum);
-  }
+  if constexpr (requires { o.eps; }) step.eps = static_cast<float>(o.eps);
+  const auto prepare = [&](auto row, std::uint8_t number) {
+    step.rule = number;
+    row.Prepare(o, t, step);
+  };
+  WithRow(o, prepare, Rules());
   return step;
 }
-
-template <typename T>
-Step AdamStep(const T& o, double t) {
-  Step step = CommonStep(Rule::kAdam, o);
-  step.uses[slot::kMomentum] = true;
-  step.uses[slot::kExtra] = o.amsgrad;
-  step.momentum_gain = Round(1 - o.beta1);
-  step.squares_keep = Round(o.beta2);
-  step.squares_gain = Round(1 - o.beta2);
-  step.squares_bias = Round(std::sqrt(1 - std::pow(o.beta2, t)));
-  step.lr = Round(o.lr / (1 - std::pow(o.beta1, t)));
-  return step;
-}
-
-template <typename T>
-Step MxnetStep(MxnetRule rule, const T& o) {
-  Step step = CommonStep(Rule::kMxnet, o);
-  step.mxnet_rule = rule;
-  return step;
-}
-
-struct StepMaker {
-  double t;
-
-  Step operator()(const Sum& /*unused*/) const { return {}; }
-
-  Step operator()(const SGD& o) const {
-    Step step = CommonStep(Rule::kSgd, o);
-    step.momentum_gain = Round(1 - o.dampening);
-    step.nesterov = o.nesterov;
-    return step;
-  }
-
-  Step operator()(const RMSProp& o) const {
-    Step step = CommonStep(Rule::kRmsProp, o);
-    step.uses[slot::kExtra] = o.centered;
-    step.squares_keep = Round(o.alpha);
-    step.squares_gain = Round(1 - o.alpha);
-    return step;
-  }
-
-  Step operator()(const Adam& o) const { return AdamStep(o, t); }
-
-  Step operator()(const AdamW& o) const {
-    Step step = AdamStep(o, t);
-    step.weight_decay = 0;
-    step.weight_factor = Round(1 - o.lr * o.weight_decay);
-    return step;
-  }
-
-  Step operator()(const AdaGrad& o) const {
-    Step step = CommonStep(Rule::kAdaGrad, o);
-    step.initial_squares = Round(o.initial_accumulator_value);
-    step.lr = Round(o.lr / (1 + (t - 1) * o.lr_decay));
-    return step;
-  }
-
-  Step operator()(const mxnet::SGD& o) const {
-    Step step = MxnetStep(o.decay_late ? MxnetRule::kSgdDecayingLate : MxnetRule::kSgd, o);
-    step.nesterov = o.nesterov;
-    return step;
-  }
-
-  // MXNet rounds a decay before it takes it from 1, which moves 1 - 0.999 in the fifth digit.
-  Step operator()(const mxnet::RMSProp& o) const {
-    Step step = MxnetStep(MxnetRule::kRmsProp, o);
-    step.uses[slot::kMomentum] = step.uses[slot::kExtra] = o.centered;
-    step.momentum = Round(o.gamma2);
-    step.squares_keep = Round(o.gamma1);
-    step.squares_gain = 1 - step.squares_keep;
-    step.clips_weights = o.clip_weights <= std::numeric_limits<float>::max();
-    step.weight_clip = step.clips_weights ? Round(o.clip_weights) : 0;
-    return step;
-  }
-
-  Step operator()(const mxnet::Adam& o) const {
-    Step step = MxnetStep(MxnetRule::kAdam, o);
-    step.uses[slot::kMomentum] = true;
-    step.momentum = Round(o.beta1);
-    step.momentum_gain = 1 - step.momentum;
-    step.squares_keep = Round(o.beta2);
-    step.squares_gain = 1 - step.squares_keep;
-    if (o.correct_bias) {
-      step.lr = Round(o.lr * std::sqrt(1 - std::pow(o.beta2, t)) / (1 - std::pow(o.beta1, t)));
-    }
-    return step;
-  }
-
-  Step operator()(const mxnet::AdaGrad& o) const { return MxnetStep(MxnetRule::kAdaGrad, o); }
-};
 
 template <typename T>
 std::vector<std::string> Fields(const T& o) {
@@ -167,19 +88,21 @@ constexpr auto EachRule(std::index_sequence<kIndex...> /*unused*/) {
 }  // namespace
 
 std::string_view RuleName(const Optimizer& optimizer) {
-  constexpr std::array<std::string_view, std::variant_size_v<Optimizer>> kNames = {
-      "Sum",     "SGD",       "RMSProp",       "Adam",       "AdamW",
-      "AdaGrad", "mxnet.SGD", "mxnet.RMSProp", "mxnet.Adam", "mxnet.AdaGrad"};
-  return kNames[optimizer.index()];
+  const auto name = [](const auto& o) {
+    return WithRow(o, [&](auto row, std::uint8_t /*number*/) { return row.Name(o); }, Rules());
+  };
+  return std::visit(name, optimizer);
+}
+
+std::span<const Optimizer> AllRules() {
+  static constexpr auto kRules =
+      EachRule(std::make_index_sequence<std::variant_size_v<Optimizer>>());
+  return kRules;
 }
 
 std::optional<Optimizer> RuleNamed(std::string_view name) {
-  static constexpr auto kRules =
-      EachRule(std::make_index_sequence<std::variant_size_v<Optimizer>>());
-  for (const Optimizer& rule : kRules) {
-    if (RuleName(rule) == name) return rule;
-  }
-  return std::nullopt;
+  const auto found = std::ranges::find(AllRules(), name, RuleName);
+  return found == AllRules().end() ? std::nullopt : std::optional(*found);
 }
 
 std::string Describe(const Optimizer& optimizer) {
@@ -227,7 +150,13 @@ bool KeepsMoreState(const Optimizer& next, const Optimizer& last) {
 }
 
 Step MakeStep(const Optimizer& optimizer, std::uint64_t t) {
-  return std::visit(StepMaker{static_cast<double>(t)}, optimizer);
+  return std::visit([t](const auto& o) { return StepOf(o, static_cast<double>(t)); }, optimizer);
+}
+
+Step AveragingStep(int workers, double carry) {
+  Step step{.rule = kAverageRule, .rescale = static_cast<float>(1.0 / workers)};
+  step.Set(AverageRule::kCarry, carry);
+  return step;
 }
 
 }  // namespace gradkv

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -44,7 +45,8 @@ void ForEachField(T& o, Visitor&& visit) {
 
 std::string_view RuleName(const Optimizer& optimizer);
 
-// The rule that has this RuleName, with its defaults.
+// Each with its defaults.
+std::span<const Optimizer> AllRules();
 std::optional<Optimizer> RuleNamed(std::string_view name);
 
 // "SGD(lr=0.1, momentum=0.9)": the rule, and each field that is not at its default.
@@ -66,5 +68,7 @@ bool KeepsMoreState(const Optimizer& next, const Optimizer& last);
 
 // The constants of a key's step number `t`, counted from 1.
 Step MakeStep(const Optimizer& optimizer, std::uint64_t t);
+// Takes the mean of the sum and `carry` times the weights.
+Step AveragingStep(int workers, double carry);
 
 }  // namespace gradkv

@@ -1,16 +1,18 @@
 // One step of one rule, as the constants that its per-element maths needs.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <limits>
+#include <string_view>
+
+#include "gradkv/optimizer.h"
 
 namespace gradkv {
 
-// AdamW is Adam with `weight_factor` in place of `weight_decay`. kAverage is Stage::kReduce, whose
-// "weights" are the average that was held before.
-enum class Rule : std::uint8_t { kSum, kAverage, kSgd, kRmsProp, kAdam, kAdaGrad, kMxnet };
-
-// Each Rule has a kernel for every format and instruction set, so MXNet's formulas share one.
-enum class MxnetRule : std::uint8_t { kSgd, kSgdDecayingLate, kRmsProp, kAdam, kAdaGrad };
+// The first two rows of the table in rules-inl.h.
+inline constexpr std::uint8_t kSumRule = 0;
+inline constexpr std::uint8_t kAverageRule = 1;
 
 // A rule keeps up to three fp32 tensors of state, each in a slot of its own.
 inline constexpr int kStateSlots = 3;
@@ -18,10 +20,12 @@ namespace slot {
 inline constexpr int kSquares = 0;   // torch's square_avg, exp_avg_sq or sum.
 inline constexpr int kMomentum = 1;  // momentum_buffer or exp_avg.
 inline constexpr int kExtra = 2;     // grad_avg (centered) or max_exp_avg_sq (amsgrad).
+inline constexpr unsigned kAll = 0b111;
 }  // namespace slot
 
+// Constants are worked out in double and rounded once, as PyTorch does.
 struct Step {
-  Rule rule = Rule::kSum;
+  std::uint8_t rule = kSumRule;  // Its row.
   bool uses[kStateSlots] = {};
 
   // A fresh slot is not read: it counts as its initial value. So state is never cleared, and
@@ -30,23 +34,20 @@ struct Step {
   bool fresh_master = false;
   float initial_squares = 0;
 
-  MxnetRule mxnet_rule = MxnetRule::kSgd;
-  bool nesterov = false;
+  // Filled in from the settings of these names, before the rule's Prepare.
   bool clips = false;
-  bool clips_weights = false;
   float rescale = 1;
   float clip = 0;
-  float weight_clip = 0;
   float sign = 1;  // -1 to maximize.
   float weight_decay = 0;
-  float weight_factor = 1;  // For kAverage, the workers' carries together.
-  float lr = 0;             // With Adam's bias correction or AdaGrad's decay.
+  float lr = 0;
   float eps = 0;
-  float momentum = 0;
-  float momentum_gain = 1;  // 1 - dampening, or 1 - beta1.
-  float squares_keep = 1;   // alpha or beta2.
-  float squares_gain = 1;
-  float squares_bias = 1;  // sqrt(1 - beta2^t).
+
+  // Each rule gives these its own meaning. Variant 0 has the fastest kernel.
+  std::uint8_t variant = 0;
+  float constants[5] = {};
+
+  void Set(int constant, double value) { constants[constant] = static_cast<float>(value); }
 };
 
 }  // namespace gradkv

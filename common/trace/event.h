@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
 
@@ -10,12 +11,14 @@
 
 namespace gradkv::trace {
 
+using Json = nlohmann::ordered_json;
+
 // Never destroyed, so that no span can outlive it.
 struct Track {
-  Track(std::string_view name, std::string_view facts);
+  explicit Track(Json facts);
 
-  const std::string metadata;  // The "args" that name it.
-  const std::uint32_t id;      // Its "pid". Real ones repeat across hosts, and threads share one.
+  Json metadata;           // The "args" that name it.
+  const std::uint32_t id;  // Its "pid". Real ones repeat across hosts, and threads share one.
 };
 
 struct Event {
@@ -35,8 +38,8 @@ struct Event {
   std::size_t keys = 0;
 };
 
-// A JSON string. Bytes that are not UTF-8 become U+FFFD.
-std::string JsonText(std::string_view text);
+// One line of a trace, which says that spans are missing and why.
+std::string FormatGap(std::string_view cause);
 
 // Lines for TraceFile::Append. They name their own tracks, since a new run may have replaced the
 // file. `epoch_ns` takes the steady clock to the wall clock.

@@ -36,8 +36,7 @@ Recorder::Recorder()
           std::chrono::nanoseconds(std::chrono::system_clock::now().time_since_epoch()).count() -
           NowNs()) {}
 
-Track* Recorder::Open(const std::string& path, TraceFile::Role role, const std::string& name,
-                      const std::string& facts) {
+Track* Recorder::Open(const std::string& path, TraceFile::Role role, const Json& facts) {
   [[maybe_unused]] static const int registered = [] {
     // A child that kept the file would keep its locks, and the next run would not replace it.
     pthread_atfork([] { FileMutex().lock(); }, [] { FileMutex().unlock(); },
@@ -74,7 +73,7 @@ Track* Recorder::Open(const std::string& path, TraceFile::Role role, const std::
   recorder->role_ = role;
   instance_ = recorder;
   internal::on = true;
-  return &recorder->tracks_.try_emplace(facts, name, facts).first->second;
+  return &recorder->tracks_.try_emplace(facts, facts).first->second;
 }
 
 void Recorder::Add(Event event) {
@@ -127,7 +126,7 @@ void Recorder::Write(std::vector<Event> events, bool dropped) {
     file_ = std::make_unique<TraceFile>(file_->path(), role_);
   }
   std::string lines = FormatEvents(std::move(events), epoch_ns_);
-  if (dropped || owes_gap_) lines += TraceFile::Gap("a process could not write them");
+  if (dropped || owes_gap_) lines += FormatGap("a process could not write them");
   const TraceFile::Outcome outcome = file_->Append(lines);
   owes_gap_ = outcome == TraceFile::Outcome::kLocked;
 

@@ -22,10 +22,9 @@ class Recorder {
  public:
   static Recorder* Find() { return instance_; }
 
-  // The track with these `facts`, which are members of a JSON object. From now on all events go to
+  // The track with these `facts`, which include its name. From now on all events go to
   // `path`. Throws if it cannot be written.
-  static Track* Open(const std::string& path, TraceFile::Role role, const std::string& name,
-                     const std::string& facts);
+  static Track* Open(const std::string& path, TraceFile::Role role, const Json& facts);
 
   // Drops the event if too many wait. One in kSendingRow moves to the first such row that is free.
   void Add(Event event);
@@ -45,7 +44,7 @@ class Recorder {
   // These are under FileMutex(), which is taken before mu_.
   std::unique_ptr<TraceFile> file_;
   TraceFile::Role role_ = TraceFile::Role::kWorker;
-  std::map<std::string, Track> tracks_;
+  std::map<Json, Track> tracks_;
   std::string warned_;
   bool owes_gap_ = false;
   bool exiting_ = false;

@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "common/core/text.h"
-#include "common/device/ranges.h"
+#include "common/trace/ranges.h"
 #include "common/trace/recorder.h"
 
 namespace gradkv::trace {
@@ -84,17 +84,19 @@ void BecomeRank(std::string_view job, int rank, int world_size) {
   const std::optional<std::string> path = GetEnv("GRADKV_TRACE");
   if (!path) return;
   this_thread.row = 0;  // It may be a parent's.
-  this_thread.track = Recorder::Open(
-      *path, TraceFile::Role::kWorker, fmt::format("rank {}", rank),
-      fmt::format(R"("rank":{},"world_size":{},"job":{})", rank, world_size, JsonText(job)));
+  this_thread.track = Recorder::Open(*path, TraceFile::Role::kWorker,
+                                     {{"name", fmt::format("rank {}", rank)},
+                                      {"rank", rank},
+                                      {"world_size", world_size},
+                                      {"job", job}});
 }
 
 void BecomeServer(std::string_view address) {
   const std::optional<std::string> path = GetEnv("GRADKV_TRACE");
   if (!path) return;
   server_active_ns = NowNs();
-  server = Recorder::Open(*path, TraceFile::Role::kServer, fmt::format("server {}", address),
-                          fmt::format(R"("server":{})", JsonText(address)));
+  server = Recorder::Open(*path, TraceFile::Role::kServer,
+                          {{"name", fmt::format("server {}", address)}, {"server", address}});
 }
 
 void Flush() {

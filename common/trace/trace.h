@@ -12,8 +12,6 @@
 #include <string_view>
 #include <utility>
 
-#include "common/kernels/pass.h"
-
 namespace gradkv::trace {
 
 // Where spans overlap, the summary counts the time for the later kind.
@@ -23,11 +21,6 @@ inline constexpr std::array kKindNames = {"call", "wait", "poll",   "send",
                                           "copy", "sum",  "update", "sum+update"};
 
 constexpr const char* NameOf(Kind kind) { return kKindNames[static_cast<std::size_t>(kind)]; }
-
-inline Kind KindOf(const Pass& pass) {
-  if (pass.step.rule == Rule::kSum || pass.step.rule == Rule::kAverage) return Kind::kSum;
-  return pass.num_gradients > 1 ? Kind::kSumUpdate : Kind::kUpdate;
-}
 
 struct Track;
 

@@ -10,6 +10,7 @@
 #include <thread>
 
 #include "common/core/error.h"
+#include "common/trace/event.h"
 
 namespace gradkv::trace {
 namespace {
@@ -107,7 +108,7 @@ TraceFile::Outcome TraceFile::Append(std::string_view lines) {
   std::string text(kept == 0 ? kHeader : "");
   text += lines;
   const bool fills = kept + text.size() + kBrackets.size() >= kMaxBytes;
-  if (fills) text += Gap("the file reached its limit");
+  if (fills) text += FormatGap("the file reached its limit");
   WriteFrom(kept, text);
   return fills ? Outcome::kFull : Outcome::kWritten;
 }
@@ -137,12 +138,6 @@ void TraceFile::WriteFrom(std::size_t offset, std::string_view lines) {
   const std::string cause = std::generic_category().message(errno);
   if (offset > 0) replace_end(kBrackets);  // On a full disk, what was there stays valid.
   Throw(cause);
-}
-
-std::string TraceFile::Gap(std::string_view cause) {
-  return fmt::format(R"(,{{"ph":"M","name":"gap","pid":0,"args":{{"cause":"{}"}}}})"
-                     "\n",
-                     cause);
 }
 
 void TraceFile::ThrowSystemError() const { Throw(std::generic_category().message(errno)); }

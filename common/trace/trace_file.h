@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <string>
 #include <string_view>
 
 namespace gradkv::trace {
@@ -34,9 +33,6 @@ class TraceFile {
 
   // Waits up to kLockWait for another writer. The lines that cross kMaxBytes are the last.
   Outcome Append(std::string_view lines);
-
-  // A line that tells readers that spans are missing.
-  static std::string Gap(std::string_view cause);
 
  private:
   void Join(Role role);

@@ -152,7 +152,7 @@ def test_a_newer_format_is_refused_with_both_versions(placement, servers, saved)
 @pytest.mark.parametrize(
     "edit",
     [
-        lambda m: m["optimizers"][0].update(rule="Lion"),
+        lambda m: m["optimizers"][0].update(rule="Shampoo"),
         lambda m: m["optimizers"][0].update(warm_up=10),
         lambda m: m["keys"][1].update(dtype="float8"),
         lambda m: m["keys"][1]["offsets"].update(scales=8),

@@ -27,20 +27,20 @@ set(parts device_emu_1x* device_emu_8x* device_emu_2x* device_emu_3x*)
 if(GRADKV_WITH_GRPC)
   list(APPEND parts
     distributed_1x* distributed_2x* distributed_3x* distributed_two_hosts* distributed_one_host*)
-  add_stand_in_test(conformance_distributed_gpu conformance_test */distributed_gpu_*)
+  add_fake_gpu_test(conformance_distributed_gpu conformance_test */distributed_gpu_*)
 endif()
 foreach(part ${parts})
   string(REPLACE "*" "" name ${part})
   add_test(NAME conformance_${name} COMMAND conformance_test --gtest_brief=1 --gtest_filter=*/${part})
   string(APPEND named :*/${part})
 endforeach()
-add_stand_in_test(conformance_device_cuda conformance_test */device_cuda_*)
-add_stand_in_test(conformance_local_cuda conformance_test */local_cuda_*)
+add_fake_gpu_test(conformance_device_cuda conformance_test */device_cuda_*)
+add_fake_gpu_test(conformance_local_cuda conformance_test */local_cuda_*)
 add_test(NAME conformance COMMAND conformance_test --gtest_brief=1 --gtest_filter=-${named})
 
-# The suite can fail: with this fault in the stand-in libraries, that test must, for that reason.
+# The suite can fail: with this fault in the fake libraries, that test must, for that reason.
 function(add_proof name fault test reason)
-  add_stand_in_test(proof_${name} conformance_test Backends/${test} ${fault})
+  add_fake_gpu_test(proof_${name} conformance_test Backends/${test} ${fault})
   if(TEST proof_${name})
     set_tests_properties(proof_${name} PROPERTIES
       PASS_REGULAR_EXPRESSION "${reason}.*FAILED  . Backends/${test}")

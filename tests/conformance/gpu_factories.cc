@@ -151,7 +151,7 @@ void NeedCudaGpus(int count) {
   GTEST_SKIP() << CudaGpus().why_none.data();
 }
 
-// The stand-in driver needs no ballast: it runs nothing until somebody waits.
+// The fake driver needs no ballast: it runs nothing until somebody waits.
 void CopyLate(const TensorView& to, const TensorView& from) {
   constexpr std::size_t kBytes = std::size_t{128} << 20;
   OwnGpu& own = own_gpus.at(to.device.index);

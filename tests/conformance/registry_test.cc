@@ -10,7 +10,7 @@ namespace {
 using enum ErrorCode;
 
 // Writes down the calls that reach it.
-class Recorder final : public Backend {
+class Recorder final : public Backend, public BackendMemory {
  public:
   static std::vector<std::string>& Calls() {
     static std::vector<std::string> calls;
@@ -23,7 +23,8 @@ class Recorder final : public Backend {
   void Init(std::span<const NewKey> keys) override {
     for (const NewKey& key : keys) Calls().push_back("init " + key.name);
   }
-  void ChooseRule(std::span<const KeyId> /*keys*/, const Optimizer& /*optimizer*/) override {
+  void SetRule(std::span<const KeyId> /*keys*/, const Optimizer& /*optimizer*/,
+               RuleChange /*change*/) override {
     Calls().emplace_back("rule");
   }
   void Broadcast(std::span<const Entry> /*entries*/) override {}
@@ -37,9 +38,10 @@ class Recorder final : public Backend {
   Tensor Empty(const Shape& shape, DType dtype, std::string_view /*place*/) override {
     return HostTensor(shape, dtype);
   }
-  std::vector<MemoryUsage> Memory() override { return {}; }
+  BackendMemory& memory() override { return *this; }
+  std::map<int, std::vector<MemoryUsage>> Usage() override { return {}; }
   void ResetPeak() override {}
-  void Close() override { Calls().emplace_back("close"); }
+  void Close(bool /*haste*/) override { Calls().emplace_back("close"); }
 
  private:
   class Finished final : public Pending {

@@ -10,7 +10,7 @@
 #include <string>
 #include <utility>
 
-#include "client/backends/distributed/status.h"
+#include "client/runtime/grpc/status.h"
 #include "gpu_factories.h"
 #include "server_process.h"
 

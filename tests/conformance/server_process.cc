@@ -19,10 +19,10 @@ namespace {
 
 // Cut short if the writer ends or falls silent.
 std::string ReadLine(int descriptor) {
-  constexpr int kPatienceMs = 30'000;
+  constexpr int kTimeoutMs = 30'000;
   std::string line;
   pollfd readable{.fd = descriptor, .events = POLLIN, .revents = 0};
-  for (char c = 0; poll(&readable, 1, kPatienceMs) == 1 && read(descriptor, &c, 1) == 1;) {
+  for (char c = 0; poll(&readable, 1, kTimeoutMs) == 1 && read(descriptor, &c, 1) == 1;) {
     if (c == '\n') break;
     line += c;
   }

@@ -2,7 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "common/memory/pool.h"
-#include "stand_in.h"
+#include "fake_gpus.h"
 
 namespace gradkv::conformance {
 namespace {
@@ -27,7 +27,7 @@ TEST(AbsentGpu, ThereAreOnlySoManyEmulatedOnes) {
   ExpectAbsent({}, {"emu:5000"}, {"no emu:5000", "emu:1023"});
 }
 
-TEST_F(StandIn, EachReasonForAnAbsentGpuIsGiven) {
+TEST_F(FakeGpus, EachReasonForAnAbsentGpuIsGiven) {
   ExpectAbsent({{"FAKE_NVIDIA_GPUS", "0"}}, {}, {"sees no GPU", "CUDA_ERROR_NO_DEVICE"});
   ExpectAbsent({{"CUDA_VISIBLE_DEVICES", ""}}, {}, {"sees no GPU", "CUDA_VISIBLE_DEVICES"});
   ExpectAbsent({{"FAKE_NVIDIA_INIT_ERROR", "803"}}, {}, {"did not start", "DRIVER_MISMATCH"});
@@ -44,19 +44,19 @@ TEST_F(StandIn, EachReasonForAnAbsentGpuIsGiven) {
   });
 }
 
-TEST_F(StandIn, ALoneWorkerTakesEveryGpuAndOneGpuNeedsNoNccl) {
+TEST_F(FakeGpus, ALoneWorkerTakesEveryGpuAndOneGpuNeedsNoNccl) {
   InAChild([] { EXPECT_EQ(Store::Create("device").Memory().size(), 4U); });
   InAChildWith({{"FAKE_NVIDIA_GPUS", "1"}, {"GRADKV_NCCL", "/no/such/libnccl.so"}},
                [] { EXPECT_EQ(Store::Create("device").Memory().size(), 1U); });
 }
 
-TEST_F(StandIn, SeveralWorkersEachTakeTheGpuOfTheirRank) {
+TEST_F(FakeGpus, SeveralWorkersEachTakeTheGpuOfTheirRank) {
   const auto create = [](const StoreOptions& options) { return Store::Create("device", options); };
   RunRanks({.name = "", .workers = 3, .processes = true, .create = create},
            [](Worker& w) { EXPECT_EQ(Census().ever_opened, std::uint64_t{1} << w.rank()); });
 }
 
-TEST_F(StandIn, ATensorOnAGpuThatWasNotNamedIsRefusedWithoutAContext) {
+TEST_F(FakeGpus, ATensorOnAGpuThatWasNotNamedIsRefusedWithoutAContext) {
   for (const char* type : {"device", "local"}) {
     InAChild([type] {
       Store kv = Store::Create(type, {.devices = {"cuda:2"}});
@@ -108,7 +108,7 @@ TEST(Auto, TakesLocalForHostTensorsAndDeviceWhereTheShardsFit) {
                [] { ExpectAutoChooses("local", "shards need", {.devices = {"emu:0", "emu:1"}}); });
 }
 
-TEST_F(StandIn, AutoFollowsTheTensors) {
+TEST_F(FakeGpus, AutoFollowsTheTensors) {
   InAChild([] {
     ExpectAutoChooses("local", "on the host", {});
     EXPECT_EQ(Census().ever_opened, 0U);
@@ -118,7 +118,7 @@ TEST_F(StandIn, AutoFollowsTheTensors) {
   });
 }
 
-TEST_F(StandIn, AutoFallsBackToLocalAndSaysWhy) {
+TEST_F(FakeGpus, AutoFallsBackToLocalAndSaysWhy) {
   InAChildWith({{"FAKE_NVIDIA_MEMORY", "2097152"}},
                [] { ExpectAutoChooses("local", "shards need", {}, {0, 1}); });
   InAChildWith({{"GRADKV_NCCL", "/no/such/libnccl.so"}},
@@ -127,7 +127,7 @@ TEST_F(StandIn, AutoFallsBackToLocalAndSaysWhy) {
                [] { ExpectAutoChooses("local", "cannot run", {}, {0}); });
 }
 
-TEST_F(StandIn, AutoTakesDeviceOnlyForRanksWithGpusOfTheirOwn) {
+TEST_F(FakeGpus, AutoTakesDeviceOnlyForRanksWithGpusOfTheirOwn) {
   for (const bool share : {false, true}) {
     RunRanks(OnCuda("auto", 2, 1, share), [share](Worker& w) {
       w.Init("w", kLarge);

@@ -107,14 +107,14 @@ void ExpectTheCpusBits(Bench& bench, const Optimizer& rule, DType dtype, DType g
   for (std::size_t round = 0; round < 3; ++round) {
     const Bytes gradient = Inexact(round, length, gradient_dtype);
     const void* const gradients = gradient.data();
-    Pass expected = on_cpu.NextPass(rule);
+    Pass expected = on_cpu.BeginRound("w", {Decision::Action::kApplySum}, rule, 1).value_or(Pass());
     expected.gradient_dtype = gradient_dtype;
     expected.gradients = &gradients;
     expected.num_gradients = 1;
     RunPassOnCpu(expected, 0, length);
     const Bytes result(on_cpu.value(), on_cpu.value() + initial.size());
 
-    Pass pass = on_gpu.NextPass(rule);
+    Pass pass = on_gpu.BeginRound("w", {Decision::Action::kApplySum}, rule, 1).value_or(Pass());
     pass.gradient_dtype = gradient_dtype;
     const std::byte* const from = bench.Place(gradient, round == 1 ? gradient_width : 0);
     std::byte* const out = bench.Place(initial, round == 2 ? 3 * width : 0);

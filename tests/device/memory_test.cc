@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "stand_in.h"
+#include "fake_gpus.h"
 
 namespace gradkv::conformance {
 namespace {
@@ -78,11 +78,11 @@ TEST(OutOfMemory, SaysWhatWasAskedHeldAndFreeAndWhatWouldFit) {
   InAChildWith({{"GRADKV_EMU_MEMORY", "8MiB"}}, [] { ExpectShortagesExplained("emu"); });
 }
 
-TEST_F(StandIn, AFullGpuIsExplainedInTheSameWay) {
+TEST_F(FakeGpus, AFullGpuIsExplainedInTheSameWay) {
   InAChildWith({{"FAKE_NVIDIA_MEMORY", "8388608"}}, [] { ExpectShortagesExplained("cuda"); });
 }
 
-TEST_F(StandIn, TheLedgerMatchesTheDriverAndTrimGivesMemoryBack) {
+TEST_F(FakeGpus, TheLedgerMatchesTheDriverAndTrimGivesMemoryBack) {
   RunRanks(OnCuda("device", 1, 2), [](Worker& w) {
     w.kv.SetOptimizer(Adam{});
     w.Init("w", kLarge);
@@ -96,7 +96,7 @@ TEST_F(StandIn, TheLedgerMatchesTheDriverAndTrimGivesMemoryBack) {
   });
 }
 
-TEST_F(StandIn, LocalHoldsPinnedHostMemoryAndNoneOfAGpus) {
+TEST_F(FakeGpus, LocalHoldsPinnedHostMemoryAndNoneOfAGpus) {
   RunRanks(OnCuda("local", 1, 2), [](Worker& w) {
     w.kv.SetOptimizer(Adam{});
     w.Init("w", kLarge);

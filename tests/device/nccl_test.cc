@@ -8,7 +8,7 @@
 #include <csignal>
 #include <thread>
 
-#include "stand_in.h"
+#include "fake_gpus.h"
 
 namespace gradkv::conformance {
 namespace {
@@ -69,23 +69,23 @@ void LoseAPeer(Fate fate, Caller caller) {
   waitpid(peer, nullptr, 0);
 }
 
-TEST_F(StandIn, AKilledRankIsNamed) {
+TEST_F(FakeGpus, AKilledRankIsNamed) {
   InAChild([] { LoseAPeer(Fate::kKilled, Caller::kWaits); });
 }
 
-TEST_F(StandIn, AFrozenRankIsNamed) {
+TEST_F(FakeGpus, AFrozenRankIsNamed) {
   InAChild([] { LoseAPeer(Fate::kFrozen, Caller::kWaits); });
 }
 
-TEST_F(StandIn, TheWatchdogFreesAThreadThatAKilledRankHoldsInTheDriver) {
+TEST_F(FakeGpus, TheWatchdogFreesAThreadThatAKilledRankHoldsInTheDriver) {
   InAChild([] { LoseAPeer(Fate::kKilled, Caller::kIsInTheDriver); });
 }
 
-TEST_F(StandIn, TheWatchdogFreesAThreadThatAFrozenRankHoldsInTheDriver) {
+TEST_F(FakeGpus, TheWatchdogFreesAThreadThatAFrozenRankHoldsInTheDriver) {
   InAChild([] { LoseAPeer(Fate::kFrozen, Caller::kIsInTheDriver); });
 }
 
-TEST_F(StandIn, ARankKilledInTheSelfCheckIsNamed) {
+TEST_F(FakeGpus, ARankKilledInTheSelfCheckIsNamed) {
   InAChild([] {
     alarm(60);
     const std::string job = "lost-in-check-" + std::to_string(getpid());
@@ -105,7 +105,7 @@ TEST_F(StandIn, ARankKilledInTheSelfCheckIsNamed) {
 }
 
 // https://github.com/pytorch/pytorch/issues/84803
-TEST_F(StandIn, PeerCopiesThatGiveZerosFailCreateOnEveryRank) {
+TEST_F(FakeGpus, PeerCopiesThatGiveZerosFailCreateOnEveryRank) {
   const auto create = [](const StoreOptions& options) {
     ExpectError(kDataLoss, {"corrupt", "cuda:", "IOMMU", "NCCL_P2P_DISABLE"},
                 [&] { Store::Create("device", options); });
@@ -121,7 +121,7 @@ TEST_F(StandIn, PeerCopiesThatGiveZerosFailCreateOnEveryRank) {
   }
 }
 
-TEST_F(StandIn, RanksThatShareAGpuGetNcclsReason) {
+TEST_F(FakeGpus, RanksThatShareAGpuGetNcclsReason) {
   const auto create = [](StoreOptions options) {
     options.devices = {"cuda:1"};
     ExpectError(kInternal, {"Duplicate GPU", "a GPU of its own"},
@@ -133,7 +133,7 @@ TEST_F(StandIn, RanksThatShareAGpuGetNcclsReason) {
            [](Worker& w) { w.Sync(); });
 }
 
-TEST_F(StandIn, NcclMayBeForcedToBlock) {
+TEST_F(FakeGpus, NcclMayBeForcedToBlock) {
   InAChildWith({{"NCCL_COMM_BLOCKING", "1"}}, [] {
     RunRanks(OnCuda("device", 2, 2), [](Worker& w) {
       w.Init("w", kLarge);

@@ -1,4 +1,4 @@
-# Stand-ins for NVIDIA's libraries. Put this folder on LD_LIBRARY_PATH; machine.h lists the knobs.
+# Fakes of NVIDIA's libraries. Put this folder on LD_LIBRARY_PATH; machine.h lists the knobs.
 add_library(fake_cuda SHARED driver.cc kernels.cc machine.cc)
 set_target_properties(fake_cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
 target_link_libraries(fake_cuda PUBLIC gradkv_common gradkv_cuda_headers PRIVATE gradkv_warnings)

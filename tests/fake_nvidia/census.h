@@ -1,4 +1,4 @@
-// What a test can ask the stand-in driver. It needs none of NVIDIA's headers.
+// What a test can ask the fake driver. It needs none of NVIDIA's headers.
 #pragma once
 
 #include <dlfcn.h>
@@ -19,7 +19,7 @@ struct Census {
   std::size_t collectives = 0;  // Queued so far.
 };
 
-// Nothing unless the stand-in is the driver that this process has loaded.
+// Nothing unless the fake is the driver that this process has loaded.
 inline std::optional<Census> TakeCensus() {
   void* const driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   void* const take = driver == nullptr ? nullptr : dlsym(driver, "FakeNvidiaCensus");

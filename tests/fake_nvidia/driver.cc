@@ -106,7 +106,7 @@ CUresult cuInit(unsigned flags) {
   const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
   const auto count = visible != nullptr && *visible == '\0' ? 0 : Knob("FAKE_NVIDIA_GPUS", 4);
   if (count == 0) return CUDA_ERROR_NO_DEVICE;
-  Require(count <= 64, "the stand-in has at most 64 GPUs");
+  Require(count <= 64, "the fake has at most 64 GPUs");
   for (int index = 0; index < count; ++index) machine.cards.emplace_back().index = index;
   machine.capacity = Knob("FAKE_NVIDIA_MEMORY", std::int64_t{16} << 30);
   machine.started_in = getpid();

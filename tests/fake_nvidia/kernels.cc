@@ -45,7 +45,7 @@ void Resolve(UpdateTask& task) {
   const std::size_t width = DTypeSize(task.dtype);
   Resolve(task, task.gradient, DTypeSize(task.gradient_dtype));
   Resolve(task, task.value, width);
-  if (task.step.rule != Rule::kSum) Resolve(task, task.weights, width);
+  if (task.step.rule != kSumRule) Resolve(task, task.weights, width);
   if (task.out != nullptr) Resolve(task, task.out, width);
   if (task.master != nullptr) Resolve(task, task.master, sizeof(float));
   for (int s = 0; s < kStateSlots; ++s) {
@@ -113,7 +113,7 @@ GRADKV_FAKE_API CUresult cuModuleGetFunction(CUfunction* function, CUmodule hand
   const std::string_view kernel = name;
   Require(loaded.image.find('\0' + std::string(kernel) + '\0') != std::string_view::npos,
           "the image must have a kernel of that name");
-  Require(kernel == "gradkv_update" || kernel == "gradkv_move", "the stand-in runs gradkv's only");
+  Require(kernel == "gradkv_update" || kernel == "gradkv_move", "the fake runs gradkv's only");
   *function = reinterpret_cast<CUfunction>(kernel == "gradkv_move" ? &loaded.move : &loaded.update);
   return CUDA_SUCCESS;
 }

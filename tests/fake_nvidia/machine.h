@@ -1,4 +1,4 @@
-// The GPUs behind the stand-in libcuda.so.1 and libnccl.so.2. Work runs on the emulated devices'
+// The GPUs behind the fake libcuda.so.1 and libnccl.so.2. Work runs on the emulated devices'
 // timeline, so it is deferred and reordered. A call that breaks one of NVIDIA's rules aborts the
 // process with a message, since the real libraries might as well hang or corrupt memory.
 //

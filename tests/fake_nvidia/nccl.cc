@@ -27,7 +27,7 @@ constexpr int kPollsInProgress = 2;
 // The communicators that one thread made in one group. The ring takes their calls together.
 struct Clique {
   std::unique_ptr<Communicator> ring;
-  std::string roster;  // A file in which every rank writes its host and GPU.
+  std::string members_file;  // A file in which every rank writes its host and GPU.
   int ranks = 0;
   std::size_t members = 0;
   bool connected = false;
@@ -101,11 +101,11 @@ void GiveBackStream(Comm& comm) {
 
 using Seat = std::array<char, 128>;
 
-void SignRoster(const std::string& roster, const Comm& comm) {
+void AddMember(const std::string& members_file, const Comm& comm) {
   const char* const host = std::getenv("NCCL_HOSTID");
   Seat seat = {};
   std::snprintf(seat.data(), seat.size(), "%d %s", comm.card->index, host == nullptr ? "" : host);
-  const int fd = open(roster.c_str(), O_WRONLY | O_CLOEXEC);
+  const int fd = open(members_file.c_str(), O_WRONLY | O_CLOEXEC);
   Require(pwrite(fd, seat.data(), seat.size(), comm.rank * std::ssize(seat)) == std::ssize(seat),
           "the id must come from ncclGetUniqueId, in a process that still lives");
   close(fd);
@@ -113,7 +113,7 @@ void SignRoster(const std::string& roster, const Comm& comm) {
 
 bool RanksShareAGpu(const Clique& clique) {
   std::set<Seat> seats;
-  const int fd = open(clique.roster.c_str(), O_RDONLY | O_CLOEXEC);
+  const int fd = open(clique.members_file.c_str(), O_RDONLY | O_CLOEXEC);
   if (fd < 0) return false;  // Rank 0 has gone.
   for (Seat seat = {}; read(fd, seat.data(), seat.size()) > 0;) seats.insert(seat);
   close(fd);
@@ -142,11 +142,11 @@ void Connect(const std::vector<Call>& calls) {
   thread_local std::set<std::string> joined;
   Require(joined.insert(id).second, "one thread must start all its ranks in one group");
   const auto clique = std::make_shared<Clique>();
-  clique->roster = id.substr(id.find(' ') + 1);
+  clique->members_file = id.substr(id.find(' ') + 1);
   clique->ranks = static_cast<int>(calls[0].count);
   clique->members = calls.size();
   for (const Call& call : calls) {
-    SignRoster(clique->roster, *call.comm);
+    AddMember(clique->members_file, *call.comm);
     call.comm->clique = clique;
   }
   clique->ring =
@@ -221,7 +221,7 @@ ncclResult_t Launch(std::vector<Call> calls) {
             "every rank must make the same call");
     Require(call.id == first.id && call.comm->clique == first.comm->clique &&
                 call.comm->rank == first.comm->rank + static_cast<int>(i),
-            "the stand-in takes groups of one call for each of some consecutive ranks");
+            "the fake takes groups of one call for each of some consecutive ranks");
   }
   if (first.kind == Kind::kInit) Connect(calls);
   const std::shared_ptr<Clique> clique = first.comm->clique;
@@ -256,7 +256,7 @@ Wire WireOf(ncclDataType_t type) {
   if (type == ncclFloat64) return Wire::kFloat64;
   if (type == ncclUint32) return Wire::kUInt32;
   if (type == ncclUint64) return Wire::kUInt64;
-  Require(type == ncclUint8, "the stand-in has only the types that gradkv uses");
+  Require(type == ncclUint8, "the fake has only the types that gradkv uses");
   return Wire::kUInt8;
 }
 
@@ -359,7 +359,7 @@ GRADKV_FAKE_API ncclResult_t ncclGroupEnd() {
 GRADKV_FAKE_API ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count,
                                                ncclDataType_t type, ncclRedOp_t operation,
                                                ncclComm_t handle, cudaStream_t stream) {
-  Require(operation == ncclSum, "the stand-in only sums");
+  Require(operation == ncclSum, "the fake only sums");
   return AddCollective(Kind::kReduceScatter, from, to, count, type, handle, stream);
 }
 

@@ -1,4 +1,4 @@
-# Stand-ins for libnvidia-ml.so.1, built on NVIDIA's header. pip puts that beside PyTorch.
+# Fakes of libnvidia-ml.so.1, built on NVIDIA's header. pip puts that beside PyTorch.
 set(pip_folders)
 foreach(prefix IN LISTS CMAKE_PREFIX_PATH)
   file(GLOB more ${prefix}/nvidia/*/include)

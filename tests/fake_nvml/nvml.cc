@@ -1,4 +1,4 @@
-// A stand-in for NVML. It answers from the variable FAKE_NVML, which has a key and a value to a
+// A fake NVML. It answers from the variable FAKE_NVML, which has a key and a value to a
 // line. A key that is repeated gives its values to successive calls, and then keeps the last.
 // The value !N fails the call with error N, and a missing key is NOT_SUPPORTED.
 //

@@ -12,7 +12,7 @@ compile_alone(gradkv_common
   common/kernels/cpu/two_bit.cc common/core/hash.cc)
 compile_alone(gradkv_cli client/cli/bench.cc)
 compile_alone(gradkv_report client/diagnose/report/text.cc)
-compile_alone(gradkv_server server/served_key.cc)
+compile_alone(gradkv_server server/shards/served_key.cc)
 compile_alone(conformance_test tests/conformance/sums_test.cc)
 
 # The client has too many names for that, so each of its folders is a unit.
@@ -26,7 +26,7 @@ foreach(source ${sources})
 endforeach()
 
 # With these apart, a build without CUDA finds the rest of gradkv_common in ccache.
-file(GLOB sources RELATIVE ${PROJECT_SOURCE_DIR} common/device/cuda/*.cc)
+file(GLOB sources RELATIVE ${PROJECT_SOURCE_DIR} common/device/cuda/*.cc common/trace/*nvtx.cc)
 compile_alone(gradkv_common ${sources})
 
 # GCC takes a source file that a unit includes for a header, where a private type is a mistake.

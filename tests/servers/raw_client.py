@@ -65,7 +65,7 @@ class Peer:
 
     def receive(self, kind):
         """The next message, but for notifications of who is being waited for."""
-        message = next(m for m in self._call if m.WhichOneof("kind") not in ("stalls", "wave"))
+        message = next(m for m in self._call if m.WhichOneof("kind") not in ("stalls", "sweep"))
         assert message.WhichOneof("kind") == kind, message
         return message
 

@@ -131,7 +131,7 @@ WHOLE_SESSION = [
     set_rule("reset", rule("Adam", master_weights=1), UNFILLED),
     COMMIT,
     set_rule("extend", rule("Adam", master_weights=1, amsgrad=1), UNFILLED),
-    {"stuck": {"wave": 0, "ticket": 1, "waits_for": b"nothing"}},
+    {"blocked": {"sweep": 0, "wakeups": 1, "waits_for": b"nothing"}},
     reduce(round=2),  # Late, since async mode ends here.
     request(measure={"keys": [WEIGHTS, HALVES]}),
     apply(round=3),
@@ -202,7 +202,7 @@ FROM_RANK_0 = {
     "weights that nobody asked for": ("not asked for", push(kind=Part.KIND_WEIGHTS)),
     "a push with no rule": ("no optimizer", push(rules=[])),
     "a rule past the list": ("no optimizer", push(optimizer=MAX32)),
-    "an unknown rule": ("Lion", push(rules=[rule("Lion")])),
+    "an unknown rule": ("Shampoo", push(rules=[rule("Shampoo")])),
     "an unknown setting": ("warmup", push(rules=[rule("SGD", warmup=1)])),
     "an impossible setting": ("lr", push(rules=[rule("SGD", lr=float("nan"))])),
     "another rule than the key's": ("Adam", push(rules=[rule("Adam")])),

@@ -1,4 +1,4 @@
-#include "client/backends/device/buckets.h"
+#include "common/engine/buckets.h"
 
 #include <algorithm>
 #include <map>

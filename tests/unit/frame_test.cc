@@ -267,7 +267,7 @@ TEST(Convert, SettingsThatAreLeftOutHaveTheirDefaults) {
 }
 
 TEST(Convert, AnUnknownOrImpossibleRuleIsRefusedByName) {
-  ExpectError(kInvalidArgument, {"Lion"}, [] { Decode(Spelt("Lion", {})); });
+  ExpectError(kInvalidArgument, {"Shampoo"}, [] { Decode(Spelt("Shampoo", {})); });
   ExpectError(kInvalidArgument, {"not a rule"}, [] { Decode(Spelt("", {})); });
   ExpectError(kInvalidArgument, {"SGD", "beta1"}, [] { Decode(Spelt("SGD", {{"beta1", 0.5}})); });
   ExpectError(kInvalidArgument, {"lr"}, [] { Decode(Spelt("SGD", {{"lr", kNoClip}})); });

@@ -65,22 +65,26 @@ Bytes RunOn(Pass pass, const std::vector<Bytes>& gradients, DType gradient_dtype
   return result;
 }
 
+Pass BeginSum(Shard& shard, const Optimizer& rule) {
+  return shard.BeginRound("w", {Decision::Action::kApplySum}, rule, 1).value_or(Pass());
+}
+
 Bytes SumOf(const std::vector<Bytes>& gradients, DType from, DType to) {
   const auto pool = NewPool();
   Shard shard(*pool, to, gradients.front().size() / DTypeSize(from), Sum{});
-  return RunOn(shard.NextPass(Sum{}), gradients, from);
+  return RunOn(BeginSum(shard, Sum{}), gradients, from);
 }
 
 // One shard under one rule.
-class Trainee {
+class TrainedShard {
  public:
-  Trainee(const Optimizer& rule, DType dtype, const Values& initial)
+  TrainedShard(const Optimizer& rule, DType dtype, const Values& initial)
       : rule_(rule), dtype_(dtype), shard_(*pool_, dtype, initial.size(), rule) {
     Write(initial);
   }
 
   void Write(const Values& weights) { std::ranges::copy(Encode(weights, dtype_), shard_.value()); }
-  Pass NextPass() { return shard_.NextPass(rule_); }
+  Pass NextPass() { return BeginSum(shard_, rule_); }
   Bytes Step(const std::vector<Bytes>& gradients) { return RunOn(NextPass(), gradients, dtype_); }
 
  private:
@@ -105,14 +109,14 @@ std::vector<Bytes> InexactGradients(int round, std::size_t length, DType dtype) 
 void ExpectFollowsTheModel(const Optimizer& rule, DType dtype, std::size_t length,
                            const Values& first_addend) {
   Model model(Pattern(99, length));
-  Trainee trainee(rule, dtype, model.weights);
+  TrainedShard trained(rule, dtype, model.weights);
   for (std::uint64_t round = 0; round < 4; ++round) {
     const Values a = round == 0 ? first_addend : Pattern(round, length);
     const Values b = Pattern(round + 50, length);
     Values sum(length);
     std::ranges::transform(a, b, sum.begin(), std::plus());
     model.Step(rule, sum);
-    const Values actual = Decode(trainee.Step({Encode(a, dtype), Encode(b, dtype)}), dtype);
+    const Values actual = Decode(trained.Step({Encode(a, dtype), Encode(b, dtype)}), dtype);
     ASSERT_TRUE(Near(actual, model.weights, dtype))
         << Describe(rule) << " on " << DTypeName(dtype) << " in round " << round;
     // With no master copy, the next round starts from the rounded weights.
@@ -229,10 +233,10 @@ TEST_P(FusedPass, SixteenBitResultsAreRoundedToNearestEven) {
 TEST_P(FusedPass, GivesTheSameBitsAsThePortableTarget) {
   const auto train = [](std::int64_t target, const Optimizer& rule, DType dtype) {
     hwy::SetSupportedTargetsForTest(target);
-    Trainee trainee(rule, dtype, Pattern(1, 1001));
+    TrainedShard trained(rule, dtype, Pattern(1, 1001));
     Bytes result;
     for (int round = 0; round < 4; ++round) {
-      result = trainee.Step(InexactGradients(round, 1001, dtype));
+      result = trained.Step(InexactGradients(round, 1001, dtype));
     }
     return result;
   };
@@ -250,8 +254,8 @@ TEST_P(FusedPass, GivesTheSameBitsAsThePortableTarget) {
 TEST_P(FusedPass, ReduceThenApplyGivesTheBitsOfOnePass) {
   for (const Optimizer& rule : RulesWithAndWithoutMaster()) {
     for (const DType dtype : kTrainable) {
-      Trainee fused(rule, dtype, Pattern(1, kRagged));
-      Trainee apart(rule, dtype, Pattern(1, kRagged));
+      TrainedShard fused(rule, dtype, Pattern(1, kRagged));
+      TrainedShard apart(rule, dtype, Pattern(1, kRagged));
       for (int round = 0; round < 3; ++round) {
         const std::vector<Bytes> gradients = InexactGradients(round, kRagged, dtype);
         const Bytes sum = SumOf(gradients, dtype, kFloat32);
@@ -269,8 +273,8 @@ TEST_P(FusedPass, RangesCutAnywhereAndStreamedOutsInPlaceGiveTheSameBits) {
     const std::size_t bytes = kLength * DTypeSize(dtype);
     const Buffer aligned = NewPool()->Allocate(bytes, Purpose::kStaging);
     const Buffer shifted = NewPool()->Allocate(bytes + 4, Purpose::kStaging);
-    Trainee whole(rule, dtype, Pattern(1, kLength));
-    Trainee pieces(rule, dtype, Pattern(1, kLength));
+    TrainedShard whole(rule, dtype, Pattern(1, kLength));
+    TrainedShard pieces(rule, dtype, Pattern(1, kLength));
     for (std::size_t cut = 0; cut <= 65; ++cut) {
       const std::vector<Bytes> inputs = InexactGradients(static_cast<int>(cut), kLength, dtype);
       const std::array<void*, 2> outs = {aligned.data(), shifted.data() + 4};
@@ -297,15 +301,16 @@ TEST_P(FusedPass, RangesCutAnywhereAndStreamedOutsInPlaceGiveTheSameBits) {
 TEST_P(FusedPass, AnEditedWeightOverridesItsMasterCopy) {
   for (const DType dtype : {kFloat16, kBFloat16}) {
     const double step = Spacing(1.5, dtype);
-    Trainee trainee(SGD{.lr = step * 3 / 8, .master_weights = true}, dtype, Values(kRagged, 1.5));
+    TrainedShard trained(SGD{.lr = step * 3 / 8, .master_weights = true}, dtype,
+                         Values(kRagged, 1.5));
     const Bytes ones = Encode(Values(kRagged, 1), dtype);
-    Values weights = Decode(trainee.Step({ones}), dtype);
+    Values weights = Decode(trained.Step({ones}), dtype);
     weights.front() = weights.back() = 1.25;
-    trainee.Write(weights);
+    trained.Write(weights);
     // Two updates of 3/8 of a step move a weight, and one does not.
     Values expected(kRagged, 1.5 - step);
     expected.front() = expected.back() = 1.25;
-    EXPECT_TRUE(Same(Decode(trainee.Step({ones}), dtype), expected)) << DTypeName(dtype);
+    EXPECT_TRUE(Same(Decode(trained.Step({ones}), dtype), expected)) << DTypeName(dtype);
   }
 }
 

@@ -8,11 +8,9 @@
 #include <utility>
 
 #include "client/backends/device/device_backend.h"
-#include "client/backends/device/footprint.h"
-#include "client/backends/host/gpu_set.h"
 #include "client/backends/local/local_backend.h"
+#include "client/runtime/gpu_set.h"
 #include "common/core/bytes.h"
-#include "common/core/error.h"
 #include "common/core/log.h"
 #include "common/kernels/cpu/fused_pass.h"
 
@@ -96,7 +94,7 @@ Choice Choose(const std::vector<std::string>& offers, std::span<const NewKey> ke
   std::vector<KeyCost> costs;
   for (const NewKey& key : keys) {
     const bool has_rule = !std::holds_alternative<Sum>(key.optimizer);
-    costs.push_back(has_rule ? KeyCost::Of(key) : KeyCost::Of(key).WithRoomForAdam());
+    costs.push_back(has_rule ? CostOf(key) : CostOf(key).WithRoomForAdam());
   }
   const auto gpus = static_cast<int>(uuids.size());
   const std::size_t each = FullestGpuBytes(costs, gpus, MostBlockBytes(room));
@@ -132,9 +130,7 @@ class AutoBackend final : public Backend {
     current().Init(keys);
   }
 
-  void Build(std::span<const NewKey> keys) override { Init(keys); }
-
-  std::string Delegate() override {
+  std::string chosen() override {
     const bool device = decided_ ? device_.load() : !options_.devices.empty();
     return device ? "device" : "local";
   }
@@ -142,11 +138,9 @@ class AutoBackend final : public Backend {
   std::vector<std::string> AllGather(std::string_view call, std::string_view message) override {
     return current().AllGather(call, message);
   }
-  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
-    current().ChooseRule(keys, optimizer);
-  }
-  void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) override {
-    current().ExtendState(keys, optimizer);
+  void SetRule(std::span<const KeyId> keys, const Optimizer& optimizer,
+               RuleChange change) override {
+    current().SetRule(keys, optimizer, change);
   }
   void Broadcast(std::span<const Entry> entries) override { current().Broadcast(entries); }
   std::shared_ptr<Pending> Submit(Request request) override {
@@ -167,22 +161,10 @@ class AutoBackend final : public Backend {
     current().Fail(cause);
     throw cause;  // The compiler cannot know that a virtual call never returns.
   }
-  Tensor Empty(const Shape& shape, DType dtype, std::string_view place) override {
-    return current().Empty(shape, dtype, place);
-  }
-  std::vector<MemoryUsage> Memory() override { return current().Memory(); }
-  std::vector<std::vector<MemoryUsage>> MemoryByRank() override { return current().MemoryByRank(); }
-  void ResetPeak() override { current().ResetPeak(); }
-  std::size_t Trim() override { return current().Trim(); }
-
-  void Close() override {
+  BackendMemory& memory() override { return current().memory(); }
+  void Close(bool haste) override {
     closed_ = true;
-    current().Close();
-  }
-
-  void CloseInHaste() override {
-    closed_ = true;
-    current().CloseInHaste();
+    current().Close(haste);
   }
 
  private:
@@ -197,8 +179,8 @@ class AutoBackend final : public Backend {
       if (choice.too_large) options.memory_limit.reset();  // It was meant for the GPUs.
       second_ = choice.device ? MakeDeviceBackend(options) : MakeLocalBackend(options);
       current_ = second_.get();
-      first_->Close();
-      if (closed_) second_->Close();  // Another thread closed the store meanwhile.
+      first_->Close(/*haste=*/false);
+      if (closed_) second_->Close(/*haste=*/false);  // Another thread closed the store meanwhile.
     }
     device_ = choice.device;
     decided_ = true;

@@ -14,12 +14,12 @@ namespace {
 constexpr std::size_t kLookAhead = 4;
 
 bool Skipped(const Operation& operation, const LocalKey& key) {
-  return operation.call->pushes() && key.tally().skipped_round == operation.round;
+  return operation.call->pushes() && key.counters().skipped_round == operation.round;
 }
 
 }  // namespace
 
-LocalExchange::LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey>& keys,
+LocalExchange::LocalExchange(ShmCoordinator& group, CallQueue& queue, std::deque<LocalKey>& keys,
                              Owner& owner)
     : group_(group),
       heap_(*group.heap()),
@@ -27,7 +27,7 @@ LocalExchange::LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey
       keys_(keys),
       owner_(owner),
       batch_(ThreadsPerWorker(group.size())),
-      parking_(group) {}
+      wait_list_(group) {}
 
 Exchange::Outcome LocalExchange::Progress() {
   Admit();
@@ -49,14 +49,14 @@ Exchange::Outcome LocalExchange::Progress() {
   for (std::size_t i = 0; i < prepared_.size(); ++i) {
     if (i + kLookAhead < prepared_.size()) {
       const LocalKey& later = keys_[prepared_[i + kLookAhead]->operation->transfer.key];
-      __builtin_prefetch(&later.tally());
-      __builtin_prefetch(&later.post(group_.rank()).posted_round);
+      __builtin_prefetch(&later.counters());
+      __builtin_prefetch(&later.descriptor(group_.rank()).pushed_round);
     }
     if (!Announce(*prepared_[i])) continue;
-    group_.GiveNews(prepared_[i]->operation->transfer.key);
+    group_.NotifyKey(prepared_[i]->operation->transfer.key);
     awaited = true;
   }
-  if (awaited) group_.RingAll();
+  if (awaited) group_.NotifyAll();
   std::erase_if(open_, [](const Open& open) { return open.gone; });
   std::erase_if(back_, [](const Open& open) { return open.gone; });
   if (worked) return Outcome::kWorked;
@@ -66,7 +66,7 @@ Exchange::Outcome LocalExchange::Progress() {
 void LocalExchange::Admit() {
   const auto before = std::ssize(open_);
   for (Operation* const operation : queue_.TakeOpened()) {
-    open_.push_back({operation, operation->call->pushes() ? Step::kPost : Step::kCollect});
+    open_.push_back({operation, operation->call->pushes() ? Step::kPublish : Step::kCollect});
   }
   const auto order = [](const Open& a, const Open& b) {
     return GoesBefore(*a.operation, *b.operation);
@@ -80,7 +80,7 @@ void LocalExchange::Admit() {
     Staging* const staging = StagingOf(*open.operation);
     if (staging != nullptr) StartCopies(*staging, staging->downloads, &Streams::down);
   }
-  parking_.Release(open_);
+  wait_list_.Release(open_);
   open_.insert(open_.end(), back_.begin(), back_.end());
   back_.clear();
   sort_new();
@@ -117,18 +117,18 @@ void LocalExchange::Halt() noexcept {
 
 void LocalExchange::Prefetch(const Open& open) const {
   const LocalKey& key = keys_[open.operation->transfer.key];
-  if (open.next == Step::kPost) return key.post(group_.rank()).Prefetch();
-  __builtin_prefetch(&key.tally());
+  if (open.next == Step::kPublish) return key.descriptor(group_.rank()).Prefetch();
+  __builtin_prefetch(&key.counters());
   if (open.next != Step::kApply) return;
-  for (int rank = 0; rank < group_.size(); ++rank) key.post(rank).Prefetch();
+  for (int rank = 0; rank < group_.size(); ++rank) key.descriptor(rank).Prefetch();
 }
 
 bool LocalExchange::Prepare(Open& open) {
   const Operation& operation = *open.operation;
   if (StillCopying(operation)) return false;
   LocalKey& key = keys_[operation.transfer.key];
-  const auto park = [&] {
-    parking_.Park(operation.transfer.key, open);
+  const auto wait = [&] {
+    wait_list_.Add(operation.transfer.key, open);
     open.gone = true;
     return false;
   };
@@ -137,14 +137,14 @@ bool LocalExchange::Prepare(Open& open) {
     open.gone = !done;
     return done;
   };
-  if (open.next == Step::kPost) {
-    PreparePost(operation, key);
+  if (open.next == Step::kPublish) {
+    PreparePublish(operation, key);
   } else if (open.next == Step::kApply) {
-    if (key.tally().arrivals < operation.round * group_.size()) return park();
+    if (!key.counters().pushes.Complete(operation.round, group_.size())) return wait();
     return unless_away(PrepareApply(operation, key));
   } else if (open.next == Step::kCollect) {
     if (!operation.call->pushes()) return unless_away(owner_.Pull(operation, key, batch_));
-    if (key.tally().slices < operation.round * key.parts.size()) return park();
+    if (!key.counters().slices.Complete(operation.round, key.parts.size())) return wait();
     PrepareCollect(operation, key);
   }
   return true;
@@ -153,16 +153,16 @@ bool LocalExchange::Prepare(Open& open) {
 bool LocalExchange::Announce(Open& open) {
   const Operation& operation = *open.operation;
   const LocalKey& key = keys_[operation.transfer.key];
-  Post& post = key.post(group_.rank());
-  if (open.next == Step::kPost) {
+  PushDescriptor& descriptor = key.descriptor(group_.rank());
+  if (open.next == Step::kPublish) {
     open.next = key.owned ? Step::kApply : Step::kCollect;
-    post.posted_round.store(operation.round, std::memory_order_release);
-    return ++key.tally().arrivals == operation.round * group_.size();
+    descriptor.pushed_round.store(operation.round, std::memory_order_release);
+    return key.counters().pushes.Arrive(operation.round, group_.size());
   }
   if (open.next == Step::kApply) {
     open.next = Step::kCollect;
-    post.applied_round.store(operation.round, std::memory_order_release);
-    return ++key.tally().slices == operation.round * key.parts.size();
+    descriptor.applied_round.store(operation.round, std::memory_order_release);
+    return key.counters().slices.Arrive(operation.round, key.parts.size());
   }
   Staging* const staging = StagingOf(operation);
   const bool uploads = staging != nullptr && !staging->uploads.empty();
@@ -176,32 +176,33 @@ bool LocalExchange::Announce(Open& open) {
   return false;
 }
 
-void LocalExchange::PreparePost(const Operation& operation, const LocalKey& key) {
-  Post& post = key.post(group_.rank());
-  post.optimizer = operation.transfer.optimizer;
-  post.carry = operation.transfer.carry;
-  post.stage = operation.call->options.stage;
-  post.num_gradients = static_cast<std::uint32_t>(operation.transfer.gradients.size());
-  post.num_outs = 0;
+void LocalExchange::PreparePublish(const Operation& operation, const LocalKey& key) {
+  PushDescriptor& descriptor = key.descriptor(group_.rank());
+  descriptor.optimizer = operation.transfer.optimizer;
+  descriptor.carry = operation.transfer.carry;
+  descriptor.stage = operation.call->options.stage;
+  descriptor.num_gradients = static_cast<std::uint32_t>(operation.transfer.gradients.size());
+  descriptor.num_outs = 0;
   if (key.own.bytes == key.bytes) return;  // Nobody else reads or writes these tensors.
 
   const std::size_t after_own = key.own.offset + key.own.bytes;
   const std::size_t staged_bytes = key.bytes - key.own.bytes;
   std::size_t staging_used = 0;
-  for (std::size_t i = 0; i < post.num_gradients; ++i) {
+  for (std::size_t i = 0; i < descriptor.num_gradients; ++i) {
     void* const gradient = operation.transfer.gradients[i].data;
-    post.gradients[i] = {.data = heap_.Locate(gradient, key.bytes), .gap = 0};
-    if (post.gradients[i].data != 0) continue;
+    descriptor.gradients[i] = {.data = heap_.Locate(gradient, key.bytes), .gap = 0};
+    if (descriptor.gradients[i].data != 0) continue;
     std::byte* const staged = StagingOf(operation)->host->data() + staging_used;
     staging_used += staged_bytes;
     batch_.AddCopy(staged, gradient, key.own.offset);
     batch_.AddCopy(staged + key.own.offset, Advance(gradient, after_own), key.bytes - after_own);
-    post.gradients[i] = {.data = heap_.Locate(staged, staged_bytes), .gap = key.own.bytes};
+    descriptor.gradients[i] = {.data = heap_.Locate(staged, staged_bytes), .gap = key.own.bytes};
   }
   for (const TensorView& out : operation.transfer.outs) {
-    if (const Ref ref = heap_.Locate(out.data, key.bytes)) post.outs[post.num_outs++] = ref;
+    if (const Ref ref = heap_.Locate(out.data, key.bytes))
+      descriptor.outs[descriptor.num_outs++] = ref;
   }
-  post.collects = post.num_outs < operation.transfer.outs.size();
+  descriptor.collects = descriptor.num_outs < operation.transfer.outs.size();
 }
 
 bool LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
@@ -211,12 +212,13 @@ bool LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
   outs_.clear();
   bool value_needed = false;
   for (int rank = 0; rank < group_.size(); ++rank) {
-    const Post& post = key.post(rank);
-    round.Add(group_.JobRank(rank), post.optimizer, post.num_gradients > 0, post.stage, post.carry);
+    const PushDescriptor& descriptor = key.descriptor(rank);
+    round.Add(group_.JobRank(rank), descriptor.optimizer, descriptor.num_gradients > 0,
+              descriptor.stage, descriptor.carry);
     if (key.bytes == 0) continue;
     if (rank != group_.rank()) {
       AddPeerTensors(rank, key);
-      value_needed |= post.collects;
+      value_needed |= descriptor.collects;
       continue;
     }
     for (const TensorView& gradient : transfer.gradients) {
@@ -226,16 +228,17 @@ bool LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
       outs_.push_back(Advance(out.data, key.own.offset));
     }
   }
-  return owner_.Apply({operation, key, round, gradients_, outs_, value_needed}, batch_);
+  return owner_.Apply({operation, key, round.Decide(), gradients_, outs_, value_needed}, batch_);
 }
 
 void LocalExchange::AddPeerTensors(int rank, const LocalKey& key) {
-  const Post& post = key.post(rank);
-  for (const Post::Gradient& gradient : std::span(post.gradients).first(post.num_gradients)) {
+  const PushDescriptor& descriptor = key.descriptor(rank);
+  for (const PushDescriptor::Gradient& gradient :
+       std::span(descriptor.gradients).first(descriptor.num_gradients)) {
     const std::size_t offset = key.own.offset - (rank < group_.rank() ? gradient.gap : 0);
     gradients_.push_back(heap_.Resolve(gradient.data + offset, key.own.bytes));
   }
-  for (const Ref out : std::span(post.outs).first(post.num_outs)) {
+  for (const Ref out : std::span(descriptor.outs).first(descriptor.num_outs)) {
     outs_.push_back(heap_.Resolve(out + key.own.offset, key.own.bytes));
   }
 }
@@ -247,7 +250,7 @@ void LocalExchange::PrepareCollect(const Operation& operation, const LocalKey& k
     for (const LocalKey::Part& part : key.parts) {
       if (part.owner == group_.rank()) continue;
       const std::byte* const value =
-          part.value ? part.value : heap_.Resolve(key.post(part.owner).value, part.bytes);
+          part.value ? part.value : heap_.Resolve(key.descriptor(part.owner).value, part.bytes);
       batch_.AddCopy(Advance(out.data, part.offset), value, part.bytes);
     }
   }
@@ -255,17 +258,13 @@ void LocalExchange::PrepareCollect(const Operation& operation, const LocalKey& k
 
 Stall LocalExchange::Explain(KeyId key_id, std::uint64_t round) {
   const LocalKey& key = keys_[key_id];
-  Stall stall{.what = DescribeRound(key.name, round), .missing = {}};
-  const auto is_peer = [this](int rank) { return rank != group_.rank(); };
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    if (is_peer(rank) && key.post(rank).posted_round < round)
-      stall.missing.push_back(group_.JobRank(rank));
-  }
+  const auto pushed = [&](int rank) { return key.descriptor(rank).pushed_round.load(); };
+  Stall stall{DescribeRound(key.name, round), group_.PeersBehind(round, pushed)};
   if (!stall.missing.empty()) return stall;
   stall.elsewhere = owner_.Blame(key_id, round);
   for (const LocalKey::Part& part : key.parts) {
-    if (stall.elsewhere.empty() && is_peer(part.owner) &&
-        key.post(part.owner).applied_round < round) {
+    if (stall.elsewhere.empty() && part.owner != group_.rank() &&
+        key.descriptor(part.owner).applied_round < round) {
       stall.missing.push_back(group_.JobRank(part.owner));
     }
   }

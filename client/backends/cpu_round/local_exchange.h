@@ -9,17 +9,17 @@
 
 #include "client/backends/cpu_round/owner.h"
 #include "client/backends/cpu_round/stager.h"
-#include "client/backends/host/exchange.h"
-#include "client/backends/host/parking.h"
+#include "client/runtime/exchange.h"
+#include "client/runtime/shm/wait_list.h"
 #include "common/kernels/cpu/batch.h"
 
 namespace gradkv {
 
 // Runs rounds over shared memory. A push takes up to three steps:
 //
-//   post     Say where the gradients and outs are. Of a gradient in private memory, first copy
+//   publish  Say where the gradients and outs are. Of a gradient in private memory, first copy
 //            the other owners' slices to shared memory.
-//   apply    An owner, once all have posted: from every worker's gradients for its slice to its
+//   apply    An owner, once all have published: from every worker's gradients for its slice to its
 //            value, to every out in shared memory, and to its own private outs. See Owner.
 //   collect  Once all owners have applied: copy their slices to this worker's private outs.
 //
@@ -29,19 +29,19 @@ namespace gradkv {
 // own, so while the CPU applies one key, later ones come down and earlier ones go up.
 class LocalExchange final : public Exchange {
  public:
-  LocalExchange(Group& group, CallQueue& queue, std::deque<LocalKey>& keys, Owner& owner);
+  LocalExchange(ShmCoordinator& group, CallQueue& queue, std::deque<LocalKey>& keys, Owner& owner);
 
   Outcome Progress() override;
   Stall Explain(KeyId key, std::uint64_t round) override;
   void Halt() noexcept override;
 
  private:
-  enum class Step : std::uint8_t { kPost, kApply, kCollect, kFinish };
+  enum class Step : std::uint8_t { kPublish, kApply, kCollect, kFinish };
 
   struct Open {
     Operation* operation;
     Step next;
-    bool gone = false;  // Finished, parked or away.
+    bool gone = false;  // Finished, on the wait list, or away.
   };
 
   struct Streams {
@@ -61,19 +61,19 @@ class LocalExchange final : public Exchange {
   bool Prepare(Open& open);
   bool Announce(Open& open);
 
-  void PreparePost(const Operation& operation, const LocalKey& key);
+  void PreparePublish(const Operation& operation, const LocalKey& key);
   bool PrepareApply(const Operation& operation, LocalKey& key);
   void PrepareCollect(const Operation& operation, const LocalKey& key);
   void AddPeerTensors(int rank, const LocalKey& key);
 
-  Group& group_;
+  ShmCoordinator& group_;
   SharedHeap& heap_;
   CallQueue& queue_;
   std::deque<LocalKey>& keys_;
   Owner& owner_;
   CpuBatch batch_;
   std::vector<Open> open_;  // In the order of service.
-  Parking<Open> parking_;
+  WaitList<Open> wait_list_;
   std::unordered_map<KeyId, Open> away_;  // Steps that the owner has yet to finish,
   std::vector<Open> back_;                // and those that it just has.
 

@@ -7,9 +7,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/backends/cpu_round/post.h"
-#include "client/backends/host/board.h"
-#include "common/engine/partition.h"
+#include "client/backends/cpu_round/push_descriptor.h"
+#include "client/runtime/shm/control_block.h"
 #include "common/engine/shard.h"
 #include "gradkv/backend.h"
 
@@ -17,7 +16,7 @@ namespace gradkv {
 
 // What one worker knows about a key.
 struct LocalKey {
-  // A slice in bytes, and where its owner keeps the value. For a relay, see its post.
+  // A slice in bytes, and where its owner keeps the value. For a relay, see its descriptor.
   struct Part {
     int owner = 0;
     std::size_t offset = 0;
@@ -25,12 +24,13 @@ struct LocalKey {
     std::byte* value = nullptr;
   };
 
-  LocalKey(const NewKey& key, std::shared_ptr<Board<Post>> posts, std::size_t index_in_posts)
+  LocalKey(const NewKey& key, std::shared_ptr<ControlBlock<PushDescriptor>> descriptors,
+           std::size_t index_in_block)
       : name(key.name),
         dtype(key.value.dtype),
         bytes(key.value.bytes()),
-        board(std::move(posts)),
-        index(index_in_posts) {}
+        control(std::move(descriptors)),
+        index(index_in_block) {}
 
   // Returns true if the part is this worker's, whose rank on the host is `rank`.
   bool AddPart(const Part& part, int rank) {
@@ -47,13 +47,12 @@ struct LocalKey {
   bool owned = false;  // This worker has a part,
   Part own;            // which is this one.
   std::optional<Shard> shard;
-  Norms norms;  // Of the average that the shard holds.
 
-  std::shared_ptr<Board<Post>> board;
+  std::shared_ptr<ControlBlock<PushDescriptor>> control;
   std::size_t index;
 
-  Post& post(int rank) const { return board->at(rank, index); }
-  Tally& tally() const { return post(0).tally; }
+  PushDescriptor& descriptor(int rank) const { return control->at(rank, index); }
+  RoundCounters& counters() const { return descriptor(0).counters; }
 };
 
 }  // namespace gradkv

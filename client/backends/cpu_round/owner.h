@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "client/backends/cpu_round/local_key.h"
-#include "client/backends/host/call_queue.h"
+#include "client/runtime/call_queue.h"
 #include "common/engine/round.h"
 #include "common/kernels/cpu/batch.h"
 
@@ -20,7 +20,7 @@ class Owner {
   struct Work {
     const Operation& operation;
     LocalKey& key;
-    const Round& round;
+    Decision decision;
     std::span<const void* const> gradients;  // By rank, then by device.
     std::span<void* const> outs;
     bool value_needed;  // Another worker will collect the result from the part's `value`.

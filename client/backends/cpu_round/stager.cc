@@ -62,8 +62,8 @@ Attachments Stager::Stage(Request& request) {
     staging.fence = fence;
     KeepLarger(kept_[transfer.key].host, staging.host);
     KeepLarger(kept_[transfer.key].pinned, staging.pinned);
-    StandInForOuts(request, transfer, staging);
-    StandInForGradients(request, transfer, staging);
+    StageOuts(request, transfer, staging);
+    StageGradients(request, transfer, staging);
   }
   return attachments;
 }
@@ -111,7 +111,7 @@ std::unique_ptr<Staging> Stager::Reserve(const Request& request, const Transfer&
   return staging;
 }
 
-void Stager::StandInForGradients(const Request& request, Transfer& transfer, Staging& staging) {
+void Stager::StageGradients(const Request& request, Transfer& transfer, Staging& staging) {
   const std::size_t bytes = keys_[transfer.key].bytes;
   const bool copies_now = request.kind == Request::Kind::kPush;
   std::size_t pinned_used = request.options.training_step ? bytes : 0;
@@ -139,8 +139,8 @@ void Stager::StandInForGradients(const Request& request, Transfer& transfer, Sta
   }
 }
 
-// One stand-in serves all the GPU outs, in the place of the first.
-void Stager::StandInForOuts(const Request& request, Transfer& transfer, Staging& staging) {
+// One staging buffer serves all the GPU outs, in the place of the first.
+void Stager::StageOuts(const Request& request, Transfer& transfer, Staging& staging) {
   if (!staging.pinned) return;
   const LocalKey& key = keys_[transfer.key];
   std::byte* const result = staging.pinned->data();

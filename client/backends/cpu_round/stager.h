@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "client/backends/cpu_round/local_key.h"
-#include "client/backends/host/call_queue.h"
-#include "client/backends/host/gpu_set.h"
+#include "client/runtime/call_queue.h"
+#include "client/runtime/gpu_set.h"
 
 namespace gradkv {
 
@@ -27,7 +27,7 @@ class PinnedBuffer {
 };
 
 // How one operation's tensors reach shared memory. Those on GPUs have been replaced, in its
-// transfer, by stand-ins in `pinned`, so the round itself sees host tensors only.
+// transfer, by staging buffers in `pinned`, so the round itself sees host tensors only.
 struct Staging final : Attachment {
   struct Copy {
     Gpu* gpu;
@@ -61,7 +61,7 @@ class Stager {
          const std::deque<LocalKey>& keys)
       : pool_(pool), heap_(heap), gpus_(gpus), queue_(queue), keys_(keys) {}
 
-  // Points the request at the stand-ins. A push's gradients are copied now.
+  // Points the request at the staging buffers. A push's gradients are copied now.
   Attachments Stage(Request& request);
 
   void Clear() { kept_.clear(); }
@@ -73,8 +73,8 @@ class Stager {
   };
 
   std::unique_ptr<Staging> Reserve(const Request& request, const Transfer& transfer);
-  void StandInForGradients(const Request& request, Transfer& transfer, Staging& staging);
-  void StandInForOuts(const Request& request, Transfer& transfer, Staging& staging);
+  void StageGradients(const Request& request, Transfer& transfer, Staging& staging);
+  void StageOuts(const Request& request, Transfer& transfer, Staging& staging);
 
   Pool& pool_;
   SharedHeap& heap_;

@@ -6,13 +6,11 @@
 #include <utility>
 
 #include "client/backends/device/device_exchange.h"
-#include "client/backends/device/footprint.h"
 #include "client/backends/device/self_check.h"
-#include "client/backends/host/host_backend.h"
+#include "client/runtime/runtime_backend.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/log.h"
-#include "common/core/tensor.h"
 #include "common/engine/initializer.h"
 
 namespace gradkv {
@@ -30,16 +28,17 @@ std::vector<std::string> DefaultDevices(int rank, int workers) {
   return names;
 }
 
-class DeviceBackend final : public HostBackend {
+class DeviceBackend final : public RuntimeBackend {
  public:
   explicit DeviceBackend(const StoreOptions& options)
-      : HostBackend(options, "device"),
+      : RuntimeBackend(options, "device"),
         records_(std::make_shared<Pool>("host", group().heap(), std::nullopt)),
-        desks_(*records_, heap(), 1),
+        slots_(*records_, heap(), 1),
         partition_(FormRing(options)),
         rows_(group(), keys_, ring_),
-        errands_(session(), desks_, rows_, records_),
-        exchange_(group(), session().queue(), keys_, ring_, desks_, rows_, errands_,
+        remote_reads_(session(), slots_, rows_, records_),
+        schedule_(group(), slots_, keys_),
+        exchange_(group(), session().queue(), keys_, ring_, schedule_, rows_, remote_reads_,
                   options.timeout),
         row_exchange_(group(), session().queue(), rows_) {
     session().Attach(exchange_, row_exchange_);
@@ -49,12 +48,12 @@ class DeviceBackend final : public HostBackend {
     Partition partition = partition_;
     std::vector<DeviceKey> keys;
     std::vector<KeyCost> costs;
-    std::ranges::transform(new_keys, std::back_inserter(costs), KeyCost::Of);
-    AgreeOnKeys<Announcement>(*records_, new_keys.size(), [&](const auto& board) {
+    std::ranges::transform(new_keys, std::back_inserter(costs), CostOf);
+    AgreeOnKeys<Announcement>(*records_, new_keys.size(), [&](const auto& control) {
       const std::scoped_lock lock(submit_mu());
       try {
         for (const NewKey& key : new_keys) {
-          keys.push_back(Place(key, partition, board, keys.size()));
+          keys.push_back(Place(key, partition, control, keys.size()));
           growth_ = std::max(growth_, BucketGrowth(key.value.dtype));
         }
         ReserveBlock(BlockBytes(partition, growth_, most_block_bytes_));
@@ -77,9 +76,11 @@ class DeviceBackend final : public HostBackend {
     }
   }
 
-  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
-    HostBackend::ChooseRule(keys, optimizer);
-    if (const std::unique_lock lock(submit_mu()); lock) SetRule(costs_, keys, optimizer);
+  void SetRule(std::span<const KeyId> keys, const Optimizer& optimizer,
+               RuleChange change) override {
+    RuntimeBackend::SetRule(keys, optimizer, change);
+    if (change == RuleChange::kExtend) return;
+    if (const std::unique_lock lock(submit_mu()); lock) SetCosts(costs_, keys, optimizer);
     collectives().Barrier("set_optimizer");  // Or a slow worker would serve the old state.
   }
 
@@ -88,7 +89,7 @@ class DeviceBackend final : public HostBackend {
   // the GPUs before its caller goes on.
   std::shared_ptr<Pending> Submit(Request request) override {
     const bool reduces = request.options.stage == Stage::kReduce;
-    std::shared_ptr<Pending> pending = HostBackend::Submit(std::move(request));
+    std::shared_ptr<Pending> pending = RuntimeBackend::Submit(std::move(request));
     if (reduces) session().AwaitIssue(*pending);
     return pending;
   }
@@ -128,7 +129,7 @@ class DeviceBackend final : public HostBackend {
 
   void ReadRows(const RowRequest& request, const Rows& rows, std::size_t bytes,
                 void* out) override {
-    errands_.Read(request, rows, bytes, out);
+    remote_reads_.Read(request, rows, bytes, out);
   }
 
   void ReserveForRounds() override { ReserveBlock(block_bytes_); }
@@ -136,18 +137,18 @@ class DeviceBackend final : public HostBackend {
   Error ExplainRule(const Error& error, std::span<const KeyId> keys,
                     const Optimizer& optimizer) override {
     std::vector<KeyCost> costs = costs_;
-    SetRule(costs, keys, optimizer);
+    SetCosts(costs, keys, optimizer);
     return Advise(error, costs);
   }
 
-  static void SetRule(std::vector<KeyCost>& costs, std::span<const KeyId> keys,
-                      const Optimizer& optimizer) {
+  static void SetCosts(std::vector<KeyCost>& costs, std::span<const KeyId> keys,
+                       const Optimizer& optimizer) {
     for (const KeyId key : keys) costs[key].optimizer = optimizer;
   }
 
   // Collective. Opens the GPUs, numbers them, and returns how many there are in all.
   int FormRing(const StoreOptions& options) {
-    desks_.Abandon();  // The others read it to the end.
+    slots_.Abandon();  // The others read it to the end.
     const std::vector<std::string> offers = collectives().Agree("create", [&] {
       const std::vector<std::string> names = options.devices.empty()
                                                  ? DefaultDevices(group().rank(), group().size())
@@ -162,7 +163,7 @@ class DeviceBackend final : public HostBackend {
         AddPlace(member.memory->pool().shared_from_this(), gpu->device());
         room = std::min(room, gpu->TotalBytes());
       }
-      return fmt::format("{} {} {} {:d}", desks_.address(), names.size(), room, gpus().emulated());
+      return fmt::format("{} {} {} {:d}", slots_.address(), names.size(), room, gpus().emulated());
     });
 
     std::vector<std::string> addresses;
@@ -180,7 +181,7 @@ class DeviceBackend final : public HostBackend {
       most_block_bytes_ = std::min(most_block_bytes_, MostBlockBytes(room));
     }
     ring_.first = ring_.starts[group().rank()];
-    desks_.Join(addresses);
+    slots_.Join(addresses);
     if (ring_.size() > 1) Connect();
     if (gpus().emulated() && group().rank() == 0) {
       Log().info("the devices are emulated in host memory: results hold, timings do not");
@@ -212,14 +213,14 @@ class DeviceBackend final : public HostBackend {
 
   // Works out who owns what, and makes this worker's shards.
   DeviceKey Place(const NewKey& new_key, Partition& partition,
-                  const std::shared_ptr<Board<Announcement>>& board, std::size_t index) {
+                  const std::shared_ptr<ControlBlock<Announcement>>& control, std::size_t index) {
     gpus().Find(new_key.value, 0);
     DeviceKey key;
     key.name = new_key.name;
     key.dtype = new_key.value.dtype;
     key.size = new_key.value.size();
     key.slices = partition.Place(key.size, DTypeSize(key.dtype));
-    key.board = board;
+    key.control = control;
     key.index = index;
     for (const Slice& slice : key.slices) {
       const auto gpu = static_cast<std::size_t>(slice.owner - ring_.first);
@@ -312,14 +313,14 @@ class DeviceBackend final : public HostBackend {
   }
 
   void FreeKeys(bool /*last*/) override {
-    for (const DeviceKey& key : keys_) key.board->Abandon();
+    for (const DeviceKey& key : keys_) key.control->Abandon();
     keys_.clear();
     rows_.Clear();
     FreeCache();
   }
 
   const std::shared_ptr<Pool> records_;  // Host memory, for the schedule and for rows.
-  Desks desks_;
+  Slots slots_;
   Ring ring_;
   std::size_t most_block_bytes_ = kNoLimit;
   std::size_t block_bytes_ = 0;
@@ -329,7 +330,8 @@ class DeviceBackend final : public HostBackend {
   Partition partition_;
   std::deque<DeviceKey> keys_;
   DeviceRows rows_;
-  Errands errands_;
+  RemoteReads remote_reads_;
+  ShmSchedule schedule_;
   DeviceExchange exchange_;
   RowExchange row_exchange_;
 };

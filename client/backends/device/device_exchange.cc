@@ -14,19 +14,17 @@
 
 namespace gradkv {
 
-DeviceExchange::DeviceExchange(Group& group, CallQueue& queue, std::deque<DeviceKey>& keys,
-                               Ring& ring, const Desks& desks, DeviceRows& rows, Errands& errands,
-                               std::chrono::duration<double> timeout)
+DeviceExchange::DeviceExchange(ShmCoordinator& group, CallQueue& queue, std::deque<DeviceKey>& keys,
+                               Ring& ring, Schedule& schedule, DeviceRows& rows,
+                               RemoteReads& remote_reads, std::chrono::duration<double> timeout)
     : group_(group),
       queue_(queue),
       keys_(keys),
       ring_(ring),
-      desks_(desks),
-      desk_(desks.own(0)),
+      schedule_(schedule),
       rows_(rows),
-      errands_(errands),
+      remote_reads_(remote_reads),
       pipeline_(ring) {
-  if (group.rank() == 0) dispatcher_.emplace(group, desks, keys);
   if (group.size() > 1) {
     watchdog_ = StartThread(
         [this, timeout](const std::stop_token& stop) { WatchForFailure(stop, timeout); });
@@ -49,7 +47,7 @@ void DeviceExchange::WatchForFailure(const std::stop_token& stop,
     const std::int64_t awaited = awaited_bucket_;
     if (std::exchange(bucket, awaited) != awaited || awaited == kNoBucket) since = now;
     if (now - since < timeout + kWaitTick) continue;  // A call that waits can name the key too.
-    const std::vector<int> laggards = Laggards();
+    const std::vector<int> laggards = schedule_.Laggards();
     group_.Fail(MakeError(
         ErrorCode::kDeadlineExceeded,
         "rank {}'s GPUs waited for {} in a collective until its timeout of {:g} s. "
@@ -63,105 +61,59 @@ Exchange::Outcome DeviceExchange::Progress() {
   const auto publish_bucket = [this] {
     awaited_bucket_ = pipeline_.idle() ? kNoBucket : static_cast<std::int64_t>(pipeline_.ended());
   };
-  desk_.last_seen = std::chrono::steady_clock::now();
-  bool worked = Announce();
-  worked |= AskForPulls();
-  const Outcome dispatched = dispatcher_ ? dispatcher_->Run(block_bytes_) : Outcome::kIdle;
+  const std::vector<Operation*> opened = queue_.TakeOpened();
+  for (Operation* const operation : opened) unscheduled_[operation->transfer.key] = operation;
+  schedule_.Announce(opened);
+  const Outcome scheduled = schedule_.Progress(block_bytes_, pipeline_.issued());
+  bool worked = !opened.empty() || scheduled == Outcome::kWorked;
   worked |= TakeBatch();
   publish_bucket();
   worked |= pipeline_.Issue();
-  desk_.buckets_issued = pipeline_.issued();
   std::vector<Operation*> finished;
   worked |= pipeline_.Reap(finished);
   publish_bucket();
   Finish(finished);
-  worked |= errands_.Serve([this] {
-    return phase_ != Phase::kEnded && pipeline_.idle() &&
-           desk_.batches_taken == desks_.at(0, 0).batches;
-  });
+  worked |= remote_reads_.Serve(
+      [this] { return phase_ != Phase::kEnded && pipeline_.idle() && !schedule_.Next(); });
   worked |= End();
   worked |= PullFromHost();
   if (worked) return Outcome::kWorked;
-  return !pipeline_.idle() || phase_ == Phase::kFinishing ? Outcome::kBusy : dispatched;
-}
-
-bool DeviceExchange::Announce() {
-  const std::vector<Operation*> opened = queue_.TakeOpened();
-  bool completes = false;
-  for (Operation* const operation : opened) {
-    const Transfer& transfer = operation->transfer;
-    unscheduled_[transfer.key] = operation;
-    if (!operation->call->pushes()) {
-      unasked_.push_back(transfer.key);
-      continue;
-    }
-    const DeviceKey& key = keys_[transfer.key];
-    Announcement& own = key.announcement(group_.rank());
-    own.optimizer = transfer.optimizer;
-    own.carry = transfer.carry;
-    own.stage = operation->call->options.stage;
-    own.has_gradient = !transfer.gradients.empty();
-    own.wants_result = !transfer.outs.empty();
-    own.round = operation->round;
-    if (++key.announcement(0).arrivals == operation->round * group_.size()) {
-      group_.GiveNews(transfer.key);
-      completes = true;
-    }
-    if (dispatcher_) dispatcher_->Watch(*operation);
-  }
-  if (completes) group_.Ring(0);
-  return !opened.empty();
-}
-
-bool DeviceExchange::AskForPulls() {
-  if (phase_ != Phase::kRunning) unasked_.clear();
-  const std::size_t room = desk_.pulls.size() - (desk_.pulls_asked - desk_.pulls_heard);
-  const std::size_t count = std::min(room, unasked_.size());
-  for (std::size_t i = 0; i < count; ++i, unasked_.pop_front()) {
-    desk_.pulls[(desk_.pulls_asked + i) % desk_.pulls.size()] =
-        static_cast<std::uint32_t>(unasked_.front());
-  }
-  if (count == 0) return false;
-  desk_.pulls_asked += count;
-  group_.Ring(0);
-  return true;
+  return !pipeline_.idle() || phase_ == Phase::kFinishing ? Outcome::kBusy : scheduled;
 }
 
 // Any gather of a key serves a pull that is open here, whoever asked for it: this worker's last
 // push came earlier in the schedule, and no later round can close without its next. Rows are not in
 // the schedule, so a gather from before their last round serves nobody.
 bool DeviceExchange::TakeBatch() {
-  const Desk& leader = desks_.at(0, 0);
-  if (!pipeline_.all_issued() || desk_.batches_taken == leader.batches) return false;
+  const std::optional<Schedule::Batch> batch = schedule_.Next();
+  if (!batch || !pipeline_.all_issued()) return false;
   std::vector<Job> jobs;
   std::vector<Operation*> skipped;
-  for (const Task& task : std::span(leader.tasks).first(leader.num_tasks)) {
-    if (task.kind == Task::Kind::kEnd || task.kind == Task::Kind::kSpillAndEnd) {
+  for (const Task& task : batch->tasks) {
+    if (task.ends()) {
       phase_ = Phase::kDraining;
       spills_ = task.kind == Task::Kind::kSpillAndEnd;
       continue;
     }
     const bool pull = task.kind == Task::Kind::kPull;
     const bool outdated =
-        pull && task.row_round < rows_.post(task.key, group_.rank()).applied_round;
+        pull && task.row_round < rows_.descriptor(task.key, group_.rank()).applied_round;
     Operation* operation = nullptr;
     if (const auto open = unscheduled_.find(task.key);
         open != unscheduled_.end() && open->second->call->pushes() != pull && !outdated) {
       operation = unscheduled_.extract(open).mapped();
     }
-    if (task.kind == Task::Kind::kDrop) {
-      for (DeviceKey::Own& own : keys_[task.key].own) own.shard.DropAverage();
-    }
-    if (task.kind == Task::Kind::kSkip || task.kind == Task::Kind::kDrop) {
+    if (!pull && !task.runs_pass()) {
+      for (DeviceKey::Own& own : keys_[task.key].own)
+        own.shard.BeginRound({}, task.decision, {}, 0);
       ++operation->call->issued;
       skipped.push_back(operation);
     } else {
       jobs.push_back({task, &keys_[task.key], operation});
     }
   }
-  pipeline_.Add(std::move(jobs), leader.block_bytes);
-  ++desk_.batches_taken;
-  group_.Ring(0);
+  pipeline_.Add(std::move(jobs), batch->block_bytes);
+  schedule_.Take();
   Finish(skipped);
   return true;
 }
@@ -175,11 +127,6 @@ bool DeviceExchange::Finish(const std::vector<Operation*>& operations) {
   return !operations.empty();
 }
 
-void DeviceExchange::BeginLeaving() {
-  desk_.leaving = true;
-  group_.Ring(0);
-}
-
 bool DeviceExchange::End() {
   if (phase_ == Phase::kDraining && pipeline_.idle() && ring_.communicator->Ready()) {
     ring_.communicator->Finish();
@@ -189,15 +136,14 @@ bool DeviceExchange::End() {
   if (phase_ != Phase::kFinishing || !ring_.communicator->Ready()) return false;
   if (spills_) rows_.Spill();
   phase_ = Phase::kEnded;
-  desk_.ended = true;
-  group_.RingAll();
+  schedule_.End();
   return true;
 }
 
 bool DeviceExchange::PullFromHost() {
   if (phase_ != Phase::kEnded) return false;
   for (int rank = 0; rank < group_.size(); ++rank) {
-    if (!desks_.at(rank, 0).ended) return false;
+    if (!schedule_.Ended(rank)) return false;
   }
   std::vector<Operation*> pulls;
   for (const auto& [key, operation] : unscheduled_) {
@@ -230,33 +176,10 @@ void DeviceExchange::PullFromHost(const Operation& pull) {
   }
 }
 
-Stall DeviceExchange::Explain(KeyId key_id, std::uint64_t round) {
-  const DeviceKey& key = keys_[key_id];
-  Stall stall{.what = DescribeRound(key.name, round), .missing = {}};
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    if (rank != group_.rank() && key.announcement(rank).round < round)
-      stall.missing.push_back(rank);
-  }
-  if (stall.missing.empty()) stall.missing = Laggards();
+Stall DeviceExchange::Explain(KeyId key, std::uint64_t round) {
+  Stall stall{DescribeRound(keys_[key].name, round), schedule_.Missing(key, round)};
+  if (stall.missing.empty()) stall.missing = schedule_.Laggards();
   return stall;
-}
-
-// Those that are frozen or behind in the schedule. If none is, it is rank 0's turn.
-std::vector<int> DeviceExchange::Laggards() const {
-  std::vector<int> ranks;
-  const auto add = [&](int rank) {
-    if (rank != group_.rank() && !desks_.at(rank, 0).ended) ranks.push_back(rank);
-  };
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    const Desk& desk = desks_.at(rank, 0);
-    const bool frozen = std::chrono::steady_clock::now() - desk.last_seen.load() > 5 * kWaitTick;
-    if (frozen || desk.batches_taken < desks_.at(0, 0).batches ||
-        desk.buckets_issued < desk_.buckets_issued || desk_.ended) {
-      add(rank);
-    }
-  }
-  if (ranks.empty()) add(0);
-  return ranks;
 }
 
 void DeviceExchange::Halt() noexcept {

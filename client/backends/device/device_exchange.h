@@ -4,23 +4,21 @@
 #include <chrono>
 #include <cstdint>
 #include <deque>
-#include <optional>
 #include <thread>
 #include <unordered_map>
 #include <vector>
 
-#include "client/backends/device/dispatcher.h"
-#include "client/backends/device/errands.h"
 #include "client/backends/device/pipeline.h"
+#include "client/backends/device/remote_reads.h"
 
 namespace gradkv {
 
-// One worker's side of the schedule: announces its operations, follows rank 0's batches, and takes
-// part in every collective, wanted here or not.
+// Announces this worker's operations, follows the schedule, and takes part in every collective,
+// wanted here or not.
 class DeviceExchange final : public Exchange {
  public:
-  DeviceExchange(Group& group, CallQueue& queue, std::deque<DeviceKey>& keys, Ring& ring,
-                 const Desks& desks, DeviceRows& rows, Errands& errands,
+  DeviceExchange(ShmCoordinator& group, CallQueue& queue, std::deque<DeviceKey>& keys, Ring& ring,
+                 Schedule& schedule, DeviceRows& rows, RemoteReads& remote_reads,
                  std::chrono::duration<double> timeout);
 
   // The size of the block that buckets go through. Rank 0's counts, from its next batch.
@@ -33,15 +31,13 @@ class DeviceExchange final : public Exchange {
   void Halt() noexcept override;
 
   bool ServesPeers() const override { return ring_.communicator != nullptr; }
-  void BeginLeaving() override;
-  bool MayLeave() const override { return desk_.ended; }
-  Stall ExplainLeaving() const override { return {"close", Laggards()}; }
+  void BeginLeaving() override { schedule_.BeginLeaving(); }
+  bool MayLeave() const override { return schedule_.Ended(group_.rank()); }
+  Stall ExplainLeaving() const override { return {"close", schedule_.Laggards()}; }
 
  private:
   enum class Phase : std::uint8_t { kRunning, kDraining, kFinishing, kEnded };
 
-  bool Announce();
-  bool AskForPulls();
   bool TakeBatch();
   bool Finish(const std::vector<Operation*>& operations);
 
@@ -49,22 +45,18 @@ class DeviceExchange final : public Exchange {
   bool PullFromHost();
   void PullFromHost(const Operation& pull);
 
-  std::vector<int> Laggards() const;
   void WatchForFailure(const std::stop_token& stop, std::chrono::duration<double> timeout);
 
-  Group& group_;
+  ShmCoordinator& group_;
   CallQueue& queue_;
   std::deque<DeviceKey>& keys_;
   Ring& ring_;
-  const Desks& desks_;
-  Desk& desk_;
+  Schedule& schedule_;
   DeviceRows& rows_;
-  Errands& errands_;
-  std::optional<Dispatcher> dispatcher_;
+  RemoteReads& remote_reads_;
   Pipeline pipeline_;
   std::size_t block_bytes_ = 0;
   std::unordered_map<KeyId, Operation*> unscheduled_;
-  std::deque<KeyId> unasked_;
   Phase phase_ = Phase::kRunning;
   bool spills_ = false;
   bool halted_ = false;

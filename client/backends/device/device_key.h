@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "client/backends/host/board.h"
-#include "client/backends/host/row_exchange.h"
+#include "client/runtime/row_exchange.h"
+#include "client/runtime/shm/control_block.h"
 #include "common/engine/partition.h"
 #include "common/engine/shard.h"
 
@@ -18,7 +18,7 @@ namespace gradkv {
 
 // One worker's latest push of one key, in shared host memory. Rank 0 reads it.
 struct alignas(64) Announcement {
-  std::atomic<std::uint64_t> arrivals = 0;  // Rank 0's counts everyone's pushes, of all rounds.
+  Arrivals arrivals;  // Rank 0's is the key's.
   std::atomic<std::uint64_t> round = 0;
   Optimizer optimizer;
   double carry = 0;
@@ -27,7 +27,7 @@ struct alignas(64) Announcement {
   bool wants_result = false;
 
   // Its arrays are there only once the ring has ended, and hold all of this worker's slices.
-  RowPost rows;
+  RowDescriptor rows;
   std::array<bool, kNumReadableArrays> lost = {};  // The host had no room for that one.
 };
 
@@ -45,10 +45,10 @@ struct DeviceKey {
   std::vector<Slice> slices;
   std::vector<Own> own;  // In the order of the slices.
 
-  std::shared_ptr<Board<Announcement>> board;
+  std::shared_ptr<ControlBlock<Announcement>> control;
   std::size_t index = 0;
 
-  Announcement& announcement(int rank) const { return board->at(rank, index); }
+  Announcement& announcement(int rank) const { return control->at(rank, index); }
 
   // The elements that these owners keep between them.
   std::pair<std::size_t, std::size_t> RangeOf(int first_owner, int end_owner) const;

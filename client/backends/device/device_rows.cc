@@ -4,7 +4,6 @@
 #include <cstring>
 #include <utility>
 
-#include "common/core/error.h"
 #include "common/core/log.h"
 #include "common/core/tensor.h"
 #include "common/kernels/cpu/fused_pass.h"
@@ -81,7 +80,7 @@ void DeviceRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
                Shard::FillOnCpu(static_cast<float*>(window), count, value);
              });
     };
-    Pass pass = own.shard.NextPass(blocks.front()->terms, fill);
+    Pass pass = own.shard.BeginRowRound(blocks.front()->terms, fill);
     const auto runs = Merge(blocks, own.slice.begin, own.slice.end(), key.dtype);
     if (runs.empty()) continue;
 

@@ -8,7 +8,7 @@
 
 #include "client/backends/device/device_key.h"
 #include "client/backends/device/ring.h"
-#include "client/backends/host/row_exchange.h"
+#include "client/runtime/row_exchange.h"
 #include "common/device/launcher.h"
 
 namespace gradkv {
@@ -17,13 +17,15 @@ namespace gradkv {
 // worker, and one worker may read alone, so they go through the host and not through NCCL.
 //
 // It uses the GPUs' side streams and waits for them. One thread at a time.
-class DeviceRows final : public RowKeeper {
+class DeviceRows final : public RowOwner {
  public:
-  DeviceRows(Group& group, std::deque<DeviceKey>& keys, Ring& ring)
+  DeviceRows(ShmCoordinator& group, std::deque<DeviceKey>& keys, Ring& ring)
       : group_(group), keys_(keys), ring_(ring) {}
 
   std::string_view name(KeyId key) const override { return keys_[key].name; }
-  RowPost& post(KeyId key, int rank) const override { return keys_[key].announcement(rank).rows; }
+  RowDescriptor& descriptor(KeyId key, int rank) const override {
+    return keys_[key].announcement(rank).rows;
+  }
   void Apply(KeyId id, std::span<const RowBlock* const> blocks) override;
 
   // Copies the runs that this worker owns to their places in `out`, on the host.
@@ -46,7 +48,7 @@ class DeviceRows final : public RowKeeper {
   Window WindowOn(std::size_t gpu);
   void Spill(const DeviceKey& key, Array array);
 
-  Group& group_;
+  ShmCoordinator& group_;
   std::deque<DeviceKey>& keys_;
   Ring& ring_;
   Launcher launcher_;

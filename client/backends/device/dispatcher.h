@@ -1,52 +1,43 @@
 #pragma once
 
 #include <chrono>
-#include <cstddef>
-#include <deque>
 #include <map>
 #include <optional>
+#include <utility>
 #include <vector>
 
-#include "client/backends/device/device_key.h"
 #include "client/backends/device/schedule.h"
-#include "client/backends/host/call_queue.h"
-#include "client/backends/host/exchange.h"
-#include "client/backends/host/parking.h"
 
 namespace gradkv {
 
-// Rank 0's side of the schedule.
+// Decides on rank 0 what the next batch holds. It knows nothing of how announcements travel.
 class Dispatcher {
  public:
-  Dispatcher(Group& group, const Desks& desks, const std::deque<DeviceKey>& keys)
-      : group_(group), desks_(desks), keys_(keys), parking_(group) {}
+  using Time = std::chrono::steady_clock::time_point;
+  static constexpr std::size_t kMostTasks = 4096;
 
-  // A round needs rank 0's push, so those are the only rounds to watch.
-  void Watch(const Operation& push) { pushes_.push_back(&push); }
+  explicit Dispatcher(int ranks) : ranks_(ranks) {}
 
-  // Publishes a batch, if all have taken the last and anything is ready.
-  Exchange::Outcome Run(std::size_t block_bytes);
+  // Every rank has announced this round. `push` is rank 0's, which gives it its place.
+  void AddRound(const Operation& push, const Task& task) { rounds_.emplace_back(&push, task); }
+  void AddPull(KeyId key, Time now) { ++pulls_.try_emplace(key, Pull{0, now}).first->second.ranks; }
+
+  // Empty if nothing is ready. `leavers` is the number of ranks that want to leave.
+  std::vector<Task> NextBatch(int leavers, Time now);
+
+  // Time alone will make something ready.
+  bool waiting() const { return !ended_ && (!pulls_.empty() || first_leaver_); }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  struct Wanted {
-    int ranks = 0;
-    Clock::time_point since = Clock::now();
+  struct Pull {
+    int ranks;
+    Time since;
   };
 
-  void HearPulls();
-  void AddRounds(std::vector<Task>& tasks);
-  void AddPulls(std::vector<Task>& tasks);
-  void AddEnd(std::vector<Task>& tasks);
-
-  Group& group_;
-  const Desks& desks_;
-  const std::deque<DeviceKey>& keys_;
-  std::vector<const Operation*> pushes_;
-  Parking<const Operation*> parking_;
-  std::map<std::uint32_t, Wanted> pulls_;
-  std::optional<Clock::time_point> first_leaver_;
+  const int ranks_;
+  std::vector<std::pair<const Operation*, Task>> rounds_;
+  std::map<KeyId, Pull> pulls_;
+  std::optional<Time> first_leaver_;
   bool ended_ = false;
 };
 

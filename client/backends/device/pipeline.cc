@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "common/core/tensor.h"
-#include "common/engine/round.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
@@ -26,17 +25,17 @@ const void* At(const void* data, std::size_t bytes) {
 }
 
 // The bucket's first key stands for all.
-trace::Subject About(const auto& trip) {
+trace::Subject About(const auto& current) {
   if (!trace::On()) return {};
-  const Job& job = trip.run->jobs[trip.bucket.keys.front()];
+  const Job& job = current.run->jobs[current.bucket.keys.front()];
   std::size_t elements = 0;
-  for (const Bucket::Piece& piece : trip.bucket.pieces) elements += piece.size;
-  return {elements * DTypeSize(trip.run->dtype), job.key->name,
-          job.operation == nullptr ? 0 : job.operation->round, trip.bucket.keys.size()};
+  for (const Bucket::Piece& piece : current.bucket.pieces) elements += piece.size;
+  return {elements * DTypeSize(current.run->dtype), job.key->name,
+          job.operation == nullptr ? 0 : job.operation->round, current.bucket.keys.size()};
 }
 
-trace::Kind KindOfPass(const auto& trip) {
-  const Job& job = trip.run->jobs[trip.bucket.keys.front()];
+trace::Kind KindOfPass(const auto& current) {
+  const Job& job = current.run->jobs[current.bucket.keys.front()];
   if (!job.task.runs_pass()) return trace::Kind::kCopy;
   const bool sums =
       job.task.holds() || std::holds_alternative<Sum>(job.operation->transfer.optimizer);
@@ -44,12 +43,13 @@ trace::Kind KindOfPass(const auto& trip) {
 }
 
 // The operations whose last bucket this is.
-std::vector<Operation*> EndingIn(const auto& trip) {
-  const std::vector<std::size_t>& keys = trip.bucket.keys;
+std::vector<Operation*> EndingIn(const auto& current) {
+  const std::vector<std::size_t>& keys = current.bucket.keys;
   std::vector<Operation*> operations;
   for (const std::size_t key :
-       std::span(keys).first(keys.size() - (trip.bucket.last_key_goes_on ? 1 : 0))) {
-    if (Operation* const operation = trip.run->jobs[key].operation) operations.push_back(operation);
+       std::span(keys).first(keys.size() - (current.bucket.last_key_goes_on ? 1 : 0))) {
+    if (Operation* const operation = current.run->jobs[key].operation)
+      operations.push_back(operation);
   }
   return operations;
 }
@@ -58,9 +58,10 @@ std::vector<Operation*> EndingIn(const auto& trip) {
 
 void Pipeline::Add(std::vector<Job> jobs, std::size_t block_bytes) {
   for (auto first = jobs.begin(); first != jobs.end();) {
-    const auto alike = [kind = first->task.kind, dtype = first->key->dtype](const Job& job) {
-      return job.task.kind == kind && job.key->dtype == dtype;
+    const auto kind = [](const Job& job) {
+      return std::tuple(job.task.decision.action, job.task.gathers(), job.key->dtype);
     };
+    const auto alike = [&, wanted = kind(*first)](const Job& job) { return kind(job) == wanted; };
     const auto last = std::stable_partition(first, jobs.end(), alike);
     AddRun({first, last}, block_bytes);
     first = last;
@@ -92,14 +93,13 @@ std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job) const {
 
     const CallOptions& options = job.operation->call->options;
     const std::size_t offset = own.slice.begin * DTypeSize(job.key->dtype);
-    const float* const held = own.shard.average();
-    pass = job.task.holds() ? own.shard.AveragingPass(ring_.workers(), job.task.carry)
-                            : own.shard.NextPass(job.operation->transfer.optimizer);
-    if (options.stage == Stage::kApplyHeld) {
-      if (held == nullptr) throw NothingHeld(job.key->name);
-      gradient = held;
-      pass.gradient_dtype = DType::kFloat32;
-    } else if (options.stage == Stage::kApplyAgreed || !ring_.communicator) {
+    pass = own.shard
+               .BeginRound(job.key->name, job.task.decision, job.operation->transfer.optimizer,
+                           ring_.workers())
+               .value_or(pass);
+    if (pass.num_gradients > 0) {
+      gradient = pass.gradients[0];
+    } else if (!job.task.reduces() || !ring_.communicator) {
       gradient = At(PlacementOf(job).gradients[own.gpu], offset);
     } else {
       pass.gradient_dtype = DType::kFloat32;
@@ -115,94 +115,94 @@ std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job) const {
 bool Pipeline::Issue() {
   bool worked = false;
   for (; !waiting_.empty(); worked = true) {
-    Trip& trip = waiting_.front();
-    if (trip.next == Leg::kPack && !MayStart(trip)) break;
+    BucketRun& current = waiting_.front();
+    if (current.next == Phase::kPack && !MayStart(current)) break;
     if (ring_.communicator && !ring_.communicator->Ready()) break;
     if (!ring_.communicator) {
-      Start(trip);
-      UpdateInPlace(trip);
-      End(trip);
-    } else if (trip.next == Leg::kPack) {
-      Start(trip);
-      Pack(trip);
-      trip.next = Leg::kUpdate;
-    } else if (trip.next == Leg::kUpdate) {
-      Update(trip);
-      trip.next = Leg::kUnpack;
+      Start(current);
+      UpdateInPlace(current);
+      End(current);
+    } else if (current.next == Phase::kPack) {
+      Start(current);
+      Pack(current);
+      current.next = Phase::kUpdate;
+    } else if (current.next == Phase::kUpdate) {
+      Update(current);
+      current.next = Phase::kUnpack;
     } else {
-      Unpack(trip);
-      End(trip);
+      Unpack(current);
+      End(current);
     }
   }
   return worked;
 }
 
-bool Pipeline::MayStart(const Trip& trip) const {
+bool Pipeline::MayStart(const BucketRun& current) const {
   // A peer may pull a round whose update is still queued here, on the other stream.
-  const auto updates = [](const Trip& earlier) { return earlier.run->task.runs_pass(); };
-  if (!trip.run->task.runs_pass() && std::ranges::any_of(running_, updates)) return false;
+  const auto updates = [](const BucketRun& earlier) { return earlier.run->task.runs_pass(); };
+  if (!current.run->task.runs_pass() && std::ranges::any_of(running_, updates)) return false;
 
   // A bucket that keeps its block must give it back before another is taken.
-  const auto holds = [](const Trip& earlier) { return !earlier.held.empty(); };
+  const auto holds = [](const BucketRun& earlier) { return !earlier.held.empty(); };
   return running_.size() < kMostRunning && std::ranges::none_of(running_, holds);
 }
 
-void Pipeline::Start(Trip& trip) {
+void Pipeline::Start(BucketRun& current) {
   for (Member& member : ring_.members) {
     Stream* const stream = member.streams[issued_ % member.streams.size()].get();
     const Fence* last = nullptr;
-    for (const std::size_t key : trip.bucket.keys) {
-      const Fence* const fence = PlacementOf(trip.run->jobs[key]).fence.get();
+    for (const std::size_t key : current.bucket.keys) {
+      const Fence* const fence = PlacementOf(current.run->jobs[key]).fence.get();
       if (fence != nullptr && fence != std::exchange(last, fence))
         fence->Order(member.gpu.get(), *stream);
     }
     if (ring_.communicator)
-      trip.held.push_back(member.memory->Borrow(trip.run->block_bytes, stream));
-    trip.blocks.push_back({stream, trip.held.empty() ? nullptr : trip.held.back().data()});
+      current.held.push_back(member.memory->Borrow(current.run->block_bytes, stream));
+    current.blocks.push_back({stream, current.held.empty() ? nullptr : current.held.back().data()});
   }
 }
 
 template <typename Visitor>
-void Pipeline::ForEachPiece(const Trip& trip, const Visitor& visit) {
-  for (std::size_t gpu = 0; gpu < trip.blocks.size(); ++gpu) {
-    launcher_.Target(*trip.blocks[gpu].stream);
-    for (const Bucket::Piece& piece : trip.bucket.pieces) visit(gpu, piece);
+void Pipeline::ForEachPiece(const BucketRun& current, const Visitor& visit) {
+  for (std::size_t gpu = 0; gpu < current.blocks.size(); ++gpu) {
+    launcher_.Target(*current.blocks[gpu].stream);
+    for (const Bucket::Piece& piece : current.bucket.pieces) visit(gpu, piece);
     launcher_.Flush();
   }
 }
 
-void Pipeline::Pack(const Trip& trip) {
-  const Run& run = *trip.run;
+void Pipeline::Pack(const BucketRun& current) {
+  const Run& run = *current.run;
   const std::size_t width = DTypeSize(run.dtype);
-  std::optional<trace::Span> span(std::in_place, trace::Kind::kCopy, About(trip), "pack");
-  ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
+  std::optional<trace::Span> span(std::in_place, trace::Kind::kCopy, About(current), "pack");
+  ForEachPiece(current, [&](std::size_t gpu, const Bucket::Piece& piece) {
     if (run.task.reduces()) {
       const void* const gradient = PlacementOf(run.jobs[piece.key]).gradients[gpu];
-      launcher_.AddToWire(SumOf(trip, gpu, piece), At(gradient, piece.in_key * width), piece.size,
-                          run.dtype);
+      launcher_.AddToWire(SumOf(current, gpu, piece), At(gradient, piece.in_key * width),
+                          piece.size, run.dtype);
     } else if (!run.task.runs_pass() && Owns(gpu, piece)) {
-      launcher_.AddCopy(ResultOf(trip, gpu, piece),
+      launcher_.AddCopy(ResultOf(current, gpu, piece),
                         At(run.work[piece.key][gpu].pass.value, piece.in_slice * width),
                         piece.size * width);
     }
   });
-  if (run.task.reduces() && trip.bucket.column > 0) {
-    span.emplace(trace::Kind::kSum, About(trip), "reduce-scatter");
-    ring_.communicator->ReduceScatter(trip.blocks, trip.bucket.column, WireOf(run.dtype));
+  if (run.task.reduces() && current.bucket.column > 0) {
+    span.emplace(trace::Kind::kSum, About(current), "reduce-scatter");
+    ring_.communicator->ReduceScatter(current.blocks, current.bucket.column, WireOf(run.dtype));
   }
 }
 
-void Pipeline::Update(const Trip& trip) {
-  const Run& run = *trip.run;
+void Pipeline::Update(const BucketRun& current) {
+  const Run& run = *current.run;
   const std::size_t width = DTypeSize(run.dtype);
-  std::optional<trace::Span> span(std::in_place, KindOfPass(trip), About(trip));
-  ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
+  std::optional<trace::Span> span(std::in_place, KindOfPass(current), About(current));
+  ForEachPiece(current, [&](std::size_t gpu, const Bucket::Piece& piece) {
     if (!run.task.runs_pass() || !Owns(gpu, piece)) return;
     const auto& [pass, gradient] = run.work[piece.key][gpu];
     const void* const sum = run.task.reduces()
-                                ? SumOf(trip, gpu, piece)
+                                ? SumOf(current, gpu, piece)
                                 : At(gradient, piece.in_slice * DTypeSize(pass.gradient_dtype));
-    void* const result = run.task.gathers() ? ResultOf(trip, gpu, piece) : nullptr;
+    void* const result = run.task.gathers() ? ResultOf(current, gpu, piece) : nullptr;
     if (run.task.holds()) {  // The average is in fp32, and what is gathered in the key's dtype.
       launcher_.AddUpdate(pass, piece.in_slice, piece.size, sum, nullptr);
       const void* const average = At(pass.value, piece.in_slice * sizeof(float));
@@ -214,34 +214,36 @@ void Pipeline::Update(const Trip& trip) {
     launcher_.AddFromWire(Advance(pass.value, piece.in_slice * width), sum, piece.size, run.dtype);
     if (result != nullptr) launcher_.AddFromWire(result, sum, piece.size, run.dtype);
   });
-  if (!run.task.gathers() || trip.bucket.column == 0) return;
-  std::vector<Communicator::Member> results = trip.blocks;
-  for (std::size_t gpu = 0; gpu < results.size(); ++gpu) results[gpu].buffer = Results(trip, gpu);
-  span.emplace(trace::Kind::kSend, About(trip), "all-gather");
-  ring_.communicator->AllGather(results, trip.bucket.column * width);
+  if (!run.task.gathers() || current.bucket.column == 0) return;
+  std::vector<Communicator::Member> results = current.blocks;
+  for (std::size_t gpu = 0; gpu < results.size(); ++gpu)
+    results[gpu].buffer = Results(current, gpu);
+  span.emplace(trace::Kind::kSend, About(current), "all-gather");
+  ring_.communicator->AllGather(results, current.bucket.column * width);
 }
 
-void Pipeline::Unpack(Trip& trip) {
-  const trace::Span span(trace::Kind::kCopy, About(trip), "unpack");
-  const std::size_t width = DTypeSize(trip.run->dtype);
-  ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
-    const Placement& placement = PlacementOf(trip.run->jobs[piece.key]);
-    const void* const result = ResultOf(trip, gpu, piece);
+void Pipeline::Unpack(BucketRun& current) {
+  const trace::Span span(trace::Kind::kCopy, About(current), "unpack");
+  const std::size_t width = DTypeSize(current.run->dtype);
+  ForEachPiece(current, [&](std::size_t gpu, const Bucket::Piece& piece) {
+    const Placement& placement = PlacementOf(current.run->jobs[piece.key]);
+    const void* const result = ResultOf(current, gpu, piece);
     const std::size_t offset = piece.in_key * width;
     for (const Placement::Out& out : placement.outs) {
       if (out.gpu == gpu) launcher_.AddCopy(Advance(out.data, offset), result, piece.size * width);
     }
     for (void* const out : placement.host_outs) {
-      if (gpu == 0) trip.host_copies.push_back({Advance(out, offset), result, piece.size * width});
+      if (gpu == 0)
+        current.host_copies.push_back({Advance(out, offset), result, piece.size * width});
     }
   });
 }
 
 // With one GPU each piece is a whole key.
-void Pipeline::UpdateInPlace(Trip& trip) {
-  const trace::Span span(KindOfPass(trip), About(trip));
-  const Run& run = *trip.run;
-  ForEachPiece(trip, [&](std::size_t gpu, const Bucket::Piece& piece) {
+void Pipeline::UpdateInPlace(BucketRun& current) {
+  const trace::Span span(KindOfPass(current), About(current));
+  const Run& run = *current.run;
+  ForEachPiece(current, [&](std::size_t gpu, const Bucket::Piece& piece) {
     const Placement& placement = PlacementOf(run.jobs[piece.key]);
     const auto& [pass, gradient] = run.work[piece.key][gpu];
     const std::size_t bytes = piece.size * DTypeSize(run.dtype);
@@ -260,21 +262,21 @@ void Pipeline::UpdateInPlace(Trip& trip) {
     }
     for (const Placement::Out& out : outs) launcher_.AddCopy(out.data, result, bytes);
     for (void* const out : placement.host_outs)
-      trip.host_copies.push_back({out, pass.value, bytes});
+      current.host_copies.push_back({out, pass.value, bytes});
   });
 }
 
-void Pipeline::End(Trip& trip) {
-  for (std::size_t gpu = 0; gpu < trip.blocks.size(); ++gpu) {
-    Stream* const stream = trip.blocks[gpu].stream;
-    if (!trip.held.empty() && trip.host_copies.empty()) {
-      ring_.members[gpu].memory->Return(std::move(trip.held[gpu]), stream);
+void Pipeline::End(BucketRun& current) {
+  for (std::size_t gpu = 0; gpu < current.blocks.size(); ++gpu) {
+    Stream* const stream = current.blocks[gpu].stream;
+    if (!current.held.empty() && current.host_copies.empty()) {
+      ring_.members[gpu].memory->Return(std::move(current.held[gpu]), stream);
     }
-    trip.ends.push_back(stream->Record());
+    current.ends.push_back(stream->Record());
   }
-  if (trip.host_copies.empty()) trip.held.clear();
-  for (const Operation* const operation : EndingIn(trip)) ++operation->call->issued;
-  running_.push_back(std::move(trip));
+  if (current.host_copies.empty()) current.held.clear();
+  for (const Operation* const operation : EndingIn(current)) ++operation->call->issued;
+  running_.push_back(std::move(current));
   waiting_.pop_front();
   ++issued_;
 }
@@ -282,19 +284,19 @@ void Pipeline::End(Trip& trip) {
 bool Pipeline::Reap(std::vector<Operation*>& finished) {
   bool worked = false;
   for (; !running_.empty(); running_.pop_front(), worked = true) {
-    Trip& trip = running_.front();
-    while (!trip.ends.empty() && trip.ends.back()->Done()) trip.ends.pop_back();
+    BucketRun& current = running_.front();
+    while (!current.ends.empty() && current.ends.back()->Done()) current.ends.pop_back();
     // A collective that has failed may end too, with nothing in its buffers. Ready throws then.
     if (ring_.communicator) ring_.communicator->Ready();
-    if (!trip.ends.empty()) break;
+    if (!current.ends.empty()) break;
 
     Stream& side = *ring_.members[0].side;
-    for (const auto& [to, from, bytes] : trip.host_copies) side.Copy(to, from, bytes);
-    if (!trip.host_copies.empty()) side.Synchronize();
-    for (std::size_t gpu = 0; gpu < trip.held.size(); ++gpu) {
-      ring_.members[gpu].memory->Return(std::move(trip.held[gpu]), trip.blocks[gpu].stream);
+    for (const auto& [to, from, bytes] : current.host_copies) side.Copy(to, from, bytes);
+    if (!current.host_copies.empty()) side.Synchronize();
+    for (std::size_t gpu = 0; gpu < current.held.size(); ++gpu) {
+      ring_.members[gpu].memory->Return(std::move(current.held[gpu]), current.blocks[gpu].stream);
     }
-    std::ranges::copy(EndingIn(trip), std::back_inserter(finished));
+    std::ranges::copy(EndingIn(current), std::back_inserter(finished));
   }
   return worked;
 }
@@ -308,20 +310,23 @@ bool Pipeline::Owns(std::size_t gpu, const Bucket::Piece& piece) const {
   return piece.owner == ring_.first + static_cast<int>(gpu);
 }
 
-std::byte* Pipeline::SumOf(const Trip& trip, std::size_t gpu, const Bucket::Piece& piece) const {
-  const std::size_t element = (piece.owner * trip.bucket.column) + piece.in_column;
-  return Advance(trip.blocks[gpu].buffer, element * WireSize(WireOf(trip.run->dtype)));
+std::byte* Pipeline::SumOf(const BucketRun& current, std::size_t gpu,
+                           const Bucket::Piece& piece) const {
+  const std::size_t element = (piece.owner * current.bucket.column) + piece.in_column;
+  return Advance(current.blocks[gpu].buffer, element * WireSize(WireOf(current.run->dtype)));
 }
 
 // The results replace the sums. If they are narrower, they follow them in the block.
-std::byte* Pipeline::Results(const Trip& trip, std::size_t gpu) const {
-  const std::size_t before = BucketBytesPerElement(trip.run->dtype) - DTypeSize(trip.run->dtype);
-  return Advance(trip.blocks[gpu].buffer, ring_.size() * trip.bucket.column * before);
+std::byte* Pipeline::Results(const BucketRun& current, std::size_t gpu) const {
+  const std::size_t before =
+      BucketBytesPerElement(current.run->dtype) - DTypeSize(current.run->dtype);
+  return Advance(current.blocks[gpu].buffer, ring_.size() * current.bucket.column * before);
 }
 
-std::byte* Pipeline::ResultOf(const Trip& trip, std::size_t gpu, const Bucket::Piece& piece) const {
-  const std::size_t element = (piece.owner * trip.bucket.column) + piece.in_column;
-  return Results(trip, gpu) + (element * DTypeSize(trip.run->dtype));
+std::byte* Pipeline::ResultOf(const BucketRun& current, std::size_t gpu,
+                              const Bucket::Piece& piece) const {
+  const std::size_t element = (piece.owner * current.bucket.column) + piece.in_column;
+  return Results(current, gpu) + (element * DTypeSize(current.run->dtype));
 }
 
 }  // namespace gradkv

@@ -6,10 +6,10 @@
 #include <memory>
 #include <vector>
 
-#include "client/backends/device/buckets.h"
 #include "client/backends/device/placement.h"
 #include "client/backends/device/schedule.h"
 #include "common/device/launcher.h"
+#include "common/engine/buckets.h"
 
 namespace gradkv {
 
@@ -48,7 +48,7 @@ class Pipeline {
   void Clear();
 
  private:
-  enum class Leg : std::uint8_t { kPack, kUpdate, kUnpack };
+  enum class Phase : std::uint8_t { kPack, kUpdate, kUnpack };
 
   // One GPU's part in a job. For a pull the pass says only where the value is.
   struct Work {
@@ -71,10 +71,10 @@ class Pipeline {
     std::size_t bytes;
   };
 
-  struct Trip {
+  struct BucketRun {
     std::shared_ptr<const Run> run;
     Bucket bucket;
-    Leg next = Leg::kPack;
+    Phase next = Phase::kPack;
     std::vector<Communicator::Member> blocks = {};  // By GPU, like the two below.
     std::vector<Buffer> held = {};
     std::vector<std::shared_ptr<Event>> ends = {};
@@ -84,27 +84,27 @@ class Pipeline {
   void AddRun(std::vector<Job> jobs, std::size_t block_bytes);
   std::vector<Work> StartRound(const Job& job) const;
 
-  bool MayStart(const Trip& trip) const;
-  void Start(Trip& trip);
-  void Pack(const Trip& trip);
-  void Update(const Trip& trip);
-  void Unpack(Trip& trip);
-  void UpdateInPlace(Trip& trip);
-  void End(Trip& trip);
+  bool MayStart(const BucketRun& current) const;
+  void Start(BucketRun& current);
+  void Pack(const BucketRun& current);
+  void Update(const BucketRun& current);
+  void Unpack(BucketRun& current);
+  void UpdateInPlace(BucketRun& current);
+  void End(BucketRun& current);
 
   // Calls visit(gpu, piece) for each GPU and piece, with the launcher on that GPU's stream.
   template <typename Visitor>
-  void ForEachPiece(const Trip& trip, const Visitor& visit);
+  void ForEachPiece(const BucketRun& current, const Visitor& visit);
 
   bool Owns(std::size_t gpu, const Bucket::Piece& piece) const;
-  std::byte* SumOf(const Trip& trip, std::size_t gpu, const Bucket::Piece& piece) const;
-  std::byte* Results(const Trip& trip, std::size_t gpu) const;
-  std::byte* ResultOf(const Trip& trip, std::size_t gpu, const Bucket::Piece& piece) const;
+  std::byte* SumOf(const BucketRun& current, std::size_t gpu, const Bucket::Piece& piece) const;
+  std::byte* Results(const BucketRun& current, std::size_t gpu) const;
+  std::byte* ResultOf(const BucketRun& current, std::size_t gpu, const Bucket::Piece& piece) const;
 
   Ring& ring_;
   Launcher launcher_;
-  std::deque<Trip> waiting_;
-  std::deque<Trip> running_;
+  std::deque<BucketRun> waiting_;
+  std::deque<BucketRun> running_;
   std::uint64_t issued_ = 0;
 };
 

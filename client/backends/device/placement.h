@@ -7,8 +7,8 @@
 
 #include "client/backends/device/device_key.h"
 #include "client/backends/device/ring.h"
-#include "client/backends/host/call_queue.h"
-#include "client/backends/host/gpu_set.h"
+#include "client/runtime/call_queue.h"
+#include "client/runtime/gpu_set.h"
 
 namespace gradkv {
 

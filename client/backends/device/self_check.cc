@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "client/backends/host/gpu_set.h"
+#include "client/runtime/gpu_set.h"
 #include "common/core/error.h"
 
 namespace gradkv {

@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "client/backends/cpu_round/local_exchange.h"
-#include "client/backends/distributed/keeping.h"
+#include "client/backends/distributed/key_admin.h"
 #include "client/backends/distributed/relay.h"
 #include "client/backends/distributed/remote_rows.h"
-#include "client/backends/host/host_backend.h"
+#include "client/runtime/runtime_backend.h"
 #include "proto/contract.h"
 
 namespace gradkv {
@@ -31,57 +31,50 @@ RemoteKey PlaceOnServers(const TensorView& value, Partition& partition) {
 
 // A round runs over shared memory as under `local`, among the workers that sum on this host, or
 // with this one alone. But where an owner would apply the rule, it relays its part to the servers.
-class DistributedBackend final : public HostBackend {
+class DistributedBackend final : public RuntimeBackend {
  public:
   DistributedBackend(const StoreOptions& options, const wire::Compression& compression)
-      : HostBackend(options, std::make_unique<Cluster>(options)),
+      : RuntimeBackend(options, std::make_unique<GrpcCoordinator>(options)),
         async_(options.mode == "async"),
-        cluster_(static_cast<Cluster&>(session().peers())),
+        coordinator_(static_cast<GrpcCoordinator&>(session().coordinator())),
         pool_(std::make_shared<Pool>("host", group().heap(), options.memory_limit)),
-        partition_(cluster_.servers().size()),
+        partition_(coordinator_.servers().size()),
         stager_(*pool_, heap(), gpus(), session().queue(), keys_),
-        relay_(cluster_, remote_keys_, compression),
+        relay_(coordinator_, remote_keys_, compression),
         exchange_(group(), session().queue(), keys_, relay_),
-        rows_(cluster_, session(), keys_, remote_keys_) {
+        rows_(coordinator_, session(), keys_, remote_keys_) {
     gpus().Open(options.devices);
     AddPlace(pool_, {});
     session().Attach(exchange_, rows_);
   }
 
-  // In async mode a barrier is the only way to know that the others' pushes have been applied.
-  // A write must come after them too.
-  std::vector<std::string> AllGather(std::string_view call, std::string_view message) override {
-    if (async_ && (call == "barrier" || call == "write")) Drain();
-    return HostBackend::AllGather(call, message);
-  }
-
   void Init(std::span<const NewKey> new_keys) override {
     const KeyId first = keys_.size();
-    const bool leads = cluster_.rank() == 0;
-    Keeping keeping(cluster_, session(), "init");
+    const bool leads = coordinator_.rank() == 0;
+    KeyAdmin admin(coordinator_, session(), "init");
     Partition partition = partition_;
     std::vector<LocalKey> keys;
     std::vector<RemoteKey> remote_keys;
     bool reserved = false;
     try {
-      AgreeOnKeys<Post>(*pool_, new_keys.size(), [&](const auto& board) {
+      AgreeOnKeys<PushDescriptor>(*pool_, new_keys.size(), [&](const auto& control) {
         for (const NewKey& key : new_keys) {
           gpus().Find(key.value, 0);
           RemoteKey& remote = remote_keys.emplace_back(PlaceOnServers(key.value, partition));
-          keys.push_back(PlaceOnHost(key, first + keys.size(), remote, board, keys.size()));
+          keys.push_back(PlaceOnHost(key, first + keys.size(), remote, control, keys.size()));
         }
-        if (leads) keeping.AddKeys(first, new_keys, remote_keys);
+        if (leads) admin.AddKeys(first, new_keys, remote_keys);
         reserved = leads;
       });
     } catch (const Error&) {
-      if (reserved) keeping.Conclude(/*commit=*/false);
+      if (reserved) admin.Conclude(/*commit=*/false);
       throw;
     }
 
     try {
       if (leads) {
-        keeping.Conclude(/*commit=*/true);
-        keeping.Fill(first, new_keys, remote_keys, gpus());
+        admin.Conclude(/*commit=*/true);
+        admin.Fill(first, new_keys, remote_keys, gpus());
       }
       collectives().Barrier("init");
     } catch (const Error& error) {
@@ -95,45 +88,40 @@ class DistributedBackend final : public HostBackend {
     });
   }
 
-  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
+  void SetRule(std::span<const KeyId> keys, const Optimizer& optimizer,
+               RuleChange change) override {
+    session().Enter();
+    KeyAdmin admin(coordinator_, session(), "set_optimizer");
+    if (change == RuleChange::kExtend) return admin.ExtendRule(keys, optimizer, SlicesByKey());
     session().Drain({keys.begin(), keys.end()});
     if (async_)
       collectives().Barrier("set_optimizer");  // Others' pushes may still be on their way.
     collectives().Agree("set_optimizer", [&] {
-      if (cluster_.rank() != 0) return "";
-      Keeping keeping(cluster_, session(), "set_optimizer");
-      keeping.ResetRule(keys, optimizer, SlicesByKey());
-      keeping.Conclude(/*commit=*/true);
+      if (coordinator_.rank() != 0) return "";
+      admin.ResetRule(keys, optimizer, SlicesByKey());
+      admin.Conclude(/*commit=*/true);
       return "";
     });
   }
 
-  void ExtendState(std::span<const KeyId> keys, const Optimizer& optimizer) override {
-    session().Enter();
-    Keeping(cluster_, session(), "set_optimizer").ExtendRule(keys, optimizer, SlicesByKey());
-  }
-
   std::shared_ptr<Pending> PushRows(const RowRequest& request) override {
     if (!request.overwrites && LacksRule(request.optimizer)) throw NoRule(request.label);
-    return HostBackend::PushRows(request);
+    if (request.restores) {
+      const auto pause = session().Pause();
+      if (auto& compressor = remote_keys_[request.key].compressor) compressor->DropResidual();
+    }
+    return RuntimeBackend::PushRows(request);
   }
 
   std::vector<Norms> AverageNorms(std::span<const KeyId> keys) override {
     session().Enter();
-    return Keeping(cluster_, session(), "norm").AverageNorms(keys, SlicesByKey());
+    return KeyAdmin(coordinator_, session(), "norm").AverageNorms(keys, SlicesByKey());
   }
 
   std::vector<KeyProgress> Progress(std::span<const KeyId> keys) override {
     session().Enter();
-    if (cluster_.rank() != 0) return std::vector<KeyProgress>(keys.size());
-    return Keeping(cluster_, session(), "save").Progress(keys, SlicesByKey());
-  }
-
-  void DropResiduals(std::span<const KeyId> keys) override {
-    const auto pause = session().Pause();
-    for (const KeyId key : keys) {
-      if (auto& compressor = remote_keys_[key].compressor) compressor->DropResidual();
-    }
+    if (coordinator_.rank() != 0) return std::vector<KeyProgress>(keys.size());
+    return KeyAdmin(coordinator_, session(), "save").Progress(keys, SlicesByKey());
   }
 
  private:
@@ -156,7 +144,7 @@ class DistributedBackend final : public HostBackend {
                      label);
   }
 
-  Keeping::Slices SlicesByKey() {
+  KeyAdmin::Slices SlicesByKey() {
     return [this](KeyId key) {
       const auto pause = session().Pause();
       return remote_keys_[key].slices;
@@ -191,7 +179,7 @@ class DistributedBackend final : public HostBackend {
     if (!key.owned || group().size() == 1) return;
     if (!remote.value) {
       remote.value = pool_->Allocate(key.own.bytes, Purpose::kStaging);
-      key.board->own(key.index).value = heap().Locate(remote.value.data(), key.own.bytes);
+      key.control->own(key.index).value = heap().Locate(remote.value.data(), key.own.bytes);
     }
     relay_.ReserveSum(remote, key, *pool_);
   }
@@ -199,12 +187,13 @@ class DistributedBackend final : public HostBackend {
   // Deals the key's chunks out to this host's workers in even runs. If there are too few to go
   // round, workers take turns by key.
   LocalKey PlaceOnHost(const NewKey& new_key, KeyId id, RemoteKey& remote,
-                       const std::shared_ptr<Board<Post>>& board, std::size_t index) {
+                       const std::shared_ptr<ControlBlock<PushDescriptor>>& control,
+                       std::size_t index) {
     const auto workers = static_cast<std::size_t>(group().size());
     const std::size_t chunks = remote.chunks.size();
     const std::size_t owners = std::min(workers, chunks);
     const std::size_t width = DTypeSize(remote.dtype);
-    LocalKey key(new_key, board, index);
+    LocalKey key(new_key, control, index);
     for (std::size_t i = 0; i < owners; ++i) {
       const auto owner = static_cast<int>((id % (workers - owners + 1)) + i);
       const std::size_t first = chunks * i / owners;
@@ -216,7 +205,8 @@ class DistributedBackend final : public HostBackend {
       remote.end = end;
     }
     for (int rank = 0; rank < group().size(); ++rank) {
-      remote.vouches |= !async_ && std::cmp_equal(group().JobRank(rank), id % cluster_.size());
+      remote.is_weights_source |=
+          !async_ && std::cmp_equal(group().JobRank(rank), id % coordinator_.size());
     }
     if (!new_key.table) ReserveForPushes(key, remote);
     return key;
@@ -224,7 +214,7 @@ class DistributedBackend final : public HostBackend {
 
   void FreeKeys(bool last) override {
     for (KeyId id = 0; !last && id < keys_.size(); ++id) {
-      keys_[id].board->Abandon();
+      keys_[id].control->Abandon();
       remote_keys_[id].value.Abandon();
     }
     keys_.clear();
@@ -233,7 +223,7 @@ class DistributedBackend final : public HostBackend {
   }
 
   const bool async_;
-  Cluster& cluster_;
+  GrpcCoordinator& coordinator_;
   const std::shared_ptr<Pool> pool_;
   Partition partition_;  // Over the servers.
   std::deque<LocalKey> keys_;

@@ -38,29 +38,29 @@ void Relay::ReserveCompressor(RemoteKey& key, const LocalKey& local, Pool& pool)
   key.compressor.emplace(compression_, local.own.bytes / sizeof(float), pool);
 }
 
-Relay::Flight& Relay::Board(const Operation& operation, const LocalKey& local, std::size_t first,
-                            std::size_t end) {
-  boarding_.push_back(operation.transfer.key);
-  return flights_[operation.transfer.key] = {
+Relay::OpenCall& Relay::Begin(const Operation& operation, const LocalKey& local, std::size_t first,
+                              std::size_t end) {
+  unsent_.push_back(operation.transfer.key);
+  return calls_[operation.transfer.key] = {
              &operation, &local, first, std::vector<bool>(end - first), end - first, {}};
 }
 
 bool Relay::Apply(const Work& work, CpuBatch& batch) {
   RemoteKey& key = keys_[work.operation.transfer.key];
-  Flight& flight = Board(work.operation, work.key, key.first, key.end);
-  flight.outs.assign(work.outs.begin(), work.outs.end());
-  if (work.value_needed) flight.outs.push_back(key.value.data());
-  flight.carry = work.round.carry();
-  flight.kind = work.round.skipped() || work.round.stage() == Stage::kApplyHeld
-                    ? Part::KIND_PUSH_NOTHING
-                    : Part::KIND_PUSH;
+  OpenCall& call = Begin(work.operation, work.key, key.first, key.end);
+  call.outs.assign(work.outs.begin(), work.outs.end());
+  if (work.value_needed) call.outs.push_back(key.value.data());
+  call.carry = work.decision.carry;
+  call.kind = work.decision.skips() || work.decision.action == Decision::Action::kApplyHeld
+                  ? Part::KIND_PUSH_NOTHING
+                  : Part::KIND_PUSH;
   if (key.compressor) {
-    flight.compressor = &*key.compressor;
+    call.compressor = &*key.compressor;
     const Staging* const staging = StagingOf(work.operation);
     const bool exact = staging != nullptr && staging->exact;
-    if (!work.gradients.empty() && !exact) flight.kind = Part::KIND_PUSH_COMPRESSED;
+    if (!work.gradients.empty() && !exact) call.kind = Part::KIND_PUSH_COMPRESSED;
   }
-  if (work.gradients.size() == 1) flight.gradient = work.gradients.front();
+  if (work.gradients.size() == 1) call.gradient = work.gradients.front();
   if (work.gradients.size() <= 1) return false;
 
   const bool wide = SumsWide(key.dtype);
@@ -68,72 +68,72 @@ bool Relay::Apply(const Work& work, CpuBatch& batch) {
   sum.size = work.key.own.bytes / DTypeSize(key.dtype);
   sum.dtype = wide ? DType::kFloat32 : key.dtype;
   sum.gradient_dtype = key.dtype;
-  flight.gradient = sum.value = (wide ? key.wide : key.value).data();
-  if (wide) flight.kind = Part::KIND_PUSH_FLOAT32;
+  call.gradient = sum.value = (wide ? key.wide : key.value).data();
+  if (wide) call.kind = Part::KIND_PUSH_FLOAT32;
   batch.AddPass(sum, work.gradients, {});
   return false;
 }
 
 bool Relay::Pull(const Operation& operation, const LocalKey& key, CpuBatch& /*batch*/) {
-  Flight& flight = Board(operation, key, 0, keys_[operation.transfer.key].chunks.size());
-  for (const TensorView& out : operation.transfer.outs) flight.outs.push_back(out.data);
+  OpenCall& call = Begin(operation, key, 0, keys_[operation.transfer.key].chunks.size());
+  for (const TensorView& out : operation.transfer.outs) call.outs.push_back(out.data);
   return false;
 }
 
-wire::Bytes Relay::Weights(const Flight& flight, const RemoteKey& key,
+wire::Bytes Relay::Weights(const OpenCall& call, const RemoteKey& key,
                            const RemoteKey::Chunk& chunk) const {
   const std::size_t width = DTypeSize(key.dtype);
-  return {Advance(flight.operation->transfer.outs.front().data, chunk.begin * width),
+  return {Advance(call.operation->transfer.outs.front().data, chunk.begin * width),
           chunk.size * width};
 }
 
-// Gives the parcel the elements [begin, begin + size) of the gradient, in as few bytes as it may.
-void Relay::Pack(const Flight& flight, const RemoteKey& key, std::size_t begin, std::size_t size,
-                 Parcel& parcel) const {
-  const bool wide = flight.kind == Part::KIND_PUSH_FLOAT32;
+// Gives the part the elements [begin, begin + size) of the gradient, in as few bytes as it may.
+void Relay::Pack(const OpenCall& call, const RemoteKey& key, std::size_t begin, std::size_t size,
+                 OutgoingPart& part) const {
+  const bool wide = call.kind == Part::KIND_PUSH_FLOAT32;
   const std::size_t width = wide ? sizeof(float) : DTypeSize(key.dtype);
-  parcel.kind = flight.kind;
-  parcel.tensor = {static_cast<const std::byte*>(flight.gradient) + (begin * width), size * width};
-  const std::span floats(reinterpret_cast<const float*>(parcel.tensor.data()), size);
-  if (flight.kind == Part::KIND_PUSH_COMPRESSED) {
-    const std::optional<wire::Bytes> packed = flight.compressor->Encode(floats, begin);
-    parcel.tensor = packed.value_or(parcel.tensor);
-    if (!packed) parcel.kind = Part::KIND_PUSH;
+  part.kind = call.kind;
+  part.tensor = {static_cast<const std::byte*>(call.gradient) + (begin * width), size * width};
+  const std::span floats(reinterpret_cast<const float*>(part.tensor.data()), size);
+  if (call.kind == Part::KIND_PUSH_COMPRESSED) {
+    const std::optional<wire::Bytes> packed = call.compressor->Encode(floats, begin);
+    part.tensor = packed.value_or(part.tensor);
+    if (!packed) part.kind = Part::KIND_PUSH;
   } else if (wide && compression_.narrow() && wire::StaysFinite(floats, key.dtype)) {
     std::byte* const rounded = key.value.data() + (begin * DTypeSize(key.dtype));
     Convert(floats.data(), DType::kFloat32, rounded, key.dtype, size);
-    parcel.tensor = {rounded, size * DTypeSize(key.dtype)};
-    parcel.kind = Part::KIND_PUSH;
+    part.tensor = {rounded, size * DTypeSize(key.dtype)};
+    part.kind = Part::KIND_PUSH;
   }
 }
 
-void Relay::Launch(KeyId id, const Flight& flight) {
+void Relay::Launch(KeyId id, const OpenCall& call) {
   const RemoteKey& key = keys_[id];
-  const Operation& operation = *flight.operation;
-  Parcel parcel{.kind = flight.kind, .key = static_cast<std::uint32_t>(id)};
+  const Operation& operation = *call.operation;
+  OutgoingPart part{.kind = call.kind, .key = static_cast<std::uint32_t>(id)};
   if (operation.call->pushes()) {
-    parcel.round = operation.round;
-    parcel.optimizer = operation.transfer.optimizer;
-    parcel.stage = wire::Encode(operation.call->options.stage);
-    parcel.carry = flight.carry;
-    parcel.wants_value = !flight.outs.empty();
+    part.round = operation.round;
+    part.optimizer = operation.transfer.optimizer;
+    part.stage = wire::Encode(operation.call->options.stage);
+    part.carry = call.carry;
+    part.wants_value = !call.outs.empty();
   }
-  for (const auto& chunk : std::span(key.chunks).subspan(flight.first, flight.answered.size())) {
-    parcel.chunk = chunk.index;
-    if (flight.gradient != nullptr) {
-      Pack(flight, key, chunk.begin - key.chunks[flight.first].begin, chunk.size, parcel);
+  for (const auto& chunk : std::span(key.chunks).subspan(call.first, call.answered.size())) {
+    part.chunk = chunk.index;
+    if (call.gradient != nullptr) {
+      Pack(call, key, chunk.begin - key.chunks[call.first].begin, chunk.size, part);
     }
-    if (operation.call->options.training_step && key.vouches) {
-      const wire::Bytes weights = Weights(flight, key, chunk);
-      parcel.weights_hash = HashBytes(weights.data(), weights.size());
+    if (operation.call->options.training_step && key.is_weights_source) {
+      const wire::Bytes weights = Weights(call, key, chunk);
+      part.weights_hash = HashBytes(weights.data(), weights.size());
     }
-    cluster_.servers().link(chunk.server).Queue(operation.call->options.priority, parcel);
+    coordinator_.servers().link(chunk.server).Queue(operation.call->options.priority, part);
   }
 }
 
 bool Relay::BeforeBatch(CpuBatch& batch) {
   while (!batch.Full()) {
-    std::optional<Cluster::Arrival> arrival = cluster_.TakeResults();
+    std::optional<GrpcCoordinator::Arrival> arrival = coordinator_.TakeResults();
     if (!arrival) break;
     try {
       for (const Result& result : arrival->message.results().results()) {
@@ -141,7 +141,7 @@ bool Relay::BeforeBatch(CpuBatch& batch) {
       }
       arrival->payload.ExpectEnd();
     } catch (const Error& problem) {
-      throw wire::FromServer(cluster_.servers().address(arrival->server), problem);
+      throw wire::FromServer(coordinator_.servers().address(arrival->server), problem);
     }
     held_.push_back(std::move(arrival->payload));
   }
@@ -150,73 +150,72 @@ bool Relay::BeforeBatch(CpuBatch& batch) {
 
 void Relay::Land(int server, const Result& result, wire::Payload& payload, CpuBatch& batch) {
   const auto unasked = [] { return wire::Malformed("it has a result that nobody asked for"); };
-  const auto found = flights_.find(result.key());
-  if (found == flights_.end()) throw unasked();
-  Flight& flight = found->second;
+  const auto found = calls_.find(result.key());
+  if (found == calls_.end()) throw unasked();
+  OpenCall& call = found->second;
   const RemoteKey& key = keys_[result.key()];
-  const auto asked = std::span(key.chunks).subspan(flight.first, flight.answered.size());
+  const auto asked = std::span(key.chunks).subspan(call.first, call.answered.size());
   const auto place = [](const RemoteKey::Chunk& c) { return std::pair(c.server, c.index); };
   const auto chunk = std::ranges::lower_bound(asked, std::pair(server, result.chunk()), {}, place);
   if (chunk == asked.end() || place(*chunk) != std::pair(server, result.chunk()) ||
-      flight.answered[chunk - asked.begin()]) {
+      call.answered[chunk - asked.begin()]) {
     throw unasked();
   }
 
-  const bool training_step = flight.operation->call->options.training_step;
+  const bool training_step = call.operation->call->options.training_step;
   if (result.kind() == Result::KIND_SEND_WEIGHTS && training_step) {
-    const Parcel weights{.kind = Part::KIND_WEIGHTS,
-                         .key = result.key(),
-                         .chunk = result.chunk(),
-                         .tensor = Weights(flight, key, *chunk)};
-    return cluster_.servers().link(server).Queue(std::numeric_limits<int>::max(), weights);
+    const OutgoingPart weights{.kind = Part::KIND_WEIGHTS,
+                               .key = result.key(),
+                               .chunk = result.chunk(),
+                               .tensor = Weights(call, key, *chunk)};
+    return coordinator_.servers().link(server).Queue(std::numeric_limits<int>::max(), weights);
   }
-  if (result.kind() == Result::KIND_VALUE && flight.compressor && compression_.narrow()) {
-    flight.compressor->AddValue(payload, chunk->begin - asked.front().begin, chunk->size,
-                                flight.outs, batch);
+  if (result.kind() == Result::KIND_VALUE && call.compressor && compression_.narrow()) {
+    call.compressor->AddValue(payload, chunk->begin - asked.front().begin, chunk->size, call.outs,
+                              batch);
   } else if (result.kind() == Result::KIND_VALUE || result.kind() == Result::KIND_UNROUNDED) {
     const std::size_t width = DTypeSize(key.dtype);
     const std::size_t start = (chunk->begin - asked.front().begin) * width;
     payload.Read(chunk->size * width, [&](std::size_t offset, wire::Bytes run) {
-      for (void* const out : flight.outs) {
+      for (void* const out : call.outs) {
         batch.AddCopy(Advance(out, start + offset), run.data(), run.size());
       }
     });
-  } else if (result.kind() == Result::KIND_SKIPPED && flight.kind == Part::KIND_PUSH_NOTHING) {
-    flight.local->tally().skipped_round = flight.operation->round;
-  } else if (result.kind() != Result::KIND_APPLIED || !flight.outs.empty()) {
+  } else if (result.kind() == Result::KIND_SKIPPED && call.kind == Part::KIND_PUSH_NOTHING) {
+    call.local->counters().skipped_round = call.operation->round;
+  } else if (result.kind() != Result::KIND_APPLIED || !call.outs.empty()) {
     throw unasked();
   }
-  flight.answered[chunk - asked.begin()] = true;
-  if (--flight.unanswered == 0) landed_.push_back(result.key());
+  call.answered[chunk - asked.begin()] = true;
+  if (--call.unanswered == 0) answered_.push_back(result.key());
 }
 
 std::vector<KeyId> Relay::AfterBatch() {
-  if (held_.empty() && boarding_.empty()) return {};
+  if (held_.empty() && unsent_.empty()) return {};
   held_.clear();
-  for (const KeyId id : std::exchange(boarding_, {})) Launch(id, flights_.at(id));
-  for (int server = 0; server < cluster_.servers().size(); ++server) {
-    cluster_.servers().link(server).Flush();
+  for (const KeyId id : std::exchange(unsent_, {})) Launch(id, calls_.at(id));
+  for (int server = 0; server < coordinator_.servers().size(); ++server) {
+    coordinator_.servers().link(server).Flush();
   }
-  for (const KeyId id : landed_) flights_.erase(id);
-  return std::exchange(landed_, {});
+  for (const KeyId id : answered_) calls_.erase(id);
+  return std::exchange(answered_, {});
 }
 
 // A clogged link holds back the others, and one silent server holds back every rank. Either way
 // the healthy servers would name ranks that are not to blame, so their word comes last.
 std::string Relay::Blame(KeyId key, std::uint64_t round) const {
-  Servers& servers = cluster_.servers();
-  const auto flight = flights_.find(key);
+  Servers& servers = coordinator_.servers();
+  const auto call = calls_.find(key);
   std::set<int> awaited;
-  for (std::size_t i = 0; flight != flights_.end() && i < flight->second.answered.size(); ++i) {
-    if (!flight->second.answered[i])
-      awaited.insert(keys_[key].chunks[flight->second.first + i].server);
+  for (std::size_t i = 0; call != calls_.end() && i < call->second.answered.size(); ++i) {
+    if (!call->second.answered[i]) awaited.insert(keys_[key].chunks[call->second.first + i].server);
   }
   std::vector<int> clogged;
   std::vector<int> silent;
   std::string ranks;
   for (int server = 0; server < servers.size(); ++server) {
     if (servers.link(server).Clogged()) clogged.push_back(server);
-    const std::optional<std::string> said = cluster_.Stragglers(server, key, round);
+    const std::optional<std::string> said = coordinator_.Stragglers(server, key, round);
     if (!said && awaited.contains(server)) silent.push_back(server);
     if (said && ranks.empty()) ranks = *said;
   }

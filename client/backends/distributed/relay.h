@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "client/backends/cpu_round/owner.h"
-#include "client/backends/distributed/cluster.h"
 #include "client/backends/distributed/remote_key.h"
+#include "client/runtime/grpc/grpc_coordinator.h"
 
 namespace gradkv {
 
@@ -15,8 +15,9 @@ namespace gradkv {
 // servers' results to the outs as they come. A lone gradient is sent from where it lies.
 class Relay final : public Owner {
  public:
-  Relay(Cluster& cluster, std::deque<RemoteKey>& keys, const wire::Compression& compression)
-      : cluster_(cluster), keys_(keys), compression_(compression) {}
+  Relay(GrpcCoordinator& coordinator, std::deque<RemoteKey>& keys,
+        const wire::Compression& compression)
+      : coordinator_(coordinator), keys_(keys), compression_(compression) {}
 
   // They allocate what Apply needs: for more than one gradient, and for any.
   void ReserveSum(RemoteKey& key, const LocalKey& local, Pool& pool) const;
@@ -30,7 +31,7 @@ class Relay final : public Owner {
 
  private:
   // An operation whose chunks, from `first` on, are with the servers.
-  struct Flight {
+  struct OpenCall {
     const Operation* operation;
     const LocalKey* local;
     std::size_t first;
@@ -45,23 +46,23 @@ class Relay final : public Owner {
   };
 
   bool SumsWide(DType dtype) const;
-  Flight& Board(const Operation& operation, const LocalKey& local, std::size_t first,
-                std::size_t end);
-  void Pack(const Flight& flight, const RemoteKey& key, std::size_t begin, std::size_t size,
-            Parcel& parcel) const;
-  void Launch(KeyId id, const Flight& flight);
+  OpenCall& Begin(const Operation& operation, const LocalKey& local, std::size_t first,
+                  std::size_t end);
+  void Pack(const OpenCall& call, const RemoteKey& key, std::size_t begin, std::size_t size,
+            OutgoingPart& part) const;
+  void Launch(KeyId id, const OpenCall& call);
   void Land(int server, const v1::Result& result, wire::Payload& payload, CpuBatch& batch);
-  wire::Bytes Weights(const Flight& flight, const RemoteKey& key,
+  wire::Bytes Weights(const OpenCall& call, const RemoteKey& key,
                       const RemoteKey::Chunk& chunk) const;
 
-  Cluster& cluster_;
+  GrpcCoordinator& coordinator_;
   std::deque<RemoteKey>& keys_;
   const wire::Compression compression_;
-  std::unordered_map<KeyId, Flight> flights_;
+  std::unordered_map<KeyId, OpenCall> calls_;
 
   // What waits for the batch to run.
-  std::vector<KeyId> boarding_;
-  std::vector<KeyId> landed_;
+  std::vector<KeyId> unsent_;
+  std::vector<KeyId> answered_;
   std::vector<wire::Payload> held_;
 };
 

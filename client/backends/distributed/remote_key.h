@@ -30,7 +30,8 @@ struct RemoteKey {
   std::size_t first = 0;
   std::size_t end = 0;
 
-  bool vouches = false;  // In a training step, this host's weights are the ones that count.
+  bool is_weights_source =
+      false;  // In a training step, this host's weights are the ones that count.
 
   // These are for its part, and made when first needed.
   Buffer value;  // Shared with the host's other workers. It holds their sum, and then the result.

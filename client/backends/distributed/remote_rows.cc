@@ -80,8 +80,8 @@ RemoteRows::Push RemoteRows::Send(const Operation& operation) {
       payload.append(reinterpret_cast<const char*>(block.data()) + (run.position * width),
                      run.size * width);
     }
-    push.tickets.push_back(
-        cluster_.Ask(bundle.server, std::move(request), {wire::Piece::Owning(std::move(payload))}));
+    push.tickets.push_back(coordinator_.Ask(bundle.server, std::move(request),
+                                            {wire::Piece::Owning(std::move(payload))}));
   }
   return push;
 }
@@ -112,8 +112,8 @@ Stall RemoteRows::Explain(KeyId key, std::uint64_t round) {
   const auto push = pushes_.find(key);
   if (push == pushes_.end()) return stall;
   for (const auto& ticket : push->second.tickets) {
-    const std::optional<std::string> ranks = cluster_.RowStragglers(ticket->server, key);
-    stall.elsewhere = ranks.value_or(cluster_.servers().Name(std::array{ticket->server}));
+    const std::optional<std::string> ranks = coordinator_.RowStragglers(ticket->server, key);
+    stall.elsewhere = ranks.value_or(coordinator_.servers().Name(std::array{ticket->server}));
     if (!ranks) break;
   }
   return stall;
@@ -128,20 +128,20 @@ void RemoteRows::Read(const RowRequest& request, const Rows& rows, void* out) {
   std::vector<Bundle> bundles = CutIntoBundles(rows, slices, dtype, request.array);
   std::erase_if(bundles, [](const Bundle& bundle) { return bundle.runs.empty(); });
   const std::size_t width = DTypeSize(DTypeOf(request.array, dtype));
-  std::deque<std::shared_ptr<const Cluster::Ticket>> tickets;
+  std::deque<std::shared_ptr<const GrpcCoordinator::Ticket>> tickets;
   auto unasked = bundles.begin();
   for (const Bundle& bundle : bundles) {
     for (; unasked != bundles.end() && unasked->number < bundle.number + kOpenReadsPerServer;
          ++unasked) {
       v1::Request message;
       unasked->Describe(request.key, request.array, *message.mutable_pull_rows());
-      tickets.push_back(cluster_.Ask(unasked->server, std::move(message)));
+      tickets.push_back(coordinator_.Ask(unasked->server, std::move(message)));
     }
-    const Cluster::Ticket& ticket = *tickets.front();
-    session_.Wait(cluster_.AnswerTo(ticket, request.label));
+    const GrpcCoordinator::Ticket& ticket = *tickets.front();
+    session_.Wait(coordinator_.AnswerTo(ticket, request.label));
     wire::Payload payload = ticket.payload;
     if (payload.left() != bundle.bytes) {
-      session_.Fail(wire::FromServer(cluster_.servers().address(bundle.server),
+      session_.Fail(wire::FromServer(coordinator_.servers().address(bundle.server),
                                      wire::Malformed("it has other rows than were asked for")));
     }
     for (const Run& run : bundle.runs) {

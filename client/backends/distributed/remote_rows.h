@@ -6,10 +6,9 @@
 #include <vector>
 
 #include "client/backends/cpu_round/local_key.h"
-#include "client/backends/distributed/cluster.h"
 #include "client/backends/distributed/remote_key.h"
-#include "client/backends/host/row_stager.h"
-#include "client/backends/host/session.h"
+#include "client/runtime/grpc/grpc_coordinator.h"
+#include "client/runtime/session.h"
 
 namespace gradkv {
 
@@ -17,9 +16,9 @@ namespace gradkv {
 // servers that keep them. A server that gets none is told so, since it counts the round too.
 class RemoteRows final : public Exchange {
  public:
-  RemoteRows(Cluster& cluster, Session& session, const std::deque<LocalKey>& keys,
+  RemoteRows(GrpcCoordinator& coordinator, Session& session, const std::deque<LocalKey>& keys,
              const std::deque<RemoteKey>& remote_keys)
-      : cluster_(cluster), session_(session), keys_(keys), remote_keys_(remote_keys) {}
+      : coordinator_(coordinator), session_(session), keys_(keys), remote_keys_(remote_keys) {}
 
   Outcome Progress() override;
   Stall Explain(KeyId key, std::uint64_t round) override;
@@ -31,12 +30,12 @@ class RemoteRows final : public Exchange {
  private:
   struct Push {
     const Operation* operation;
-    std::vector<std::shared_ptr<const Cluster::Ticket>> tickets;  // Those still unanswered.
+    std::vector<std::shared_ptr<const GrpcCoordinator::Ticket>> tickets;  // Those still unanswered.
   };
 
   Push Send(const Operation& operation);
 
-  Cluster& cluster_;
+  GrpcCoordinator& coordinator_;
   Session& session_;
   const std::deque<LocalKey>& keys_;
   const std::deque<RemoteKey>& remote_keys_;

@@ -6,8 +6,8 @@
 
 #include "client/backends/cpu_round/local_exchange.h"
 #include "client/backends/cpu_round/stager.h"
-#include "client/backends/host/host_backend.h"
 #include "client/backends/local/local_rows.h"
+#include "client/runtime/runtime_backend.h"
 #include "common/core/tensor.h"
 #include "common/engine/initializer.h"
 #include "common/kernels/cpu/convert.h"
@@ -26,26 +26,26 @@ class ShardOwner final : public Owner {
   bool Apply(const Work& work, CpuBatch& batch) override {
     const Operation& operation = work.operation;
     Shard& shard = *work.key.shard;  // NOLINT(*-unchecked-optional-access): only an owner applies.
-    if (work.round.skipped()) work.key.tally().skipped_round = operation.round;
-    if (work.round.stage() == Stage::kReduce) Reduce(work, shard, batch);
-    if (work.round.skipped() || work.round.stage() == Stage::kReduce) return true;
-
-    const bool from_held = work.round.stage() == Stage::kApplyHeld;
-    const void* const held = shard.average();
-    if (from_held && held == nullptr) throw NothingHeld(work.key.name);
-
-    Pass pass = shard.NextPass(work.round.optimizer());
-    if (pass.step.fresh_master || std::ranges::count(pass.step.fresh, true) > 0) {
-      rows_.PublishArrays(work.key);
+    if (work.decision.skips()) work.key.counters().skipped_round = operation.round;
+    const auto arrays = [&] { return std::pair(shard.progress().written, shard.average()); };
+    const auto before = arrays();
+    std::optional<Pass> pass =
+        shard.BeginRound(work.key.name, work.decision, operation.transfer.optimizer, workers_);
+    if (arrays() != before) rows_.PublishArrays(work.key);
+    if (!pass) return true;
+    if (work.decision.holds()) {
+      batch.AddPass(*pass, work.gradients, {}, &shard.norms());
+      return true;
     }
-    if (operation.call->options.training_step) {
+    const CallOptions& options = operation.call->options;
+    if (options.training_step) {
       void* const weights = Advance(operation.transfer.outs.front().data, work.key.own.offset);
-      pass.weights = weights;
-      if (work.round.stage() != Stage::kWhole && !work.value_needed) pass.value = weights;
+      pass->weights = weights;
+      if (options.stage != Stage::kWhole && !work.value_needed) pass->value = weights;
     }
-    if (from_held) pass.gradient_dtype = DType::kFloat32;
-    pass.stream_outs = operation.call->bytes >= kStreamFromBytes;
-    batch.AddPass(pass, from_held ? std::span(&held, 1) : work.gradients, work.outs);
+    pass->stream_outs = operation.call->bytes >= kStreamFromBytes;
+    batch.AddPass(*pass, pass->num_gradients > 0 ? std::span(pass->gradients, 1) : work.gradients,
+                  work.outs);
     return true;
   }
 
@@ -73,27 +73,14 @@ class ShardOwner final : public Owner {
   }
 
  private:
-  void Reduce(const Work& work, Shard& shard, CpuBatch& batch) const {
-    const float* const before = shard.average();
-    if (work.round.drops_average()) {
-      shard.DropAverage();
-      work.key.norms = {};
-    } else if (!work.round.skipped()) {
-      work.key.norms = {};
-      batch.AddPass(shard.AveragingPass(workers_, work.round.carry()), work.gradients, {},
-                    &work.key.norms);
-    }
-    if (shard.average() != before) rows_.PublishArrays(work.key);
-  }
-
   const LocalRows& rows_;
   const int workers_;
 };
 
-class LocalBackend final : public HostBackend {
+class LocalBackend final : public RuntimeBackend {
  public:
   LocalBackend(const StoreOptions& options, std::string_view type)
-      : HostBackend(options, type),
+      : RuntimeBackend(options, type),
         pool_(std::make_shared<Pool>("host", group().heap(), options.memory_limit)),
         partition_(group().size()),
         stager_(*pool_, heap(), gpus(), session().queue(), keys_),
@@ -109,8 +96,9 @@ class LocalBackend final : public HostBackend {
   void Init(std::span<const NewKey> new_keys) override {
     Partition partition = partition_;
     std::vector<LocalKey> keys;
-    AgreeOnKeys<Post>(*pool_, new_keys.size(), [&](const auto& board) {
-      for (const NewKey& key : new_keys) keys.push_back(Place(key, partition, board, keys.size()));
+    AgreeOnKeys<PushDescriptor>(*pool_, new_keys.size(), [&](const auto& control) {
+      for (const NewKey& key : new_keys)
+        keys.push_back(Place(key, partition, control, keys.size()));
     });
     try {
       for (LocalKey& key : keys) FillValues(key, new_keys[key.index]);
@@ -126,8 +114,10 @@ class LocalBackend final : public HostBackend {
   }
 
   // Nobody may read the old state's address once one worker has returned.
-  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
-    HostBackend::ChooseRule(keys, optimizer);
+  void SetRule(std::span<const KeyId> keys, const Optimizer& optimizer,
+               RuleChange change) override {
+    RuntimeBackend::SetRule(keys, optimizer, change);
+    if (change == RuleChange::kExtend) return;
     if (const auto pause = session().Pause()) {
       for (const KeyId key : keys) rows_.PublishArrays(keys_[key]);
     }
@@ -138,7 +128,10 @@ class LocalBackend final : public HostBackend {
     session().Enter();
     const auto pause = session().Pause();
     std::vector<Norms> norms;
-    for (const KeyId key : keys) norms.push_back(keys_[key].norms);
+    for (const KeyId key : keys) {
+      std::optional<Shard>& shard = keys_[key].shard;
+      norms.push_back(shard ? shard->norms() : Norms());
+    }
     return norms;
   }
 
@@ -146,7 +139,7 @@ class LocalBackend final : public HostBackend {
   std::shared_ptr<Pending> Submit(Request request) override {
     const bool at_once = request.kind == Request::Kind::kPush && group().size() == 1;
     if (at_once) request.kind = Request::Kind::kPushPull;
-    std::shared_ptr<Pending> pending = HostBackend::Submit(std::move(request));
+    std::shared_ptr<Pending> pending = RuntimeBackend::Submit(std::move(request));
     if (at_once) pending->Wait();
     return pending;
   }
@@ -175,17 +168,17 @@ class LocalBackend final : public HostBackend {
 
   // Works out who owns what, and makes this worker's shard.
   LocalKey Place(const NewKey& new_key, Partition& partition,
-                 const std::shared_ptr<Board<Post>>& board, std::size_t index) {
+                 const std::shared_ptr<ControlBlock<PushDescriptor>>& control, std::size_t index) {
     gpus().Find(new_key.value, 0);
     const DType dtype = new_key.value.dtype;
     const std::size_t width = DTypeSize(dtype);
-    LocalKey key(new_key, board, index);
+    LocalKey key(new_key, control, index);
     for (const Slice& slice : partition.Place(new_key.value.size(), width)) {
       const LocalKey::Part part{slice.owner, slice.begin * width, slice.size * width};
       if (!key.AddPart(part, group().rank())) continue;
       const Shard& shard =
           key.shard.emplace(*pool_, dtype, slice.size, new_key.optimizer, new_key.holds_average);
-      board->own(index).value = heap().Locate(shard.value(), key.own.bytes);
+      control->own(index).value = heap().Locate(shard.value(), key.own.bytes);
     }
     return key;
   }
@@ -195,7 +188,7 @@ class LocalBackend final : public HostBackend {
     rows_.PublishArrays(key);
     const std::size_t width = DTypeSize(key.dtype);
     for (LocalKey::Part& part : key.parts) {
-      part.value = heap().Resolve(key.post(part.owner).value, part.bytes);
+      part.value = heap().Resolve(key.descriptor(part.owner).value, part.bytes);
       if (!new_key.initializer) {
         if (group().rank() == 0) gpus().Read(new_key.value, part.offset, part.value, part.bytes);
       } else if (part.owner == group().rank()) {
@@ -208,7 +201,7 @@ class LocalBackend final : public HostBackend {
   void FreeKeys(bool last) override {
     for (LocalKey& key : keys_) {
       if (last) break;
-      key.board->Abandon();
+      key.control->Abandon();
       if (key.shard) key.shard->Abandon();
     }
     keys_.clear();

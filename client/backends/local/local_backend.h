@@ -10,7 +10,7 @@ namespace gradkv {
 // `local`: the workers of one host own the shards, and sum on the CPU over shared memory.
 std::shared_ptr<Backend> MakeLocalBackend(const StoreOptions& options);
 
-// The same, but it meets only workers that give the same `type`.
+// The same, but it joins only workers that give the same `type`.
 std::shared_ptr<Backend> MakeLocalBackendAs(std::string_view type, const StoreOptions& options);
 
 }  // namespace gradkv

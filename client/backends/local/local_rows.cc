@@ -8,7 +8,7 @@ void LocalRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
   LocalKey& key = keys_[id];
   if (!key.shard) return;
   const std::size_t begin = key.own.offset / DTypeSize(key.dtype);
-  const Pass pass = key.shard->NextPass(blocks.front()->terms, Shard::FillOnCpu);
+  const Pass pass = key.shard->BeginRowRound(blocks.front()->terms, Shard::FillOnCpu);
   RunOnCpu(pass, Merge(blocks, begin, begin + pass.size, key.dtype));
   PublishArrays(key);
 }
@@ -27,7 +27,7 @@ void LocalRows::Read(const RowRequest& request, const Rows& rows, void* out) con
 
 const std::byte* LocalRows::Find(const LocalKey& key, const LocalKey::Part& part,
                                  Array array) const {
-  const Ref ref = key.post(part.owner).rows.arrays[static_cast<int>(array)];
+  const Ref ref = key.descriptor(part.owner).rows.arrays[static_cast<int>(array)];
   const std::size_t bytes =
       part.bytes / DTypeSize(key.dtype) * DTypeSize(DTypeOf(array, key.dtype));
   return ref == 0 ? nullptr : group_.heap()->Resolve(ref, bytes);
@@ -37,7 +37,7 @@ void LocalRows::PublishArrays(const LocalKey& key) const {
   if (!key.shard) return;
   for (int array = 0; array < kNumReadableArrays; ++array) {
     const std::byte* const data = key.shard->Find(static_cast<Array>(array));
-    key.post(group_.rank()).rows.arrays[array] = data ? group_.heap()->Locate(data, 0) : 0;
+    key.descriptor(group_.rank()).rows.arrays[array] = data ? group_.heap()->Locate(data, 0) : 0;
   }
 }
 

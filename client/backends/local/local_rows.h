@@ -3,17 +3,19 @@
 #include <deque>
 
 #include "client/backends/cpu_round/local_key.h"
-#include "client/backends/host/row_exchange.h"
+#include "client/runtime/row_exchange.h"
 
 namespace gradkv {
 
 // Rows under `local`. Every shard is in shared memory, so a reader needs nothing from its owner.
-class LocalRows final : public RowKeeper {
+class LocalRows final : public RowOwner {
  public:
-  LocalRows(Group& group, std::deque<LocalKey>& keys) : group_(group), keys_(keys) {}
+  LocalRows(ShmCoordinator& group, std::deque<LocalKey>& keys) : group_(group), keys_(keys) {}
 
   std::string_view name(KeyId key) const override { return keys_[key].name; }
-  RowPost& post(KeyId key, int rank) const override { return keys_[key].post(rank).rows; }
+  RowDescriptor& descriptor(KeyId key, int rank) const override {
+    return keys_[key].descriptor(rank).rows;
+  }
   void Apply(KeyId id, std::span<const RowBlock* const> blocks) override;
 
   void Read(const RowRequest& request, const Rows& rows, void* out) const;
@@ -25,7 +27,7 @@ class LocalRows final : public RowKeeper {
   void PublishArrays(const LocalKey& key) const;
 
  private:
-  Group& group_;
+  ShmCoordinator& group_;
   std::deque<LocalKey>& keys_;
 };
 

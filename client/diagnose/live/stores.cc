@@ -10,7 +10,7 @@
 #include <set>
 #include <system_error>
 
-#include "client/backends/host/usage_file.h"
+#include "common/memory/usage_file.h"
 
 namespace gradkv::diagnose {
 namespace {
@@ -22,8 +22,8 @@ using Trouble = Stores::Trouble;
 constexpr std::uint64_t kMostBytes = std::uint64_t{1} << 50;
 constexpr std::size_t kMostFiles = 4096;
 
-Descriptor OpenFile(const fs::path& path, int flags) {
-  return Descriptor::Open([&] { return open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK); });
+FileDescriptor OpenFile(const fs::path& path, int flags) {
+  return FileDescriptor::Open([&] { return open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK); });
 }
 
 bool IsUsageFile(const fs::path& link, std::error_code& error) {
@@ -33,8 +33,8 @@ bool IsUsageFile(const fs::path& link, std::error_code& error) {
 
 // The process may put anything under that number at any moment, a pipe or a device included. So
 // the file is held first, looked at, and only then opened.
-Descriptor OpenUsageFile(const fs::path& link, struct stat& facts) {
-  const Descriptor held = OpenFile(link, O_PATH);
+FileDescriptor OpenUsageFile(const fs::path& link, struct stat& facts) {
+  const FileDescriptor held = OpenFile(link, O_PATH);
   const fs::path own = "/proc/self/fd/" + std::to_string(held.get());
   std::error_code error;
   if (!held || !IsUsageFile(own, error) || fstat(held.get(), &facts) != 0 ||
@@ -45,7 +45,7 @@ Descriptor OpenUsageFile(const fs::path& link, struct stat& facts) {
 }
 
 // Nothing if it is of another version, or makes no sense. `place` is the GPU's UUID.
-std::optional<MemoryUsage> ReadUsage(const Descriptor& file) {
+std::optional<MemoryUsage> ReadUsage(const FileDescriptor& file) {
   for (int attempt = 0; attempt < 16; ++attempt) {  // The store may be writing.
     UsageRecord record;
     if (pread(file.get(), &record, sizeof(record), 0) != sizeof(record) ||
@@ -87,7 +87,7 @@ Stores ReadStores(std::int64_t pid) {
       continue;
     }
     struct stat facts = {};
-    const Descriptor file = OpenUsageFile(entry->path(), facts);
+    const FileDescriptor file = OpenUsageFile(entry->path(), facts);
     // It may have been closed since, or be only just made.
     if (!file || facts.st_size == 0 || !seen.insert(facts.st_ino).second) continue;
     const std::optional<MemoryUsage> usage = ReadUsage(file);

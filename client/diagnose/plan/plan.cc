@@ -8,7 +8,6 @@
 #include <span>
 #include <utility>
 
-#include "client/backends/cpu_round/post.h"
 #include "common/core/error.h"
 #include "common/core/tensor.h"
 #include "common/engine/shard.h"
@@ -108,11 +107,11 @@ std::size_t AllShards(Keys keys) {
   return bytes;
 }
 
-// For each key a worker has its Post, and a PinnedBuffer: whole pages, and a spare one.
+// For each key a worker has its descriptor, and a PinnedBuffer: whole pages, and a spare one.
 std::size_t WorkersStaging(Keys keys, int workers) {
   const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
   std::size_t bytes = 0;
-  for (const KeyCost& key : keys) bytes += sizeof(Post) + RoundUp(Bytes(key), page) + page;
+  for (const KeyCost& key : keys) bytes += kDescriptorBytes + RoundUp(Bytes(key), page) + page;
   return bytes * workers;
 }
 

@@ -8,8 +8,8 @@
 #include <string_view>
 #include <vector>
 
-#include "client/backends/device/footprint.h"
 #include "client/diagnose/plan/model.h"
+#include "common/engine/footprint.h"
 #include "gradkv/optimizer.h"
 
 namespace gradkv::diagnose {

@@ -8,6 +8,7 @@
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/text.h"
+#include "common/optim/optimizer.h"
 
 namespace gradkv::diagnose {
 namespace {
@@ -86,19 +87,28 @@ std::size_t ParseMemorySize(std::string_view text, std::string_view option) {
   return bytes;
 }
 
+std::string OptimizerNames() {
+  std::vector<std::string> names = {"sgd", "sgd-momentum"};
+  for (const Optimizer& rule : AllRules().subspan(2)) {
+    if (!RuleName(rule).starts_with("mxnet.")) names.push_back(Lower(RuleName(rule)));
+  }
+  return fmt::format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
+}
+
 Optimizer ParseOptimizerName(std::string_view text, bool master_weights) {
   const std::string name = Squeeze(text, "torch.optim.");
-  if (name == "sgd") return SGD{.master_weights = master_weights};
   if (name == "sgdmomentum" || name == "momentum") {
     return SGD{.momentum = 0.9, .master_weights = master_weights};
   }
-  if (name == "rmsprop") return RMSProp{.master_weights = master_weights};
-  if (name == "adam") return Adam{.master_weights = master_weights};
-  if (name == "adamw") return AdamW{.master_weights = master_weights};
-  if (name == "adagrad") return AdaGrad{.master_weights = master_weights};
-  throw MakeError(ErrorCode::kInvalidArgument,
-                  "--optimizer is {}. Choose sgd, sgd-momentum, rmsprop, adam, adamw or adagrad.",
-                  Quote(text));
+  const auto set_master = [&](auto& o) {
+    if constexpr (requires { o.master_weights; }) o.master_weights = master_weights;
+  };
+  for (Optimizer rule : AllRules().subspan(1)) {
+    std::visit(set_master, rule);
+    if (Lower(RuleName(rule)) == name) return rule;
+  }
+  throw MakeError(ErrorCode::kInvalidArgument, "--optimizer is {}. Choose {}.", Quote(text),
+                  OptimizerNames());
 }
 
 DType ParseTrainingDType(std::string_view text) {

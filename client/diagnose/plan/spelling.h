@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <string>
 #include <string_view>
 
 #include "gradkv/optimizer.h"
@@ -17,6 +18,7 @@ std::size_t ParseParameterCount(std::string_view text);
 std::size_t ParseMemorySize(std::string_view text, std::string_view option);
 
 Optimizer ParseOptimizerName(std::string_view text, bool master_weights);
+std::string OptimizerNames();  // Those that it takes, as a phrase.
 
 // One of the three that optimizers take.
 DType ParseTrainingDType(std::string_view text);

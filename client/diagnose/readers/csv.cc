@@ -209,23 +209,23 @@ class Csv final : public Format {
 
     Row row;
     row.line = line.number;
-    Tally tally;
-    for (std::size_t i = 0; i < cells_.size(); ++i) ReadCell(i, layout, row, tally);
+    CellCounts counts;
+    for (std::size_t i = 0; i < cells_.size(); ++i) ReadCell(i, layout, row, counts);
     // In "Epoch 3, loss 0.2", the 3 is not an index behind a log's prefix.
-    const bool doubtful = tally.prefixed && tally.read == 1 &&
-                          (cut || tally.bad > 0 || (columns == 1 && IsDigit(line.text.back())));
-    const bool foreign = tally.read == 0 || tally.bad > (cut ? 0 : tally.read) || doubtful;
+    const bool doubtful = counts.prefixed && counts.read == 1 &&
+                          (cut || counts.bad > 0 || (columns == 1 && IsDigit(line.text.back())));
+    const bool foreign = counts.read == 0 || counts.bad > (cut ? 0 : counts.read) || doubtful;
     if (cut && layout.has(Field::kPid) && (!foreign || !line.ended || Has(line.text, "GPU-")))
       rows_.CutProcesses();
     if (foreign) {
       if (cut && !line.ended && !last_.empty()) NoteCut(line);
       return false;
     }
-    if (tally.bad > 0) {
+    if (counts.bad > 0) {
       throw Refusal(
           fmt::format("{} in column {} is not a figure that nvidia-smi prints. Correct "
                       "it, or write [N/A].",
-                      Quote(cells_[tally.first_bad].substr(0, 40)), tally.first_bad + 1));
+                      Quote(cells_[counts.first_bad].substr(0, 40)), counts.first_bad + 1));
     }
     if (cut) {
       NoteCut(line);
@@ -236,7 +236,7 @@ class Csv final : public Format {
       }
     }
     AddOrigin(row, layout);
-    Add(std::move(row), layout, tally, cut);
+    Add(std::move(row), layout, counts, cut);
     return true;
   }
 
@@ -260,9 +260,9 @@ class Csv final : public Format {
   // Either another program's line, or a row whose cells have shifted.
   bool TakeLongRow(const Line& line, const Layout& layout) {
     Row row;
-    Tally tally;
-    for (std::size_t i = 0; i < layout.columns.size(); ++i) ReadCell(i, layout, row, tally);
-    if (guessed_ || tally.read < 2 || tally.bad > 0) return false;
+    CellCounts counts;
+    for (std::size_t i = 0; i < layout.columns.size(); ++i) ReadCell(i, layout, row, counts);
+    if (guessed_ || counts.read < 2 || counts.bad > 0) return false;
     throw Refusal(
         fmt::format("this row has {} cells, but the header has {}. Put each row on a line "
                     "of its own, and quote any cell that holds a separator.",
@@ -275,17 +275,17 @@ class Csv final : public Format {
                            line.ended ? "" : " If it is whole, add a line end."));
   }
 
-  struct Tally {
+  struct CellCounts {
     std::size_t read = 0, bad = 0, first_bad = 0;
     bool prefixed = false;
     std::optional<double> free_mib;
   };
 
-  void ReadCell(std::size_t i, const Layout& layout, Row& row, Tally& tally) {
+  void ReadCell(std::size_t i, const Layout& layout, Row& row, CellCounts& counts) {
     const Layout::Column column = layout.columns[i];
     std::string_view cell = cells_[i];
     if (IsFigure(column.field)) {
-      ReadFigure(i, layout, row, tally);
+      ReadFigure(i, layout, row, counts);
       return;
     }
     Report& report = row.report;
@@ -302,11 +302,11 @@ class Csv final : public Format {
     if (column.field == Field::kBus) row.bus = ParseBusId(cell).value_or("");
     if ((column.field == Field::kUuid && row.uuid.starts_with("gpu-")) ||
         (column.field == Field::kBus && !row.bus.empty())) {
-      ++tally.read;
+      ++counts.read;
     }
   }
 
-  void ReadFigure(std::size_t i, const Layout& layout, Row& row, Tally& tally) {
+  void ReadFigure(std::size_t i, const Layout& layout, Row& row, CellCounts& counts) {
     const Layout::Column column = layout.columns[i];
     const Marks marks = layout.separator == ',' ? Marks::kEnglish : Marks::kUnknown;
     std::string_view cell = cells_[i];
@@ -314,7 +314,7 @@ class Csv final : public Format {
     if (!value && i == 0) {
       cell = WithoutPrefix(cell);
       value = ParseFigure(cell, column, marks);
-      tally.prefixed = value.has_value();
+      counts.prefixed = value.has_value();
     }
     Report& report = row.report;
     const bool whole = column.field == Field::kIndex || column.field == Field::kPid;
@@ -323,30 +323,30 @@ class Csv final : public Format {
     }
     if (!value || (column.field == Field::kUtilization && *value > 100)) {
       if (!IsMissing(cell)) {
-        if (tally.bad++ == 0) tally.first_bad = i;
+        if (counts.bad++ == 0) counts.first_bad = i;
       } else if (cell.starts_with('[')) {
-        ++tally.read;
+        ++counts.read;
         if (column.field == Field::kUsed) report.failure = FailureIn(cell);
       }
       return;
     }
-    ++tally.read;
+    ++counts.read;
     if (column.field == Field::kIndex) row.index = static_cast<int>(std::min(*value, 1e9));
     if (column.field == Field::kPid) row.pid = static_cast<std::int64_t>(*value);
     if (column.field == Field::kUtilization) report.sample.utilization_percent = value;
     if (column.field == Field::kTotal) report.total_mib = value;
     if (column.field == Field::kUsed) report.sample.used_mib = value;
-    if (column.field == Field::kFree) tally.free_mib = value;
+    if (column.field == Field::kFree) counts.free_mib = value;
     if (column.field == Field::kReserved) report.driver_reserved_mib = value;
     if (column.field == Field::kRx) report.sample.pcie_rx_mib_s = value;
     if (column.field == Field::kTx) report.sample.pcie_tx_mib_s = value;
   }
 
-  void Add(Row row, const Layout& layout, const Tally& tally, bool cut) {
+  void Add(Row row, const Layout& layout, const CellCounts& counts, bool cut) {
     Report& report = row.report;
     std::optional<double>& used = report.sample.used_mib;
-    if (!layout.has(Field::kUsed) && report.total_mib && tally.free_mib) {
-      used = std::max(*report.total_mib - *tally.free_mib - report.driver_reserved_mib.value_or(0),
+    if (!layout.has(Field::kUsed) && report.total_mib && counts.free_mib) {
+      used = std::max(*report.total_mib - *counts.free_mib - report.driver_reserved_mib.value_or(0),
                       0.0);
       if (!report.driver_reserved_mib && after_header_) {
         rows_.Note(

@@ -12,8 +12,6 @@
 #include <string_view>
 #include <utility>
 
-#include "common/core/text.h"
-
 namespace gradkv::diagnose {
 namespace {
 

@@ -1,5 +1,3 @@
-find_package(nlohmann_json 3.11 CONFIG)  # If it is missing, client/cli says how to get it.
-
 file(READ page.css css)
 file(CONFIGURE OUTPUT page_css.inc CONTENT "R\"css(@css@)css\"\n" @ONLY)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page.css)

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <utility>
 
-#include "client/backends/host/gpu_set.h"
+#include "client/runtime/gpu_set.h"
 #include "common/device/launcher.h"
 #include "common/engine/shard.h"
 #include "common/optim/optimizer.h"
@@ -29,7 +29,7 @@ class Finished final : public Pending {
 };
 
 // The store has checked every key, shape and dtype by the time a call gets here.
-class WholeKeyBackend final : public Backend {
+class WholeKeyBackend final : public Backend, public BackendMemory {
  public:
   explicit WholeKeyBackend(const StoreOptions& options) {
     GpuSet::CheckNames(options.devices);
@@ -53,7 +53,9 @@ class WholeKeyBackend final : public Backend {
     std::ranges::move(placed, std::back_inserter(keys_));
   }
 
-  void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) override {
+  void SetRule(std::span<const KeyId> keys, const Optimizer& optimizer,
+               RuleChange change) override {
+    if (change == RuleChange::kExtend) return;  // A shard does that when a step needs it.
     const std::scoped_lock lock(mu_);
     std::vector<Shard::State> states;  // All of them first, so that a shortage changes nothing.
     for (const KeyId id : keys) states.push_back(keys_[id]->shard.Reserve(optimizer));
@@ -79,10 +81,12 @@ class WholeKeyBackend final : public Backend {
     return std::make_shared<Finished>();
   }
 
-  std::vector<MemoryUsage> Memory() override {
+  BackendMemory& memory() override { return *this; }
+
+  std::map<int, std::vector<MemoryUsage>> Usage() override {
     std::vector<MemoryUsage> usage;
     std::ranges::transform(pools_, std::back_inserter(usage), &Pool::Usage);
-    return usage;
+    return {{0, usage}};
   }
 
   void ResetPeak() override { std::ranges::for_each(pools_, &Pool::ResetPeak); }
@@ -90,7 +94,7 @@ class WholeKeyBackend final : public Backend {
   Tensor Empty(const Shape& shape, DType dtype, std::string_view place) override {
     const auto pool = std::ranges::find_if(
         pools_, [&](const auto& each) { return place.empty() || each->Usage().place == place; });
-    Require(pool != pools_.end(), "only the places that Memory lists.");
+    Require(pool != pools_.end(), "only the places that Usage lists.");
     TensorView view{.dtype = dtype, .shape = shape};
     Buffer buffer = (*pool)->Allocate(view.bytes(), Purpose::kGradients);
     view.data = buffer.data();
@@ -113,7 +117,8 @@ class WholeKeyBackend final : public Backend {
     streams_[0]->Synchronize();
   }
 
-  void Close() override {}  // Nothing is in flight, and the memory goes with the store.
+  void Close(bool /*haste*/) override {
+  }  // Nothing is in flight, and the memory goes with the store.
 
  private:
   struct OwnedKey {
@@ -124,8 +129,8 @@ class WholeKeyBackend final : public Backend {
 
   std::unique_ptr<OwnedKey> Place(const NewKey& new_key) {
     const TensorView& value = new_key.value;
-    Require(value.dtype == DType::kFloat32, "float32 keys only.");
-    const std::vector<MemoryUsage> usage = Memory();
+    Require(value.dtype == DType::kFloat32 && !new_key.initializer, "float32 values only.");
+    const std::vector<MemoryUsage> usage = Usage()[0];
     const auto owner = std::ranges::min_element(usage, {}, &MemoryUsage::weights) - usage.begin();
     Pool& pool = *pools_[owner];
     auto key = std::make_unique<OwnedKey>(OwnedKey{
@@ -139,7 +144,9 @@ class WholeKeyBackend final : public Backend {
   }
 
   void Update(OwnedKey& key, const Transfer& transfer) {
-    const Pass update = key.shard.NextPass(transfer.optimizer);
+    const Pass update =
+        key.shard.BeginRound("", {Decision::Action::kApplySum}, transfer.optimizer, 1)
+            .value_or(Pass());
     std::byte* const merged = key.buffers[0].data();
 
     // The update kernel can add as well: a step of SGD at a rate of -1 is `merged += gradient`.
@@ -154,7 +161,7 @@ class WholeKeyBackend final : public Backend {
     launcher_.Flush();
   }
 
-  std::vector<std::shared_ptr<Pool>> pools_;  // One for each GPU. It counts what Memory reports.
+  std::vector<std::shared_ptr<Pool>> pools_;  // One for each GPU. It counts what Usage reports.
   std::vector<std::unique_ptr<Stream>> streams_;
   std::mutex mu_;
   std::vector<std::unique_ptr<OwnedKey>> keys_;

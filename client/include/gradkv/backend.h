@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -27,7 +28,7 @@ struct NewKey {
   TensorView value;  // Its contents count on rank 0 only.
   Optimizer optimizer;
   std::vector<Device> devices;                  // Of all the values that this worker gave.
-  std::optional<Initializer> initializer = {};  // In Build only. Then `value` has no memory.
+  std::optional<Initializer> initializer = {};  // With one, `value` has no memory.
   bool table = false;                           // Meant for rows: whole gradients may never come.
   bool holds_average = false;
 };
@@ -70,6 +71,7 @@ struct RowRequest {
   // A push that replaces those rows of the array, and perhaps the step count.
   bool overwrites = false;
   std::optional<std::uint64_t> steps = {};
+  bool restores = false;  // It begins a load, so nothing of earlier pushes may be left over.
 };
 
 // What a Handle points to. It may outlive its backend.
@@ -80,6 +82,23 @@ class Pending {
   virtual bool Done() = 0;
 };
 
+// The memory that a backend holds, on each place.
+class BackendMemory {
+ public:
+  virtual ~BackendMemory() = default;
+
+  virtual Tensor Empty(const Shape& shape, DType dtype, std::string_view place) = 0;
+  // By rank, without waiting for any. It may leave out all but this worker's.
+  virtual std::map<int, std::vector<MemoryUsage>> Usage() = 0;
+  virtual void ResetPeak() = 0;
+  virtual std::size_t Trim() { return 0; }  // Frees what is cached, and returns its bytes.
+};
+
+enum class RuleChange : std::uint8_t {
+  kReplace,  // Collective. The state starts afresh.
+  kExtend,   // Not collective. The rule will keep more state, as when momentum is turned on.
+};
+
 class Backend {
  public:
   virtual ~Backend() = default;
@@ -87,46 +106,36 @@ class Backend {
   // Collective. Returns every rank's `message`. `call` names the wait in errors.
   virtual std::vector<std::string> AllGather(std::string_view call, std::string_view message) = 0;
 
-  // Collective. Each takes effect on all workers, or throws on all and changes nothing.
+  // Each takes effect on all workers, or throws on all and changes nothing.
   virtual void Init(std::span<const NewKey> keys) = 0;
-  virtual void ChooseRule(std::span<const KeyId> keys, const Optimizer& optimizer) = 0;
+  virtual void SetRule(std::span<const KeyId> keys, const Optimizer& optimizer,
+                       RuleChange change) = 0;
   virtual void Broadcast(std::span<const Entry> entries) = 0;
 
-  // Requests take effect on each key in the order of their submission.
+  // Requests take effect on each key in the order of their submission. Drain waits for them all.
   virtual std::shared_ptr<Pending> Submit(Request request) = 0;
+  virtual void Drain() {}
 
-  virtual Tensor Empty(const Shape& shape, DType dtype, std::string_view place) = 0;
-  virtual std::vector<MemoryUsage> Memory() = 0;
-  virtual void ResetPeak() = 0;
-  virtual void Close() = 0;
-  virtual void CloseInHaste() { Close(); }
+  // Rows, stages and checkpoints need these four, which otherwise throw kUnimplemented. PushRows
+  // copies its tensors, and is ordered like Submit. The last two tell of this worker's shards.
+  virtual std::shared_ptr<Pending> PushRows(const RowRequest& /*rows*/) { Lack("rows"); }
+  virtual void PullRows(const RowRequest& /*rows*/) { Lack("rows"); }
+  virtual std::vector<Norms> AverageNorms(std::span<const KeyId> /*keys*/) { Lack("stages"); }
+  virtual std::vector<KeyProgress> Progress(std::span<const KeyId> /*keys*/) {
+    Lack("checkpoints");
+  }
 
-  // Not collective. The keys' next pushes will keep more state, as when momentum is turned on.
-  // Throws, and changes nothing, if there is no room for it.
-  virtual void ExtendState(std::span<const KeyId> /*keys*/, const Optimizer& /*optimizer*/) {}
+  [[noreturn]] virtual void Fail(const Error& cause) { throw cause; }  // On every rank.
+  virtual void Close(bool haste) = 0;  // In haste it gives the open calls a moment only.
 
-  // A backend may leave out these four, which then throw kUnimplemented. Build is Init for keys
-  // that have one initializer. PushRows copies its tensors, and is ordered like Submit.
-  virtual void Build(std::span<const NewKey> keys);
-  virtual std::shared_ptr<Pending> PushRows(const RowRequest& request);
-  virtual void PullRows(const RowRequest& request);
-  virtual std::vector<Norms> AverageNorms(std::span<const KeyId> keys);
+  virtual BackendMemory& memory() = 0;
+  virtual std::string chosen() { return {}; }  // If it chooses among backends, the one in use.
 
-  // Save and Load need those and these. Drain waits for this worker's calls. Progress is that of
-  // the shards that it speaks for, and Fail fails the store on every rank. None is collective.
-  virtual void Drain();
-  virtual std::vector<KeyProgress> Progress(std::span<const KeyId> keys);
-  virtual void DropResiduals(std::span<const KeyId> /*keys*/) {}
-  [[noreturn]] virtual void Fail(const Error& cause) { throw cause; }
-
-  // Frees what is cached, and returns its bytes.
-  virtual std::size_t Trim() { return 0; }
-
-  // Every worker's Memory, without waiting for any. Empty if it cannot know the others'.
-  virtual std::vector<std::vector<MemoryUsage>> MemoryByRank() { return {}; }
-
-  // For a backend that stands in for others: the name of the one in use.
-  virtual std::string Delegate() { return {}; }
+ private:
+  [[noreturn]] static void Lack(const std::string& what) {
+    throw Error(ErrorCode::kUnimplemented,
+                "this backend has no " + what + R"(. Use "local", "device" or "distributed".)");
+  }
 };
 
 // The options arrive with rank, world_size and, for several workers, job and name filled in.

@@ -107,8 +107,8 @@ struct StoreOptions {
   // Asked every 100 ms by a thread that waits. True fails the store with kCancelled.
   std::function<bool()> interrupted = {};
 
-  // Asked by a thread that has waited for a second with no news. While it is true no deadlock is
-  // reported, since another thread might yet make the missing call. By default it is whether the
+  // Asked by a thread that has waited for a second with no progress. While it is true no deadlock
+  // is reported, since another thread might yet make the missing call. By default it is whether the
   // process has another thread, apart from gradkv's, gRPC's and CUDA's.
   std::function<bool()> other_threads = {};
 

@@ -5,11 +5,10 @@
 #include <algorithm>
 #include <limits>
 #include <type_traits>
-#include <utility>
 
-#include "client/backends/distributed/server_list.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
+#include "common/core/server_list.h"
 #include "common/core/text.h"
 #include "common/optim/optimizer.h"
 

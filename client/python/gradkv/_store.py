@@ -432,7 +432,7 @@ def create(
         rank: With `world_size`. By default both come from PyTorch's process group, or else from
             the launcher's variables; with none of those the store has one worker.
         world_size: The number of workers.
-        job: Workers meet when `job` and `name` match. By default GRADKV_JOB, else the
+        job: Workers join one store when `job` and `name` match. By default GRADKV_JOB, else the
             launcher's run.
         name: By default the number of stores that this worker has joined in that job.
         timeout: The most seconds that one call waits for other workers.

@@ -1,4 +1,4 @@
-# Adds CUDA to gradkv_common, or its stand-in. Nothing of NVIDIA's is linked: the kernels are
+# Adds CUDA to gradkv_common, or the files that say it is absent. Nothing of NVIDIA's is linked: the kernels are
 # embedded as a fat binary, and the driver and NCCL are opened at run time.
 set(GRADKV_WITH_CUDA AUTO CACHE STRING "ON, OFF, or AUTO to use nvcc where there is one")
 option(GRADKV_WITH_NCCL "With CUDA, let the device backend take several GPUs" ON)
@@ -13,7 +13,7 @@ endif()
 set(here ${CMAKE_CURRENT_LIST_DIR})
 if(NOT CUDAToolkit_FOUND OR NOT CUDAToolkit_NVCC_EXECUTABLE)
   message(STATUS "gradkv: building without CUDA")
-  target_sources(gradkv_common PRIVATE ${here}/no_cuda.cc ${here}/no_nvtx.cc)
+  target_sources(gradkv_common PRIVATE ${here}/no_cuda.cc trace/no_nvtx.cc)
   return()
 endif()
 
@@ -72,10 +72,10 @@ target_sources(gradkv_common PRIVATE ${here}/driver.cc ${here}/gpu.cc ${here}/pl
 target_link_libraries(gradkv_common PRIVATE $<BUILD_INTERFACE:gradkv_cuda_headers> ${CMAKE_DL_LIBS})
 find_file(GRADKV_NVTX_HEADER nvtx3/nvToolsExt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
 if(GRADKV_NVTX_HEADER)
-  target_sources(gradkv_common PRIVATE ${here}/nvtx.cc)
+  target_sources(gradkv_common PRIVATE trace/nvtx.cc)
 else()
   message(WARNING "gradkv: no nvtx3/nvToolsExt.h, so traces will have no NVTX ranges")
-  target_sources(gradkv_common PRIVATE ${here}/no_nvtx.cc)
+  target_sources(gradkv_common PRIVATE trace/no_nvtx.cc)
 endif()
 if(NOT GRADKV_WITH_NCCL)
   target_sources(gradkv_common PRIVATE ${here}/no_nccl.cc)

@@ -1,7 +1,6 @@
 #include <nccl.h>
 
 #include <algorithm>
-#include <cstring>
 #include <filesystem>
 #include <mutex>
 #include <vector>

@@ -94,7 +94,7 @@ void CpuBatch::Run() {
       const std::size_t size = piece.end - piece.begin;
       if (piece.job >= kLongCopy) return std::pair(trace::Kind::kCopy, size);
       const Pass& pass = jobs_[piece.job].pass;
-      return std::pair(trace::KindOf(pass), size * DTypeSize(pass.dtype));
+      return std::pair(TraceKindOf(pass), size * DTypeSize(pass.dtype));
     };
     RunKindByKind(pieces_, task_starts_, measure, run);
   }

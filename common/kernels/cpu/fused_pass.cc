@@ -39,27 +39,24 @@ HWY_INLINE auto SumGradients(const Pass& pass, Cursor at) {
 }
 
 // Settles at compile time the slots that a rule never has.
-template <Rule kRule>
+template <class Rule>
 HWY_INLINE bool Uses(const Pass& pass, int slot) {
-  if (kRule == Rule::kAverage) return false;
-  if (kRule == Rule::kSgd && slot != slot::kMomentum) return false;
-  if (kRule == Rule::kAdaGrad && slot != slot::kSquares) return false;
-  return pass.step.uses[slot];
+  return (Rule::kSlots & (1U << slot)) != 0 && pass.step.uses[slot];
 }
 
-template <Rule kRule, class Cursor>
+template <class Rule, class Cursor>
 HWY_INLINE V LoadState(const Pass& pass, Cursor at, int slot, float initial) {
-  const bool stored = Uses<kRule>(pass, slot) && !pass.step.fresh[slot];
+  const bool stored = Uses<Rule>(pass, slot) && !pass.step.fresh[slot];
   return stored ? at.Load(Floats(), pass.state[slot]) : Math::Splat(initial);
 }
 
-template <Rule kRule, class Cursor>
+template <class Rule, class Cursor>
 HWY_INLINE void StoreState(const Pass& pass, Cursor at, int slot, V state) {
-  if (Uses<kRule>(pass, slot)) at.Store(state, Floats(), pass.state[slot]);
+  if (Uses<Rule>(pass, slot)) at.Store(state, Floats(), pass.state[slot]);
 }
 
 // float32, float16 and bfloat16: sums in fp32, then applies the rule.
-template <class Format, Rule kRule>
+template <class Format, class Rule>
 struct Update {
   using Tag = typename Format::Tag;
 
@@ -68,19 +65,19 @@ struct Update {
     V result = pass.gradient_dtype == DType::kFloat32   ? SumGradients<Float32>(pass, at)
                : pass.gradient_dtype == DType::kFloat16 ? SumGradients<Float16>(pass, at)
                                                         : SumGradients<BFloat16>(pass, at);
-    if constexpr (kRule != Rule::kSum) {
+    if constexpr (!std::is_same_v<Rule, SumRule>) {
       V weight = Decode<Format>(at.Load(Tag(), pass.weights));
       if (pass.master != nullptr && !pass.step.fresh_master) {
         const V master = at.Load(Floats(), pass.master);
         weight = ChooseMaster<Math>(master, Decode<Format>(Encode<Format>(master)), weight);
       }
-      V squares = LoadState<kRule>(pass, at, slot::kSquares, pass.step.initial_squares);
-      V momentum = LoadState<kRule>(pass, at, slot::kMomentum, 0);
-      V extra = LoadState<kRule>(pass, at, slot::kExtra, 0);
-      result = ApplyRule<kRule, Math>(pass.step, result, weight, squares, momentum, extra);
-      StoreState<kRule>(pass, at, slot::kSquares, squares);
-      StoreState<kRule>(pass, at, slot::kMomentum, momentum);
-      StoreState<kRule>(pass, at, slot::kExtra, extra);
+      State<V> state{LoadState<Rule>(pass, at, slot::kSquares, pass.step.initial_squares),
+                     LoadState<Rule>(pass, at, slot::kMomentum, 0),
+                     LoadState<Rule>(pass, at, slot::kExtra, 0)};
+      result = Rule::template Apply<Math>(pass.step, result, weight, state);
+      StoreState<Rule>(pass, at, slot::kSquares, state.squares);
+      StoreState<Rule>(pass, at, slot::kMomentum, state.momentum);
+      StoreState<Rule>(pass, at, slot::kExtra, state.extra);
       if (pass.master != nullptr) at.Store(result, Floats(), pass.master);
     }
     return Encode<Format>(result);
@@ -105,7 +102,8 @@ struct PlainSum {
 HWY_INLINE void MakeUsual(Pass& pass) {
   pass.gradient_dtype = DType::kFloat32;
   pass.master = nullptr;
-  pass.step.clips = pass.step.nesterov = pass.step.uses[slot::kExtra] = false;
+  pass.step.clips = pass.step.uses[slot::kExtra] = false;
+  pass.step.variant = 0;
   pass.step.fresh[slot::kSquares] = pass.step.fresh[slot::kMomentum] = false;
   pass.step.sign = 1;
 }
@@ -113,7 +111,7 @@ HWY_INLINE void MakeUsual(Pass& pass) {
 bool IsUsual(const Pass& pass) {
   const Step& step = pass.step;
   return pass.dtype == DType::kFloat32 && pass.gradient_dtype == DType::kFloat32 &&
-         pass.master == nullptr && !step.clips && !step.nesterov && !step.uses[slot::kExtra] &&
+         pass.master == nullptr && !step.clips && step.variant == 0 && !step.uses[slot::kExtra] &&
          !step.fresh[slot::kSquares] && !step.fresh[slot::kMomentum] && step.sign == 1;
 }
 
@@ -188,32 +186,19 @@ HWY_NOINLINE Norms Sweep(const Pass& shared, std::size_t begin, std::size_t end)
 
 using SweepFn = Norms (*)(const Pass&, std::size_t, std::size_t);
 
-template <class Format, bool kUsual = false>
-SweepFn ChooseUpdate(Rule rule) {
-  switch (rule) {
-    case Rule::kSgd:
-      return Sweep<Update<Format, Rule::kSgd>, kUsual>;
-    case Rule::kRmsProp:
-      return Sweep<Update<Format, Rule::kRmsProp>, kUsual>;
-    case Rule::kAdam:
-      return Sweep<Update<Format, Rule::kAdam>, kUsual>;
-    case Rule::kAdaGrad:
-      return Sweep<Update<Format, Rule::kAdaGrad>, kUsual>;
-    case Rule::kMxnet:
-      return Sweep<Update<Format, Rule::kMxnet>>;
-    case Rule::kAverage:
-      return Sweep<Update<Float32, Rule::kAverage>, kUsual, /*kMeasures=*/true>;
-    case Rule::kSum:
-      break;
-  }
-  return Sweep<Update<Format, Rule::kSum>>;
+template <class Format, bool kUsual, class... Rule>
+SweepFn ChooseUpdate(const Pass& pass, RuleTable<SumRule, AverageRule, Rule...> /*rows*/) {
+  const SweepFn sweeps[] = {Sweep<Update<Format, SumRule>>,
+                            Sweep<Update<Float32, AverageRule>, kUsual, /*kMeasures=*/true>,
+                            Sweep<Update<Format, Rule>, kUsual>...};
+  return sweeps[pass.step.rule];
 }
 
 SweepFn ChooseSweep(const Pass& pass) {
-  if (IsUsual(pass)) return ChooseUpdate<Float32, /*kUsual=*/true>(pass.step.rule);
-  if (pass.dtype == DType::kFloat32) return ChooseUpdate<Float32>(pass.step.rule);
-  if (pass.dtype == DType::kFloat16) return ChooseUpdate<Float16>(pass.step.rule);
-  if (pass.dtype == DType::kBFloat16) return ChooseUpdate<BFloat16>(pass.step.rule);
+  if (IsUsual(pass)) return ChooseUpdate<Float32, /*kUsual=*/true>(pass, Rules());
+  if (pass.dtype == DType::kFloat32) return ChooseUpdate<Float32, false>(pass, Rules());
+  if (pass.dtype == DType::kFloat16) return ChooseUpdate<Float16, false>(pass, Rules());
+  if (pass.dtype == DType::kBFloat16) return ChooseUpdate<BFloat16, false>(pass, Rules());
   if (pass.dtype == DType::kFloat64) return Sweep<PlainSum<double>>;
   // Signed and unsigned integers add to the same bits, and unsigned ones may wrap.
   switch (DTypeSize(pass.dtype)) {

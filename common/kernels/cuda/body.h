@@ -125,7 +125,7 @@ struct Cursor {
 
 // Every load comes before the first store, so all are in flight together, and an out may be the
 // gradient or the weights.
-template <Rule kRule, bool kVector>
+template <class Rule, bool kVector>
 GRADKV_RULE_FN Four<float> Apply(const UpdateTask& task, Cursor<kVector> at, Four<float> sum) {
   const Step& step = task.step;
   Four<float> weight = at.LoadFloats(task.weights, task.dtype);
@@ -147,9 +147,12 @@ GRADKV_RULE_FN Four<float> Apply(const UpdateTask& task, Cursor<kVector> at, Fou
   }
   GRADKV_UNROLL
   for (int i = 0; i < 4; ++i) {
-    weight.lane[i] =
-        ApplyRule<kRule, Math>(step, sum.lane[i], weight.lane[i], state[slot::kSquares].lane[i],
-                               state[slot::kMomentum].lane[i], state[slot::kExtra].lane[i]);
+    State<float> own{state[slot::kSquares].lane[i], state[slot::kMomentum].lane[i],
+                     state[slot::kExtra].lane[i]};
+    weight.lane[i] = Rule::template Apply<Math>(step, sum.lane[i], weight.lane[i], own);
+    state[slot::kSquares].lane[i] = own.squares;
+    state[slot::kMomentum].lane[i] = own.momentum;
+    state[slot::kExtra].lane[i] = own.extra;
   }
   GRADKV_UNROLL
   for (int s = 0; s < kStateSlots; ++s) {
@@ -159,31 +162,18 @@ GRADKV_RULE_FN Four<float> Apply(const UpdateTask& task, Cursor<kVector> at, Fou
   return weight;
 }
 
+template <bool kVector, class... Rule>
+GRADKV_RULE_FN Four<float> ApplyRow(const UpdateTask& task, Cursor<kVector> at, Four<float> result,
+                                    RuleTable<SumRule, Rule...> /*rows*/) {
+  unsigned row = kSumRule;
+  (void)((task.step.rule == ++row && (result = Apply<Rule>(task, at, result), true)) || ...);
+  return result;
+}
+
 template <bool kVector>
 GRADKV_RULE_FN void RunFour(const UpdateTask& task, Cursor<kVector> at) {
-  Four<float> result = at.LoadFloats(task.gradient, task.gradient_dtype);
-  switch (task.step.rule) {
-    case Rule::kAverage:
-      result = Apply<Rule::kAverage>(task, at, result);
-      break;
-    case Rule::kSgd:
-      result = Apply<Rule::kSgd>(task, at, result);
-      break;
-    case Rule::kRmsProp:
-      result = Apply<Rule::kRmsProp>(task, at, result);
-      break;
-    case Rule::kAdam:
-      result = Apply<Rule::kAdam>(task, at, result);
-      break;
-    case Rule::kAdaGrad:
-      result = Apply<Rule::kAdaGrad>(task, at, result);
-      break;
-    case Rule::kMxnet:
-      result = Apply<Rule::kMxnet>(task, at, result);
-      break;
-    case Rule::kSum:
-      break;
-  }
+  const Four<float> result =
+      ApplyRow(task, at, at.LoadFloats(task.gradient, task.gradient_dtype), Rules());
   at.StoreFloats(result, task.value, task.dtype);
   if (task.out != nullptr) at.StoreFloats(result, task.out, task.dtype);
 }

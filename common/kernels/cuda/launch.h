@@ -2,7 +2,6 @@
 // kernel's parameter, so it needs no GPU memory and no copy of its own.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
 
 #include "common/kernels/pass.h"

@@ -260,9 +260,9 @@ class Replica:
         if self._buffers_are_due:
             self.reducer.buffers.sync_now(self._announce(Event.FORWARD)[-1])
 
-    def follow(self, event: Event, news: Any, active: list[int]) -> None:
+    def follow(self, event: Event, announced: Any, active: list[int]) -> None:
         """With `rejoin`, this makes a Replica a member of a Join."""
-        groups, self.max_grad_norm, has_closure = news
+        groups, self.max_grad_norm, has_closure = announced
         settings.assign(self.wrapped.groups, groups)
         set_each(self.model.parameters(), "grad", itertools.repeat(None))
         if event == Event.FORWARD:

@@ -94,8 +94,8 @@ class StateDict:
         changes = self.stored.changes(plan, rules) if rules else {}
         if not (changes or self._loaded) or self._store.num_workers == 1:
             return int(bool(changes or self._loaded)), changes
-        news = [changes, self._loaded and self._outside_store()]
-        return collectives.digest(_outline(news)), changes
+        unheard = [changes, self._loaded and self._outside_store()]
+        return collectives.digest(_outline(unheard)), changes
 
     def spread(self, digests: list[int], changes: dict[int, Entry]) -> None:
         """Collective. Gives all ranks the change that some have made."""

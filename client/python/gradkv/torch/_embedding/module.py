@@ -205,15 +205,10 @@ def _check_types(store: object, initializer: object, dtype: object) -> None:
 
 
 def _check_id_type(ids: object) -> None:
-    if not isinstance(ids, Tensor):
-        found = type(ids).__name__
-    elif ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
-        found = str(ids.dtype)
-    else:
-        return
-    raise Error(
-        "invalid_argument", f"an Embedding's ids must be a tensor of integers, not {found}."
-    )
+    found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
+    if isinstance(found, str) or found.is_floating_point or found.is_complex or found == torch.bool:
+        message = f"an Embedding's ids must be a tensor of integers, not {found}."
+        raise Error("invalid_argument", message)
 
 
 def _check_id_range(sorted_ids: Tensor, rows: int) -> None:

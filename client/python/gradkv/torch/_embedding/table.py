@@ -142,9 +142,9 @@ class Table:
     def write(self, whole: Tensor) -> None:
         """Replaces all rows. Once there is a key it is collective, and rank 0's win."""
         if self._store is None:
-            self._loaded = _on_host(whole, self.dtype, copy=True)
+            self._loaded = whole.detach().to("cpu", self.dtype, copy=True).contiguous()
             return
-        mine = _on_host(whole, self.dtype) if self._store.rank == 0 else None
+        mine = whole.detach().to("cpu", self.dtype).contiguous() if self._store.rank == 0 else None
         try:
             self._store._write(self.key, "value", mine)
         except Error as error:
@@ -192,18 +192,10 @@ class Table:
         return vars(self) | unbound
 
 
-def table_of(module: nn.Module) -> Table | None:
-    table = vars(module).get("_table")
-    return table if isinstance(table, Table) else None
-
-
 def tables_of(model: nn.Module) -> dict[int, Table]:
     """The model's tables, by the id of their placeholders."""
-    return {id(table.weight): table for table in map(table_of, model.modules()) if table}
-
-
-def _on_host(tensor: Tensor, dtype: torch.dtype, copy: bool = False) -> Tensor:
-    return tensor.detach().to("cpu", dtype, copy=copy).contiguous()
+    tables = (vars(module).get("_table") for module in model.modules())
+    return {id(table.weight): table for table in tables if isinstance(table, Table)}
 
 
 def _host_store(store: Store) -> Store:

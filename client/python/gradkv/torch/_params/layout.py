@@ -38,11 +38,6 @@ def arrange(tensor: Tensor, order: Order) -> Tensor:
     return tensor if order is None else tensor.data.permute(order)
 
 
-def restore(tensor: Tensor, order: Order) -> Tensor:
-    """Undoes `arrange`."""
-    return tensor if order is None else tensor.permute(np.argsort(order).tolist())
-
-
 def form_of(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> tuple[object, ...]:
     """`Tensor._make_wrapper_subclass`'s arguments for what `empty_like` would give."""
     strides = torch.empty_like(tensor, device="meta").stride()

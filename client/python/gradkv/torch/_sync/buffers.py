@@ -1,7 +1,7 @@
 """Keeps buffers, such as BatchNorm's statistics, equal to rank 0's.
 
 DistributedDataParallel broadcasts them at the start of a forward pass. Here that happens at the end
-of `backward` and in `step`, where ranks meet anyway, so that a forward pass waits for nobody. Only
+of `backward` and in `step`, where ranks sync anyway, so that a forward pass waits for nobody. Only
 those travel whose digests differ. One that has another shape on some rank is a cache, and stays.
 """
 

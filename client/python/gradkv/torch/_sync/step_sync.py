@@ -81,16 +81,16 @@ class StepSync:
             try:
                 plan = self._planner.plan()
                 structure = (self._reducer.registry.namespace, plan.digest)
-                news, changes = self._state.status(plan, self._wrapped.rules())
+                changed, changes = self._state.status(plan, self._wrapped.rules())
                 unsent = self._reducer.is_open or (describe and self._reducer.unsent(plan).any())
-                parts: Any = [[news, int(bool(unsent))]]
+                parts: Any = [[changed, int(bool(unsent))]]
                 parts += describe(plan) if describe and not unsent else [[]] * 5
             except Exception as error:
                 parts = error
             heard, *descriptions = collectives.exchange(self._store, event, structure, parts)
-            news_by_rank, unsent_by_rank = np.stack(heard).T
-            if news_by_rank.any():
-                self._state.spread(news_by_rank.tolist(), changes)
+            changed_by_rank, unsent_by_rank = np.stack(heard).T
+            if changed_by_rank.any():
+                self._state.spread(changed_by_rank.tolist(), changes)
             if unsent_by_rank.any():  # The last pass failed, or ran under no_sync().
                 self._reducer.finish()
             if not np.any(heard):

@@ -1,0 +1,17 @@
+// The only file that knows all the backends.
+#include "client/backends/auto/auto_backend.h"
+#include "client/backends/device/device_backend.h"
+#include "client/backends/distributed/distributed_backend.h"
+#include "client/backends/local/local_backend.h"
+#include "client/store/registry.h"
+
+namespace gradkv {
+
+std::map<std::string, BackendFactory> BuiltinBackends() {
+  return {{"auto", MakeAutoBackend},
+          {"device", MakeDeviceBackend},
+          {"distributed", MakeDistributedBackend},
+          {"local", MakeLocalBackend}};
+}
+
+}  // namespace gradkv

@@ -1,0 +1,157 @@
+#include "client/runtime/call_queue.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "common/core/error.h"
+#include "common/core/limits.h"
+
+namespace gradkv {
+namespace {
+
+std::size_t CopiedBytes(Request::Kind kind, const Transfer& transfer) {
+  if (kind != Request::Kind::kPush && kind != Request::Kind::kPushRows) return 0;
+  return transfer.gradients.size() * transfer.gradients.front().bytes();
+}
+
+}  // namespace
+
+void CallQueue::AddLanes(std::size_t count) {
+  const std::scoped_lock lock(mu_);
+  lanes_.resize(lanes_.size() + count);
+}
+
+std::shared_ptr<Call> CallQueue::Add(Request request, Attachments attachments) {
+  auto call = std::make_shared<Call>();
+  call->kind = request.kind;
+  call->options = request.options;
+  call->accepted = std::chrono::steady_clock::now();
+  call->unfinished = request.transfers.size();
+  call->keys.reserve(request.transfers.size());
+
+  const std::scoped_lock lock(mu_);
+  if (refusing_) throw StoreClosed();
+  call->sequence = next_sequence_++;
+  unfinished_ += request.transfers.size();
+  for (Transfer& transfer : request.transfers) {
+    Lane& lane = lanes_[transfer.key];
+    std::uint64_t& round = call->rows() ? lane.row_pushes : lane.pushes;
+    if (call->pushes()) ++round;
+    const Tensors& tensors = transfer.outs.empty() ? transfer.gradients : transfer.outs;
+    if (!tensors.empty()) call->bytes += tensors.front().bytes();
+    const std::size_t position = call->keys.size();
+    call->keys.push_back(transfer.key);
+    if (spare_.empty()) spare_.emplace_back();
+    lane.operations.splice(lane.operations.end(), spare_, spare_.begin());
+    Operation& operation = lane.operations.back();
+    operation = {std::move(transfer), round, call, position, std::move(attachments[position])};
+    if (lane.operations.size() == 1) {
+      Open(operation);
+    } else {
+      if (call->queued++ == 0) ++queued_calls_;
+      queued_bytes_ += CopiedBytes(call->kind, operation.transfer);
+    }
+  }
+  return call;
+}
+
+void CallQueue::Open(Operation& operation) {
+  (operation.call->rows() ? opened_rows_ : opened_).push_back(&operation);
+}
+
+bool CallQueue::HasRoomFor(const Request& request) const {
+  const std::scoped_lock lock(mu_);
+  bool waits = false;
+  std::size_t bytes = 0;
+  for (const Transfer& transfer : request.transfers) {
+    if (lanes_[transfer.key].operations.empty()) continue;
+    waits = true;
+    bytes += CopiedBytes(request.kind, transfer);
+  }
+  return !waits || (queued_calls_ < kMaxQueuedCalls &&
+                    (bytes == 0 || queued_bytes_ + bytes <= kMaxQueuedBytes));
+}
+
+bool CallQueue::Idle(KeyId key) const {
+  const std::scoped_lock lock(mu_);
+  return lanes_[key].operations.empty();
+}
+
+bool CallQueue::Settled(KeyId key) const {
+  const std::scoped_lock lock(mu_);
+  return std::ranges::all_of(lanes_[key].operations, [](const Operation& operation) {
+    return operation.call->options.stage == Stage::kReduce;
+  });
+}
+
+std::vector<Operation*> CallQueue::TakeOpened() {
+  const std::scoped_lock lock(mu_);
+  return std::exchange(opened_, {});
+}
+
+std::vector<Operation*> CallQueue::TakeOpenedRows() {
+  const std::scoped_lock lock(mu_);
+  return std::exchange(opened_rows_, {});
+}
+
+void CallQueue::Finish(const Operation& operation) {
+  const std::scoped_lock lock(mu_);
+  std::list<Operation>& lane = lanes_[operation.transfer.key].operations;
+  const std::shared_ptr<Call> call = std::exchange(lane.front(), {}).call;
+  spare_.splice(spare_.end(), lane, lane.begin());
+  if (spare_.size() > lanes_.size()) spare_.pop_back();
+  if (!lane.empty()) {
+    Operation& next = lane.front();
+    if (--next.call->queued == 0) --queued_calls_;
+    queued_bytes_ -= CopiedBytes(next.call->kind, next.transfer);
+    Open(next);
+  }
+  --call->unfinished;
+  --unfinished_;
+}
+
+std::vector<CallQueue::OpenRound> CallQueue::OpenRounds(const std::vector<KeyId>& keys,
+                                                        std::uint64_t sequence) const {
+  const std::scoped_lock lock(mu_);
+  std::vector<OpenRound> rounds;
+  for (const KeyId key : keys) {
+    const std::list<Operation>& lane = lanes_[key].operations;
+    if (!lane.empty() && lane.front().call->sequence <= sequence) {
+      rounds.push_back({key, lane.front().round, lane.front().call->rows()});
+    }
+  }
+  return rounds;
+}
+
+std::vector<KeyId> CallQueue::BusyKeys() const {
+  const std::scoped_lock lock(mu_);
+  std::vector<KeyId> keys;
+  for (KeyId key = 0; key < lanes_.size(); ++key) {
+    if (!lanes_[key].operations.empty()) keys.push_back(key);
+  }
+  return keys;
+}
+
+void CallQueue::Refuse() {
+  const std::scoped_lock lock(mu_);
+  refusing_ = true;
+}
+
+void CallQueue::Drop(const Error& cause) {
+  const std::scoped_lock lock(mu_);
+  for (Lane& lane : lanes_) {
+    for (const Operation& operation : lane.operations) operation.call->lost = cause;
+    lane.operations.clear();
+  }
+  opened_.clear();
+  opened_rows_.clear();
+}
+
+bool GoesBefore(const Operation& a, const Operation& b) {
+  if (a.call == b.call) return a.position < b.position;
+  return std::tie(b.call->options.priority, a.call->sequence, a.position) <
+         std::tie(a.call->options.priority, b.call->sequence, b.position);
+}
+
+}  // namespace gradkv

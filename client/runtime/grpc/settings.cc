@@ -1,0 +1,97 @@
+#include "client/runtime/grpc/settings.h"
+
+#include <unistd.h>
+
+#include <filesystem>
+#include <fstream>
+
+#include "common/core/error.h"
+#include "common/core/hash.h"
+#include "common/core/server_list.h"
+#include "common/core/text.h"
+#include "proto/contract.h"
+
+namespace gradkv {
+namespace {
+
+// MXNet's root is a scheduler, which tells workers where the servers are. There is none here, so
+// the root can only stand for a lone server.
+std::string DmlcServer() {
+  const std::optional<std::string> host = GetEnv("DMLC_PS_ROOT_URI");
+  const std::optional<std::string> port = GetEnv("DMLC_PS_ROOT_PORT");
+  if (!host || !port) {
+    throw Error(ErrorCode::kInvalidArgument,
+                R"(the "distributed" backend needs servers. Start gradkv-server, and pass )"
+                "servers or set GRADKV_SERVERS=host:port,host:port.");
+  }
+  if (const int count = GetEnvInt("DMLC_NUM_SERVER").value_or(1); count != 1) {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "DMLC_NUM_SERVER is {}, and gradkv has no scheduler to find them. Set "
+                    "GRADKV_SERVERS=host:port,host:port.",
+                    count);
+  }
+  return *host + ":" + *port;
+}
+
+bool LauncherSharesHosts() {
+  for (const char* const variable :
+       {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"}) {
+    if (const std::optional<int> count = GetEnvInt(variable)) return *count > 1;
+  }
+  return GetEnvInt("SLURM_STEP_NUM_TASKS") > GetEnvInt("SLURM_STEP_NUM_NODES");
+}
+
+bool WantsHostSum(const StoreOptions& options) {
+  if (options.mode == "async") {
+    if (!options.host_sum.value_or(false)) return false;
+    throw Error(ErrorCode::kInvalidArgument,
+                "host_sum makes a host's workers wait for each other, which async mode does not. "
+                "Leave one out.");
+  }
+  if (options.host_sum) return *options.host_sum;
+  const std::optional<std::string> text = GetEnv("GRADKV_HOST_SUM");
+  if (!text) return LauncherSharesHosts();
+  const std::string word = Lower(Trim(*text));
+  if (word == "1" || word == "true" || word == "on") return true;
+  if (word == "0" || word == "false" || word == "off") return false;
+  throw MakeError(ErrorCode::kInvalidArgument, "GRADKV_HOST_SUM is {}. Use 0 or 1.", Quote(*text));
+}
+
+}  // namespace
+
+const char* NameServerList(const StoreOptions& options) {
+  return options.servers.empty() ? kServersVariable : "servers";
+}
+
+std::vector<wire::Address> FindServers(const StoreOptions& options) {
+  const std::vector<std::string> texts =
+      options.servers.empty() ? ServersInEnvironment() : options.servers;
+  if (texts.size() > wire::kMaxServers) {
+    throw MakeError(ErrorCode::kResourceExhausted, "{} has {} entries, and the limit is {}.",
+                    NameServerList(options), texts.size(), wire::kMaxServers);
+  }
+  std::vector<wire::Address> servers;
+  for (const std::string& text : texts) {
+    servers.push_back(wire::Address::Parse(text, NameServerList(options)));
+  }
+  if (servers.empty()) {
+    servers.push_back(wire::Address::Parse(DmlcServer(), "DMLC_PS_ROOT_URI:DMLC_PS_ROOT_PORT"));
+  }
+  return servers;
+}
+
+// It has all that workers must share for a rendezvous on a Unix socket, so ranks that the launcher
+// counts together but that are in separate containers send alone, instead of waiting for each
+// other.
+std::string FindHost(const StoreOptions& options) {
+  if (!WantsHostSum(options)) return {};
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  std::error_code unknown;
+  const std::string network = std::filesystem::read_symlink("/proc/self/ns/net", unknown);
+  return HashName(fmt::format("{} {} {} {}", boot.empty() ? std::to_string(gethostid()) : boot,
+                              GetEnv("GRADKV_SOCKET_DIR").value_or(network), geteuid(),
+                              GetEnv("GROUP_RANK").value_or("")));
+}
+
+}  // namespace gradkv

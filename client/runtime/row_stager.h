@@ -1,0 +1,61 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "client/runtime/call_queue.h"
+#include "client/runtime/gpu_set.h"
+#include "common/engine/rows.h"
+
+namespace gradkv {
+
+// The request's ids on the host, one device's after another's. Throws for one out of range.
+std::vector<std::int64_t> CollectIds(const RowRequest& request, GpuSet& gpus);
+
+// A copy of one push of rows, in one block that other workers can read: this, the ids, the rows.
+struct alignas(64) RowBlock {
+  RowTerms terms;
+  std::size_t first = 0;
+  std::size_t width = 0;
+  std::size_t count = 0;
+
+  static std::size_t RowsOffset(std::size_t count);
+
+  // Writes all of a block but the rows.
+  static void Write(std::byte* base, const RowTerms& terms, const Rows& rows);
+
+  Rows rows() const {
+    return {first, width, {reinterpret_cast<const std::int64_t*>(this + 1), count}};
+  }
+  const std::byte* data() const {
+    return reinterpret_cast<const std::byte*>(this) + RowsOffset(count);
+  }
+};
+
+// What an operation of kind kPushRows carries.
+struct StagedRows final : Attachment {
+  std::shared_ptr<Buffer> buffer;
+
+  const RowBlock& block() const { return *reinterpret_cast<const RowBlock*>(buffer->data()); }
+};
+
+// Makes the copies. A key keeps its last block, so a steady step allocates nothing. Its owner
+// locks.
+class RowStager {
+ public:
+  // What the request will hold, as a Request that a CallQueue can weigh and order.
+  static Request Describe(const RowRequest& request, std::size_t num_ids);
+
+  Attachments Stage(const RowRequest& request, std::span<const std::int64_t> ids, Pool& pool,
+                    GpuSet& gpus);
+
+  void Clear() { kept_.clear(); }
+
+ private:
+  std::unordered_map<KeyId, std::shared_ptr<Buffer>> kept_;
+};
+
+}  // namespace gradkv

@@ -1,0 +1,96 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "common/engine/completion.h"
+#include "proto/compression.h"
+#include "server/coordinator/peer.h"
+
+namespace gradkv::server {
+
+// Who takes part in an attempt, and on what terms. Its owner locks while ranks are still being
+// admitted. After that only departures change it, and threads may share it.
+class Membership {
+ public:
+  // Throws for a Hello that makes no sense by itself.
+  static void Check(const v1::Hello& hello);
+
+  explicit Membership(const v1::Hello& first);
+
+  // Throws, and admits nobody, if the rank is taken or its terms differ from the first's.
+  void Admit(const v1::Hello& hello, const std::shared_ptr<Peer>& peer);
+  void Remove(int rank);  // It has said goodbye.
+
+  const v1::Hello& terms() const { return terms_; }
+  bool async() const { return async_; }
+  const wire::Compression& compression() const { return compression_; }
+  int size() const { return static_cast<int>(by_rank_.size()); }
+  bool full() const { return !sources_.empty(); }
+  std::vector<int> Absent() const;  // Those that have yet to join.
+  bool left(int rank) const { return by_rank_[rank].left; }
+  bool any_left() const { return departures_ > 0; }
+  int remaining() const { return size() - departures_; }
+
+  // In async mode a rank that has left holds nobody back. In sync mode it would have to push.
+  template <typename RoundOf>
+  auto Track(RoundOf round_of) const {
+    const bool bounded = !async_ || terms_.has_staleness();
+    return StalenessTracker(
+        size(), bounded ? std::optional<std::uint64_t>(terms_.staleness()) : std::nullopt,
+        [this, round_of](int rank) { return async_ && left(rank) ? kEveryRound : round_of(rank); });
+  }
+
+  // The ranks of each, in order.
+  const std::vector<std::vector<int>>& sources() const { return sources_; }
+  int source_of(int rank) const { return by_rank_[rank].source; }
+
+  // `store "0" of job "x"`, and `server host:port` as the workers know it.
+  const std::string& store() const { return store_; }
+  const std::string& server() const { return server_; }
+
+  Error NoRoomFor(std::string_view what) const;  // In the middle of a round.
+
+  void Send(int rank, const v1::ServerMessage& message, std::span<const wire::Piece> payload = {});
+  void SendToAll(const v1::ServerMessage& message, std::span<const wire::Piece> payload = {});
+  void EndAll(const Error& failure) const;
+
+  // Throws if more waits for the rank than one that reads could have asked for.
+  void CheckReading(int rank, std::size_t chunks) const;
+
+  void CountReceived(std::size_t bytes) { received_bytes_ += bytes; }
+  void Describe(v1::StatusReply::Job& job) const;
+
+ private:
+  struct Member {
+    bool taken = false;
+    std::atomic<bool> left = false;
+    std::weak_ptr<Peer> peer;
+    std::string address;
+    std::string host;
+    int source = 0;
+  };
+
+  void CheckTerms(const v1::Hello& hello) const;
+  void FormSources();
+
+  const v1::Hello terms_;
+  const bool async_;
+  const wire::Compression compression_;
+  const std::string store_;
+  const std::string server_;
+  std::vector<Member> by_rank_;
+  int admitted_ = 0;
+  std::vector<std::vector<int>> sources_;
+  std::atomic<int> departures_ = 0;
+  std::atomic<std::uint64_t> received_bytes_ = 0;
+  std::atomic<std::uint64_t> sent_bytes_ = 0;
+};
+
+}  // namespace gradkv::server
