@@ -23,6 +23,7 @@
 // The rules come after the terms that they are made of.
 #include "common/optim/rules/adagrad-inl.h"
 #include "common/optim/rules/adam-inl.h"
+#include "common/optim/rules/lion-inl.h"
 #include "common/optim/rules/mxnet-inl.h"
 #include "common/optim/rules/rmsprop-inl.h"
 #include "common/optim/rules/sgd-inl.h"
@@ -30,5 +31,5 @@
 
 template <class... Row>
 struct RuleTable {};
-using Rules =
-    RuleTable<SumRule, AverageRule, SgdRule, RmsPropRule, AdamRule, AdaGradRule, MxnetRule>;
+using Rules = RuleTable<SumRule, AverageRule, SgdRule, RmsPropRule, AdamRule, AdaGradRule,
+                        MxnetRule, LionRule>;

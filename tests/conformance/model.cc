@@ -220,6 +220,12 @@ double Model::Update(const AdaGrad& rule, double w, double g, State& state) cons
   return w - (lr * g / (std::sqrt(state.square) + rule.eps));
 }
 
+double Model::Update(const Lion& rule, double w, double g, State& state) {
+  const double mix = std::lerp(g, state.velocity, rule.beta1);
+  state.velocity = std::lerp(g, state.velocity, rule.beta2);
+  return (w * (1 - (rule.lr * rule.weight_decay))) - (mix == 0 ? 0 : std::copysign(rule.lr, mix));
+}
+
 double Model::Update(const mxnet::SGD& rule, double w, double g, State& state) {
   const auto descent = [&](double from) {
     return rule.lr * Decayed(Clipped(g, rule.clip_gradient), from, rule.weight_decay);

@@ -55,6 +55,7 @@ class Model {
   double Update(const Adam& rule, double w, double g, State& state) const;
   double Update(const AdamW& rule, double w, double g, State& state) const;
   double Update(const AdaGrad& rule, double w, double g, State& state) const;
+  static double Update(const Lion& rule, double w, double g, State& state);
 
   // These take the gradient unclipped, as MXNet's rules differ in when they clip.
   static double Update(const mxnet::SGD& rule, double w, double g, State& state);

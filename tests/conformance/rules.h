@@ -55,6 +55,9 @@ inline std::vector<Optimizer> EveryOption() {
       mxnet::Adam{.lr = 0.1, .beta1 = 0.6, .eps = 0.1, .weight_decay = 0.1, .clip_gradient = 1},
       mxnet::Adam{.lr = 0.1, .beta2 = 0.7, .correct_bias = false},
       mxnet::AdaGrad{.lr = 0.1, .eps = 0.1, .weight_decay = 0.1, .clip_gradient = 1},
+      // With these betas the sign is exact, where rounding could otherwise flip it.
+      Lion{.lr = 0.1, .beta1 = 0.75, .beta2 = 0.5, .weight_decay = 0.3},
+      Lion{.lr = 0.1, .beta1 = 0.5, .beta2 = 0.75, .maximize = true, .clip_gradient = 1},
   };
 }
 

@@ -3,7 +3,7 @@
 from gradkv._core import __version__
 from gradkv._errors import Error
 from gradkv._initializers import Constant, Normal, Uniform
-from gradkv._optimizers import SGD, AdaGrad, Adagrad, Adam, AdamW, RMSProp, RMSprop, Sum
+from gradkv._optimizers import SGD, AdaGrad, Adagrad, Adam, AdamW, Lion, RMSProp, RMSprop, Sum
 from gradkv._store import Handle, Store, create
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "Constant",
     "Error",
     "Handle",
+    "Lion",
     "Normal",
     "RMSProp",
     "RMSprop",

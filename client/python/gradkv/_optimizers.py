@@ -102,5 +102,15 @@ class AdaGrad(_Update):
     eps: float = 1e-10
 
 
+@dataclass(frozen=True)
+class Lion(_Update):
+    """Lion (Chen et al., 2023), with its authors' defaults. Its weight decay is AdamW's."""
+
+    _rule = "Lion"
+    lr: float = 1e-4
+    betas: tuple[float, float] = (0.9, 0.99)
+    weight_decay: float = 0.0
+
+
 RMSprop = RMSProp
 Adagrad = AdaGrad

@@ -94,6 +94,20 @@ struct AdaGrad {
   bool operator==(const AdaGrad&) const = default;
 };
 
+// torch.optim has none. The defaults are those of its authors.
+struct Lion {
+  double lr = 1e-4;
+  double beta1 = 0.9;
+  double beta2 = 0.99;
+  double weight_decay = 0;
+  bool maximize = false;
+  double rescale_grad = 1;
+  double clip_gradient = kNoClip;
+  bool master_weights = false;
+
+  bool operator==(const Lion&) const = default;
+};
+
 using RMSprop = RMSProp;
 using Adagrad = AdaGrad;
 
@@ -159,6 +173,6 @@ struct AdaGrad {
 
 // Later releases may add alternatives.
 using Optimizer = std::variant<Sum, SGD, RMSProp, Adam, AdamW, AdaGrad, mxnet::SGD, mxnet::RMSProp,
-                               mxnet::Adam, mxnet::AdaGrad>;
+                               mxnet::Adam, mxnet::AdaGrad, Lion>;
 
 }  // namespace gradkv
