@@ -22,7 +22,7 @@ foreach(source ${sources})
   cmake_path(GET source PARENT_PATH folder)
   cmake_path(GET folder FILENAME group)
   set_source_files_properties(client/${source} TARGET_DIRECTORY gradkv
-    PROPERTIES UNITY_GROUP ${group})
+    PROPERTIES UNITY_GROUP client_${group})
 endforeach()
 
 # With these apart, a build without CUDA finds the rest of gradkv_common in ccache.
