@@ -69,7 +69,7 @@ std::uint64_t RandomNumber() {
 void RefuseLostManifest(const File& folder) {
   for (const std::string& name : TensorFolders(folder)) {
     const auto has = [&](const std::string& file) {
-      return folder.Open(name + '/' + file).has_value();
+      return folder.Open(fmt::format("{}/{}", name, file)).has_value();
     };
     if (has(kManifest) || std::ranges::none_of(TensorFiles(), has) || has(kManifest)) continue;
     if (folder.Open(kManifest)) return;

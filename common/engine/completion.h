@@ -43,7 +43,7 @@ std::vector<int> RanksBehind(std::uint64_t round, int ranks, const RoundOf& roun
 template <typename RoundOf>
 class StalenessTracker {
  public:
-  StalenessTracker(int ranks, std::optional<std::uint64_t> bound, RoundOf round_of)
+  StalenessTracker(int ranks, std::optional<std::uint64_t> bound, const RoundOf& round_of)
       : ranks_(ranks), bound_(bound.value_or(kEveryRound)), round_of_(round_of) {
     for (int rank = 0; rank < ranks; ++rank) slowest_ = std::min(slowest_, round_of(rank));
   }

@@ -188,7 +188,7 @@ def test_dtype_names():
 
 
 def test_bad_options_name_the_fix():
-    assert "adamw" in refusal(*MODEL, optimizer="lion")
+    assert "adamw" in refusal(*MODEL, optimizer="shampoo")
     assert "bfloat16" in refusal(*MODEL, "--dtype", "int8")
     assert "80GiB" in refusal(*MODEL, "--gpu-memory", "80")
     assert "24GiB" in refusal(*MODEL, "--gpu-memory", "0")

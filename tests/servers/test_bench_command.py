@@ -155,7 +155,7 @@ def test_a_wrong_result_gives_no_time():
         ("--params", "0", "not a count above zero"),
         ("--workers", "0", "--workers is 0. Give a number from 1 to 64"),
         ("--rounds", "0", "--rounds is 0"),
-        ("--optimizer", "lion", "Choose sgd"),
+        ("--optimizer", "shampoo", "Choose sgd"),
         ("--servers", ",", "--servers is empty"),
     ],
 )

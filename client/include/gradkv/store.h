@@ -74,7 +74,7 @@ struct StoreOptions {
   std::optional<int> rank = {};
   std::optional<int> world_size = {};
 
-  // Workers meet when both match. The job defaults to GRADKV_JOB, then to the launcher's run;
+  // Workers join one store when both match. The job defaults to GRADKV_JOB, then to the launcher's run;
   // the name, to the number of stores that this worker has joined in that job.
   std::string job = {};
   std::string name = {};

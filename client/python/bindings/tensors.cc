@@ -181,7 +181,7 @@ std::vector<Tensors> Loan::BorrowOuts(const Keys& keys, nb::handle argument,
 }
 
 void Loan::MarkWritten() const {
-  if (written_.size() > 0) nb::module_::import_("torch._C").attr("_increment_version")(written_);
+  if (!written_.empty()) nb::module_::import_("torch._C").attr("_increment_version")(written_);
 }
 
 Tensors Loan::BorrowAll(nb::handle object) {

@@ -11,7 +11,7 @@
 
 namespace gradkv {
 
-// What a worker holds once all have met. The memory is new for every group, so nothing from an
+// What a worker holds once all have joined. The memory is new for every group, so nothing from an
 // earlier attempt under the same name can reach it.
 struct HostGroup {
   std::shared_ptr<SharedHeap> heap;

@@ -1,4 +1,4 @@
-// The Unix socket on which the workers of one host meet. It carries a few messages and the shared
+// The Unix socket on which the workers of one host join. It carries a few messages and the shared
 // memory's descriptor. After that it only has to close when a worker dies.
 #pragma once
 
@@ -57,7 +57,7 @@ class Link {
   FileDescriptor socket_;
 };
 
-// Where a store's workers meet: an abstract socket, which vanishes with its holder, or a file in
+// Where a store's workers join: an abstract socket, which vanishes with its holder, or a file in
 // GRADKV_SOCKET_DIR. Its name is a hash, so any job name fits and none becomes a path.
 class Address {
  public:
