@@ -137,14 +137,21 @@ soak: build sanitize fuzz
 	  --gtest_brief=1 --gtest_filter='*.ARandomSequence*'
 	$(BIN)/pytest -s tests/soak
 
-# Without MXNet's environment, the results say that its stores did not run. It is imported dozens
-# of times, so it is worth compiling.
+# Without MXNet or DeepSpeed, the results say that it did not run. MXNet is imported dozens of
+# times, so it is worth compiling.
 bench: build
 	-$(if $(MXNET_RUNS),$(MAKE) --no-print-directory build/mxnet/ready && \
 	  build/mxnet/bin/python -m compileall -q build/mxnet/lib/*/site-packages/mxnet \
 	    build/mxnet/lib/*/site-packages/numpy)
+	-$(MAKE) --no-print-directory build/deepspeed/ready
 	$(TEST_PYTHON) tests/bench/run.py $(BENCH)
 	$(MAKE) --no-print-directory bench-chart
+
+build/deepspeed/ready: tests/bench/requirements-deepspeed.txt | .venv/ready
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --target $(@D) pydantic ninja
+	DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --no-deps --target $(@D) -r $<
+	touch $@
 
 bench-chart: build/bench-tools/ready
 	build/bench-tools/bin/python tests/bench/chart.py build/bench.json build/bench.svg

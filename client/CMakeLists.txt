@@ -1,6 +1,8 @@
 add_library(gradkv STATIC
   backends/auto/auto_backend.cc
+  backends/cpu_round/chained_sum.cc
   backends/cpu_round/local_exchange.cc
+  backends/cpu_round/shared_values.cc
   backends/cpu_round/stager.cc
   backends/device/device_backend.cc
   backends/device/device_exchange.cc
@@ -27,8 +29,10 @@ add_library(gradkv STATIC
   runtime/row_stager.cc
   runtime/runtime_backend.cc
   runtime/session.cc
+  runtime/shm/fork_snapshot.cc
   runtime/shm/rendezvous.cc
   runtime/shm/shared_heap.cc
+  runtime/shm/shared_value.cc
   runtime/shm/shm_coordinator.cc
   runtime/shm/socket.cc
   store/agreement.cc

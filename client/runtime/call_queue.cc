@@ -15,6 +15,11 @@ std::size_t CopiedBytes(Request::Kind kind, const Transfer& transfer) {
   return transfer.gradients.size() * transfer.gradients.front().bytes();
 }
 
+std::size_t ReducingBytes(const Call& call, const Transfer& transfer) {
+  if (call.options.stage != Stage::kReduce || transfer.gradients.empty()) return 0;
+  return transfer.gradients.size() * transfer.gradients.front().bytes();
+}
+
 }  // namespace
 
 void CallQueue::AddLanes(std::size_t count) {
@@ -40,6 +45,7 @@ std::shared_ptr<Call> CallQueue::Add(Request request, Attachments attachments) {
     if (call->pushes()) ++round;
     const Tensors& tensors = transfer.outs.empty() ? transfer.gradients : transfer.outs;
     if (!tensors.empty()) call->bytes += tensors.front().bytes();
+    if (const std::size_t bytes = ReducingBytes(*call, transfer)) reducing_bytes_ += bytes;
     const std::size_t position = call->keys.size();
     call->keys.push_back(transfer.key);
     if (spare_.empty()) spare_.emplace_back();
@@ -98,6 +104,8 @@ std::vector<Operation*> CallQueue::TakeOpenedRows() {
 void CallQueue::Finish(const Operation& operation) {
   const std::scoped_lock lock(mu_);
   std::list<Operation>& lane = lanes_[operation.transfer.key].operations;
+  if (const auto bytes = ReducingBytes(*operation.call, operation.transfer))
+    reducing_bytes_ -= bytes;
   const std::shared_ptr<Call> call = std::exchange(lane.front(), {}).call;
   spare_.splice(spare_.end(), lane, lane.begin());
   if (spare_.size() > lanes_.size()) spare_.pop_back();

@@ -70,6 +70,7 @@ class CallQueue {
   bool HasRoomFor(const Request& request) const;
   bool Idle(KeyId key) const;
   bool Settled(KeyId key) const;  // Nothing but Stage::kReduce is left.
+  std::size_t reducing_bytes() const { return reducing_bytes_; }  // Of gradients that wait in one.
   bool Empty() const { return unfinished_ == 0; }
 
   // The operations that have opened since the last look. Each lives until it is finished.
@@ -102,6 +103,7 @@ class CallQueue {
   std::vector<Operation*> opened_;
   std::vector<Operation*> opened_rows_;
   std::atomic<std::size_t> unfinished_ = 0;
+  std::atomic<std::size_t> reducing_bytes_ = 0;
   std::uint64_t next_sequence_ = 0;
   std::size_t queued_calls_ = 0;
   std::size_t queued_bytes_ = 0;

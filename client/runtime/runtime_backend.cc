@@ -5,6 +5,7 @@
 #include <exception>
 #include <utility>
 
+#include "client/runtime/shm/fork_snapshot.h"
 #include "common/core/error.h"
 #include "common/core/tensor.h"
 
@@ -40,6 +41,12 @@ void CheckHostOptions(std::string_view backend, const StoreOptions& options) {
   GpuSet::CheckNames(options.devices);
 }
 
+Shard MakeShard(Pool& pool, const NewKey& key, std::size_t size, Buffer value) {
+  std::optional<Buffer> given;
+  if (value || !key.keeps_value) given = std::move(value);
+  return {pool, key.value.dtype, size, key.optimizer, key.holds_average, std::move(given)};
+}
+
 RuntimeBackend::RuntimeBackend(const StoreOptions& options,
                                std::unique_ptr<Coordinator> coordinator)
     : session_(std::make_shared<Session>(options, std::move(coordinator))),
@@ -62,6 +69,7 @@ void RuntimeBackend::AdmitKeys(std::size_t count, const std::function<void()>& k
 std::vector<std::string> RuntimeBackend::AllGather(std::string_view call,
                                                    std::string_view message) {
   session_->Enter();
+  DropForkSnapshot();
   return collectives_.AllGather(call, message);
 }
 
@@ -114,6 +122,7 @@ std::shared_ptr<Pending> RuntimeBackend::TrySubmit(Request& request) {
 
 std::shared_ptr<Pending> RuntimeBackend::Submit(Request request) {
   session_->Enter();
+  DropForkSnapshot();
   session_->MakeRoomFor(request);
   if (request.kind != Request::Kind::kPush) return TrySubmit(request);
   std::vector<KeyId> keys;
@@ -217,6 +226,7 @@ Tensor RuntimeBackend::Empty(const Shape& shape, DType dtype, std::string_view p
     Buffer buffer = pool->Allocate(tensor.bytes(), Purpose::kGradients);
     tensor.data = buffer.data();
     tensor.owner = ShareWithUser(std::move(buffer));
+    if (heap().Locate(tensor.data, tensor.bytes()) != 0) tensor.owner = SnapshotAtFork(tensor);
     return tensor;
   }
   throw MakeError(ErrorCode::kInvalidArgument, "empty: this worker keeps no memory on {}. Use {}.",
@@ -246,6 +256,7 @@ void RuntimeBackend::Close(bool haste) {
     lost = std::current_exception();
   }
   const std::scoped_lock lock(submit_mu_);
+  DropForkSnapshot();
   row_stager_.Clear();
   FreeKeys(/*last=*/std::ssize(group().Departed()) == group().size());
   if (lost) std::rethrow_exception(lost);

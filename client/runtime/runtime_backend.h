@@ -21,6 +21,9 @@ namespace gradkv {
 // Throws kInvalidArgument for an option that a backend of one host would silently ignore.
 void CheckHostOptions(std::string_view backend, const StoreOptions& options);
 
+// `value` is memory for it, if the key has a value that is not the shard's own.
+Shard MakeShard(Pool& pool, const NewKey& key, std::size_t size, Buffer value = {});
+
 // What is the same for every built-in backend: its calls, waits and memory.
 class RuntimeBackend : public Backend, public BackendMemory {
  public:

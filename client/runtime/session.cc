@@ -20,7 +20,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::uint64_t kAnyCall = std::numeric_limits<std::uint64_t>::max();
 
-// Coordinator in step arrive within microseconds of each other, which is less than a sleep costs.
+// Workers in step arrive within microseconds of each other, which is less than a sleep costs.
 constexpr std::chrono::microseconds kSpin{50};
 
 // Most GPU work ends within this, and a sleep would add a tenth of a millisecond to it.
@@ -28,6 +28,8 @@ constexpr std::chrono::milliseconds kBusySpin{2};
 
 // How often to look at what sends no notification: a GPU, or a thread that is pausing the exchange.
 constexpr std::chrono::microseconds kPoll{50};
+
+constexpr std::chrono::seconds kLongestWaitInBackward{10};
 
 std::chrono::nanoseconds NapAfter(Exchange::Outcome outcome) {
   if (outcome == Exchange::Outcome::kIdle) return kWaitTick;
@@ -171,6 +173,24 @@ void Session::AwaitIssue(const Pending& pending) {
   Wait(goal);
 }
 
+// The slower rank may need something of the rest of this one's backward pass, such as a collective
+// of the model's own. So the wait expires, and then none is made for twenty times as long.
+void Session::LimitReduces(std::size_t bytes) {
+  const auto has_room = [&] { return queue_.reducing_bytes() <= bytes; };
+  const Clock::time_point start = Clock::now();
+  if (has_room() || start < unlimited_until_.load()) return;
+  const auto longest = std::chrono::duration_cast<Clock::duration>(
+      std::min<WaitTimer::Seconds>(kLongestWaitInBackward, options_.timeout / 4));
+  Wait({.reached = [&] { return has_room() || Clock::now() >= start + longest; },
+        .stalls = [this] { return Explain(queue_.BusyKeys(), kAnyCall); },
+        .expires = true});
+  if (has_room() || unlimited_until_.exchange(start + (20 * longest)) != Clock::time_point())
+    return;
+  Log().info("rank {} waited {:.1f} s in backward for {}, and goes on with its gradients in memory",
+             coordinator_->rank(), WaitTimer::Seconds(longest).count(),
+             DescribeFirst(Explain(queue_.BusyKeys(), kAnyCall)));
+}
+
 Session::Goal Session::CallGoal(const Call& call) {
   return {[&call] { return call.unfinished == 0; },
           [this, &call] { return Explain(call.keys, call.sequence); }};
@@ -288,7 +308,8 @@ Error Session::TimedOut(const Goal& goal) const {
 void Session::CheckDeadlock(const Goal& goal, std::uint32_t seen) {
   // Another thread may yet make the push that everyone is waiting for.
   if (options_.other_threads ? options_.other_threads() : HasOtherThreads()) return;
-  if (!goal.reached()) coordinator_->ReportBlocked(seen, DescribeFirst(goal.stalls()));
+  if (goal.expires || goal.reached()) return;
+  coordinator_->ReportBlocked(seen, DescribeFirst(goal.stalls()));
 }
 
 // Polling is a wait too, so it has the same ends.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
@@ -28,7 +29,8 @@ class Session : public std::enable_shared_from_this<Session> {
   struct Goal {
     std::function<bool()> reached;
     std::function<std::vector<Stall>()> stalls;
-    bool polled = false;  // No notification comes when it is reached.
+    bool polled = false;   // No notification comes when it is reached.
+    bool expires = false;  // Time alone will reach it, so it is in no deadlock.
   };
 
   Session(StoreOptions options, std::unique_ptr<Coordinator> coordinator);
@@ -52,6 +54,7 @@ class Session : public std::enable_shared_from_this<Session> {
 
   void Wait(const Goal& goal);
   void AwaitIssue(const Pending& pending);  // Of a call from Submit. See Call::issued.
+  void LimitReduces(std::size_t bytes);     // Waits while open ones hold more gradients than that.
   void Drain(const std::vector<KeyId>& keys);
   void Settle(KeyId key);  // As Drain, but see CallQueue::Settled.
 
@@ -93,6 +96,7 @@ class Session : public std::enable_shared_from_this<Session> {
   std::atomic<bool> closing_ = false;
   std::atomic<bool> closed_ = false;
   std::atomic<bool> serves_peers_ = false;
+  std::atomic<std::chrono::steady_clock::time_point> unlimited_until_;
   std::atomic<bool> reported_ = false;  // A call has thrown the store's failure.
 
   std::mutex drive_mu_;  // Held while the exchange touches tensors; never while waiting.

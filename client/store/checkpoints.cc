@@ -5,6 +5,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "client/store/checks.h"
 #include "client/store/windows.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
@@ -71,19 +72,34 @@ RowRequest WholeArray(std::string_view call, KeyId id, const SavedKey& key, int 
           .optimizer = Sum{}};
 }
 
+// Null unless the scope has a tensor for that array.
+std::byte* FindValue(std::string_view call, const CheckpointScope& scope, const SavedKey& key,
+                     int array) {
+  const auto found = scope.values.find(key.name);
+  if (array != 0 || found == scope.values.end()) return nullptr;
+  CheckTensors({call, key.name, Argument::Role::kValue}, found->second, key.dtype, key.shape,
+               "the key holds");
+  if (found->second.device == Device()) return static_cast<std::byte*>(found->second.data);
+  throw MakeError(ErrorCode::kInvalidArgument, "{} of {}: the value is on a GPU. Pass a host copy.",
+                  call, Quote(key.name));
+}
+
 void SaveArray(Backend& backend, std::span<const KeyId> ids, const Manifest& manifest, int array,
-               TensorWriter& writer, const std::function<void()>& progress) {
+               const CheckpointScope& scope, TensorWriter& writer,
+               const std::function<void()>& progress) {
   std::vector<std::byte> buffer;
   for (const std::size_t index : manifest.KeysIn(array)) {
     const SavedKey& key = manifest.keys[index];
     const DType dtype = key.Layout(array).dtype;
     RowRequest whole = WholeArray("save", ids[index], key, array);
     whole.optimizer = key.optimizer.value_or(Sum{});
+    std::byte* const given = FindValue("save", scope, key, array);
     ForEachWindow(whole, kReadWindowBytes / DTypeSize(dtype), [&](RowRequest& window) {
       buffer.resize(window.width * DTypeSize(dtype));
       PointAt(window, {.data = buffer.data(), .dtype = dtype, .shape = {}});
-      backend.PullRows(window);
-      writer.Append(buffer);
+      if (given == nullptr) backend.PullRows(window);
+      writer.Append(
+          {given ? given + (window.first * DTypeSize(dtype)) : buffer.data(), buffer.size()});
       progress();
     });
   }
@@ -162,11 +178,11 @@ std::vector<KeyProgress> GatherProgress(Backend& backend, std::string_view call,
 }
 
 void SaveCheckpoint(const Joined& store, const std::filesystem::path& folder,
-                    std::span<const KeyId> ids, Manifest manifest,
-                    const std::optional<Error>& refusal) {
+                    std::span<const KeyId> ids, Manifest manifest, const CheckpointScope& scope,
+                    const std::function<void()>& check) {
   const std::vector<KeyProgress> owners = GatherProgress(*store.backend, "save", ids);
   Lead(store, "save", [&](const std::function<void()>& progress) {
-    if (refusal) throw Error(*refusal);
+    check();
     CheckMetadata(manifest.metadata);
     NewCheckpoint checkpoint(folder);
     for (std::size_t i = 0; i < ids.size(); ++i) manifest.keys[i].steps = owners[i].steps;
@@ -179,7 +195,7 @@ void SaveCheckpoint(const Joined& store, const std::filesystem::path& folder,
       const std::string header = LayOutTensors(std::move(keys), array);
       TensorWriter writer = checkpoint.Create(array);
       writer.Append(std::as_bytes(std::span(header)));
-      SaveArray(*store.backend, ids, manifest, array, writer, progress);
+      SaveArray(*store.backend, ids, manifest, array, scope, writer, progress);
       manifest.files[array] = writer.Finish();
       progress();
     }
@@ -199,7 +215,7 @@ void WarnOfLacking(std::vector<Key> wanted, const Manifest& loaded) {
 
 CheckpointLoader::CheckpointLoader(const Joined& store, const std::filesystem::path& folder,
                                    const CheckpointScope& scope)
-    : store_(store) {
+    : store_(store), scope_(scope) {
   const std::string size = Lead(store, "load", [&](const std::function<void()>& progress) {
     CheckAdapter(folder, saved_.emplace(folder).manifest(), scope);
     saved_->Verify(progress);
@@ -259,13 +275,17 @@ void CheckpointLoader::WriteArrays(const KeyTable::LoadPlan& plan) {
       whole.overwrites = true;
       whole.restores = array == 0;
       if (array == 0 && key.optimizer) whole.steps = key.steps;
-      ForEachWindow(whole, kWriteWindowBytes / element_bytes, [&](RowRequest& window) {
+      std::byte* const wanted = saved_ ? FindValue("load", scope_, key, array) : nullptr;
+      const bool kept = array != 0 || plan.keep_values[index];
+      ForEachWindow(whole, kWriteWindowBytes / element_bytes, [&](RowRequest window) {
         const std::size_t bytes = window.width * element_bytes;
+        const std::size_t offset = window.first * element_bytes;
         if (open.size() == kOpenWrites || open_bytes + bytes > 2 * kWriteWindowBytes) finish();
+        if (!kept) window.width = 0;  // It still sets the step count.
         if (saved_) {
           buffer.resize(bytes);
-          saved_->Read(array, key.offsets[array].value_or(0) + (window.first * element_bytes),
-                       buffer);
+          saved_->Read(array, key.offsets[array].value_or(0) + offset, buffer);
+          if (wanted != nullptr) std::ranges::copy(buffer, wanted + offset);
           PointAt(window, {.data = buffer.data(), .dtype = dtype, .shape = {}});
         }
         open.push_back(backend.PushRows(window));

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -27,10 +28,11 @@ void AwaitOtherThreads(const Joined& store, std::string_view call, Gate& gate, G
 std::vector<KeyProgress> GatherProgress(Backend& backend, std::string_view call,
                                         std::span<const KeyId> keys);
 
-// `manifest` has those keys in that order, with no steps or offsets.
+// `manifest` has those keys in that order, with no steps or offsets. Rank 0 first calls `check`,
+// whose error is every rank's.
 void SaveCheckpoint(const Joined& store, const std::filesystem::path& folder,
-                    std::span<const KeyId> ids, Manifest manifest,
-                    const std::optional<Error>& refusal);
+                    std::span<const KeyId> ids, Manifest manifest, const CheckpointScope& scope,
+                    const std::function<void()>& check);
 
 void WarnOfLacking(std::vector<Key> wanted, const Manifest& loaded);
 
@@ -49,6 +51,7 @@ class CheckpointLoader {
   void WriteArrays(const KeyTable::LoadPlan& plan);
 
   const Joined& store_;
+  const CheckpointScope& scope_;
   std::optional<SavedCheckpoint> saved_;  // On rank 0.
   Manifest manifest_;
 };

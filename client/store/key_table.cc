@@ -82,6 +82,7 @@ std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries,
     made.push_back(PlanKey(name, entry.value.front()));
     for (const TensorView& each : entry.value) made.back().devices.push_back(each.device);
     made.back().holds_average = options.holds_average && IsTrainable(entry.value.front().dtype);
+    made.back().keeps_value = options.keeps_value || !IsTrainable(entry.value.front().dtype);
   }
   return made;
 }
@@ -111,6 +112,7 @@ void KeyTable::Commit(std::span<const NewKey> keys) {
         {key.name, key.value.dtype, key.value.shape, inherits ? for_all_ : std::nullopt});
     keys_.back().table = key.table;
     keys_.back().holds_average = key.holds_average;
+    keys_.back().keeps_value = key.keeps_value;
     any_optimizer_ |= !IsSum(key.optimizer);
   }
 }
@@ -218,6 +220,7 @@ KeyTable::LoadPlan KeyTable::PlanLoad(const Manifest& saved) const {
   std::map<std::string, std::size_t> reset_of_rule;
   for (const SavedKey& key : saved.keys) {
     const auto found = ids_.find(key.name);
+    plan.keep_values.push_back(found == ids_.end() || keys_[found->second].keeps_value);
     if (found == ids_.end()) {
       plan.ids.push_back(keys_.size() + plan.made.size());
       NewKey& made = plan.made.emplace_back(PlanKey(key.name, key.Layout(0)));
@@ -292,6 +295,7 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
     const auto check = [&](Role role, const Tensors& tensors) {
       CheckTensors({call, info.name, role}, tensors, info.dtype, info.shape, "the key holds");
     };
+    if (!options.training_step) RequireValue(call, ids.back());
     if (staged && !IsTrainable(info.dtype)) {
       throw MakeError(ErrorCode::kInvalidArgument,
                       "step of {}: a key of {} has no stages. Use float32, float16 or bfloat16.",
@@ -328,6 +332,7 @@ RowRequest KeyTable::PlanRows(bool pushes, const Key& key, Tensors ids, Tensors 
   const std::string_view call = pushes ? "push_rows" : "pull_rows";
   const KeyId id = Find(call, key);
   const Info& info = keys_[id];
+  RequireValue(call, id);
   CheckRows({call, info.name, pushes ? Role::kRows : Role::kOut}, ids, rows, info.dtype,
             info.shape);
   return {.key = id,
@@ -344,6 +349,7 @@ RowRequest KeyTable::PlanArray(bool overwrites, const Key& key, Array array,
   const std::string_view call = overwrites ? "write" : "read";
   const KeyId id = Find(call, key);
   const Info& info = keys_[id];
+  if (array == Array::kValue) RequireValue(call, id);
   if (array != Array::kValue && !IsTrainable(info.dtype)) {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "{} of {}: a key of {} has no state. Ask for its value.", call,
@@ -374,6 +380,14 @@ Optimizer KeyTable::RuleOfPush(std::string_view call, const Info& info) const {
                   "{} of {}: other keys have an optimizer and this one has none, so the sum would "
                   "overwrite it. Call set_optimizer for it, with Sum if that is what you want.",
                   call, Quote(info.name));
+}
+
+void KeyTable::RequireValue(std::string_view call, KeyId key) const {
+  if (keys_[key].keeps_value) return;
+  throw MakeError(ErrorCode::kFailedPrecondition,
+                  "{} of {}: the store keeps no value for it, since the model's parameter is that "
+                  "value. Use the parameter.",
+                  call, Quote(keys_[key].name));
 }
 
 void KeyTable::CountPushes(std::span<const KeyId> keys) {

@@ -32,6 +32,7 @@ class KeyTable {
 
   struct LoadPlan {
     std::vector<KeyId> ids;  // Of the checkpoint's keys.
+    std::vector<bool> keep_values;
     std::vector<NewKey> made;
     std::vector<std::pair<Optimizer, std::vector<KeyId>>> resets;  // The keys that were there.
   };
@@ -65,6 +66,7 @@ class KeyTable {
   // The key's dtype and shape, with no memory.
   TensorView Layout(std::string_view call, const Key& key) const;
 
+  void RequireValue(std::string_view call, KeyId key) const;
   std::vector<Key> Keys() const;
   KeyId Find(std::string_view call, const Key& key) const;
   void RefuseRepeats(std::string_view call, std::vector<KeyId> keys) const;
@@ -79,6 +81,7 @@ class KeyTable {
     std::uint64_t pushes = 0;
     bool table = false;
     bool holds_average = false;
+    bool keeps_value = true;
   };
 
   std::string PushCount(KeyId key) const;

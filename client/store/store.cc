@@ -163,7 +163,8 @@ class Store::Impl {
   std::vector<KeyId> Find(std::string_view call, const std::vector<Key>& keys) {
     std::vector<KeyId> ids;
     ids.reserve(keys.size());
-    for (const Key& key : keys) ids.push_back(Table()->Find(call, key));
+    const LockedTable table = Table();
+    for (const Key& key : keys) ids.push_back(table->Find(call, key));
     return ids;
   }
 
@@ -271,17 +272,44 @@ std::string Store::mode() const { return impl().joined().mode; }
 // NOLINTBEGIN(*-unnecessary-value-param): every call takes its entries alike, free to keep them.
 void Store::Init(std::vector<Entry> entries) { Init(std::move(entries), InitOptions()); }
 
-void Store::Init(std::vector<Entry> entries, const InitOptions& options) {
+std::vector<Tensor> Store::Init(std::vector<Entry> entries, const InitOptions& options) {
   Impl& self = impl();
   const auto call = self.BeginCollective("init");
-  const std::vector<NewKey> keys = self.Table()->PlanInit(entries, options);
+  std::vector<NewKey> keys = self.Table()->PlanInit(entries, options);
   std::vector<std::string> terms;
-  terms.reserve(keys.size());
-  for (const NewKey& key : keys) terms.push_back(Term(key.name, key.value));
+  std::string wishes;
+  for (const NewKey& key : keys) {
+    terms.push_back(Term(key.name, key.value));
+    if (wishes.size() < options.shared.size()) wishes += options.shared[wishes.size()] ? 'y' : 'n';
+  }
   if (options.holds_average) terms.emplace_back("room for an average");
-  self.Agree("init", terms);
+  if (!options.keeps_value) terms.emplace_back("no value");
+  if (!wishes.empty()) terms.push_back(fmt::format("{} shared values", wishes.size()));
+  const std::vector<std::string> heard = self.Agree("init", terms, wishes);
+  for (std::size_t i = 0; i < wishes.size(); ++i) {
+    keys[i].shared = std::ranges::all_of(heard, [i](const auto& rank) { return rank[i] == 'y'; });
+  }
   self.backend().Init(keys);
   self.Table()->Commit(keys);
+
+  std::vector<Tensor> tensors;
+  for (const NewKey& key : std::span(keys).first(wishes.size())) {
+    const KeyId id = self.Table()->Find("init", key.name);
+    const std::shared_ptr<void> memory = key.shared ? self.backend().memory().Lend(id) : nullptr;
+    tensors.push_back(
+        {{.data = memory.get(), .dtype = key.value.dtype, .shape = key.value.shape}, memory});
+  }
+  return tensors;
+}
+
+std::vector<Tensor> Store::InitShared(std::vector<Entry> entries) {
+  std::vector<Tensor> tensors = Init(entries, {.shared = std::vector(entries.size(), true)});
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    if (!tensors[i].owner) tensors[i] = Empty(tensors[i].shape, tensors[i].dtype);
+    entries[i].out = tensors[i];
+  }
+  Pull(std::move(entries));
+  return tensors;
 }
 
 void Store::Broadcast(std::vector<Entry> entries) {
@@ -407,6 +435,11 @@ std::vector<Norms> Store::AverageNorms(const std::vector<Key>& keys) {
   return self.backend().AverageNorms(self.Find("norm", keys));
 }
 
+std::vector<bool> Store::Edited(const std::vector<Key>& keys) {
+  Impl& self = impl();
+  return self.backend().memory().Edited(self.Find("step", keys));
+}
+
 void Store::Read(const Key& key, Array array, const TensorView& out) {
   Impl& self = impl();
   const trace::Call call(self.track(), "read");
@@ -470,7 +503,13 @@ void Store::Save(const std::filesystem::path& folder, std::string_view metadata,
   Manifest manifest = self.Table()->Outline(ids);
   manifest.metadata = metadata;
   manifest.adapter = scope.adapter;
-  SaveCheckpoint(self.joined(), folder, ids, std::move(manifest), scope.refusal);
+  const auto check = [&] {
+    if (scope.refusal) throw Error(*scope.refusal);
+    for (std::size_t i = 0; i < keys.size(); ++i) {
+      if (!scope.values.contains(keys[i].name())) self.Table()->RequireValue("save", ids[i]);
+    }
+  };
+  SaveCheckpoint(self.joined(), folder, ids, std::move(manifest), scope, check);
 }
 
 std::string Store::Load(const std::filesystem::path& folder) { return Load(folder, {}); }

@@ -11,15 +11,35 @@
 namespace gradkv {
 
 std::string_view ErrorCodeName(ErrorCode code) {
-  using Named = std::pair<int, std::string_view>;
-  static constexpr Named kNames[] = {
-      {1, "cancelled"},          {3, "invalid_argument"},    {4, "deadline_exceeded"},
-      {5, "not_found"},          {6, "already_exists"},      {7, "permission_denied"},
-      {8, "resource_exhausted"}, {9, "failed_precondition"}, {10, "aborted"},
-      {12, "unimplemented"},     {13, "internal"},           {14, "unavailable"},
-      {15, "data_loss"}};
-  const auto* const found = std::ranges::find(kNames, static_cast<int>(code), &Named::first);
-  return found == std::end(kNames) ? "unknown" : found->second;
+  switch (code) {
+    case ErrorCode::kCancelled:
+      return "cancelled";
+    case ErrorCode::kInvalidArgument:
+      return "invalid_argument";
+    case ErrorCode::kDeadlineExceeded:
+      return "deadline_exceeded";
+    case ErrorCode::kNotFound:
+      return "not_found";
+    case ErrorCode::kAlreadyExists:
+      return "already_exists";
+    case ErrorCode::kPermissionDenied:
+      return "permission_denied";
+    case ErrorCode::kResourceExhausted:
+      return "resource_exhausted";
+    case ErrorCode::kFailedPrecondition:
+      return "failed_precondition";
+    case ErrorCode::kAborted:
+      return "aborted";
+    case ErrorCode::kUnimplemented:
+      return "unimplemented";
+    case ErrorCode::kInternal:
+      return "internal";
+    case ErrorCode::kUnavailable:
+      return "unavailable";
+    case ErrorCode::kDataLoss:
+      return "data_loss";
+  }
+  return "unknown";
 }
 
 Error SystemError(std::string_view action) {

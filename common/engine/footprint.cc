@@ -11,13 +11,14 @@
 namespace gradkv {
 
 std::size_t KeyCost::bytes_per_element() const {
-  return Shard::BytesPerElement(dtype, optimizer, holds_average);
+  return Shard::BytesPerElement(dtype, optimizer, holds_average) -
+         (keeps_value ? 0 : DTypeSize(dtype));
 }
 
 KeyCost KeyCost::WithRoomForAdam() const {
   if (!IsTrainable(dtype) || Shard::BytesPerElement(dtype, optimizer) > DTypeSize(dtype))
     return *this;
-  return {size, dtype, Adam{}, holds_average};
+  return {size, dtype, Adam{}, holds_average, keeps_value};
 }
 
 // Near the 25 MiB of DistributedDataParallel's buckets. It has not been tuned on GPUs.

@@ -19,6 +19,7 @@ struct KeyCost {
   DType dtype;
   Optimizer optimizer;
   bool holds_average = false;
+  bool keeps_value = true;
 
   std::size_t bytes_per_element() const;  // All that its owners keep.
 

@@ -27,13 +27,16 @@ auto& BufferOf(auto& state, Array array) {
 }  // namespace
 
 Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer,
-             bool holds_average)
-    : pool_(&pool),
-      dtype_(dtype),
-      size_(size),
-      value_(pool.Allocate(size * DTypeSize(dtype), Purpose::kWeights)) {
+             bool holds_average, std::optional<Buffer> value)
+    : pool_(&pool), dtype_(dtype), size_(size) {
+  if (value) value_ = std::move(*value);
+  if (!value) EnsureValue();
   state_ = Reserve(optimizer);
   if (holds_average) average_ = pool.Allocate(size * sizeof(float), Purpose::kStaging);
+}
+
+void Shard::EnsureValue() {
+  if (!value_) value_ = pool_->Allocate(size_ * DTypeSize(dtype_), Purpose::kWeights);
 }
 
 std::size_t Shard::BytesPerElement(DType dtype, const Optimizer& optimizer, bool holds_average) {

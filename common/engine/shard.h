@@ -24,15 +24,18 @@ class Shard {
     Buffer master;
   };
 
-  // The value is uninitialised. `pool` must outlive the shard.
+  // By default it allocates the value, uninitialised. With an empty `value` it has none, and the
+  // caller points each pass at the framework's weights. `pool` must outlive the shard.
   Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer,
-        bool holds_average = false);
+        bool holds_average = false, std::optional<Buffer> value = {});
 
   // What an element costs its owner: the value, the state that the rule keeps, and the average.
   static std::size_t BytesPerElement(DType dtype, const Optimizer& optimizer,
                                      bool holds_average = false);
 
   std::byte* value() const { return value_.data(); }
+  void EnsureValue();
+  std::byte* room_for_average() const { return average_.data(); }
   std::size_t size() const { return size_; }
 
   // Changing the rule takes two calls, so that owners can agree between them. Reserve allocates

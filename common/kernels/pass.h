@@ -29,6 +29,7 @@ struct Pass {
 
   // For steps that outgrow the cache: writes results past it, which saves reading their memory.
   bool stream_outs = false;
+  bool measures = true;  // Under kAverageRule on the CPU: it takes the result's norms.
 };
 
 }  // namespace gradkv

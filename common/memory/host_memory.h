@@ -1,9 +1,16 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <cstddef>
 #include <filesystem>
 
 namespace gradkv {
+
+inline std::size_t PageSize() {
+  static const auto bytes = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  return bytes;
+}
 
 // What this process can still take before the kernel kills it: the least of the host's available
 // memory and the room under each of its cgroups. Best effort; SIZE_MAX if nothing can be read.

@@ -17,6 +17,7 @@ Buffer& Buffer::operator=(Buffer&& other) noexcept {
   data_ = std::exchange(other.data_, nullptr);
   size_ = std::exchange(other.size_, 0);
   purpose_ = other.purpose_;
+  adopted_ = other.adopted_;
   return *this;
 }
 
@@ -49,12 +50,23 @@ Pool::Pool(std::string place, std::shared_ptr<MemorySource> source,
     : source_(std::move(source)), limit_(limit), ledger_(std::move(place)) {}
 
 Buffer Pool::TryAllocate(std::size_t bytes, Purpose purpose) {
+  const bool shard = purpose == Purpose::kWeights || purpose == Purpose::kOptimizerState;
+  return Take(bytes, purpose,
+              [&] { return shard ? source_->AllocateShard(bytes) : source_->Allocate(bytes); });
+}
+
+Buffer Pool::Adopt(std::size_t bytes, Purpose purpose, const std::function<void*()>& take) {
+  Buffer buffer = Take(bytes, purpose, take);
+  if (!buffer) throw Shortage(bytes);
+  buffer.adopted_ = true;
+  return buffer;
+}
+
+Buffer Pool::Take(std::size_t bytes, Purpose purpose, const std::function<void*()>& take) {
   Buffer buffer;
   Record([&](Ledger& ledger) {
     if (limit_ && ledger.usage().total + bytes > *limit_) return;
-    const bool shard = purpose == Purpose::kWeights || purpose == Purpose::kOptimizerState;
-    buffer.data_ =
-        static_cast<std::byte*>(shard ? source_->AllocateShard(bytes) : source_->Allocate(bytes));
+    buffer.data_ = static_cast<std::byte*>(take());
     if (buffer.data_ == nullptr) return;
     buffer.pool_ = shared_from_this();
     buffer.size_ = bytes;
@@ -75,10 +87,13 @@ Buffer Pool::Allocate(std::size_t bytes, Purpose purpose) {
     make_room();
     if (Buffer buffer = TryAllocate(bytes, purpose)) return buffer;
   }
+  throw Shortage(bytes);
+}
 
+Error Pool::Shortage(std::size_t bytes) const {
   const MemoryUsage usage = Usage();
   const bool limited = limit_ && usage.total + bytes > *limit_;
-  throw MakeError(
+  return MakeError(
       ErrorCode::kResourceExhausted,
       "out of memory on {}: asked for {}, the store holds {}, and {} is free{}", usage.place,
       FormatBytes(bytes), FormatBytes(usage.total), FormatBytes(FreeBytes()),
@@ -95,7 +110,7 @@ std::size_t Pool::FreeBytes() const {
 
 // Freeing may wait for a GPU, so it holds no lock.
 void Pool::Release(const Buffer& buffer) noexcept {
-  source_->Free(buffer.data_, buffer.size_);
+  if (!buffer.adopted_) source_->Free(buffer.data_, buffer.size_);
   Record([&](Ledger& ledger) { ledger.Remove(buffer.purpose_, buffer.size_); });
 }
 

@@ -8,6 +8,7 @@
 #include <string>
 
 #include "common/memory/ledger.h"
+#include "gradkv/error.h"
 
 namespace gradkv {
 
@@ -53,6 +54,7 @@ class Buffer {
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
   Purpose purpose_ = Purpose::kStaging;
+  bool adopted_ = false;
 };
 
 // The only way to memory in one place, so that its ledger and its limit see every byte.
@@ -65,6 +67,10 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   // Empty if there is no room as things are.
   Buffer TryAllocate(std::size_t bytes, Purpose purpose);
+
+  // As Allocate, for memory that does not come from the source and is never given back to it.
+  // `take` is called if the limit allows, and returns it, or null if the place is full.
+  Buffer Adopt(std::size_t bytes, Purpose purpose, const std::function<void*()>& take);
 
   // What could still be allocated.
   std::size_t FreeBytes() const;
@@ -82,6 +88,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
  private:
   friend class Buffer;
 
+  Buffer Take(std::size_t bytes, Purpose purpose, const std::function<void*()>& take);
+  Error Shortage(std::size_t bytes) const;
   void Release(const Buffer& buffer) noexcept;
 
   template <typename Change>

@@ -1,13 +1,9 @@
-// The floor for `make bench`: two workers' gradients summed, a rule applied and both workers'
-// weights written, with no keys, rounds or options. It shares no code with the store.
+// The floor for `make bench`: two workers' gradients summed, a rule applied and their one copy of
+// the weights written, with no keys, rounds or options. It shares no code with the store.
 //
 // The vectors are explicit, so that the floor does not depend on what a compiler vectorizes.
 #ifndef __clang__
 #pragma GCC diagnostic ignored "-Wmaybe-uninitialized"  // A false alarm in GCC 12's AVX-512 header.
-#endif
-
-#ifdef __AVX__
-#include <immintrin.h>
 #endif
 
 #include <cmath>
@@ -17,10 +13,10 @@
 // One worker's part of one tensor. The state is private; the rest is shared memory.
 struct Slice {
   const float* gradients[2];
-  float* weights[2];
+  float* weights;
   float* state[2];
   std::size_t size;
-  std::size_t streams;  // Not zero: the second weights, which start on a line, bypass the cache.
+  std::size_t ahead;  // Not zero: each array is prefetched so many values ahead.
 };
 
 namespace {
@@ -37,47 +33,28 @@ void Store(V v, float* to) {
   v.copy_to(to, stdx::element_aligned);
 }
 
-template <class V, class Rule>
-[[gnu::always_inline]] inline V Update(std::size_t i, const Slice& s, Rule rule) {
-  const V gradient = (Load<V>(s.gradients[0] + i) + Load<V>(s.gradients[1] + i)) * 0.5F;
-  const V weight = rule(gradient, Load<V>(s.weights[0] + i), s.state[0] + i, s.state[1] + i);
-  Store(weight, s.weights[0] + i);
-  return weight;
-}
-
-template <class V, class Rule>
+template <class V, bool kPrefetches, class Rule>
 std::size_t SweepFrom(std::size_t i, Slice s, Rule rule) {
-  for (; i + V::size() <= s.size; i += V::size()) Store(Update<V>(i, s, rule), s.weights[1] + i);
+  for (; i + V::size() <= s.size; i += V::size()) {
+    if constexpr (kPrefetches) {
+      for (const float* const array : s.gradients) __builtin_prefetch(array + i + s.ahead);
+      for (const float* const array : s.state) __builtin_prefetch(array + i + s.ahead);
+      __builtin_prefetch(s.weights + i + s.ahead);
+    }
+    const V gradient = (Load<V>(s.gradients[0] + i) + Load<V>(s.gradients[1] + i)) * 0.5F;
+    Store(rule(gradient, Load<V>(s.weights + i), s.state[0] + i, s.state[1] + i), s.weights + i);
+  }
   return i;
 }
-
-#ifdef __AVX__
-// A block at a time, since streaming line by line stalls the loads that follow.
-template <class V, class Rule>
-std::size_t Stream(Slice s, Rule rule) {
-  constexpr std::size_t kBlock = 128;
-  std::size_t begin = 0;
-  for (; begin + kBlock <= s.size; begin += kBlock) {
-    for (std::size_t i = begin; i < begin + kBlock; i += V::size()) Update<V>(i, s, rule);
-    for (std::size_t i = begin; i < begin + kBlock; i += 8) {
-      _mm256_stream_ps(s.weights[1] + i, _mm256_loadu_ps(s.weights[0] + i));
-    }
-  }
-  _mm_sfence();
-  return begin;
-}
-#endif
 
 template <class Rule>
 void Sweep(const Slice* slices, std::size_t count, Rule rule) {
   using Wide = stdx::native_simd<float>;
   for (std::size_t k = 0; k < count; ++k) {
-    std::size_t done = 0;
-#ifdef __AVX__
-    if (slices[k].streams != 0) done = Stream<Wide>(slices[k], rule);
-#endif
-    done = SweepFrom<Wide>(done, slices[k], rule);
-    SweepFrom<stdx::simd<float, stdx::simd_abi::scalar>>(done, slices[k], rule);
+    const Slice& s = slices[k];
+    const std::size_t done =
+        s.ahead > 0 ? SweepFrom<Wide, true>(0, s, rule) : SweepFrom<Wide, false>(0, s, rule);
+    SweepFrom<stdx::simd<float, stdx::simd_abi::scalar>, false>(done, s, rule);
   }
 }
 

@@ -37,7 +37,8 @@ class Work:
     workers: int = 2
     steps: int = 1  # In a turn, whose time is their median.
     batched: int = 1  # The steps that a way times as one.
-    equal_turns: bool = False  # No way sits a round out.
+    turns: int = 0  # Of every way. By default a slow one sits rounds out.
+    model: str = ""  # Whose training step it is.
     tried_on: str = ""  # A cheaper work, whose settings this one takes.
     note: str = ""
 
@@ -47,14 +48,16 @@ GLOO = {"exchange": ["flat, whole", "flat, 25 MiB", "flat, 4 MiB", "DDP"]}
 MPI = {"piece": ["4 MiB", "1 MiB", "256 KiB", "whole"], "single_copy": ["cma", "none"]}
 IN_MPI = {"start": runtimes.start_mpi, "start_knob": "single_copy"}
 
-GRADKV = Entry("gradkv", "gradkv, kv.empty memory", "gradkv", "ways_gradkv.shared", (5, 1))
+GRADKV = Entry("gradkv", "gradkv, the store's memory", "gradkv", "ways_gradkv.shared", (3, 1))
 TORCH = Entry("gloo", "gloo + torch.optim", "peer", "ways_torch.gloo", (6, 2), GLOO | OPTIMIZER)
 ON_ONE_HOST = [
     GRADKV,
-    Entry("bare", "bare loop", "floor", "ways_floor.BareLoop", (4, 1), {"streams": [True, False]}),
+    Entry(
+        "bare", "bare loop", "floor", "ways_floor.BareLoop", (3, 1), {"prefetch": [512, 0, 2048]}
+    ),
     TORCH,
     Entry("ordinary", "gradkv, ordinary tensors", "gradkv", "ways_gradkv.ordinary", (7, 1)),
-    Entry("optimizer", "gradkv, DistributedOptimizer", "gradkv", "ways_gradkv.Optimizer", (7, 1)),
+    Entry("optimizer", "gradkv, DistributedOptimizer", "gradkv", "ways_gradkv.Optimizer", (5, 1)),
     Entry(
         "mpi",
         "Open MPI + torch.optim",
@@ -130,18 +133,37 @@ DDP_KNOBS = {
     "bucket_cap_mb": [25, 1, 128],
     "set_to_none": [True, False],
 }
+FSDP2_KNOBS = {"reshard_after_forward": [False, True], "units": ["blocks", "model"]}
+DEEPSPEED_KNOBS = {
+    "bucket_values": [5_000_000, 50_000_000],
+    "reduce_scatter": [True, False],
+    "contiguous_gradients": [True, False],
+}
+FUSED = {"optimizer": ["fused", "for-loop"]}
 TRAINING = [
-    Entry("gradkv", "with DistributedOptimizer", "gradkv", "ways_training.Gradkv", (7, 1)),
-    Entry("alone", "forward and backward alone", "floor", "ways_training.Alone", (4, 0)),
+    Entry("gradkv", "gradkv", "gradkv", "ways_training.Gradkv", (3, 1)),
+    Entry("alone", "forward and backward alone", "floor", "ways_training.Alone", (5, 0)),
+    Entry("gloo", "DDP", "peer", "ways_training.Ddp", (6, 2), DDP_KNOBS | FUSED),
     Entry(
-        "gloo",
-        "with DDP and torch.optim",
+        "zero",
+        "DDP + ZeroRedundancyOptimizer",
         "peer",
-        "ways_training.Ddp",
-        (8, 2),
-        DDP_KNOBS | OPTIMIZER,
+        "ways_training.Zero",
+        (6, 1),
+        DDP_KNOBS | FUSED,
+    ),
+    Entry("fsdp2", "FSDP2", "peer", "ways_training.Fsdp2", (6, 1), FSDP2_KNOBS | FUSED),
+    Entry(
+        "deepspeed",
+        "DeepSpeed ZeRO-2",
+        "peer",
+        "ways_deepspeed.Zero2",
+        (7, 1),
+        DEEPSPEED_KNOBS | FUSED,
+        start=runtimes.start_deepspeed,
     ),
 ]
+HAND_OVER = Entry("hand-over", "autograd's hand-over alone", "floor", "ways_torch.HandOver", (4, 0))
 TABLES = [
     Entry("gradkv", "gradkv.torch.Embedding", "gradkv", "ways_embedding.Gradkv", (1, 1)),
     Entry("gloo", "DDP, nn.Embedding(sparse=True)", "peer", "ways_embedding.ddp", (2, 2)),
@@ -150,10 +172,50 @@ TABLES = [
 
 
 ON_ONE_KEY = [e for e in ON_ONE_HOST if e.name not in ("optimizer", "mpi-alone")]
+DENSE = Work(
+    "step",
+    "A training step of six Linear(2048, 2048), batch 8",
+    [2048 * 2048] * 6,
+    TRAINING,
+    ("AdamW",),
+    turns=15,
+    model="dense",
+)
+GPT2 = replace(
+    DENSE,
+    name="gpt2-step",
+    title="A training step of GPT-2, 32 tokens",
+    sizes=shapes.gpt2_sizes(),
+    turns=5,
+    model="gpt2",
+    tried_on="step",
+)
+
+
+def on_four(work, *ways):
+    """For its memory: four workers on two cores say little about time."""
+    entries = [entry for entry in work.entries if entry.name in ways]
+    name, title = f"{work.name}-4", f"{work.title}, four workers"
+    return replace(
+        work, name=name, title=title, entries=entries, workers=4, turns=2, tried_on="step"
+    )
+
+
 WORKS = [
+    DENSE,
+    GPT2,
+    on_four(DENSE, "gradkv", "gloo", "zero", "fsdp2", "deepspeed"),
+    on_four(GPT2, "gradkv", "fsdp2"),
     Work("resnet50", "ResNet-50", shapes.resnet50_sizes(), ON_ONE_HOST + OVER_TCP),
     Work("gpt2", "GPT-2", shapes.gpt2_sizes(), ON_ONE_HOST, tried_on="resnet50"),
-    Work("tiny", "2,000 tiny keys", [64] * 2000, ON_ONE_HOST, ("SGD", "RMSprop"), steps=3),
+    Work(
+        "tiny",
+        "2,000 tiny keys",
+        [64] * 2000,
+        [*ON_ONE_HOST, HAND_OVER],
+        ("SGD", "RMSprop"),
+        steps=3,
+    ),
     Work("huge", "One 1 GiB key", [2**28], ON_ONE_KEY, ("SGD",), tried_on="resnet50"),
     Work(
         "embedding",
@@ -164,15 +226,6 @@ WORKS = [
         batched=shapes.TABLE_STEPS,
         note="ZeroRedundancyOptimizer and Open MPI's all-reduce take only dense gradients. "
         "MXNet's row_sparse keys are not measured.",
-    ),
-    Work(
-        "step",
-        "A training step of six Linear(2048, 2048), batch 8",
-        [2048 * 2048] * 6,
-        TRAINING,
-        ("RMSprop", "AdamW"),
-        equal_turns=True,
-        note="With AdamW each step also calls clip_grad_norm_.",
     ),
     Work(
         "crowded",

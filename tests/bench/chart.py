@@ -1,76 +1,61 @@
-"""Draws ResNet-50's and GPT-2's times from the benchmark's JSON file."""
+"""Draws each way's training step, in time against memory, from the benchmark's JSON file."""
 
 import argparse
 import json
 from pathlib import Path
 
 import matplotlib.pyplot as plt
+import targets
 
-WORKS = ("resnet50", "gpt2")
-LABELS = {
-    "gradkv": "gradkv, kv.empty memory",
-    "ordinary": "gradkv, ordinary tensors",
-    "mpi": "Open MPI + torch.optim",
-    "gloo": "PyTorch: gloo + torch.optim",
-    "zero": "ZeroRedundancyOptimizer",
-    "mxnet-local": "MXNet local",
-    "mxnet-dist": "MXNet dist_sync",
-    "bare": "a bare loop (the floor)",
-}
+WORKS = {"step": "Six Linear(2048, 2048), batch 8", "gpt2-step": "GPT-2, 32 tokens"}
+SHORT = {"zero": "DDP + ZeRO-1"}
 # The background is transparent, and these colours stand out on both white and black.
 INK = "#767d86"
-COLOURS = {"gradkv": "#2f81f7", "peer": "#d9822b", "floor": INK}
+COLOURS = {"gradkv": "#2f81f7", "peer": "#d9822b"}
 STYLE = {
     "font.size": 10,
     "svg.hashsalt": "gradkv",  # The same figures give the same file.
-    **dict.fromkeys(["text.color", "axes.edgecolor", "xtick.color", "ytick.color"], INK),
+    **dict.fromkeys(
+        ["text.color", "axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"], INK
+    ),
 }
 
 
-def draw_panel(axes, result, rows):
-    """A bar is a way's time over gradkv's in the same group."""
-    first = result["groups"][0][0]["median_s"]
-    ways = {way["way"]: (way, group[0]) for group in reversed(result["groups"]) for way in group}
-    longest = 1
-    for row, name in enumerate(rows):
-        if name not in ways:
-            axes.text(0, row, " not timed", va="center", style="italic")
+def draw_panel(axes, result):
+    ms = {name: 1e3 * seconds for name, seconds in targets.seconds_of(result).items()}
+    ways = {way["way"]: way for group in result["groups"] for way in group}
+    memory = {name: targets.bytes_a_parameter(result, way) for name, way in ways.items()}
+    for name, way in ways.items():
+        if way["role"] == "floor":
+            axes.axhline(ms[name], color=INK, linewidth=1, linestyle=":")
+            axes.annotate(way["title"], (0, ms[name]), (4, -11), textcoords="offset points")
             continue
-        way, own = ways[name]
-        ratio = way["median_s"] / own["median_s"]
-        low, high = (each / own["median_s"] for each in way["quartiles_s"])
-        axes.barh(row, ratio, 0.68, color=COLOURS[way["role"]])
-        axes.plot([low, high], [row, row], color=INK, linewidth=1)
-        label = (
-            f"{1e3 * first:.0f} ms" if name == "gradkv" else f"{ratio:.1f}\N{MULTIPLICATION SIGN}"
-        )
-        weight = "bold" if name == "gradkv" else "normal"
+        axes.scatter(memory[name], ms[name], 60, COLOURS[way["role"]])
         axes.annotate(
-            label, (high, row), (4, 0), textcoords="offset points", va="center", weight=weight
+            f"{SHORT.get(name, way['title'])}\n{ms[name]:,.0f} ms",
+            (memory[name], ms[name]),
+            (0, 7),
+            textcoords="offset points",
+            ha="center",
+            weight="bold" if name == "gradkv" else "normal",
         )
-        longest = max(longest, high)
-    axes.set_title(f"{result['title']}, {result['rule']}", loc="left", fontsize=10, weight="bold")
-    axes.set(xlim=(0, 1.3 * longest), xticks=[], ylim=(len(rows) - 0.4, -0.6))
-    axes.set_yticks(range(len(rows)), [LABELS[name] for name in rows])
-    axes.tick_params(length=0)
-    axes.spines[["top", "right", "bottom"]].set_visible(False)
+    axes.set_title(WORKS[result["work"]], loc="left", fontsize=10, weight="bold")
+    axes.set(xlim=(0, 1.2 * max(memory.values())), ylim=(0, 1.2 * max(ms.values())))
+    axes.set(xlabel="bytes a parameter, in both workers together", ylabel="ms a step")
+    axes.spines[["top", "right"]].set_visible(False)
 
 
 def draw(run, results):
-    works, rules = (list(dict.fromkeys(r[field] for r in results)) for field in ("work", "rule"))
-    named = {way["way"] for r in results for group in [*r["groups"], r["skipped"]] for way in group}
-    rows = [name for name in LABELS if name in named]
-    size = (9, 0.9 + len(works) * (0.5 + 0.22 * len(rows)))
     figure, grid = plt.subplots(
-        len(works), len(rules), figsize=size, sharey=True, squeeze=False, layout="constrained"
+        1, len(results), figsize=(9, 4.4), squeeze=False, layout="constrained"
     )
-    for result in results:
-        draw_panel(grid[works.index(result["work"]), rules.index(result["rule"])], result, rows)
+    for axes, result in zip(grid[0], results, strict=True):
+        draw_panel(axes, result)
     scale = f" Sizes scaled by {run['scale']}." if run["scale"] != 1 else ""
-    figure.suptitle("Time of one exchange and update, as a multiple of gradkv's", weight="bold")
+    figure.suptitle("A training step with AdamW and clip_grad_norm_", weight="bold")
     figure.supxlabel(
-        f"Two workers on {run['hardware']['cores']} cores of {run['hardware']['cpu']}. Medians, "
-        f"with lines between the quartiles.\nSGD has momentum. MXNet runs Adam for AdamW.{scale}",
+        f"Two workers on {run['hardware']['cores']} cores of {run['hardware']['cpu']}. Each peer "
+        f"has its fastest settings. Lower and further left is better.{scale}",
         fontsize=9,
     )
     return figure

@@ -97,8 +97,8 @@ def _pack(work, rule, own, others):
 
 
 def _turns(work, contestant):
-    if work.equal_turns:
-        return ROUNDS
+    if work.turns:
+        return work.turns
     allowance = LONGER_ALLOWANCE_S.get(contestant.entry.name, ALLOWANCE_S)
     return max(FEWEST_TURNS, min(ROUNDS, int(allowance / contestant.turn_seconds)))
 

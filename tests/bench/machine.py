@@ -17,6 +17,7 @@ import psutil
 ROOT = Path(__file__).resolve().parents[2]
 BARE_LOOP = ROOT / "build/cmake/tests/libbare_loop.so"
 MXNET_PYTHON = ROOT / "build/mxnet/bin/python"
+DEEPSPEED = ROOT / "build/deepspeed"
 CORES = 2
 
 
@@ -71,6 +72,7 @@ def describe():
     cpu = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.M)
     setting = Path("/sys/kernel/mm/transparent_hugepage/enabled")
     mxnet = next(MXNET_PYTHON.parents[1].glob("lib/*/site-packages/mxnet-*.dist-info"), None)
+    deepspeed = next(DEEPSPEED.glob("deepspeed-*.dist-info"), None)
     hardware = {
         "cpu": cpu[1] if cpu else platform.machine(),
         "cores": len(os.sched_getaffinity(0)),
@@ -85,5 +87,6 @@ def describe():
         "linux": platform.release(),
         "mpi": output_of("mpirun", "--version").removeprefix("mpirun ") or None,
         "mxnet": mxnet and mxnet.stem.removeprefix("mxnet-"),
+        "deepspeed": deepspeed and deepspeed.stem.removeprefix("deepspeed-"),
     }
     return {"hardware": hardware, "versions": versions}

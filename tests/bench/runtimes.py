@@ -1,4 +1,4 @@
-"""How each runtime's workers are started: PyTorch's, Open MPI's and MXNet's."""
+"""How each runtime's workers are started: PyTorch's, DeepSpeed's, Open MPI's and MXNet's."""
 
 import shutil
 import socket
@@ -9,6 +9,7 @@ from pathlib import Path
 import machine
 
 from support.bench_workers import BenchWorkers, Unavailable
+from support.processes import python_path
 
 WORKER = Path(__file__).with_name("worker.py")
 
@@ -21,6 +22,18 @@ def _start(runtime, count, commands):
 def start_torch(workers):
     commands = [([sys.executable], {"BENCH_RANK": rank}) for rank in range(workers)]
     return _start("ways_torch", workers, commands)
+
+
+def start_deepspeed(workers):
+    if not (machine.DEEPSPEED / "ready").exists():
+        raise Unavailable("DeepSpeed is not in build/deepspeed. `make bench` puts it there.")
+    variables = {
+        "PYTHONPATH": f"{python_path()['PYTHONPATH']}:{machine.DEEPSPEED}",
+        "DS_ACCELERATOR": "cpu",
+        "TORCH_EXTENSIONS_DIR": machine.DEEPSPEED / "extensions",
+    }
+    commands = [([sys.executable], variables | {"BENCH_RANK": rank}) for rank in range(workers)]
+    return _start("ways_deepspeed", workers, commands)
 
 
 def start_mpi(workers, single_copy):

@@ -44,16 +44,20 @@ class Contestant:
         self.workers, self.name, self.entry, self._work = workers, name, entry, work
         self.turn_seconds = 0  # Of the latest, with its untimed parts.
         self._steps, self._bytes_before = work.steps, workers.resident_bytes()
-        task = {"workers": work.workers, "rule": rule, "sizes": work.sizes}
+        task = {"workers": work.workers, "rule": rule, "sizes": work.sizes, "model": work.model}
         workers.call("build", name, entry.maker, task, settings)
 
     def warm_up(self):
         """Also measures its memory, so call it before the next way enters."""
         for _ in range(WARM_UP):
             is_slow = self.take_turn() > SLOW_S
-            if is_slow and self.entry.role == "peer" and not self._work.equal_turns:
+            if is_slow and self.entry.role == "peer" and not self._work.model:
                 break
+        if self._work.model:
+            self.workers.call("begin_step", self.name)
         added = self.workers.resident_bytes() - self._bytes_before
+        if self._work.model:
+            self.workers.call("end_step", self.name)
         self.bytes_per_worker = max(0, added) // self._work.workers
         return self
 

@@ -4,12 +4,15 @@ import json
 import sys
 from pathlib import Path
 
+import targets
+
 METHOD = """\
 Times are medians, with quartiles. The ways of a group take turns, and each is compared with the
 gradkv row that opens its group. Memory is what building and warming up a way adds to the
 proportional set size of its processes, servers included, divided by the workers. It counts weights
-and gradients, counts a shared page once, and leaves out what a step frees again. MXNet runs Adam in
-place of AdamW. DistributedOptimizer counts a backward pass that only hands over the gradients."""
+and gradients, counts a shared page once, and leaves out what a step frees again. For a training step
+it is taken after backward. Elsewhere DistributedOptimizer counts a backward pass that only hands
+over the gradients. MXNet runs Adam in place of AdamW."""
 VERDICT = {True: "met", False: "**MISSED**", None: "not measured"}
 
 
@@ -41,12 +44,14 @@ def section(result):
             str(len(way["seconds"])),
             f"{way['median_s'] / group[0]['median_s']:.2f}",
             f"{way['bytes_per_worker'] / 2**20:,.0f}",
+            f"{targets.bytes_a_parameter(result, way):.1f}",
             "; ".join(f"{knob}: {choice}" for knob, choice in way["settings"].items()),
         ]
         for number, group in enumerate(result["groups"], 1)
         for way in group
     ]
-    header = ["way", "ms", "quartiles", "turns", "over gradkv", "MiB a worker", "settings"]
+    header = ["way", "ms", "quartiles", "turns", "over gradkv", "MiB a worker"]
+    header += ["bytes a value", "settings"]
     parts = [f"### {result['title']}: {result['rule']}", _table(header, rows), result["note"]]
     parts += [f"{way['title']} did not run: {way['reason']}" for way in result["skipped"]]
     return "\n\n".join(filter(None, parts)) + "\n"

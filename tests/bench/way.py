@@ -2,7 +2,7 @@
 
 
 class Way:
-    """Made from its settings and a task, which has `rank`, `workers`, `rule`, `sizes`, `job`."""
+    """Made from its settings and a task, which has `rank`, `workers`, and the work's terms."""
 
     def prepare(self):
         """Stands for backward, and is not timed."""

@@ -42,17 +42,19 @@ def _map_store_file(inode):
 
 
 class BareLoop(Exchange):
-    """Each worker updates its half of every tensor. The rows of `_slices` are C++'s Slice."""
+    """Each worker updates its half of the one copy of the weights. `_slices` are C++'s Slice."""
 
-    def __init__(self, task, streams):
+    def __init__(self, task, prefetch):
         self._kv, self._steps = create(task), 0
-        super().__init__(task, shared_tensors(self._kv, task.sizes, pattern.WEIGHTS))
+        weights = shared_tensors(self._kv, task.sizes * (task.rank == 0), pattern.WEIGHTS)
         self._gradients = shared_tensors(self._kv, task.sizes, pattern.gradient(task.rank))
         places = np.array(
-            gather(_places_in_file(self._gradients)) + gather(_places_in_file(self.weights))
+            gather(_places_in_file(self._gradients)) + gather(_places_in_file(weights))[:1]
         )
         (inode,) = np.unique(places[..., 0])
-        self._memory = _map_store_file(inode)
+        self._memory, self._kept = _map_store_file(inode), weights
+        pairs = zip(places[-1, :, 1], task.sizes, strict=True)
+        super().__init__(task, [self._memory[at : at + 4 * n].view(np.float32) for at, n in pairs])
 
         sizes = np.array(task.sizes)
         middles = sizes // 32 * 16  # On a cache line's edge.
@@ -62,7 +64,7 @@ class BareLoop(Exchange):
         self._state = [first, first.copy() if task.rule == "AdamW" else first]
         private = [-(-s.ctypes.data // 64) * 64 + 4 * (spans.cumsum() - spans) for s in self._state]
         shared = self._memory.ctypes.data + places[..., 1] + 4 * begins
-        self._slices = np.vstack([shared, private, lengths, 0 * sizes + streams]).T.copy()
+        self._slices = np.vstack([shared, private, lengths, 0 * sizes + prefetch // 4]).T.copy()
 
         self._sweep = getattr(ctypes.CDLL(str(machine.BARE_LOOP)), f"Bare{task.rule}")
         self._sweep.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_float, ctypes.c_int]

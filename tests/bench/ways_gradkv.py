@@ -18,11 +18,15 @@ def shared_tensors(kv, sizes, period):
 
 
 class PushPull(Exchange):
-    def __init__(self, task, kv, make):
-        super().__init__(task, make(task.sizes, pattern.WEIGHTS))
-        self._gradients = make(task.sizes, pattern.gradient(task.rank))
+    def __init__(self, task, kv, shares=False):
+        super().__init__(task, tensors(task.sizes, pattern.WEIGHTS))
         self._kv, self._keys = kv, list(range(len(task.sizes)))
-        kv.init(self._keys, self.weights)
+        if shares:
+            self.weights = list(map(torch.from_dlpack, kv.init_shared(self._keys, self.weights)))
+            self._gradients = shared_tensors(kv, task.sizes, pattern.gradient(task.rank))
+        else:
+            kv.init(self._keys, self.weights)
+            self._gradients = tensors(task.sizes, pattern.gradient(task.rank))
         rule = getattr(gradkv, task.rule)
         kv.set_optimizer(rule(**pattern.OPTIONS[task.rule], rescale_grad=1 / task.workers))
 
@@ -37,12 +41,11 @@ class PushPull(Exchange):
 
 
 def shared(task):
-    kv = create(task)
-    return PushPull(task, kv, lambda sizes, period: shared_tensors(kv, sizes, period))
+    return PushPull(task, create(task), shares=True)
 
 
 def ordinary(task):
-    return PushPull(task, create(task), tensors)
+    return PushPull(task, create(task))
 
 
 class Served(PushPull):
@@ -51,9 +54,7 @@ class Served(PushPull):
     def __init__(self, task):
         self._server = Server() if task.rank == 0 else None
         address = gather(self._server and self._server.address)[0]
-        super().__init__(
-            task, create(task, "distributed", servers=address, host_sum=False), tensors
-        )
+        super().__init__(task, create(task, "distributed", servers=address, host_sum=False))
 
     def close(self):
         super().close()

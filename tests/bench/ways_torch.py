@@ -76,6 +76,23 @@ class Exchange(Way):
         pattern.require(self.weights, expected)
 
 
+class HandOver(Way):
+    """What the ways that begin at `backward` pay before they see a gradient."""
+
+    def __init__(self, task):
+        self._task, self._model, self._loss = task, Model(task), None
+
+    def prepare(self):
+        self._model.zero_grad()
+        self._loss = self._model()
+
+    def step(self):
+        self._loss.backward()
+
+    def check(self, _steps):
+        pattern.require([w.grad for w in self._model.weights], pattern.gradient(self._task.rank))
+
+
 class Ddp(Exchange):
     def __init__(self, task, optimizer_for):
         model = Model(task)

@@ -35,6 +35,13 @@ class Worker:
         self._steps[name] += steps
         return seconds
 
+    def begin_step(self, name):
+        self._ways[name].backward()
+
+    def end_step(self, name):
+        self._ways[name].update()
+        self._steps[name] += 1
+
     def check(self, name):
         self._ways[name].check(self._steps[name])
 

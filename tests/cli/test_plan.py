@@ -25,13 +25,13 @@ def test_float32_with_adam():
     assert per_gpu(answer) == {
         "single-gpu": [24 * GIB, 8 * GIB, 8 * GIB, 8 * GIB],
         "replicated": [16 * GIB] * 4,
-        "device": [12 * GIB + BUCKETS] * 4,
+        "device": [11 * GIB + BUCKETS] * 4,
         "local": [8 * GIB] * 4,
         "distributed": [8 * GIB] * 4,
     }
     assert [found["fits"] for found in answer["placements"].values()] == [None] * 5
     host = [round(found["host_bytes"] / GIB, 3) for found in answer["placements"].values()]
-    assert host == [0, 0, 0, 16 + 4 * 4, 4 + 4 * 4]
+    assert host == [0, 0, 0, 12 + 8 * 4, 4 + 8 * 4]
     assert answer["placements"]["distributed"]["server_bytes"] == 20 * GIB
     assert answer["recommended"] == "device"
     assert "one trained tensor" in answer["notes"][0]
@@ -45,14 +45,14 @@ def test_one_owner_with_rmsprop_has_two_and_a_half_times_the_others():
 def test_master_weights_cost_an_owner_more_than_float32_does():
     answer = plan(*MODEL, *MIXED, gpus=2)
     assert per_gpu(answer)["replicated"] == [16 * GIB] * 2
-    assert per_gpu(answer)["device"] == [(4 + 18 // 2) * GIB + BUCKETS] * 2
-    assert any("14 bytes a parameter, against 12" in note for note in answer["notes"])
+    assert per_gpu(answer)["device"] == [(4 + 16 // 2) * GIB + BUCKETS] * 2
+    assert any("12 bytes a parameter, against 8" in note for note in answer["notes"])
 
 
 def test_without_master_weights_only_the_store_keeps_float32_state():
     found = per_gpu(plan(*MODEL, "--dtype", "fp16", gpus=2))
     assert found["replicated"] == [8 * GIB] * 2
-    assert found["device"] == [(4 + 14 // 2) * GIB + BUCKETS] * 2
+    assert found["device"] == [(4 + 12 // 2) * GIB + BUCKETS] * 2
 
 
 def test_activations_are_in_the_bytes_and_the_overhead_only_in_what_fits():
@@ -123,7 +123,7 @@ def test_the_table_is_aligned_and_has_the_figures():
         "distributed",
         "8.0 GiB",
         "8.0 GiB",
-        "20.0 GiB",
+        "36.0 GiB",
         "20.0 GiB",
         "9.0 GiB",
         "yes",
@@ -160,7 +160,7 @@ def test_bad_counts(why, spellings):
 
 def test_the_largest_job_does_not_overflow():
     answer = plan("--params", "100T", "--activations", "1024TiB", gpus=1024)
-    assert answer["placements"]["local"]["host_bytes"] == pytest.approx(1e14 * (16 + 4 * 1024))
+    assert answer["placements"]["local"]["host_bytes"] == pytest.approx(1e14 * (12 + 8 * 1024))
     assert per_gpu(answer)["replicated"][-1] == 16 * 10**14 + (1 << 50)
 
 

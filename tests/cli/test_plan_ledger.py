@@ -65,17 +65,17 @@ def workers(backend, gpus):
         on_each(stores, lambda kv: kv.close())
 
 
-def train(stores, dtype, optimizer, call="pushpull"):
-    """Returns each worker's ledger."""
+def train(stores, dtype, optimizer):
+    """As DistributedOptimizer does. Returns each worker's ledger."""
 
     def work(kv):
         # NumPy has no bfloat16, so another store makes the tensors, outside this one's ledger.
         with create("local") as maker:
             weights, gradients = ([maker.empty(s, dtype) for s in SHAPES.values()] for _ in "wg")
-        kv._native.init(KEYS, weights, holds_average=kv.num_workers > 1)  # As PyTorch's step does.
+        kv._native.init(KEYS, weights, kv.num_workers > 1, keeps_value=kv.type == "distributed")
         kv.set_optimizer(optimizer)
         for _ in range(2):
-            getattr(kv, call)(KEYS, gradients, weights)
+            kv._training_step(KEYS, gradients, weights)
         (ledger,) = kv.memory()
         return ledger
 
@@ -102,15 +102,6 @@ def test_local(planned, dtype, gpus, optimizer):
         ledgers = train(stores, dtype, optimizer)
     assert {ledger["place"] for ledger in ledgers} == {"host"}
     assert planned["placements"]["local"]["host_bytes"] == near(sum(x["peak"] for x in ledgers))
-
-
-def test_local_under_the_step_that_pytorch_uses(planned, dtype, gpus, optimizer):
-    with workers("local", gpus) as stores:
-        ledgers = train(stores, dtype, optimizer, "_training_step")
-    (note,) = (note for note in planned["left_out"] if "DistributedOptimizer" in note)
-    more = float(note.split(": ")[1].split(" MiB")[0]) * 2**20
-    host = planned["placements"]["local"]["host_bytes"]
-    assert host + more == near(sum(ledger["peak"] for ledger in ledgers))
 
 
 def test_distributed(planned, dtype, gpus, optimizer):

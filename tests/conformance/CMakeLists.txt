@@ -9,7 +9,7 @@ target_link_libraries(conformance_harness
 add_executable(conformance_test
   factories.cc checkpoints_test.cc collectives_test.cc failures_test.cc freezes_test.cc
   gpus_test.cc memory_test.cc optimizers_test.cc refusals_test.cc registry_test.cc rounds_test.cc
-  rows_test.cc sequences_test.cc stages_test.cc sums_test.cc)
+  rows_test.cc sequences_test.cc shared_test.cc stages_test.cc sums_test.cc)
 target_link_libraries(conformance_test PRIVATE conformance_harness test_bodies GTest::gmock_main)
 if(GRADKV_WITH_GRPC)
   target_sources(conformance_test PRIVATE server_factories.cc server_process.cc)

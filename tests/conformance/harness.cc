@@ -24,9 +24,9 @@ namespace gradkv::conformance {
 using namespace std::chrono_literals;
 
 // Where ranks wait for each other. It lives in a shared mapping, to serve threads and processes.
-class Meeting {
+class Rendezvous {
  public:
-  explicit Meeting(int workers) : workers_(workers) {}
+  explicit Rendezvous(int workers) : workers_(workers) {}
 
   void Sync() {
     const int everyone = ((arrivals_++ / workers_) + 1) * workers_;
@@ -69,12 +69,12 @@ class Meeting {
 
 namespace {
 
-std::shared_ptr<Meeting> NewMeeting(int workers) {
+std::shared_ptr<Rendezvous> NewRendezvous(int workers) {
   void* memory =
-      mmap(nullptr, sizeof(Meeting), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+      mmap(nullptr, sizeof(Rendezvous), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) throw std::bad_alloc();
-  return {new (memory) Meeting(workers),
-          [](Meeting* meeting) { munmap(meeting, sizeof(Meeting)); }};
+  return {new (memory) Rendezvous(workers),
+          [](Rendezvous* rendezvous) { munmap(rendezvous, sizeof(Rendezvous)); }};
 }
 
 std::string NewJob() {
@@ -176,11 +176,11 @@ Bytes Buffer::ReadBytes() const {
 
 Values Buffer::Read() const { return Decode(ReadBytes(), view().dtype); }
 
-Worker::Worker(const Factory& factory, StoreOptions options, Meeting& meeting)
+Worker::Worker(const Factory& factory, StoreOptions options, Rendezvous& rendezvous)
     : kv(factory.create(options)),
       factory_(&factory),
       options_(std::move(options)),
-      meeting_(&meeting),
+      rendezvous_(&rendezvous),
       rank_(options_.rank.value_or(0)) {}
 
 Buffer Worker::New(const Shape& shape, DType dtype) const {
@@ -250,9 +250,9 @@ Values Worker::Round(const Key& key, int seed, std::int64_t length, DType dtype)
   return out.Read();
 }
 
-void Worker::Sync() { meeting_->Sync(); }
+void Worker::Sync() { rendezvous_->Sync(); }
 
-std::vector<Values> Worker::Gather(const Values& mine) { return meeting_->Gather(rank_, mine); }
+std::vector<Values> Worker::Gather(const Values& mine) { return rendezvous_->Gather(rank_, mine); }
 
 void Worker::ExpectRanksAgree(const Buffer& buffer) {
   std::uint32_t hash = 0;
@@ -288,21 +288,21 @@ void RunRanks(const Factory& factory, const Body& body) {
 void RunRanks(const Factory& factory, const Configure& configure, const Body& body) {
   const std::string job = NewJob();
   const std::vector<std::string> servers = factory.start_servers(std::nullopt);
-  const std::shared_ptr<Meeting> meeting = NewMeeting(factory.workers);
+  const std::shared_ptr<Rendezvous> rendezvous = NewRendezvous(factory.workers);
   const auto run = [&](int rank) {
     SCOPED_TRACE(RankName(rank));
     try {
       StoreOptions options{.rank = rank, .world_size = factory.workers, .job = job, .timeout = 60s};
       options.servers = servers;
       configure(options);
-      meeting->Sync();  // A short timeout should not be spent on starting the ranks.
-      Worker worker(factory, options, *meeting);
+      rendezvous->Sync();  // A short timeout should not be spent on starting the ranks.
+      Worker worker(factory, options, *rendezvous);
       body(worker);
     } catch (const std::exception& error) {
       ADD_FAILURE() << "threw: " << error.what();
-      meeting->Abandon();
+      rendezvous->Abandon();
     }
-    if (testing::Test::HasFatalFailure()) meeting->Abandon();
+    if (testing::Test::HasFatalFailure()) rendezvous->Abandon();
     factory.finish();
   };
   if (factory.processes) {

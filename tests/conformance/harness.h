@@ -50,12 +50,12 @@ class Buffer {
   std::vector<Tensor> tensors_;
 };
 
-class Meeting;
+class Rendezvous;
 
 // One rank. A source is one device of one worker; sources are numbered by rank, then by device.
 class Worker {
  public:
-  Worker(const Factory& factory, StoreOptions options, Meeting& meeting);
+  Worker(const Factory& factory, StoreOptions options, Rendezvous& rendezvous);
 
   const Factory& factory() const { return *factory_; }
   const StoreOptions& options() const { return options_; }
@@ -84,7 +84,7 @@ class Worker {
   // One PushPull of the gradients for `seed`.
   Values Round(const Key& key, int seed, std::int64_t length, DType dtype = DType::kFloat32);
 
-  // These three meet the other ranks without the store's knowledge.
+  // These three wait for the other ranks without the store's knowledge.
   void Sync();
   std::vector<Values> Gather(const Values& mine);
   void ExpectRanksAgree(const Buffer& buffer);
@@ -94,7 +94,7 @@ class Worker {
  private:
   const Factory* factory_;
   StoreOptions options_;
-  Meeting* meeting_;
+  Rendezvous* rendezvous_;
   int rank_;
 };
 

@@ -138,6 +138,27 @@ TEST_P(Conformance, EachWorkerCarriesItsOwnShareOfTheLastAverage) {
   });
 }
 
+// Terms of very different sizes give other bits in any other order.
+TEST_P(SeveralWorkers, AReduceAddsByRank) {
+  if (!GetParam().rank_order || GetParam().devices > 1) GTEST_SKIP() << "it has another order";
+  OnEachWorker([](Worker& w) {
+    const auto term = [](int rank, int i) {
+      return std::ldexp(1 + (static_cast<float>(i % 13) / 11), (i + 1) * (rank + 3) % 17);
+    };
+    Values mine;
+    Values expected;
+    for (int i = 0; i < kLarge; ++i) {
+      float sum = 0;
+      for (int rank = 0; rank < w.factory().workers; ++rank) sum += term(rank, i);
+      mine.push_back(term(w.rank(), i));
+      expected.push_back(sum * static_cast<float>(1.0 / w.factory().workers));
+    }
+    InitForReduce(w, "w", kLarge);
+    Reduce(w, "w", w.Holding(mine));
+    EXPECT_TRUE(Same(Read(w, "w", kAverage), expected));
+  });
+}
+
 TEST_P(Conformance, AnAgreedGradientCountsOnce) {
   OnEachWorker([](Worker& w) {
     const SGD rule{.lr = 0.1, .momentum = 0.9, .weight_decay = 0.1};

@@ -27,17 +27,17 @@ def test_a_short_run_reports_its_ways_and_targets(tmp_path):
     ((own, bare, gloo),) = result["groups"]
     assert [way["way"] for way in (own, bare, gloo)] == ["gradkv", "bare", "gloo"]
     assert gloo["median_s"] == sorted(gloo["seconds"])[1]
-    chosen = gloo["settings"] | {"streams": json.dumps(bare["settings"]["streams"])}
+    chosen = gloo["settings"] | {"prefetch": str(bare["settings"]["prefetch"])}
     tried = {trial["knob"]: trial["seconds"] for trial in run["trials"]}
     assert chosen.keys() == tried.keys()
     for knob, seconds in tried.items():
         assert 0.95 * seconds[chosen[knob]] <= min(seconds.values()), knob
     of_floor, over_torch = own["median_s"] / bare["median_s"], gloo["median_s"] / own["median_s"]
     assert [(verdict["value"], verdict["met"]) for verdict in result["verdicts"]] == [
-        (pytest.approx(of_floor), of_floor <= 1.2),
-        (pytest.approx(over_torch), over_torch >= 7),
+        (pytest.approx(of_floor), of_floor <= 1.1),
+        (pytest.approx(over_torch), over_torch >= 8),
     ]
-    assert f"| {over_torch:.2f} | at least 7 |" in done.stdout
+    assert f"| {over_torch:.2f} | at least 8 |" in done.stdout
 
 
 @pytest.mark.parametrize("rule", ["RMSprop", "SGD", "AdamW"])

@@ -98,7 +98,7 @@ def test_wrapping_takes_all_that_the_owners_will_hold():
         return usage["total"] - usage["cached"]
 
     before = held()
-    assert before == pytest.approx(500_000 * 16 / 2, rel=0.01)
+    assert before == pytest.approx(500_000 * 12 / 2, rel=0.01)
     model.vectors[0].sum().backward()
     optimizer.step()
     assert held() == before
@@ -106,7 +106,7 @@ def test_wrapping_takes_all_that_the_owners_will_hold():
 
 @on_workers(2)
 def test_a_rank_with_no_room_for_the_average_fails_all_at_wrapping():
-    limit = "3MiB" if rank() == 1 else None  # Enough for its half of the weights, and no more.
+    limit = "1MiB" if rank() == 1 else None  # Its half of the average takes two.
     store = gradkv.create("device", devices=[f"emu:{rank()}"], timeout=30, memory_limit=limit)
     model = Vectors([1_000_000])
     with refused("resource_exhausted", "emu:1"):

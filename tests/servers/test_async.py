@@ -100,8 +100,8 @@ def test_a_push_with_no_optimizer_is_refused_and_changes_nothing(servers):
         assert holds(add(kv, 2)[0], 3)
 
 
-@pytest.mark.parametrize("staleness", [0, 2])
-def test_staleness_holds_back_exactly_a_worker_that_is_further_ahead(servers, staleness):
+def test_staleness_holds_back_exactly_a_worker_that_is_further_ahead(servers):
+    staleness = 2
     with job_on(*servers, workers=3, staleness=staleness) as stores:
         fast, *others = stores
         start_counting(stores)

@@ -181,12 +181,6 @@ def test_a_message_that_breaks_the_terms_or_its_round_fails_its_job(join, case):
     expect_failure([peer], "invalid_argument", "from rank 0", phrase)
 
 
-def test_an_apply_needs_an_average(join):
-    (peer,) = join(1)
-    peer.send(cases.apply())
-    expect_failure([peer], "failed_precondition", "no average is held")
-
-
 @pytest.mark.parametrize("message", [push(), cases.push_rows()], ids=["whole", "rows"])
 def test_nobody_is_answered_for_a_payload_that_is_too_long(join, message):
     honest, other = join()

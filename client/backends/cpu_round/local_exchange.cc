@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <span>
 
+#include "client/backends/cpu_round/chained_sum.h"
 #include "common/core/tensor.h"
 #include "common/engine/round.h"
 
@@ -15,6 +16,11 @@ constexpr std::size_t kLookAhead = 4;
 
 bool Skipped(const Operation& operation, const LocalKey& key) {
   return operation.call->pushes() && key.counters().skipped_round == operation.round;
+}
+
+bool HasView(const Operation& operation, const LocalKey& key) {
+  return std::ranges::any_of(operation.transfer.outs,
+                             [&](const TensorView& out) { return key.IsView(out); });
 }
 
 }  // namespace
@@ -76,10 +82,14 @@ void LocalExchange::Admit() {
     if (!std::ranges::is_sorted(added, order)) std::ranges::sort(added, order);
   };
   sort_new();
+  views_.clear();
   for (const Open& open : std::span(open_).subspan(before)) {
+    const LocalKey& key = keys_[open.operation->transfer.key];
+    if (HasView(*open.operation, key)) views_.push_back(key.shared.get());
     Staging* const staging = StagingOf(*open.operation);
     if (staging != nullptr) StartCopies(*staging, staging->downloads, &Streams::down);
   }
+  SharedValue::Scan(views_);
   wait_list_.Release(open_);
   open_.insert(open_.end(), back_.begin(), back_.end());
   back_.clear();
@@ -139,9 +149,17 @@ bool LocalExchange::Prepare(Open& open) {
   };
   if (open.next == Step::kPublish) {
     PreparePublish(operation, key);
-  } else if (open.next == Step::kApply) {
+  } else if (open.next == Step::kAdd || open.next == Step::kApply) {
     if (!key.counters().pushes.Complete(operation.round, group_.size())) return wait();
-    return unless_away(PrepareApply(operation, key));
+    const Decision decision = Decide(operation, key);
+    if (key.Chains(operation.call->options)) {
+      const ChainedSum sum(group_, key, operation.round);
+      const bool begins = key.chunks_added == decltype(key.chunks_added)();
+      if (begins && decision.action != Decision::Action::kSkip) key.chained_norms = {};
+      if (open.next == Step::kAdd) return sum.Add(operation.transfer.gradients, batch_) || wait();
+      if (!sum.Awaited().empty()) return wait();
+    }
+    return unless_away(PrepareApply(operation, key, decision));
   } else if (open.next == Step::kCollect) {
     if (!operation.call->pushes()) return unless_away(owner_.Pull(operation, key, batch_));
     if (!key.counters().slices.Complete(operation.round, key.parts.size())) return wait();
@@ -154,8 +172,13 @@ bool LocalExchange::Announce(Open& open) {
   const Operation& operation = *open.operation;
   const LocalKey& key = keys_[operation.transfer.key];
   PushDescriptor& descriptor = key.descriptor(group_.rank());
+  if (open.next == Step::kAdd) {
+    if (ChainedSum::PassOn(key, group_.rank(), operation.round)) open.next = Step::kApply;
+    return true;
+  }
   if (open.next == Step::kPublish) {
     open.next = key.owned ? Step::kApply : Step::kCollect;
+    if (key.Chains(operation.call->options) && descriptor.num_gradients > 0) open.next = Step::kAdd;
     descriptor.pushed_round.store(operation.round, std::memory_order_release);
     return key.counters().pushes.Arrive(operation.round, group_.size());
   }
@@ -176,14 +199,22 @@ bool LocalExchange::Announce(Open& open) {
   return false;
 }
 
-void LocalExchange::PreparePublish(const Operation& operation, const LocalKey& key) {
+void LocalExchange::PreparePublish(const Operation& operation, LocalKey& key) {
   PushDescriptor& descriptor = key.descriptor(group_.rank());
   descriptor.optimizer = operation.transfer.optimizer;
   descriptor.carry = operation.transfer.carry;
   descriptor.stage = operation.call->options.stage;
   descriptor.num_gradients = static_cast<std::uint32_t>(operation.transfer.gradients.size());
   descriptor.num_outs = 0;
-  if (key.own.bytes == key.bytes) return;  // Nobody else reads or writes these tensors.
+  key.chunks_added = {};
+  descriptor.shares = HasView(operation, key);
+  // The script has given the parameter other memory, and may still have a use for the old.
+  if (key.shared && !descriptor.shares && operation.call->options.training_step) {
+    key.shared->Detach();
+  }
+  if (key.own.bytes == key.bytes || key.Chains(operation.call->options)) {
+    return;  // Nobody else reads or writes these tensors.
+  }
 
   const std::size_t after_own = key.own.offset + key.own.bytes;
   const std::size_t staged_bytes = key.bytes - key.own.bytes;
@@ -202,33 +233,42 @@ void LocalExchange::PreparePublish(const Operation& operation, const LocalKey& k
     if (const Ref ref = heap_.Locate(out.data, key.bytes))
       descriptor.outs[descriptor.num_outs++] = ref;
   }
-  descriptor.collects = descriptor.num_outs < operation.transfer.outs.size();
+  descriptor.collects = descriptor.num_outs + descriptor.shares < operation.transfer.outs.size();
 }
 
-bool LocalExchange::PrepareApply(const Operation& operation, LocalKey& key) {
-  const Transfer& transfer = operation.transfer;
+Decision LocalExchange::Decide(const Operation& operation, const LocalKey& key) const {
   Round round(key.name, operation.round);
-  gradients_.clear();
-  outs_.clear();
-  bool value_needed = false;
   for (int rank = 0; rank < group_.size(); ++rank) {
     const PushDescriptor& descriptor = key.descriptor(rank);
     round.Add(group_.JobRank(rank), descriptor.optimizer, descriptor.num_gradients > 0,
               descriptor.stage, descriptor.carry);
-    if (key.bytes == 0) continue;
+  }
+  return round.Decide();
+}
+
+bool LocalExchange::PrepareApply(const Operation& operation, LocalKey& key, Decision decision) {
+  const Transfer& transfer = operation.transfer;
+  gradients_.clear();
+  outs_.clear();
+  bool value_needed = false;
+  bool shared = false;
+  const bool has_tensors = key.bytes > 0 && !key.Chains(operation.call->options);
+  for (int rank = 0; has_tensors && rank < group_.size(); ++rank) {
+    shared |= key.descriptor(rank).shares;
     if (rank != group_.rank()) {
       AddPeerTensors(rank, key);
-      value_needed |= descriptor.collects;
+      value_needed |= key.descriptor(rank).collects;
       continue;
     }
     for (const TensorView& gradient : transfer.gradients) {
       gradients_.push_back(Advance(gradient.data, key.own.offset));
     }
     for (const TensorView& out : transfer.outs) {
-      outs_.push_back(Advance(out.data, key.own.offset));
+      if (!key.IsView(out)) outs_.push_back(Advance(out.data, key.own.offset));
     }
   }
-  return owner_.Apply({operation, key, round.Decide(), gradients_, outs_, value_needed}, batch_);
+  if (shared) outs_.push_back(key.shared->shared() + key.own.offset);
+  return owner_.Apply({operation, key, decision, gradients_, outs_, value_needed}, batch_);
 }
 
 void LocalExchange::AddPeerTensors(int rank, const LocalKey& key) {
@@ -246,9 +286,10 @@ void LocalExchange::AddPeerTensors(int rank, const LocalKey& key) {
 void LocalExchange::PrepareCollect(const Operation& operation, const LocalKey& key) {
   if (Skipped(operation, key) || owner_.Collect(operation, key, batch_)) return;
   for (const TensorView& out : operation.transfer.outs) {
-    if (heap_.Locate(out.data, key.bytes) != 0) continue;
+    if (key.IsView(out)) key.shared->Refresh(batch_);
+    if (key.IsView(out) || heap_.Locate(out.data, key.bytes) != 0) continue;
     for (const LocalKey::Part& part : key.parts) {
-      if (part.owner == group_.rank()) continue;
+      if (part.owner == group_.rank() || part.bytes == 0) continue;
       const std::byte* const value =
           part.value ? part.value : heap_.Resolve(key.descriptor(part.owner).value, part.bytes);
       batch_.AddCopy(Advance(out.data, part.offset), value, part.bytes);
@@ -257,10 +298,16 @@ void LocalExchange::PrepareCollect(const Operation& operation, const LocalKey& k
 }
 
 Stall LocalExchange::Explain(KeyId key_id, std::uint64_t round) {
-  const LocalKey& key = keys_[key_id];
+  LocalKey& key = keys_[key_id];
   const auto pushed = [&](int rank) { return key.descriptor(rank).pushed_round.load(); };
   Stall stall{DescribeRound(key.name, round), group_.PeersBehind(round, pushed)};
   if (!stall.missing.empty()) return stall;
+  const PushDescriptor& own = key.descriptor(group_.rank());
+  if (own.pushed_round == round && own.applied_round < round && key.Chains({.stage = own.stage})) {
+    stall.missing = ChainedSum(group_, key, round).Awaited();
+    std::erase(stall.missing, group_.rank());
+    return stall;
+  }
   stall.elsewhere = owner_.Blame(key_id, round);
   for (const LocalKey::Part& part : key.parts) {
     if (stall.elsewhere.empty() && part.owner != group_.rank() &&

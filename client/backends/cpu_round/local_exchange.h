@@ -23,7 +23,9 @@ namespace gradkv {
 //            value, to every out in shared memory, and to its own private outs. See Owner.
 //   collect  Once all owners have applied: copy their slices to this worker's private outs.
 //
-// With tensors from Store::Empty nothing is copied, and the pass is all the work there is.
+// With tensors from Store::Empty and InitShared nothing is copied, and the pass is all the work
+// there is. The reduce of a large key copies nothing either: see ChainedSum, which comes before
+// apply.
 //
 // Tensors on GPUs add a download before and an upload after. Each direction has a stream of its
 // own, so while the CPU applies one key, later ones come down and earlier ones go up.
@@ -36,7 +38,7 @@ class LocalExchange final : public Exchange {
   void Halt() noexcept override;
 
  private:
-  enum class Step : std::uint8_t { kPublish, kApply, kCollect, kFinish };
+  enum class Step : std::uint8_t { kPublish, kAdd, kApply, kCollect, kFinish };
 
   struct Open {
     Operation* operation;
@@ -61,8 +63,9 @@ class LocalExchange final : public Exchange {
   bool Prepare(Open& open);
   bool Announce(Open& open);
 
-  void PreparePublish(const Operation& operation, const LocalKey& key);
-  bool PrepareApply(const Operation& operation, LocalKey& key);
+  Decision Decide(const Operation& operation, const LocalKey& key) const;
+  void PreparePublish(const Operation& operation, LocalKey& key);
+  bool PrepareApply(const Operation& operation, LocalKey& key, Decision decision);
   void PrepareCollect(const Operation& operation, const LocalKey& key);
   void AddPeerTensors(int rank, const LocalKey& key);
 
@@ -84,6 +87,7 @@ class LocalExchange final : public Exchange {
   std::vector<Open*> prepared_;
   std::vector<const void*> gradients_;
   std::vector<void*> outs_;
+  std::vector<SharedValue*> views_;
 };
 
 }  // namespace gradkv

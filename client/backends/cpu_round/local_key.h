@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <memory>
 #include <optional>
@@ -9,6 +10,7 @@
 
 #include "client/backends/cpu_round/push_descriptor.h"
 #include "client/runtime/shm/control_block.h"
+#include "client/runtime/shm/shared_value.h"
 #include "common/engine/shard.h"
 #include "gradkv/backend.h"
 
@@ -40,6 +42,11 @@ struct LocalKey {
     return owned = true;
   }
 
+  bool IsView(const TensorView& tensor) const { return shared && tensor.data == shared->view(); }
+  bool Chains(const CallOptions& options) const {
+    return chained && options.stage == Stage::kReduce;
+  }
+
   std::string name;
   DType dtype;
   std::size_t bytes;
@@ -47,6 +54,12 @@ struct LocalKey {
   bool owned = false;  // This worker has a part,
   Part own;            // which is this one.
   std::optional<Shard> shard;
+  std::shared_ptr<SharedValue> shared;
+
+  // If its reduces are a ChainedSum: by chain, how far this worker is, and what it has measured.
+  bool chained = false;
+  std::array<std::size_t, 2> chunks_added = {};
+  std::array<Norms, 2> chained_norms = {};
 
   std::shared_ptr<ControlBlock<PushDescriptor>> control;
   std::size_t index;

@@ -25,7 +25,7 @@ struct RoundCounters {
   std::atomic<std::uint64_t> skipped_round = 0;  // The latest to which nobody gave a gradient.
 };
 
-// One worker's latest push of one key. Only that worker writes to it, apart from the counters.
+// One worker's latest push of one key. Only that worker writes to it, apart from the counts.
 struct alignas(64) PushDescriptor {
   struct Gradient {
     Ref data = 0;
@@ -34,6 +34,8 @@ struct alignas(64) PushDescriptor {
 
   RoundCounters counters;  // Rank 0's is the key's.
   Ref value = 0;           // Of this worker's shard.
+  Ref average = 0;
+  std::array<std::atomic<std::uint64_t>, 2> chunks_added = {};  // See ChainedSum.
 
   alignas(64) std::atomic<std::uint64_t> pushed_round = 0;
   std::atomic<std::uint64_t> applied_round = 0;
@@ -43,6 +45,7 @@ struct alignas(64) PushDescriptor {
   std::uint32_t num_gradients = 0;
   std::uint32_t num_outs = 0;  // Those in shared memory, which the owners write.
   bool collects = false;       // It has others, which it fills from the owners' values.
+  bool shares = false;         // One is its view of the shared value.
   std::array<Gradient, kMaxDevices> gradients = {};
   std::array<Ref, kMaxDevices> outs = {};
 

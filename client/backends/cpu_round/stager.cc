@@ -1,27 +1,24 @@
 #include "client/backends/cpu_round/stager.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cstring>
 #include <optional>
 #include <utility>
 
 #include "common/core/tensor.h"
+#include "common/memory/host_memory.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
-
-std::size_t PageSize() { return static_cast<std::size_t>(sysconf(_SC_PAGESIZE)); }
 
 template <typename T>
 void KeepLarger(std::shared_ptr<T>& kept, const std::shared_ptr<T>& used) {
   if (used && (!kept || kept->size() < used->size())) kept = used;
 }
 
-void PointAt(TensorView& tensor, void* stand_in) {
-  tensor.data = stand_in;
+void PointAt(TensorView& tensor, void* buffer) {
+  tensor.data = buffer;
   tensor.device = {};
 }
 
@@ -84,7 +81,7 @@ std::unique_ptr<Staging> Stager::Reserve(const Request& request, const Transfer&
       ++places;
     } else if (copies_now) {
       host_bytes += key.bytes;
-    } else if (heap_.Locate(gradient.data, key.bytes) == 0) {
+    } else if (!key.Chains(request.options) && heap_.Locate(gradient.data, key.bytes) == 0) {
       host_bytes += key.bytes - key.own.bytes;
     }
   }

@@ -226,9 +226,7 @@ class DeviceBackend final : public RuntimeBackend {
       const auto gpu = static_cast<std::size_t>(slice.owner - ring_.first);
       if (gpu >= ring_.members.size()) continue;
       Pool& pool = ring_.members[gpu].memory->pool();
-      key.own.push_back(
-          {gpu, slice,
-           Shard(pool, key.dtype, slice.size, new_key.optimizer, new_key.holds_average)});
+      key.own.push_back({gpu, slice, MakeShard(pool, new_key, slice.size)});
     }
     return key;
   }
@@ -255,7 +253,7 @@ class DeviceBackend final : public RuntimeBackend {
     std::vector<std::size_t> sizes;
     for (const NewKey& key : new_keys) {
       if (key.initializer) BuildValue(keys[sizes.size()], *key.initializer);
-      sizes.push_back(key.initializer ? 0 : key.value.bytes());
+      sizes.push_back(key.initializer || !key.keeps_value ? 0 : key.value.bytes());
     }
     const auto read = [&](const Collectives::Part& part, void* window) {
       gpus().Read(new_keys[part.block].value, part.offset, window, part.size);

@@ -11,7 +11,7 @@ namespace gradkv {
 std::shared_ptr<Backend> MakeDeviceBackend(const StoreOptions& options);
 
 inline KeyCost CostOf(const NewKey& key) {
-  return {key.value.size(), key.value.dtype, key.optimizer, key.holds_average};
+  return {key.value.size(), key.value.dtype, key.optimizer, key.holds_average, key.keeps_value};
 }
 
 }  // namespace gradkv

@@ -107,6 +107,7 @@ std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job) const {
     if (options.training_step) {
       const auto weights = std::ranges::find(PlacementOf(job).outs, own.gpu, &Placement::Out::gpu);
       pass.weights = At(weights->data, offset);
+      if (pass.value == nullptr) pass.value = Advance(weights->data, offset);
     }
   }
   return work;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "client/backends/cpu_round/local_exchange.h"
+#include "client/backends/cpu_round/shared_values.h"
 #include "client/backends/distributed/key_admin.h"
 #include "client/backends/distributed/relay.h"
 #include "client/backends/distributed/remote_rows.h"
@@ -13,6 +14,9 @@
 
 namespace gradkv {
 namespace {
+
+// Of gradients on their way, beyond which `backward` waits. It is enough to keep a network busy.
+constexpr std::size_t kMostReducingBytes = std::size_t{256} << 20;
 
 RemoteKey PlaceOnServers(const TensorView& value, Partition& partition) {
   const std::size_t width = DTypeSize(value.dtype);
@@ -55,6 +59,7 @@ class DistributedBackend final : public RuntimeBackend {
     Partition partition = partition_;
     std::vector<LocalKey> keys;
     std::vector<RemoteKey> remote_keys;
+    NewSharedValues shared(collectives(), group(), new_keys);
     bool reserved = false;
     try {
       AgreeOnKeys<PushDescriptor>(*pool_, new_keys.size(), [&](const auto& control) {
@@ -62,6 +67,7 @@ class DistributedBackend final : public RuntimeBackend {
           gpus().Find(key.value, 0);
           RemoteKey& remote = remote_keys.emplace_back(PlaceOnServers(key.value, partition));
           keys.push_back(PlaceOnHost(key, first + keys.size(), remote, control, keys.size()));
+          remote.shared_part = shared.Place(keys.back(), *pool_);
         }
         if (leads) admin.AddKeys(first, new_keys, remote_keys);
         reserved = leads;
@@ -72,6 +78,7 @@ class DistributedBackend final : public RuntimeBackend {
     }
 
     try {
+      shared.Fill(keys, gpus());
       if (leads) {
         admin.Conclude(/*commit=*/true);
         admin.Fill(first, new_keys, remote_keys, gpus());
@@ -102,6 +109,23 @@ class DistributedBackend final : public RuntimeBackend {
       admin.Conclude(/*commit=*/true);
       return "";
     });
+  }
+
+  std::shared_ptr<Pending> Submit(Request request) override {
+    const bool reduces = request.options.stage == Stage::kReduce;
+    std::shared_ptr<Pending> pending = RuntimeBackend::Submit(std::move(request));
+    if (reduces) session().LimitReduces(kMostReducingBytes);
+    return pending;
+  }
+
+  std::shared_ptr<void> Lend(KeyId key) override {
+    const auto pause = session().Pause();
+    return LendValue(keys_[key]);
+  }
+
+  std::vector<bool> Edited(std::span<const KeyId> keys) override {
+    const auto pause = session().Pause();
+    return FindEdits(keys_, keys);
   }
 
   std::shared_ptr<Pending> PushRows(const RowRequest& request) override {

@@ -30,8 +30,9 @@ struct RemoteKey {
   std::size_t first = 0;
   std::size_t end = 0;
 
-  bool is_weights_source =
-      false;  // In a training step, this host's weights are the ones that count.
+  // In a training step, this host's weights are the ones that count.
+  bool is_weights_source = false;
+  Buffer shared_part;  // This worker's, of the value that the host's workers share.
 
   // These are for its part, and made when first needed.
   Buffer value;  // Shared with the host's other workers. It holds their sum, and then the result.

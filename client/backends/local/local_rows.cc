@@ -27,6 +27,7 @@ void LocalRows::Read(const RowRequest& request, const Rows& rows, void* out) con
 
 const std::byte* LocalRows::Find(const LocalKey& key, const LocalKey::Part& part,
                                  Array array) const {
+  if (array == Array::kValue) return part.value;
   const Ref ref = key.descriptor(part.owner).rows.arrays[static_cast<int>(array)];
   const std::size_t bytes =
       part.bytes / DTypeSize(key.dtype) * DTypeSize(DTypeOf(array, key.dtype));

@@ -93,11 +93,11 @@ void NotePrecision(const Plan& plan, std::vector<std::string>& notes) {
     }
   } else if (HasMasterWeights(optimizer)) {
     notes.push_back(fmt::format(
-        "Mixed precision can take more memory: an owner keeps a float32 master copy beside the "
-        "16-bit value, and the state stays float32. That is {} bytes a parameter, against {} in "
-        "float32. Only each GPU's own weights, gradients and activations halve.",
-        Shard::BytesPerElement(narrow->dtype, optimizer),
-        Shard::BytesPerElement(DType::kFloat32, optimizer)));
+        "Mixed precision can take more memory: an owner keeps a float32 master copy, and the state "
+        "stays float32. That is {} bytes a parameter, against {} in float32. Only each GPU's own "
+        "weights, gradients and activations halve.",
+        KeyCost{1, narrow->dtype, optimizer, false, false}.bytes_per_element(),
+        KeyCost{1, DType::kFloat32, optimizer, false, false}.bytes_per_element()));
   } else {
     notes.emplace_back(
         "Without --master-weights, small updates to 16-bit weights are rounded away. The copy that "
@@ -155,10 +155,6 @@ std::vector<std::string> LeftOut(const Plan& plan) {
         "gradient_as_bucket_view=True.",
         FormatBytes(plan.replica.gradients)));
   }
-  left_out.push_back(
-      fmt::format("The figures are for pushpull. Under local and distributed, gradkv.torch's "
-                  "DistributedOptimizer pins the weights too: {} more on the host.",
-                  FormatBytes(plan.replica.weights * plan.job.gpus)));
   left_out.emplace_back("The servers' small records of each key, and messages in transit.");
   return left_out;
 }

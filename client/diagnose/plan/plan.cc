@@ -1,7 +1,5 @@
 #include "client/diagnose/plan/plan.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <limits>
 #include <set>
@@ -11,6 +9,7 @@
 #include "common/core/error.h"
 #include "common/core/tensor.h"
 #include "common/engine/shard.h"
+#include "common/memory/host_memory.h"
 
 namespace gradkv::diagnose {
 namespace {
@@ -46,9 +45,9 @@ std::size_t StatePerElement(const Optimizer& optimizer) {
   return Shard::BytesPerElement(DType::kFloat32, optimizer) - sizeof(float);
 }
 
-// The value, and any master copy.
-std::size_t WeightsPerElement(const KeyCost& key) {
-  return Shard::BytesPerElement(key.dtype, key.optimizer) - StatePerElement(key.optimizer);
+std::size_t MasterPerElement(const KeyCost& key) {
+  return Shard::BytesPerElement(key.dtype, key.optimizer) - StatePerElement(key.optimizer) -
+         DTypeSize(key.dtype);
 }
 
 // MXNet and PyTorch keep the state in the weights' dtype, unless there is a master copy.
@@ -57,7 +56,7 @@ StoreBytes FrameworkState(Keys keys, const Optimizer& optimizer) {
   StoreBytes bytes;
   for (const KeyCost& key : keys) {
     const std::size_t width = DTypeSize(key.dtype);
-    const std::size_t master = WeightsPerElement(key) - width;
+    const std::size_t master = MasterPerElement(key);
     bytes.weights += key.size * master;
     bytes.optimizer_state += key.size * (master > 0 ? wide : wide / sizeof(float) * width);
   }
@@ -91,7 +90,7 @@ PlacementPlan OnDevices(Keys keys, const TrainingJob& job) {
   for (const KeyCost& key : keys) {
     growth = std::max(growth, BucketGrowth(key.dtype));
     for (const Slice& slice : partition.Place(key.size, DTypeSize(key.dtype))) {
-      plan.gpus[slice.owner].weights += slice.size * WeightsPerElement(key);
+      plan.gpus[slice.owner].weights += slice.size * MasterPerElement(key);
       plan.gpus[slice.owner].optimizer_state += slice.size * state;
       if (key.holds_average) plan.gpus[slice.owner].staging += slice.size * sizeof(float);
     }
@@ -107,11 +106,12 @@ std::size_t AllShards(Keys keys) {
   return bytes;
 }
 
-// For each key a worker has its descriptor, and a PinnedBuffer: whole pages, and a spare one.
+// For each key a worker has its descriptor, and a PinnedBuffer for the weight and the gradient:
+// whole pages, and a spare one.
 std::size_t WorkersStaging(Keys keys, int workers) {
-  const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t page = PageSize();
   std::size_t bytes = 0;
-  for (const KeyCost& key : keys) bytes += kDescriptorBytes + RoundUp(Bytes(key), page) + page;
+  for (const KeyCost& key : keys) bytes += kDescriptorBytes + RoundUp(2 * Bytes(key), page) + page;
   return bytes * workers;
 }
 
@@ -125,13 +125,15 @@ PlacementPlan OnHost(Keys keys, const TrainingJob& job) {
 PlacementPlan OnServers(Keys keys, const TrainingJob& job) {
   std::size_t sums = 0;
   std::size_t results = 0;
+  std::size_t values = 0;
   for (const KeyCost& key : keys) {
     sums += key.size * sizeof(float);
+    values += Bytes(key);
     if (key.dtype != DType::kFloat32) results += Bytes(key);
   }
   return {"distributed", std::vector<StoreBytes>(job.gpus),
           WorkersStaging(keys, job.gpus) + (job.gpus > 1 ? sums + results : 0),
-          AllShards(keys) + sums};
+          values + AllShards(keys) + sums};
 }
 
 }  // namespace
@@ -152,7 +154,8 @@ Plan::Plan(TrainingJob training_job) : job(std::move(training_job)) {
       replica.buffers += tensor.size * DTypeSize(dtype);
       continue;
     }
-    keys.push_back({tensor.size, dtype, job.optimizer, /*holds_average=*/job.gpus > 1});
+    keys.push_back({tensor.size, dtype, job.optimizer, /*holds_average=*/job.gpus > 1,
+                    /*keeps_value=*/false});
     parameters += tensor.size;
     replica.weights += Bytes(keys.back());
   }

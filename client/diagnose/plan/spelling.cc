@@ -89,7 +89,7 @@ std::size_t ParseMemorySize(std::string_view text, std::string_view option) {
 
 std::string OptimizerNames() {
   std::vector<std::string> names = {"sgd", "sgd-momentum"};
-  for (const Optimizer& rule : AllRules().subspan(2)) {
+  for (const Optimizer& rule : AllRules().subspan(2)) {  // After Sum and SGD.
     if (!RuleName(rule).starts_with("mxnet.")) names.push_back(Lower(RuleName(rule)));
   }
   return fmt::format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
@@ -103,7 +103,7 @@ Optimizer ParseOptimizerName(std::string_view text, bool master_weights) {
   const auto set_master = [&](auto& o) {
     if constexpr (requires { o.master_weights; }) o.master_weights = master_weights;
   };
-  for (Optimizer rule : AllRules().subspan(1)) {
+  for (Optimizer rule : AllRules().subspan(1)) {  // After Sum.
     std::visit(set_master, rule);
     if (Lower(RuleName(rule)) == name) return rule;
   }

@@ -31,6 +31,8 @@ struct NewKey {
   std::optional<Initializer> initializer = {};  // With one, `value` has no memory.
   bool table = false;                           // Meant for rows: whole gradients may never come.
   bool holds_average = false;
+  bool keeps_value = true;
+  bool shared = false;  // See BackendMemory::Lend.
 };
 
 // One key's part in a request. A key appears at most once in a request.
@@ -71,7 +73,7 @@ struct RowRequest {
   // A push that replaces those rows of the array, and perhaps the step count.
   bool overwrites = false;
   std::optional<std::uint64_t> steps = {};
-  bool restores = false;  // It begins a load, so nothing of earlier pushes may be left over.
+  bool restores = false;  // It begins a key's load, so nothing of earlier pushes may be left over.
 };
 
 // What a Handle points to. It may outlive its backend.
@@ -92,6 +94,13 @@ class BackendMemory {
   virtual std::map<int, std::vector<MemoryUsage>> Usage() = 0;
   virtual void ResetPeak() = 0;
   virtual std::size_t Trim() { return 0; }  // Frees what is cached, and returns its bytes.
+
+  // For Store::InitShared and Edited. Lend is called once for a key that asked to be shared, and
+  // returns the memory of its value, or null if the backend has none to lend.
+  virtual std::shared_ptr<void> Lend(KeyId /*key*/) { return nullptr; }
+  virtual std::vector<bool> Edited(std::span<const KeyId> keys) {
+    return std::vector<bool>(keys.size());
+  }
 };
 
 enum class RuleChange : std::uint8_t {
@@ -106,13 +115,15 @@ class Backend {
   // Collective. Returns every rank's `message`. `call` names the wait in errors.
   virtual std::vector<std::string> AllGather(std::string_view call, std::string_view message) = 0;
 
-  // Each takes effect on all workers, or throws on all and changes nothing.
+  // Collective, apart from kExtend. Each takes effect on all workers, or throws on all and changes
+  // nothing.
   virtual void Init(std::span<const NewKey> keys) = 0;
   virtual void SetRule(std::span<const KeyId> keys, const Optimizer& optimizer,
                        RuleChange change) = 0;
   virtual void Broadcast(std::span<const Entry> entries) = 0;
 
-  // Requests take effect on each key in the order of their submission. Drain waits for them all.
+  // Requests take effect on each key in the order of their submission. Drain waits for them all,
+  // so a backend whose calls outlast Submit must have one.
   virtual std::shared_ptr<Pending> Submit(Request request) = 0;
   virtual void Drain() {}
 

@@ -17,6 +17,7 @@
 #include <filesystem>
 #include <functional>
 #include <initializer_list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -74,8 +75,8 @@ struct StoreOptions {
   std::optional<int> rank = {};
   std::optional<int> world_size = {};
 
-  // Workers join one store when both match. The job defaults to GRADKV_JOB, then to the launcher's run;
-  // the name, to the number of stores that this worker has joined in that job.
+  // Workers join one store when both match. The job defaults to GRADKV_JOB, then to the launcher's
+  // run; the name, to the number of stores that this worker has joined in that job.
   std::string job = {};
   std::string name = {};
 
@@ -145,6 +146,13 @@ struct OptimizerOptions {
 // Experimental.
 struct InitOptions {
   bool holds_average = false;  // The owners take room for Stage::kReduce: 4 bytes an element.
+
+  // If false, the framework's weights are the value, so the keys take training steps only, and a
+  // checkpoint takes their values from its scope. Servers keep a value all the same.
+  bool keeps_value = true;
+
+  // By entry: asks for a tensor as from InitShared, which every worker must ask for.
+  std::vector<bool> shared = {};
 };
 
 // Experimental: for a framework that keeps a part of what a checkpoint needs.
@@ -152,6 +160,9 @@ struct CheckpointScope {
   std::optional<std::vector<Key>> only = {};  // A load of none still checks every file.
   std::string adapter = {};                   // The framework's record. A load must expect it.
   std::optional<Error> refusal = {};          // Rank 0's becomes every rank's verdict on a save.
+
+  // Rank 0's count. Host tensors, by key, that a save takes as the value, and that a load fills.
+  std::map<std::string, TensorView> values = {};
 };
 
 class Pending;
@@ -197,6 +208,12 @@ class Store {
 
   // Collective. The owners make their own parts of the key, so nobody needs room for the whole.
   void Init(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer);
+
+  // Collective. As Init, and returns a tensor with each key's value, to pass as that key's `out`.
+  // On the host it is the key's own memory, of which the host's workers have one copy, so a round
+  // writes nothing else. A worker's edits stay its own, and the next result replaces them. From a
+  // push or a load until the pull into it, its contents are undefined. It outlives the store.
+  std::vector<Tensor> InitShared(std::vector<Entry> entries);
 
   // Collective when it chooses a rule or resets one. The same rule with other hyperparameters
   // keeps the state, costs no round trip, and holds from this worker's next push; workers that
@@ -274,7 +291,11 @@ class Store {
 
   // The rest are experimental, for frameworks.
 
-  void Init(std::vector<Entry> entries, const InitOptions& options);
+  // One tensor for each of `options.shared`. It has no memory if the key could not be shared.
+  std::vector<Tensor> Init(std::vector<Entry> entries, const InitOptions& options);
+
+  // Whether this worker has edited each key's shared tensor since its last result. Not collective.
+  std::vector<bool> Edited(const std::vector<Key>& keys);
 
   // This worker's share of the norms of each key's held average. Ask once its Stage::kReduce has
   // ended. Not collective.

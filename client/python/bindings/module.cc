@@ -55,7 +55,10 @@ void Define(nb::module_& module) {
       .def_prop_ro("num_workers", [](const PyStore& self) { return self.store().num_workers(); })
       .def_prop_ro("type", [](const PyStore& self) { return self.store().type(); })
       .def_prop_ro("mode", [](const PyStore& self) { return self.store().mode(); })
-      .def("init", &PyStore::Init, Any("key"), Any("value"), nb::arg("holds_average") = false)
+      .def("init", &PyStore::Init, Any("key"), Any("value"), nb::arg("holds_average") = false,
+           nb::arg("keeps_value") = true, nb::arg("shared") = std::vector<bool>())
+      .def("init_shared", &PyStore::InitShared, Any("key"), Any("value"))
+      .def("edited", &PyStore::Edited, Any("key"))
       .def("set_optimizer", &PyStore::SetOptimizer, Any("optimizer"), Any("keys"), Any("reset"))
       .def("push", &PyStore::Push, Any("key"), Any("value"), Any("priority"))
       .def("pull", &PyStore::Pull, Any("key"), Any("out"), Any("priority"))
@@ -75,9 +78,10 @@ void Define(nb::module_& module) {
       .def("broadcast", &PyStore::Broadcast, Any("key"), Any("value"), Any("out"))
       .def("progress", &PyStore::Progress, Any("key"))
       .def("save", &PyStore::Save, Any("folder"), nb::arg("metadata"), Any("only") = nb::none(),
-           nb::arg("adapter") = "")
+           nb::arg("adapter") = "", nb::arg("values") = nb::dict())
       .def("keys", &PyStore::KeyNames)
-      .def("load", &PyStore::Load, Any("folder"), Any("only") = nb::none(), nb::arg("adapter") = "")
+      .def("load", &PyStore::Load, Any("folder"), Any("only") = nb::none(), nb::arg("adapter") = "",
+           nb::arg("values") = nb::dict())
       .def("barrier", &PyStore::Barrier)
       .def("empty", &PyStore::Empty, Any("shape"), Any("dtype"), Any("device"))
       .def("memory", &PyStore::Memory)

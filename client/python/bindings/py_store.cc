@@ -53,9 +53,13 @@ Keys ToOneKey(nb::handle key, std::string_view call) {
 
 std::string_view ToView(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
-CheckpointScope ToScope(nb::handle only, nb::handle adapter) {
+CheckpointScope ToScope(nb::handle only, nb::handle adapter, const nb::dict& values, Loan& loan) {
   CheckpointScope scope{.adapter = ToText(adapter, "adapter")};
   if (!only.is_none()) scope.only = ToKeys(only).keys;
+  for (const auto [key, value] : values) {
+    const Keys keys = ToKeys(key);
+    scope.values[keys.keys.front().name()] = loan.BorrowOuts(keys, value, "the value")[0].front();
+  }
   return scope;
 }
 
@@ -76,11 +80,35 @@ bool PyHandle::Done() {
 
 PyStore::PyStore(nb::handle type, const nb::kwargs& options) : store_(Create(type, options)) {}
 
-void PyStore::Init(nb::handle key, nb::handle value, bool holds_average) {
+nb::list PyStore::Init(nb::handle key, nb::handle value, bool holds_average, bool keeps_value,
+                       std::vector<bool> shared) {
   const Keys keys = ToKeys(key);
   Loan loan("init");
   std::vector<Entry> entries = Entries(keys, loan.Borrow(keys, value, "the value"), {});
-  WithoutGil([&] { store_.Init(std::move(entries), {holds_average}); });
+  const InitOptions options{holds_average, keeps_value, std::move(shared)};
+  std::vector<Tensor> tensors;
+  WithoutGil([&] { tensors = store_.Init(std::move(entries), options); });
+  nb::list arrays;
+  for (const Tensor& each : tensors)
+    arrays.append(each.owner ? python::ToPython(each) : nb::none());
+  return arrays;
+}
+
+nb::object PyStore::InitShared(nb::handle key, nb::handle value) {
+  const Keys keys = ToKeys(key);
+  Loan loan("init");
+  std::vector<Entry> entries = Entries(keys, loan.Borrow(keys, value, "the value"), {});
+  std::vector<Tensor> tensors;
+  WithoutGil([&] { tensors = store_.InitShared(std::move(entries)); });
+  return ToPython(keys, tensors);
+}
+
+nb::bytes PyStore::Edited(nb::handle key) {
+  const Keys keys = ToKeys(key);
+  std::vector<bool> edited;
+  WithoutGil([&] { edited = store_.Edited(keys.keys); });
+  const std::vector<char> flags(edited.begin(), edited.end());
+  return nb::bytes(flags.data(), flags.size());
 }
 
 void PyStore::Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer) {
@@ -283,9 +311,11 @@ nb::list PyStore::KeyNames() const {
 }
 
 // Metadata that could not be written comes as its gradkv.Error, so that all ranks hear of it.
-void PyStore::Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::handle adapter) {
+void PyStore::Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::handle adapter,
+                   const nb::dict& values) {
   const std::string path = ToPath(folder);
-  CheckpointScope scope = ToScope(only, adapter);
+  Loan loan("save");
+  CheckpointScope scope = ToScope(only, adapter, values, loan);
   std::string text;
   if (nb::isinstance<nb::bytes>(metadata)) {
     text = ToView(nb::borrow<nb::bytes>(metadata));
@@ -296,9 +326,11 @@ void PyStore::Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::
   ReturnFinishedLoans();
 }
 
-nb::bytes PyStore::Load(nb::handle folder, nb::handle only, nb::handle adapter) {
+nb::bytes PyStore::Load(nb::handle folder, nb::handle only, nb::handle adapter,
+                        const nb::dict& values) {
   const std::string path = ToPath(folder);
-  const CheckpointScope scope = ToScope(only, adapter);
+  Loan loan("load");
+  const CheckpointScope scope = ToScope(only, adapter, values, loan);
   std::string metadata;
   WithoutGil([&] { metadata = store_.Load(path, scope); });
   ReturnFinishedLoans();

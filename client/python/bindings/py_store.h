@@ -39,7 +39,10 @@ class PyStore {
 
   const Store& store() const { return store_; }
 
-  void Init(nb::handle key, nb::handle value, bool holds_average);
+  nb::list Init(nb::handle key, nb::handle value, bool holds_average, bool keeps_value,
+                std::vector<bool> shared);
+  nb::object InitShared(nb::handle key, nb::handle value);
+  nb::bytes Edited(nb::handle key);
   void Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer);
   void SetOptimizer(nb::handle optimizer, nb::handle keys, nb::handle reset);
   void Push(nb::handle key, nb::handle value, nb::handle priority);
@@ -60,8 +63,9 @@ class PyStore {
   nb::object Broadcast(nb::handle key, nb::handle value, nb::handle out);
   nb::list Progress(nb::handle key);
   nb::list KeyNames() const;
-  void Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::handle adapter);
-  nb::bytes Load(nb::handle folder, nb::handle only, nb::handle adapter);
+  void Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::handle adapter,
+            const nb::dict& values);
+  nb::bytes Load(nb::handle folder, nb::handle only, nb::handle adapter, const nb::dict& values);
   void Barrier();
   nb::object Empty(nb::handle shape, nb::handle dtype, nb::handle device);
   nb::list Memory() const;

@@ -133,6 +133,16 @@ class Store:
                 "the other.",
             )
 
+    def init_shared(self, key: Keys, value: Tensors) -> Any:
+        """Collective. As `init`, and returns an array with each key's value, to pass as its `out`.
+
+        On the host that is the key's own memory, of which the host's workers have one copy. A
+        worker's edits stay its own, and the next result replaces them. From a push or a load until
+        the pull into it, its contents are undefined. It is of the kind that `empty` gives.
+        """
+        self._require_whole_group()
+        return self._native.init_shared(key, value)
+
     def set_optimizer(
         self, optimizer: Optimizer, keys: Keys | None = None, *, reset: bool = False
     ) -> None:

@@ -65,18 +65,19 @@ class Join {
  private:
   HostGroup Host(Listener listener, std::size_t control_bytes) {
     busy_ = false;
-    guests_.resize(static_cast<std::size_t>(world_size_));
+    workers_.resize(static_cast<std::size_t>(world_size_));
     try {
       HostGroup group = NewGroup(control_bytes);
-      AwaitGuests(listener);
+      AwaitWorkers(listener);
       for (int rank = 1; rank < world_size_; ++rank) {
-        guests_[rank].Send({.kind = Kind::kWelcome, .control = group.control}, group.heap->file());
+        workers_[rank].Send({.kind = Kind::kWelcome, .control = group.control},
+                            group.heap->file().get());
       }
       group.listener = std::move(listener);
-      group.links = std::move(guests_);
+      group.links = std::move(workers_);
       return group;
     } catch (const Error& error) {
-      Tell(guests_, Failed(error));
+      Tell(workers_, Failed(error));
       Tell(strangers_, Failed(error));
       throw;
     }
@@ -88,7 +89,7 @@ class Join {
     }
   }
 
-  void AwaitGuests(const Listener& listener) {
+  void AwaitWorkers(const Listener& listener) {
     for (std::vector<int> told;;) {
       while (Link link = listener.Accept()) strangers_.push_back(std::move(link));
       for (Link& stranger : strangers_) Greet(stranger);
@@ -97,15 +98,15 @@ class Join {
       std::vector<int> missing;
       std::vector<int> fds = {listener.fd()};
       for (int rank = 1; rank < world_size_; ++rank) {
-        if (guests_[rank]) {
+        if (workers_[rank]) {
           CheckStillThere(rank);
-          fds.push_back(guests_[rank].fd());
+          fds.push_back(workers_[rank].fd());
         } else {
           missing.push_back(rank);
         }
       }
       if (missing.empty()) return;
-      if (missing != told) Tell(guests_, {.kind = Kind::kWaiting, .text = {NameRanks(missing)}});
+      if (missing != told) Tell(workers_, {.kind = Kind::kWaiting, .text = {NameRanks(missing)}});
       told = missing;
       KeepWaiting(NameRanks(missing));
       for (const Link& stranger : strangers_) fds.push_back(stranger.fd());
@@ -128,18 +129,18 @@ class Join {
                       store_, Quote(backend_), world_size_, hello.rank, Quote(hello.text.view()),
                       hello.world_size);
     }
-    if (hello.rank <= 0 || hello.rank >= world_size_ || guests_[hello.rank]) {
+    if (hello.rank <= 0 || hello.rank >= world_size_ || workers_[hello.rank]) {
       throw MakeError(ErrorCode::kAlreadyExists,
                       "two workers joined {} as rank {}. Give each worker its own rank, and each "
                       "job its own name with job= or GRADKV_JOB.",
                       store_, hello.rank);
     }
-    guests_[hello.rank] = std::move(stranger);
+    workers_[hello.rank] = std::move(stranger);
   }
 
   void CheckStillThere(int rank) const {
     Message message;
-    const Link::Event event = guests_[rank].Receive(message);
+    const Link::Event event = workers_[rank].Receive(message);
     if (event == Link::Event::kMessage) throw FromPeer(message);
     if (event == Link::Event::kClosed) throw Died(rank);
   }
@@ -244,7 +245,7 @@ class Join {
   const WaitTimer::Seconds name_wait_ = WaitTimer::JoinWait(kBusyNameWait);
   WaitTimer timer_;
   bool busy_ = false;
-  std::vector<Link> guests_;     // By rank.
+  std::vector<Link> workers_;    // By rank.
   std::vector<Link> strangers_;  // Connected, and silent so far.
 };
 

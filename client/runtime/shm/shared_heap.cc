@@ -45,7 +45,7 @@ std::byte* MapFile(const FileDescriptor& file, std::size_t offset, std::size_t b
 
 // Takes the pages now, so that a shortage is an error here and not a SIGBUS at the first touch.
 // Old kernels give up at any signal, so each call is kept short.
-bool TakePages(int file, std::size_t offset, std::size_t bytes) {
+bool FillFile(int file, std::size_t offset, std::size_t bytes) {
   for (std::size_t done = 0; done < bytes;) {
     const std::size_t step = std::min(bytes - done, kHugePage);
     if (fallocate(file, 0, static_cast<off_t>(offset + done), static_cast<off_t>(step)) == 0) {
@@ -108,7 +108,7 @@ void* SharedHeap::Allocate(std::size_t bytes) {
   lock.unlock();
 
   std::byte* const data = segment.base + OffsetOf(*ref);
-  if (TakePages(file(), segment.file_offset + OffsetOf(*ref), bytes)) return data;
+  if (FillFile(file_.get(), segment.file_offset + OffsetOf(*ref), bytes)) return data;
   const int cause = errno;
   Free(data, bytes);
   errno = cause;
@@ -135,7 +135,7 @@ void SharedHeap::ClaimSegment(std::size_t at_least) {
     throw Error(ErrorCode::kResourceExhausted,
                 "the store has used all its shared-memory segments. Make a new store.");
   }
-  directory_->entries[index].file_offset = kHugePage + directory_->claimed_bytes.fetch_add(size);
+  directory_->entries[index].file_offset = Claim(size);
   directory_->entries[index].size = size;
   Segment* const segment = Map(index);
   segment->older = newest_own_;
@@ -153,7 +153,7 @@ SharedHeap::Segment* SharedHeap::Map(std::size_t index) {
 }
 
 void SharedHeap::Free(void* data, std::size_t bytes) noexcept {
-  static const auto page = static_cast<std::size_t>(sysconf(_SC_PAGESIZE));
+  const std::size_t page = PageSize();
   bytes = Padded(bytes);
   const std::scoped_lock lock(mu_);
   const Ref ref = Locate(data, bytes);
@@ -163,9 +163,21 @@ void SharedHeap::Free(void* data, std::size_t bytes) noexcept {
   const Ref begin = std::max(RoundUp(gap.begin, page), ref / page * page);
   const Ref end = std::min(gap.end / page * page, RoundUp(ref + bytes, page));
   if (begin >= end) return;
-  const std::size_t offset = segments_[SegmentOf(ref)].file_offset + OffsetOf(begin);
-  fallocate(file(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
-            static_cast<off_t>(end - begin));
+  FreePages(segments_[SegmentOf(ref)].file_offset + OffsetOf(begin), end - begin);
+}
+
+std::size_t SharedHeap::Claim(std::size_t bytes) {
+  return kHugePage + directory_->claimed_bytes.fetch_add(RoundUp(bytes, kHugePage));
+}
+
+bool SharedHeap::TakePages(std::size_t offset, std::size_t bytes) {
+  if (const std::scoped_lock lock(mu_); !HasRoomFor(bytes)) return false;
+  return FillFile(file_.get(), offset, bytes);
+}
+
+void SharedHeap::FreePages(std::size_t offset, std::size_t bytes) noexcept {
+  fallocate(file_.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(offset),
+            static_cast<off_t>(bytes));
 }
 
 std::size_t SharedHeap::FreeBytes() { return AvailableHostBytes(); }

@@ -29,11 +29,17 @@ class SharedHeap final : public MemorySource {
   explicit SharedHeap(FileDescriptor file);  // Joins the heap that another worker created.
   ~SharedHeap() override;
 
-  int file() const { return file_.get(); }
+  const FileDescriptor& file() const { return file_; }
 
   void* Allocate(std::size_t bytes) override;
   void Free(void* data, std::size_t bytes) noexcept override;
   std::size_t FreeBytes() override;
+
+  // A part of the file outside all segments, for memory that its users map by themselves. Claim
+  // returns its offset, and takes no memory until TakePages, which is false if there is no room.
+  std::size_t Claim(std::size_t bytes);
+  bool TakePages(std::size_t offset, std::size_t bytes);
+  void FreePages(std::size_t offset, std::size_t bytes) noexcept;
 
   // Zero unless all the bytes lie in one of this worker's segments.
   Ref Locate(const void* data, std::size_t bytes) const;

@@ -16,8 +16,8 @@ enum class Stage : std::uint8_t {
   // still open does not hold up reads of those, or Close.
   kReduce,
 
-  // These two write the callers' weights, and may leave the key's own value behind. Write that
-  // before a Pull or a Save.
+  // These two write the callers' weights, and may leave the key's own value behind. See
+  // InitOptions::keeps_value.
   kApplyHeld,    // Takes no gradient, and updates from the held average.
   kApplyAgreed,  // Every worker gives the same gradient, and it counts once.
 };

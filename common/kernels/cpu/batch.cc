@@ -49,6 +49,7 @@ void CpuBatch::AddPass(const Pass& pass, std::span<const void* const> gradients,
   Job& job = jobs_.emplace_back(Job{pass, gradients_.size(), outs_.size(), norms});
   job.pass.num_gradients = gradients.size();
   job.pass.num_outs = outs.size();
+  job.pass.measures = norms != nullptr;
   gradients_.insert(gradients_.end(), gradients.begin(), gradients.end());
   outs_.insert(outs_.end(), outs.begin(), outs.end());
   AddPieces({jobs_.size() - 1, 0, pass.size, nullptr, nullptr}, DTypeSize(pass.dtype));

@@ -17,6 +17,8 @@ class CpuBatch {
  public:
   explicit CpuBatch(int threads) : threads_(threads) {}
 
+  int threads() const { return threads_.size(); }
+
   // Takes `pass` with these gradients and outs in place of its own. The spans need not last.
   // With `norms` it adds those of the float32 result there, read while that is still in the cache.
   void AddPass(const Pass& pass, std::span<const void* const> gradients,

@@ -169,7 +169,7 @@ HWY_NOINLINE Norms Sweep(const Pass& shared, std::size_t begin, std::size_t end)
     std::size_t i = begin;
     for (; i + kWidth <= stop; i += kWidth) Body{i}.Store(Kernel::Run(pass, Body{i}), Tag(), first);
     if (const Tail tail{i, stop - i}; i < stop) tail.Store(Kernel::Run(pass, tail), Tag(), first);
-    if constexpr (kMeasures) {
+    if (kMeasures && pass.measures) {
       measure.Add(static_cast<float*>(first) + begin, static_cast<float*>(first) + stop);
     }
     const auto copy_to = [&](void* array) HWY_ATTR {

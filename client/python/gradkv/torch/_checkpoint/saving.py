@@ -80,8 +80,8 @@ class Saving:
             return
         for replica in self._replicas:
             replica.rest()
-        if store.mode == "sync":  # Otherwise the servers' weights are the ones that count.
-            self._write_weights([slot for each in self._replicas for slot in each.trained()])
+        trained = [slot for each in self._replicas for slot in each.trained() if not slot.table]
+        weights = self._weights(trained) if store.mode == "sync" else {}
         contents, loose, keys = self._describe()
 
         with parts.NewParts() as new:
@@ -91,7 +91,9 @@ class Saving:
                     home._native.save(parts.path(folder, stamp, part), b"", only)
             self._on_leader(lambda: new.finish(loose))
             text = self._on_leader(lambda: json.dumps(contents | {"stamp": stamp}))
-            store._native.save(folder, metadata, keys[store, None], text)
+            store._native.save(
+                folder, metadata, keys[store, None], text, weights if store.mode == "sync" else {}
+            )
 
     def _load(self, folder: str) -> bytes:
         store = self._store
@@ -113,6 +115,12 @@ class Saving:
             if not table:
                 dense[id(tensor)] = tensor, entry
         loose = {entry["key"]: tensor for tensor, entry in dense.values() if entry["part"]}
+        weights = {
+            entry["key"]: layout.arrange(tensor.data, entry["order"])
+            for tensor, entry in dense.values()
+            if not entry["part"]
+        }
+        read = {key: _host_target(each) for key, each in weights.items() if self._leads}
 
         def load_from(home: Store, part: str, only: list[str]) -> None:
             parts.load(home, parts.path(folder, contents["stamp"], part), only)
@@ -127,7 +135,7 @@ class Saving:
                 if error.code == "data_loss":
                     self._on_leader(lambda: parts.require_unreplaced(folder, text))
                 raise
-            metadata = store._native.load(folder, sorted(keys.pop((store, None))), text)
+            metadata = store._native.load(folder, sorted(keys.pop((store, None))), text, read)
             try:
                 for (home, part), only in keys.items():
                     if part:
@@ -138,16 +146,15 @@ class Saving:
                     for key, tensor in loose.items():
                         once = layout.distinct(tensor)
                         tensor.data[once].copy_(parts.read_tensor(lone, key, tensor)[once])
-                collectives.broadcast(store, loose)
-                for tensor, entry in dense.values():
-                    if not entry["part"]:
-                        view = layout.arrange(tensor.data, entry["order"])
-                        view.copy_(parts.read_tensor(store, entry["key"], view))
+                for key, value in read.items():
+                    weights[key].copy_(value)
+                collectives.broadcast(store, loose | weights)
                 torch.autograd.graph.increment_version([tensor for tensor, _ in dense.values()])
                 for replica, slots in zip(self._replicas, trained, strict=True):
                     replica.resume(saved[replica.namespace]["settings"], slots)
                     known = {slot.index for slot in slots}
-                    self._write_weights([s for s in replica.trained() if s.index not in known])
+                    if store.type == "distributed":  # Only servers have weights of their own.
+                        self._write_weights([s for s in replica.trained() if s.index not in known])
                 store.barrier()  # In async mode a rank could step while another reads.
             except BaseException:
                 store._native.close_and_log(True)  # Nobody may train on half of a checkpoint.
@@ -216,13 +223,15 @@ class Saving:
                 record.refuse(f'"{name}" had another memory format, such as channels_last')
         return list(slots.values())
 
-    def _write_weights(self, slots: list[Slot]) -> None:
-        """The store's copy lacks any edit since the last step."""
-        slots = [slot for slot in slots if not slot.table]
-        if narrow := _NARROW.get(self._store._compression):  # Then it is finer, and worth keeping.
+    def _weights(self, slots: list[Slot]) -> dict[str, Tensor]:
+        """Rank 0's, on the host. In async mode the servers' are the ones that count."""
+        if narrow := _NARROW.get(self._store._compression):  # Theirs are finer, and worth keeping.
             edited = self._on_leader(lambda: [self._is_edited(slot, narrow) for slot in slots])
             slots = list(compress(slots, edited))
-        for slot in slots:
+        return {slot.key: weight_of(slot).cpu() for slot in slots if self._leads}
+
+    def _write_weights(self, slots: list[Slot]) -> None:
+        for slot in [slot for slot in slots if not slot.table]:
             self._store._write(slot.key, "value", weight_of(slot).cpu() if self._leads else None)
 
     def _is_edited(self, slot: Slot, narrow: torch.dtype) -> bool:
@@ -254,6 +263,12 @@ class Saving:
         for code, message in [each for each in heard if each[0]]:
             raise Error(code, message)
         return [result for _, result in heard]
+
+
+def _host_target(weight: Tensor) -> Tensor:
+    if weight.is_cpu and weight.is_contiguous():
+        return weight
+    return torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
 
 
 def _as_path(folder: Folder) -> str:

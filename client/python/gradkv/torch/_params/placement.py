@@ -1,9 +1,10 @@
 """Where parameters live: the store's GPU, their keys, and shared memory.
 
 A worker has one replica, and its owners update it where it lies. So a `device` store must drive
-that GPU and no other, and under `local` the weights move to where the other workers reach them.
+that GPU and no other, and CPU weights move into the one copy that a host's workers share.
 """
 
+import logging
 from pathlib import Path
 
 import torch
@@ -14,7 +15,7 @@ import gradkv
 from gradkv._errors import Error
 from gradkv._store import Store
 from gradkv.torch._params import layout
-from gradkv.torch._params.masks import Mask, pick
+from gradkv.torch._params.masks import Mask, mask, pick
 from gradkv.torch._params.plan import Registry, Slot
 from gradkv.torch._sync import collectives
 
@@ -83,8 +84,7 @@ def admit(store: Store, registry: Registry, wanted: Mask) -> None:
         orders = layout.agree_on_orders(store, narrow[0].key, [s.parameter for s in narrow])
         for slot, order in zip(narrow, orders, strict=True):
             slot.order = order
-        # One call for all, because "auto" chooses from what its first one holds.
-        store._native.init([s.key for s in narrow], list(map(weight_of, narrow)), averages)
+        _init_narrow(store, narrow, [bool(plan.stored[slot.index]) for slot in narrow])
     if wide := pick(plan.slots, dense & plan.wide):
         store.init([s.key for s in wide], [as_real(s.parameter).contiguous() for s in wide])
     if averaged := pick(plan.slots, dense & ~plan.stored):  # The store may have a default rule.
@@ -93,8 +93,6 @@ def admit(store: Store, registry: Registry, wanted: Mask) -> None:
 
     for slot in pick(plan.slots, new):
         slot.admitted_as = (slot.parameter.dtype, slot.parameter.shape)
-        if plan.stored[slot.index]:
-            _move_weight(store, slot.parameter)
     registry.changed()
 
 
@@ -112,20 +110,38 @@ def _check_devices(store: Store, slots: list[Slot]) -> None:
         check_device(slot.name, slot.parameter, device)
 
 
-def _move_weight(store: Store, parameter: Tensor) -> None:
-    """Into the memory that a host's workers share, if that is safe and it fits there."""
-    helps = store.type == "local" and store.num_workers > 1 and parameter.is_cpu
-    if not (helps and parameter.numel() and _is_private(parameter)):
-        return
-    try:
-        memory = from_dlpack(store.empty(parameter.numel(), parameter.dtype, "host"))
-    except Error as error:
-        if error.code != "resource_exhausted":
-            raise
-        return
-    strides = torch.empty_like(parameter, device="meta").stride()
-    # Through .data, since a view would count as a second user.
-    parameter.data = memory.as_strided(parameter.shape, strides).data.copy_(parameter.data)
+def _init_narrow(store: Store, slots: list[Slot], stored: list[bool]) -> None:
+    """One call for all, because "auto" chooses from what its first one holds."""
+    in_step = collectives.are_in_step(store)
+    shared = [in_step and s and _may_move(slot) for slot, s in zip(slots, stored, strict=True)]
+    if in_step and store.type != "device" and store.rank == 0:
+        _warn_of_copies(pick(slots, mask(stored) & ~mask(shared)))
+    keys, on_servers = [slot.key for slot in slots], store.type == "distributed"
+    views = store._native.init(keys, list(map(weight_of, slots)), in_step, on_servers, shared)
+    for slot, view in zip(slots, views, strict=True):
+        if view is not None:
+            own = slot.parameter.data
+            # Through .data, since a view would count as a second user.
+            slot.parameter.data = from_dlpack(view).as_strided(own.shape, own.stride()).data
+            slot.lent_at = slot.parameter.data_ptr()
+            if not torch.equal(slot.parameter.data, own):  # An edit, for the step to find.
+                slot.parameter.data.copy_(own)
+
+
+def _warn_of_copies(slots: list[Slot]) -> None:
+    if large := [s.name for s in slots if s.parameter.is_cpu and s.parameter.nbytes >= 1 << 20]:
+        logging.getLogger("gradkv").warning(
+            'gradkv: each worker keeps its own copy of %d large weights, such as "%s", since '
+            "something else refers to their memory. Drop any state_dict() or view before wrapping.",
+            len(large),
+            large[0],
+        )
+
+
+def _may_move(slot: Slot) -> bool:
+    parameter = slot.parameter
+    fits = parameter.is_cpu and layout.arrange(parameter.data, slot.order).is_contiguous()
+    return fits and parameter.numel() > 0 and _is_private(parameter)
 
 
 def _is_private(parameter: Tensor) -> bool:

@@ -35,6 +35,7 @@ class Slot:
     key: str = ""
     admitted_as: tuple[torch.dtype, torch.Size] | None = None
     order: layout.Order = None
+    lent_at: int = 0  # The address of the memory that the store has lent for it.
     rule: str = ""  # The name of the rule that its key has.
 
     def home(self, optimizers_store: Store) -> tuple[Store, str]:
@@ -76,6 +77,8 @@ class Plan:
         self.keys: list[str] = get_each(slots, "key")
         self.group_of = np.array(get_each(slots, "group"), np.intp)
         self.rules = np.array(get_each(slots, "rule"), np.str_)
+        self.lent_at = np.array(get_each(slots, "lent_at"), np.int64)
+        self.on_cpu = mask(get_each(self.parameters, "is_cpu"))
 
         self.listed = self.group_of >= 0
         self.owned = mask(get_each(slots, "owned"))

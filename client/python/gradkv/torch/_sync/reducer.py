@@ -28,7 +28,7 @@ from gradkv.torch._sync.collectives import Event, Words, exchange
 from gradkv.torch._sync.rounds import Rounds
 
 # A network is kept busy from the first layer on. Elsewhere each call costs more than it hides.
-BUCKET_BYTES = {"device": 25 << 20, "local": 25 << 20, "distributed": 1 << 20}
+BUCKET_BYTES = {"device": 25 << 20, "local": 16 << 20, "distributed": 1 << 20}
 
 _reducers = weakref.WeakValueDictionary[int, "Reducer"]()  # Oldest first.
 _numbers = itertools.count()

@@ -30,7 +30,7 @@ class StepSync:
     def __init__(
         self, store: Store, wrapped: Wrapped, planner: Planner, reducer: Reducer, state: StateDict
     ) -> None:
-        self.edits = WeightEdits()
+        self.edits = WeightEdits(store)
         self._store = store
         self._wrapped = wrapped
         self._planner = planner
@@ -130,9 +130,14 @@ _WEIGHT_ROUNDING = 1e-5  # An edit may go by a norm, whose last bits depend on w
 
 
 class WeightEdits:
-    """Finds weights that were edited since they were last settled. The others are not read."""
+    """Finds weights that may have been edited since they were last settled.
 
-    def __init__(self) -> None:
+    A write through `.data` raises no version. The store finds it in the memory that it has lent,
+    and any other CPU weight that it updates always counts as edited. On a GPU it is not seen.
+    """
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self._stamps = _stamps([])
 
     def settle(self, plan: Plan) -> None:
@@ -140,8 +145,16 @@ class WeightEdits:
 
     def find(self, plan: Plan) -> Mask:
         """Among the weights in the optimizer's groups."""
-        edited, known = np.ones(len(plan.slots), np.bool_), len(self._stamps)
-        edited[:known] = (_stamps(plan.parameters)[:known] != self._stamps).any(axis=1)
+        now, known = _stamps(plan.parameters), len(self._stamps)
+        edited = np.ones(len(now), np.bool_)
+        edited[:known] = (now[:known] != self._stamps).any(axis=1)
+        if collectives.are_in_step(self._store):
+            updated = plan.stored & plan.keyed & plan.on_cpu
+            lent = updated & (now[:, 2] == plan.lent_at)
+            edited |= updated & ~lent
+            edited[lent] |= np.frombuffer(
+                self._store._native.edited(pick(plan.keys, lent)), np.bool_
+            )
         return edited & plan.listed & ~plan.tables
 
     def digest(self, plan: Plan) -> int:
