@@ -12,6 +12,7 @@ from support.bench_workers import Unavailable
 
 ROUNDS = 15
 FEWEST_TURNS = 3
+REGROWTH = 3
 ALLOWANCE_S = 1  # A slow way sits rounds out, so that its turns take about this long in all.
 LONGER_ALLOWANCE_S = {"gloo": 4, "bare": 2}  # Their ratios are the closest to the targets.
 USABLE_MEMORY = 0.88
@@ -40,6 +41,8 @@ def contest(stage, trials, work, rule, entries, resting, rounds):
                     skipped[entry.name] = str(refusal)
             turns = {each: rounds or _turns(work, each) for each in [anchor, *rivals]}
             turns[anchor] = max(turns[each] for each in rivals or [anchor])
+            if work.model:  # Measuring memory has trimmed the heaps, which take some steps to grow.
+                _interleave(dict.fromkeys(turns, REGROWTH), REGROWTH)
             seconds = _interleave(turns, turns[anchor])
             results.append([_figures(each, seconds[each], settings) for each in turns])
             for rival in rivals:

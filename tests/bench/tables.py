@@ -10,9 +10,9 @@ METHOD = """\
 Times are medians, with quartiles. The ways of a group take turns, and each is compared with the
 gradkv row that opens its group. Memory is what building and warming up a way adds to the
 proportional set size of its processes, servers included, divided by the workers. It counts weights
-and gradients, counts a shared page once, and leaves out what a step frees again. For a training step
-it is taken after backward. Elsewhere DistributedOptimizer counts a backward pass that only hands
-over the gradients. MXNet runs Adam in place of AdamW."""
+and gradients, counts a shared page once, and leaves out what a step frees again. For a training
+step it is taken after backward. Elsewhere DistributedOptimizer counts a backward pass that only
+hands over the gradients. MXNet runs Adam in place of AdamW."""
 VERDICT = {True: "met", False: "**MISSED**", None: "not measured"}
 
 

@@ -7,7 +7,8 @@ import catalog
 from support.bench_workers import Unavailable
 
 ROUNDS = 8  # The fastest counts, so the first ones serve to warm up.
-HOPELESS = 2  # A choice that is so many times slower than the best stops after two.
+HOPELESS = 2  # A choice that is so many times slower than the best stops after WARMING.
+WARMING = 4  # A new way's first steps fault their memory in.
 MARGIN = 0.95  # A knob lists its usual winner first, which noise must not unseat.
 
 
@@ -43,7 +44,7 @@ class Trials:
         fastest = dict.fromkeys(rivals.values(), math.inf)
         for done in range(ROUNDS):
             for rival, choice in rivals.items():
-                if done < 2 or fastest[choice] < HOPELESS * min(fastest.values()):
+                if done < WARMING or fastest[choice] < HOPELESS * min(fastest.values()):
                     fastest[choice] = min(fastest[choice], rival.take_turn())
         for rival in rivals:
             self._stage.leave(rival)

@@ -58,7 +58,7 @@ class Model(nn.Module):
     def __init__(self, task):
         super().__init__()
         self._task = task
-        self.weights = nn.ParameterList(tensors(task.sizes, pattern.WEIGHTS))
+        self.weights = nn.ParameterList(map(torch.clone, tensors(task.sizes, pattern.WEIGHTS)))
 
     def forward(self):
         gradients = tensors(self._task.sizes, pattern.gradient(self._task.rank))

@@ -4,8 +4,8 @@ import gc
 import io
 import mmap
 import os
-import time
 import tempfile
+import time
 import weakref
 from pathlib import Path
 
@@ -119,12 +119,15 @@ def test_the_workers_hold_one_copy_of_everything_between_them():
     assert private_bytes(model[0]) == 0
 
 
+def read_into(weight):
+    with Path("/dev/zero").open("rb", 0) as zeros:
+        zeros.readinto(weight.detach().numpy()[:1])
+
+
 EDITS = {
     ".data": lambda weight: weight.data[SIZE // 3].add_(1),
     "numpy": lambda weight: weight.detach().numpy()[-1:].fill(7),
-    "a system call": lambda weight: (
-        Path("/dev/zero").open("rb", 0).readinto(weight.detach().numpy()[:1])
-    ),
+    "a system call": read_into,
 }
 
 

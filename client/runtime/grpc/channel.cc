@@ -98,9 +98,10 @@ std::string Channel::Prove(std::string_view challenge) const {
   return token ? wire::Prove(*token, challenge) : "";
 }
 
+// gRPC 1.51 looks at errno too late after connect, and now and then finds a stray ENOENT there.
 bool Channel::MayComeLater(const grpc::Status& status) {
-  constexpr std::array kSigns = {"refused",     "dns resolution", "no route",
-                                 "unreachable", "timed out",      "timeout"};
+  constexpr std::array kSigns = {"refused",   "dns resolution", "no route",    "unreachable",
+                                 "timed out", "timeout",        "no such file"};
   return status.error_code() == grpc::UNAVAILABLE &&
          std::ranges::any_of(kSigns, [&](const char* sign) { return Mentions(status, sign); });
 }

@@ -91,9 +91,7 @@ class Saving:
                     home._native.save(parts.path(folder, stamp, part), b"", only)
             self._on_leader(lambda: new.finish(loose))
             text = self._on_leader(lambda: json.dumps(contents | {"stamp": stamp}))
-            store._native.save(
-                folder, metadata, keys[store, None], text, weights if store.mode == "sync" else {}
-            )
+            store._native.save(folder, metadata, keys[store, None], text, weights)
 
     def _load(self, folder: str) -> bytes:
         store = self._store

@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -28,7 +29,7 @@ class Averages:
 
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.norms: list[list[float]] = []  # By slot: the 1-norm, 2-norm and infinity norm.
+        self.norms = np.zeros((0, 3))  # By slot: the 1-norm, 2-norm and infinity norm.
         self.in_flight: set[int] = set()  # The slots that the round under way has sent.
         self._handles: list[Handle] = []
 
@@ -81,7 +82,7 @@ class Gradient(_lazy.Lazy):
         """Of scale * average, if that is known and nothing has been added to it."""
         if self._own is not None or self._place[0] in self._home.in_flight:
             return None
-        norm = self._home.norms[self._place[0]][which]
+        norm: float = self._home.norms.item(self._place[0], which)
         return 0.0 if self._terms == ZEROED else abs(self._terms[0]) * norm
 
     @classmethod

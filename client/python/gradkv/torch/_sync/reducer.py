@@ -102,7 +102,9 @@ class Reducer:
 
     def unsent(self, plan: Plan) -> Mask:
         """The gradients to which this rank has added since they were averaged."""
-        return self._buckets.fresh(plan) & plan.owned & exist(plan.gradients())
+        fresh = self._buckets.fresh(plan) & plan.owned
+        fresh[fresh] = exist(get_each(pick(plan.parameters, fresh), "grad"))
+        return fresh
 
     def _own(self, slot: Slot, owns: bool) -> None:
         if slot.owned != owns:
@@ -210,7 +212,9 @@ class Reducer:
             rounds.averages.wait()
         try:
             shares[plan.bucketed] = self._store._average_norms(pick(plan.keys, plan.bucketed))
-            checks.check_layouts(plan, pick(plan.gradients(), unsent), where(unsent))
+            checks.check_layouts(
+                plan, get_each(pick(plan.parameters, unsent), "grad"), where(unsent)
+            )
             flags = np.array([plan.mask_of(rounds.given), unsent, rounds.discarded(plan)], np.int64)
             buffers: Any = self.buffers.status() if with_buffers else []
             order = [int(self.is_first())], self._buckets.arrivals(plan)

@@ -117,7 +117,7 @@ class Rounds:
         """Ends a round. `renewed` has the slots whose owners now hold this pass's average."""
         magnitudes, squares, _ = shares.sum(axis=0).T
         largest = np.where(np.isnan(squares), np.nan, shares.max(axis=0)[:, 2])
-        self.averages.norms = np.column_stack([magnitudes, np.sqrt(squares), largest]).tolist()
+        self.averages.norms = np.column_stack([magnitudes, np.sqrt(squares), largest])
         in_place = self._in_place(plan)
         set_each(take(self._sent, where(in_place & renewed)), "_terms", repeat(UNEDITED))
         unused = where(in_place & ~renewed & plan.mask_of(self._absent))
@@ -130,13 +130,15 @@ class Rounds:
 
     def deliver(self, plan: Plan, eager: Mask) -> None:
         """Makes `.grad` dense where that is wanted, or where the script has kept its memory."""
+        memory = dict(zip(self._memory, map(_follow, self._memory.values()), strict=True))
+        if not (eager.any() or exist(memory.values()).any()):
+            return
         in_place = self._in_place(plan)
         arrived = where(in_place & plan.mask_of(list(self._outs)))
         set_each(take(self._sent, arrived), "_dense", take(self._outs, arrived))
         set_each(take(plan.parameters, arrived), "grad", take(self._outs, arrived))
         for gradient in take(self._sent, where(in_place & eager & ~plan.mask_of(arrived))):
             gradient._open()
-        memory = dict(zip(self._memory, map(_follow, self._memory.values()), strict=True))
         for index in where(in_place & plan.mask_of(pick(list(memory), exist(memory.values())))):
             (view, offset, strides, *_), gradient = self._views[index], self._sent[index]
             if (target := view()) is None:  # The script has another view of that memory.

@@ -97,9 +97,10 @@ class StepSync:
                 return descriptions
 
     def _describe(self, plan: Plan, max_grad_norm: float | None, with_buffers: bool) -> list[Any]:
-        in_step, present = collectives.are_in_step(self._store), exist(plan.gradients())
+        in_step, gradients = collectives.are_in_step(self._store), plan.gradients()
+        present = exist(gradients)
         stepped = present & plan.listed & ~plan.tables
-        checks.check_layouts(plan, pick(plan.gradients(), stepped), where(stepped))
+        checks.check_layouts(plan, pick(gradients, stepped), where(stepped))
         if self._store.mode == "async":
             self.refuse_async_edits(plan)
             for slot in pick(plan.slots, plan.fallback & present):

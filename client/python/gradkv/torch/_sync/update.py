@@ -42,7 +42,7 @@ class Update:
     def clip(self, averages: Averages, max_norm: float, others: Any, counted: Any) -> float:
         """As clip_grad_norm_. Returns the norm. `others` are scaled, and `counted` are in it."""
         plan, store, sharded = self._plan, self._store, self._sharded
-        norms = np.reshape(pick(averages.norms, sharded), (-1, 3))[:, 1] * self._scales[sharded]
+        norms = averages.norms[where(sharded), 1] * self._scales[sharded]
         squares = math.fsum(norms**2)
         gradients = plan.gradients()
         if self._dense.any() or self._tables.any() or counted:
