@@ -186,9 +186,8 @@ GPT2 = replace(
     name="gpt2-step",
     title="A training step of GPT-2, 32 tokens",
     sizes=shapes.gpt2_sizes(),
-    turns=5,
+    turns=7,
     model="gpt2",
-    tried_on="step",
 )
 
 
@@ -197,7 +196,7 @@ def on_four(work, *ways):
     entries = [entry for entry in work.entries if entry.name in ways]
     name, title = f"{work.name}-4", f"{work.title}, four workers"
     return replace(
-        work, name=name, title=title, entries=entries, workers=4, turns=2, tried_on="step"
+        work, name=name, title=title, entries=entries, workers=4, turns=2, tried_on=work.name
     )
 
 

@@ -6,7 +6,7 @@ import catalog
 
 from support.bench_workers import Unavailable
 
-ROUNDS = 8  # The fastest counts, so the first ones serve to warm up.
+ROUNDS = 7  # The fastest counts, so the first ones serve to warm up.
 HOPELESS = 2  # A choice that is so many times slower than the best stops after WARMING.
 WARMING = 4  # A new way's first steps fault their memory in.
 MARGIN = 0.95  # A knob lists its usual winner first, which noise must not unseat.
