@@ -2,11 +2,13 @@
 
 import gc
 import os
+import sys
 
 import numpy as np
 import pytest
 
 import gradkv
+from support.processes import run
 from support.threads import on_each_worker
 
 SIZE = 50_000
@@ -31,6 +33,23 @@ def test_workers_share_a_value_and_keep_their_edits_until_the_next_result(tmp_pa
         return kv.memory()[0]["weights"]
 
     assert sum(on_each_worker(3, train)) == 4 * (SIZE + 3)
+
+
+def test_with_no_page_map_each_worker_has_a_copy():
+    script = 'mount --bind /dev/null /proc/$$/pagemap && exec "$@"'
+    hidden = ("unshare", "--mount", "--map-root-user", "sh", "-c", script, "sh")
+    if run(*hidden, "true").returncode != 0:
+        pytest.skip("no mount namespace can be made here")
+    program = """if True:
+        import gradkv, numpy
+        kv = gradkv.create("local")
+        w = kv.init_shared("w", numpy.ones(4, "f4"))
+        w[0] = 9
+        kv.pushpull("w", numpy.full(4, 2, "f4"), out=w)
+        print(w.tolist(), kv.memory()[0]["gradients"])"""
+    done = run(*hidden, sys.executable, "-c", program, env={"GRADKV_LOG": "info"})
+    assert done.stdout == "[2.0, 2.0, 2.0, 2.0] 16\n"
+    assert "each worker keeps its own" in done.stderr
 
 
 def test_a_refused_init_leaves_nothing_behind():
