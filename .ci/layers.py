@@ -27,7 +27,11 @@ BELOW = {
     "client/runtime/grpc": ["client/runtime", "proto"],
     "client/backends/cpu_round": ["client/runtime"],
     "client/backends/local": ["client/backends/cpu_round"],
-    "client/backends/distributed": ["client/backends/cpu_round", "client/runtime/grpc"],
+    "client/backends/distributed": [
+        "client/backends/cpu_round",
+        "client/backends/device",
+        "client/runtime/grpc",
+    ],
     "client/backends/device": ["client/runtime"],
     "client/backends/auto": ["client/backends/local", "client/backends/device"],
     "client/builtin.cc": ["client/store", "client/backends/auto", "client/backends/distributed"],

@@ -4,16 +4,18 @@ add_library(gradkv STATIC
   backends/cpu_round/local_exchange.cc
   backends/cpu_round/shared_values.cc
   backends/cpu_round/stager.cc
+  backends/device/connect.cc
   backends/device/device_backend.cc
   backends/device/device_exchange.cc
   backends/device/device_key.cc
   backends/device/device_rows.cc
   backends/device/dispatcher.cc
+  backends/device/offload.cc
   backends/device/pipeline.cc
   backends/device/placement.cc
   backends/device/remote_reads.cc
-  backends/device/self_check.cc
   backends/device/shm_schedule.cc
+  backends/device/watchdog.cc
   backends/local/local_backend.cc
   backends/local/local_rows.cc
   builtin.cc
@@ -56,6 +58,7 @@ if(GRADKV_WITH_GRPC)
   target_sources(gradkv PRIVATE
     backends/distributed/compressor.cc
     backends/distributed/distributed_backend.cc
+    backends/distributed/host_ring.cc
     backends/distributed/key_admin.cc
     backends/distributed/relay.cc
     backends/distributed/remote_rows.cc
@@ -88,7 +91,7 @@ if(GRADKV_BUILD_PYTHON)
     python/bindings/torch_module.cc
     python/bindings/torch_scan.cc)
   target_compile_definitions(_core PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
-  target_link_libraries(_core PRIVATE gradkv gradkv_common gradkv_warnings)
+  target_link_libraries(_core PRIVATE gradkv gradkv_common gradkv_warnings ${CMAKE_DL_LIBS})
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 endif()
 

@@ -2,7 +2,6 @@
 #include "client/backends/auto/auto_backend.h"
 #include "client/backends/device/device_backend.h"
 #include "client/backends/distributed/distributed_backend.h"
-#include "client/backends/local/local_backend.h"
 #include "client/store/registry.h"
 
 namespace gradkv {
@@ -11,7 +10,7 @@ std::map<std::string, BackendFactory> BuiltinBackends() {
   return {{"auto", MakeAutoBackend},
           {"device", MakeDeviceBackend},
           {"distributed", MakeDistributedBackend},
-          {"local", MakeLocalBackend}};
+          {"local", MakeLocalOrOffloadBackend}};
 }
 
 }  // namespace gradkv

@@ -1,4 +1,5 @@
 add_library(gradkv_common STATIC
+  core/affinity.cc
   core/bytes.cc
   core/cgroup.cc
   core/error.cc
@@ -10,6 +11,7 @@ add_library(gradkv_common STATIC
   core/thread.cc
   core/thread_pool.cc
   core/wait_timer.cc
+  device/emulated/meter.cc
   device/emulated/platform.cc
   device/emulated/ring.cc
   device/emulated/stream.cc

@@ -65,7 +65,9 @@ std::vector<std::string> NotesOnInput(const PlanOptions& options) {
             "and variances. A file does not say which others are frozen, tied or mere buffers."
           : "A count has no tensor sizes, so the model is taken as one trained tensor. Real ones "
             "balance as well, to within one of 64 KiB, and each adds a few KiB a worker on the "
-            "host. Pass the model's file for exact figures.");
+            "host. Under the last three placements, add the largest tensor's gradient to each GPU. "
+            "Pass the "
+            "model's file for exact figures.");
   if (options.gpu_memory && Lower(Trim(*options.gpu_memory)).ends_with("gb")) {
     notes.emplace_back("GB was read as 10^9 bytes. Cards are sold in GiB, which are 7% larger.");
   }
@@ -81,7 +83,7 @@ Json ToJson(const Plan& plan, const PlacementPlan& placement) {
   Json totals = Json::array();
   Json parts = Json::array();
   for (const StoreBytes& gpu : placement.gpus) {
-    totals.push_back(plan.replica.total() + gpu.total());
+    totals.push_back(plan.Total(placement, gpu));
     parts.push_back({{"weights", gpu.weights},
                      {"optimizer_state", gpu.optimizer_state},
                      {"staging", gpu.staging},
@@ -91,6 +93,7 @@ Json ToJson(const Plan& plan, const PlacementPlan& placement) {
                {"host_bytes", placement.host_bytes},
                {"fits", OrNull(plan.Fits(placement))}};
   if (placement.server_bytes) json["server_bytes"] = *placement.server_bytes;
+  json["per_gpu_gradients"] = placement.gradients;
   json["per_gpu_store"] = parts;
   return json;
 }
@@ -154,8 +157,7 @@ std::string Heading(const Plan& plan, bool from_file) {
 
 std::string ReplicaTable(const Plan& plan) {
   const diagnose::Replica& replica = plan.replica;
-  std::vector<Row> rows = {{"  weights", FormatBytes(replica.weights)},
-                           {"  gradients", FormatBytes(replica.gradients)}};
+  std::vector<Row> rows = {{"  weights", FormatBytes(replica.weights)}};
   if (replica.buffers > 0) rows.push_back({"  untrained buffers", FormatBytes(replica.buffers)});
   rows.push_back(
       {"  activations", plan.job.activations ? FormatBytes(replica.activations) : "not given"});
@@ -165,16 +167,17 @@ std::string ReplicaTable(const Plan& plan) {
 
 std::string PlacementTables(const Plan& plan) {
   const auto cell = [](std::size_t bytes) { return bytes == 0 ? "-" : FormatBytes(bytes); };
-  std::vector<Row> added = {{"", "weights", "optimizer state", "staging", "together"}};
+  std::vector<Row> added = {{"", "gradients", "weights", "optimizer state", "staging", "together"}};
   std::vector<Row> totals = {{"", "fullest GPU", "lightest GPU", "host", "servers"}};
   if (plan.job.gpu_memory) totals.front().insert(totals.front().end(), {"GPU needs", "fits"});
   for (const PlacementPlan* const placement : plan.placements()) {
     const std::string name = fmt::format("  {}", placement->name);
     const StoreBytes& fullest = placement->fullest();
-    added.push_back({name, cell(fullest.weights), cell(fullest.optimizer_state),
-                     cell(fullest.staging), cell(fullest.total())});
-    totals.push_back({name, cell(plan.replica.total() + fullest.total()),
-                      cell(plan.replica.total() + placement->lightest().total()),
+    added.push_back({name, cell(placement->gradients), cell(fullest.weights),
+                     cell(fullest.optimizer_state), cell(fullest.staging),
+                     cell(placement->gradients + fullest.total())});
+    totals.push_back({name, cell(plan.Total(*placement, fullest)),
+                      cell(plan.Total(*placement, placement->lightest())),
                       cell(placement->host_bytes), cell(placement->server_bytes.value_or(0))});
     if (const std::optional<bool> fits = plan.Fits(*placement)) {
       totals.back().insert(totals.back().end(),

@@ -52,9 +52,7 @@ std::shared_ptr<Call> CallQueue::Add(Request request, Attachments attachments) {
     lane.operations.splice(lane.operations.end(), spare_, spare_.begin());
     Operation& operation = lane.operations.back();
     operation = {std::move(transfer), round, call, position, std::move(attachments[position])};
-    if (lane.operations.size() == 1) {
-      Open(operation);
-    } else {
+    if (!OpenFirst(lane)) {
       if (call->queued++ == 0) ++queued_calls_;
       queued_bytes_ += CopiedBytes(call->kind, operation.transfer);
     }
@@ -62,8 +60,19 @@ std::shared_ptr<Call> CallQueue::Add(Request request, Attachments attachments) {
   return call;
 }
 
-void CallQueue::Open(Operation& operation) {
-  (operation.call->rows() ? opened_rows_ : opened_).push_back(&operation);
+bool CallQueue::OpenFirst(Lane& lane) {
+  if (lane.open || lane.operations.empty()) return false;
+  Operation& first = lane.operations.front();
+  if (first.call->rows() && !lane.running.empty()) return false;
+  (first.call->rows() ? opened_rows_ : opened_).push_back(&first);
+  return lane.open = true;
+}
+
+void CallQueue::OpenQueued(Lane& lane) {
+  if (!OpenFirst(lane)) return;
+  const Operation& next = lane.operations.front();
+  if (--next.call->queued == 0) --queued_calls_;
+  queued_bytes_ -= CopiedBytes(next.call->kind, next.transfer);
 }
 
 bool CallQueue::HasRoomFor(const Request& request) const {
@@ -81,14 +90,16 @@ bool CallQueue::HasRoomFor(const Request& request) const {
 
 bool CallQueue::Idle(KeyId key) const {
   const std::scoped_lock lock(mu_);
-  return lanes_[key].operations.empty();
+  return lanes_[key].idle();
 }
 
 bool CallQueue::Settled(KeyId key) const {
   const std::scoped_lock lock(mu_);
-  return std::ranges::all_of(lanes_[key].operations, [](const Operation& operation) {
+  const auto reduces = [](const Operation& operation) {
     return operation.call->options.stage == Stage::kReduce;
-  });
+  };
+  return std::ranges::all_of(lanes_[key].running, reduces) &&
+         std::ranges::all_of(lanes_[key].operations, reduces);
 }
 
 std::vector<Operation*> CallQueue::TakeOpened() {
@@ -103,20 +114,30 @@ std::vector<Operation*> CallQueue::TakeOpenedRows() {
 
 void CallQueue::Finish(const Operation& operation) {
   const std::scoped_lock lock(mu_);
-  std::list<Operation>& lane = lanes_[operation.transfer.key].operations;
+  Lane& lane = lanes_[operation.transfer.key];
   if (const auto bytes = ReducingBytes(*operation.call, operation.transfer))
     reducing_bytes_ -= bytes;
-  const std::shared_ptr<Call> call = std::exchange(lane.front(), {}).call;
-  spare_.splice(spare_.end(), lane, lane.begin());
-  if (spare_.size() > lanes_.size()) spare_.pop_back();
-  if (!lane.empty()) {
-    Operation& next = lane.front();
-    if (--next.call->queued == 0) --queued_calls_;
-    queued_bytes_ -= CopiedBytes(next.call->kind, next.transfer);
-    Open(next);
+  const auto passed =
+      std::ranges::find(lane.running, &operation, [](const Operation& each) { return &each; });
+  if (passed != lane.running.end()) {
+    spare_.splice(spare_.end(), lane.running, passed);
+  } else {
+    spare_.splice(spare_.end(), lane.operations, lane.operations.begin());
+    lane.open = false;
   }
+  const std::shared_ptr<Call> call = std::exchange(spare_.back(), {}).call;
+  if (spare_.size() > lanes_.size()) spare_.pop_back();
+  OpenQueued(lane);
   --call->unfinished;
   --unfinished_;
+}
+
+void CallQueue::LetPass(const Operation& operation) {
+  const std::scoped_lock lock(mu_);
+  Lane& lane = lanes_[operation.transfer.key];
+  lane.running.splice(lane.running.end(), lane.operations, lane.operations.begin());
+  lane.open = false;
+  OpenQueued(lane);
 }
 
 std::vector<CallQueue::OpenRound> CallQueue::OpenRounds(const std::vector<KeyId>& keys,
@@ -124,9 +145,9 @@ std::vector<CallQueue::OpenRound> CallQueue::OpenRounds(const std::vector<KeyId>
   const std::scoped_lock lock(mu_);
   std::vector<OpenRound> rounds;
   for (const KeyId key : keys) {
-    const std::list<Operation>& lane = lanes_[key].operations;
-    if (!lane.empty() && lane.front().call->sequence <= sequence) {
-      rounds.push_back({key, lane.front().round, lane.front().call->rows()});
+    for (const auto* const list : {&lanes_[key].operations, &lanes_[key].running}) {
+      if (list->empty() || list->front().call->sequence > sequence) continue;
+      rounds.push_back({key, list->front().round, list->front().call->rows()});
     }
   }
   return rounds;
@@ -136,7 +157,7 @@ std::vector<KeyId> CallQueue::BusyKeys() const {
   const std::scoped_lock lock(mu_);
   std::vector<KeyId> keys;
   for (KeyId key = 0; key < lanes_.size(); ++key) {
-    if (!lanes_[key].operations.empty()) keys.push_back(key);
+    if (!lanes_[key].idle()) keys.push_back(key);
   }
   return keys;
 }
@@ -149,6 +170,7 @@ void CallQueue::Refuse() {
 void CallQueue::Drop(const Error& cause) {
   const std::scoped_lock lock(mu_);
   for (Lane& lane : lanes_) {
+    lane.operations.splice(lane.operations.begin(), lane.running);
     for (const Operation& operation : lane.operations) operation.call->lost = cause;
     lane.operations.clear();
   }

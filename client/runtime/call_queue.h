@@ -11,9 +11,17 @@
 #include <optional>
 #include <vector>
 
+#include "client/runtime/gpu_set.h"
 #include "gradkv/backend.h"
 
 namespace gradkv {
+
+// Where the work of a stream-ordered call ends on the GPUs. It is complete once all is issued.
+struct CallEnds {
+  Fence gradients;             // Their last reads.
+  std::vector<Fence> entries;  // By position.
+  Fence all;
+};
 
 // A request that was accepted.
 struct Call {
@@ -25,7 +33,8 @@ struct Call {
   std::chrono::steady_clock::time_point accepted;
 
   std::atomic<std::size_t> unfinished = 0;
-  std::atomic<std::size_t> issued = 0;  // Under `device`: operations that the GPUs have been given.
+  std::atomic<std::size_t> issued = 0;  // Operations that GPUs have been given.
+  std::optional<CallEnds> ends;
   std::size_t queued = 0;     // Operations that wait behind others. The queue's lock guards it.
   std::optional<Error> lost;  // Set when a failed store closes.
 
@@ -78,6 +87,10 @@ class CallQueue {
   std::vector<Operation*> TakeOpenedRows();
   void Finish(const Operation& operation);
 
+  // Opens the lane's next operation although this one is still running, unless that is of rows.
+  // The exchange must keep the two in order.
+  void LetPass(const Operation& operation);
+
   // The rounds that the first operations of these lanes wait for, up to call `sequence`.
   std::vector<OpenRound> OpenRounds(const std::vector<KeyId>& keys, std::uint64_t sequence) const;
   std::vector<KeyId> BusyKeys() const;
@@ -90,12 +103,17 @@ class CallQueue {
 
  private:
   struct Lane {
+    std::list<Operation> running;  // Those that have let others pass.
     std::list<Operation> operations;
+    bool open = false;  // The first of `operations` is.
     std::uint64_t pushes = 0;
     std::uint64_t row_pushes = 0;
+
+    bool idle() const { return running.empty() && operations.empty(); }
   };
 
-  void Open(Operation& operation);
+  bool OpenFirst(Lane& lane);
+  void OpenQueued(Lane& lane);
 
   mutable std::mutex mu_;
   std::deque<Lane> lanes_;

@@ -33,35 +33,33 @@ std::vector<std::vector<Part>> Windows(std::span<const std::size_t> sizes,
 }  // namespace
 
 std::uint64_t Collectives::Gather(std::string_view call, std::string_view message) {
-  Coordinator& coordinator = session_.coordinator();
   const std::uint64_t number = ++gathers_;
   try {
-    coordinator.Publish(number, call, message);
+    coordinator_.Publish(number, call, message);
   } catch (const Error& error) {
     session_.Fail(error);
   }
   const auto stalls = [&] {
-    Stall stall = coordinator.ExplainUnpublished(number);
+    Stall stall = coordinator_.ExplainUnpublished(number);
     stall.what = call;
     return std::vector{stall};
   };
-  session_.Wait({[&] { return coordinator.AllPublished(number); }, stalls});
+  session_.Wait({[&] { return coordinator_.AllPublished(number); }, stalls});
   return number;
 }
 
 std::vector<std::string> Collectives::AllGather(std::string_view call, std::string_view message) {
   const std::uint64_t number = Gather(call, message);
-  const Coordinator& coordinator = session_.coordinator();
   std::vector<std::string> messages;
-  messages.reserve(static_cast<std::size_t>(coordinator.size()));
-  for (int rank = 0; rank < coordinator.size(); ++rank)
-    messages.emplace_back(coordinator.Read(rank, number));
+  messages.reserve(static_cast<std::size_t>(coordinator_.size()));
+  for (int rank = 0; rank < coordinator_.size(); ++rank)
+    messages.emplace_back(coordinator_.Read(rank, number));
   return messages;
 }
 
 std::vector<std::string> Collectives::Agree(std::string_view call,
                                             const std::function<std::string()>& attempt) {
-  if (session_.coordinator().size() == 1) return {attempt()};
+  if (coordinator_.size() == 1) return {attempt()};
   std::vector<std::string> results;
   for (const std::string& message : AllGather(call, TryForAll(attempt))) {
     results.push_back(DecodeResult(message, fmt::format("{} on rank {}", call, results.size())));
@@ -72,15 +70,14 @@ std::vector<std::string> Collectives::Agree(std::string_view call,
 void Collectives::Broadcast(std::string_view call, std::span<const std::size_t> sizes,
                             const std::function<void(const Part&, void*)>& read,
                             const std::function<void(const Part&, const void*)>& write) try {
-  const Coordinator& coordinator = session_.coordinator();
   std::string window;
-  for (const std::vector<Part>& parts : Windows(sizes, coordinator.best_message_bytes())) {
+  for (const std::vector<Part>& parts : Windows(sizes, coordinator_.best_message_bytes())) {
     window.clear();
-    for (std::size_t i = 0; coordinator.rank() == 0 && i < parts.size(); ++i) {
+    for (std::size_t i = 0; coordinator_.rank() == 0 && i < parts.size(); ++i) {
       window.resize(window.size() + parts[i].size);
       read(parts[i], window.data() + window.size() - parts[i].size);
     }
-    const char* next = coordinator.Read(0, Gather(call, window)).data();
+    const char* next = coordinator_.Read(0, Gather(call, window)).data();
     for (const Part& part : parts) {
       write(part, next);
       next += part.size;

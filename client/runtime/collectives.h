@@ -14,7 +14,9 @@ namespace gradkv {
 // Calls that every worker makes together. One thread at a time; `call` names the wait.
 class Collectives {
  public:
-  explicit Collectives(Session& session) : session_(session) {}
+  // Among the whole job, or among those of another coordinator, such as the host's.
+  explicit Collectives(Session& session) : Collectives(session, session.coordinator()) {}
+  Collectives(Session& session, Coordinator& among) : session_(session), coordinator_(among) {}
 
   std::vector<std::string> AllGather(std::string_view call, std::string_view message);
   void Barrier(std::string_view call) { AllGather(call, {}); }
@@ -40,6 +42,7 @@ class Collectives {
   std::uint64_t Gather(std::string_view call, std::string_view message);
 
   Session& session_;
+  Coordinator& coordinator_;
   std::uint64_t gathers_ = 0;
 };
 

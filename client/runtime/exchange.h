@@ -13,8 +13,9 @@ class Exchange {
  public:
   enum class Outcome : std::uint8_t {
     kWorked,
-    kBusy,  // Something is under way that sends no notification when it ends.
-    kIdle,  // Nothing can happen until a notification.
+    kBusy,     // Something is under way that sends no notification when it ends.
+    kRunning,  // The same, but only a thread that waits needs to know of that end at once.
+    kIdle,     // Nothing can happen until a notification.
   };
 
   virtual ~Exchange() = default;

@@ -56,6 +56,16 @@ void Fence::Order(const Gpu* gpu, Stream& stream) const {
   }
 }
 
+bool Fence::Order(const TensorView& user) const {
+  bool ordered = points_.empty();
+  for (const auto& [gpu, event] : points_) {
+    if (gpu->device() != user.device) continue;
+    gpu->CallerStream(user.stream)->Wait(*event);
+    ordered = true;
+  }
+  return ordered;
+}
+
 void Fence::Synchronize() const noexcept try {
   const auto deadline = std::chrono::steady_clock::now() + kHaltWait;
   for (const auto& point : points_) AwaitBriefly(*point.second, deadline);
@@ -94,8 +104,9 @@ void GpuSet::CheckNames(const std::vector<std::string>& names) {
   }
 }
 
-void GpuSet::Open(const std::vector<std::string>& names) {
+void GpuSet::Open(const std::vector<std::string>& names, bool exclusive) {
   if (names.empty()) return;
+  exclusive_ = exclusive;
   emulated_ = Parse(names.front()).emulated;
   platform_ = emulated_ ? OpenEmulated() : OpenCuda();
   for (const std::string& name : names) {
@@ -112,7 +123,7 @@ Gpu* GpuSet::Find(const TensorView& tensor, std::size_t position) {
   if (const auto found = cuda_.find(tensor.device.index); found != cuda_.end()) {
     return found->second.get();
   }
-  if (!named_.empty()) {
+  if (exclusive_) {
     std::vector<std::string> names;
     for (const auto& gpu : named_) names.push_back(gpu->name());
     throw MakeError(ErrorCode::kInvalidArgument,
@@ -123,6 +134,12 @@ Gpu* GpuSet::Find(const TensorView& tensor, std::size_t position) {
   if (!platform_) platform_ = OpenCuda();
   std::shared_ptr<Gpu> gpu = platform_->Open(tensor.device.index);
   return cuda_.emplace(tensor.device.index, std::move(gpu)).first->second.get();
+}
+
+std::shared_ptr<Gpu> GpuSet::Share(const Gpu* found) {
+  const std::scoped_lock lock(mu_);
+  return emulated_ ? *std::ranges::find(named_, found, &std::shared_ptr<Gpu>::get)
+                   : cuda_.at(found->device().index);
 }
 
 std::shared_ptr<const Fence> GpuSet::RecordFence(const Request& request) {

@@ -13,20 +13,21 @@
 
 namespace gradkv {
 
-// The work that a caller had queued, on each GPU that holds one of a call's tensors.
+// Points in some GPUs' streams, such as the end of the work that a caller had queued.
 class Fence {
  public:
-  void Add(const Gpu* gpu, std::shared_ptr<Event> event) {
-    points_.emplace_back(gpu, std::move(event));
-  }
+  void Add(Gpu* gpu, std::shared_ptr<Event> event) { points_.emplace_back(gpu, std::move(event)); }
 
-  // Orders `stream`, which is one of `gpu`'s, after that work.
+  // Orders `stream`, which is one of `gpu`'s, after the points on that GPU.
   void Order(const Gpu* gpu, Stream& stream) const;
+
+  // The same for the stream of a caller's tensor. False if there are points, and none on its GPU.
+  bool Order(const TensorView& user) const;
 
   void Synchronize() const noexcept;
 
  private:
-  std::vector<std::pair<const Gpu*, std::shared_ptr<Event>>> points_;
+  std::vector<std::pair<Gpu*, std::shared_ptr<Event>>> points_;
 };
 
 // The GPUs that one worker may touch: those it names, or with no names, those its tensors are on.
@@ -36,8 +37,9 @@ class GpuSet {
   // Throws kInvalidArgument for a bad list. It opens nothing.
   static void CheckNames(const std::vector<std::string>& names);
 
-  // Throws kUnavailable, and says why, for a GPU that is absent.
-  void Open(const std::vector<std::string>& names);
+  // Throws kUnavailable, and says why, for a GPU that is absent. With `exclusive`, Find refuses a
+  // tensor on any other.
+  void Open(const std::vector<std::string>& names, bool exclusive = true);
 
   const std::vector<std::shared_ptr<Gpu>>& named() const { return named_; }
   Platform& platform() const { return *platform_; }
@@ -45,6 +47,8 @@ class GpuSet {
 
   // Null for a host tensor. With emulated devices, a tensor's position in its list says which.
   Gpu* Find(const TensorView& tensor, std::size_t position);
+
+  std::shared_ptr<Gpu> Share(const Gpu* found);
 
   // Call it on the caller's thread.
   std::shared_ptr<const Fence> RecordFence(const Request& request);
@@ -58,6 +62,7 @@ class GpuSet {
 
   std::vector<std::shared_ptr<Gpu>> named_;
   bool emulated_ = false;
+  bool exclusive_ = false;
   std::mutex mu_;
   std::shared_ptr<Platform> platform_;
   std::map<int, std::shared_ptr<Gpu>> cuda_;  // By index.

@@ -29,11 +29,13 @@ constexpr std::chrono::milliseconds kBusySpin{2};
 // How often to look at what sends no notification: a GPU, or a thread that is pausing the exchange.
 constexpr std::chrono::microseconds kPoll{50};
 
+constexpr std::chrono::milliseconds kSlowPoll{1};
+
 constexpr std::chrono::seconds kLongestWaitInBackward{10};
 
 std::chrono::nanoseconds NapAfter(Exchange::Outcome outcome) {
   if (outcome == Exchange::Outcome::kIdle) return kWaitTick;
-  return kPoll;
+  return outcome == Exchange::Outcome::kRunning ? kSlowPoll : kPoll;
 }
 
 bool CallerWaits(Request::Kind kind) {
@@ -70,7 +72,28 @@ class Session::PendingCall final : public Pending {
     return !session || session->HasLetGo(*call_);
   }
 
+  void Order(const TensorView& user, std::optional<std::size_t> entry) override {
+    const CallEnds* const ends = Ends();
+    if (ends == nullptr || !(entry ? ends->entries.at(*entry) : ends->all).Order(user) ||
+        Ends() == nullptr) {  // An emulated stream has waited, perhaps for an abort.
+      Wait();
+    }
+  }
+
+  bool ReleaseGradients(const TensorView& user) override {
+    const CallEnds* const ends = Ends();
+    return ends != nullptr && ends->gradients.Order(user);
+  }
+
  private:
+  // Null if the call has none, or has ended, or never will.
+  const CallEnds* Ends() const {
+    const auto session = session_.lock();
+    if (call_->unfinished == 0 || !session || session->closed_ || session->group_.failed())
+      return nullptr;
+    return call_->ends ? &*call_->ends : nullptr;
+  }
+
   std::weak_ptr<Session> session_;
   std::shared_ptr<Call> call_;
 };
@@ -252,7 +275,9 @@ void Session::WaitUntil(const Goal& goal) {
     if (closed_) throw StoreClosed();
 
     Outcome outcome = DriveOnce();
-    if (goal.polled && outcome == Outcome::kIdle) outcome = Outcome::kBusy;
+    if (outcome == Outcome::kRunning || (goal.polled && outcome == Outcome::kIdle)) {
+      outcome = Outcome::kBusy;
+    }
     if (outcome != Outcome::kBusy) polling.reset();
     if (outcome == Outcome::kBusy && !polling) polling.emplace(trace::Kind::kPoll);
     const bool tick = timer.Tick();

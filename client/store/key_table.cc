@@ -82,7 +82,7 @@ std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries,
     made.push_back(PlanKey(name, entry.value.front()));
     for (const TensorView& each : entry.value) made.back().devices.push_back(each.device);
     made.back().holds_average = options.holds_average && IsTrainable(entry.value.front().dtype);
-    made.back().keeps_value = options.keeps_value || !IsTrainable(entry.value.front().dtype);
+    made.back().keeps_value = options.keeps_value;
   }
   return made;
 }
@@ -319,6 +319,7 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
 
   Request request{kind, {}, options};
   request.options.training_step &= !reduces;  // To a backend it means that outs hold weights.
+  request.options.stream_ordered |= reduces;
   request.transfers.reserve(entries.size());
   for (std::size_t i = 0; i < entries.size(); ++i) {
     request.transfers.push_back({ids[i], std::move(entries[i].value), std::move(entries[i].out),

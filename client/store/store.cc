@@ -54,6 +54,17 @@ class OwnedPending final : public Pending {
     return inner_->Done();
   }
 
+  void Order(const TensorView& user, std::optional<std::size_t> entry) override {
+    RefuseForkedChild(owner_);
+    const trace::Call call(track_, "handle.wait");
+    inner_->Order(user, entry);
+  }
+
+  bool ReleaseGradients(const TensorView& user) override {
+    RefuseForkedChild(owner_);
+    return inner_->ReleaseGradients(user);
+  }
+
  private:
   const pid_t owner_ = getpid();
   const std::shared_ptr<Pending> inner_;
@@ -228,6 +239,14 @@ void Handle::Wait() const { pending_->Wait(); }
 
 bool Handle::Done() const { return pending_->Done(); }
 
+void Handle::Order(const TensorView& user, std::optional<std::size_t> entry) const {
+  pending_->Order(user, entry);
+}
+
+bool Handle::ReleaseGradients(const TensorView& user) const {
+  return pending_->ReleaseGradients(user);
+}
+
 Store Store::Create(std::string_view type, const StoreOptions& options) {
   const trace::Scope scope;  // JoinBackend finds out whose it is.
   return Store(std::make_unique<Impl>(JoinBackend(type, options)));
@@ -290,6 +309,7 @@ std::vector<Tensor> Store::Init(std::vector<Entry> entries, const InitOptions& o
     keys[i].shared = std::ranges::all_of(heard, [i](const auto& rank) { return rank[i] == 'y'; });
   }
   self.backend().Init(keys);
+  for (NewKey& key : keys) key.holds_average |= self.backend().offloads() && !key.keeps_value;
   self.Table()->Commit(keys);
 
   std::vector<Tensor> tensors;
@@ -433,6 +453,14 @@ std::vector<Norms> Store::AverageNorms(const std::vector<Key>& keys) {
   Impl& self = impl();
   const trace::Call call(self.track(), "norm");
   return self.backend().AverageNorms(self.Find("norm", keys));
+}
+
+void Store::QueueAverageNorms(const std::vector<Key>& keys, const TensorView& out) {
+  Impl& self = impl();
+  const trace::Call call(self.track(), "norm");
+  CheckTensors({"norm", "the keys", Argument::Role::kOut}, out, DType::kFloat64,
+               {std::ssize(keys), 3}, "their norms are");
+  self.backend().QueueAverageNorms(self.Find("norm", keys), out);
 }
 
 std::vector<bool> Store::Edited(const std::vector<Key>& keys) {

@@ -65,16 +65,13 @@ int UsableCores(const std::filesystem::path& root) {
   return static_cast<int>(cores);
 }
 
-int ThreadsPerWorker(int workers) {
-  // The pass is bound by memory traffic, which few cores fill.
-  constexpr int kMostByDefault = 16;
-  constexpr int kMost = 1024;
+int ThreadsPerWorker(int workers, int limit) {
   if (const std::optional<int> threads = GetEnvInt("GRADKV_THREADS")) {
-    if (*threads >= 1 && *threads <= kMost) return *threads;
+    if (*threads >= 1 && *threads <= kMostThreads) return *threads;
     throw MakeError(ErrorCode::kInvalidArgument, "GRADKV_THREADS is {}. Use 1 to {}, or unset it.",
-                    *threads, kMost);
+                    *threads, kMostThreads);
   }
-  return std::clamp(UsableCores() / workers, 1, kMostByDefault);
+  return std::clamp(UsableCores() / workers, 1, limit);
 }
 
 }  // namespace gradkv

@@ -37,11 +37,12 @@ class ThreadPool {
   std::vector<std::jthread> helpers_;
 };
 
-// The cores that this thread may run on.
 // Those that this process may run on, but no more than its cgroups' quota of time, rounded up.
 int UsableCores(const std::filesystem::path& root = "/");
 
 // Threads for one of `workers` processes on this host: GRADKV_THREADS, else its share of the cores.
-int ThreadsPerWorker(int workers);
+// The pass is bound by memory traffic, which few cores fill, so that share has a limit.
+inline constexpr int kMostThreads = 1024;
+int ThreadsPerWorker(int workers, int limit = 16);
 
 }  // namespace gradkv

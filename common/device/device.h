@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -34,6 +35,9 @@ class Stream {
   virtual void Launch(const UpdateLaunch& launch) = 0;
   virtual void Launch(const MoveLaunch& launch) = 0;
 
+  // Runs `work` on the host when its turn comes. It may not throw, wait for a GPU or call one.
+  virtual void Call(std::function<void()> work) = 0;
+
   virtual std::shared_ptr<Event> Record() = 0;
   virtual void Wait(const Event& event) = 0;
 
@@ -57,6 +61,12 @@ class Gpu : public MemorySource {
 
   // Pins whole pages of host memory for every GPU, until the result is dropped.
   virtual std::shared_ptr<void> Pin(void* data, std::size_t bytes) = 0;
+
+  // Pinned host memory on this GPU's NUMA node. Kernels may use it too, across the bus.
+  virtual std::shared_ptr<MemorySource> HostMemory() = 0;
+
+  // The cores of that node, as in "0-15,32-47". Empty if they are not known.
+  virtual std::string NearbyCores() const = 0;
 };
 
 // What a collective can sum.
@@ -88,6 +98,9 @@ class Communicator {
 
   // In place. Afterwards everyone's column i holds GPU i's.
   virtual void AllGather(std::span<const Member> members, std::size_t column_bytes) = 0;
+
+  // Both of those in one call.
+  virtual void AllReduce(std::span<const Member> members, std::size_t count, Wire wire) = 0;
 
   // Collective. The clean end; it is over once Ready.
   virtual void Finish() = 0;
@@ -122,5 +135,18 @@ bool CudaMayExist();
 
 // Devices of GRADKV_EMU_MEMORY bytes each, in host memory. They prove logic, and never speed.
 std::shared_ptr<Platform> OpenEmulated();
+
+// What all the emulated devices of this process have been asked to do.
+struct EmulatedCounts {
+  std::uint64_t collectives = 0;
+  std::uint64_t host_waits = 0;  // Calls of Synchronize.
+  std::uint64_t bytes_down = 0;  // Into pinned memory,
+  std::uint64_t bytes_up = 0;    // and out of it.
+};
+EmulatedCounts CountEmulated();
+
+// While they are held, polling runs nothing, and a wait runs nothing that was queued after its
+// event. So a host that polls for them hangs, and one that lacks a wait reads old values.
+void HoldEmulated(bool held);
 
 }  // namespace gradkv

@@ -12,11 +12,6 @@ bool AllowsVectors(const void* data, std::size_t element_bytes) {
   return reinterpret_cast<std::uintptr_t>(data) % (4 * element_bytes) == 0;
 }
 
-std::size_t LaneSize(Lane lane) {
-  if (lane == Lane::kBits32) return 4;
-  return lane == Lane::kBits8 || lane == Lane::kZero ? 1 : 2;
-}
-
 Lane TwoByteLane(DType dtype) {
   if (dtype == DType::kFloat16) return Lane::kFloat16;
   return dtype == DType::kBFloat16 ? Lane::kBFloat16 : Lane::kBits16;
@@ -53,21 +48,18 @@ void Launcher::Add(Table& table, const Task& task) {
 void Launcher::AddUpdate(const Pass& pass, std::size_t begin, std::size_t size,
                          const void* gradient, void* out) {
   const std::size_t width = DTypeSize(pass.dtype);
-  const auto from_begin = [begin](float* array) {
-    return array == nullptr ? array : array + begin;
-  };
-  UpdateTask task = {
-      .gradient = gradient,
-      .weights = static_cast<const std::byte*>(pass.weights) + (begin * width),
-      .value = Advance(pass.value, begin * width),
-      .out = out,
-      .master = from_begin(pass.master),
-      .state = {from_begin(pass.state[0]), from_begin(pass.state[1]), from_begin(pass.state[2])},
-      .size = size,
-      .step = pass.step,
-      .dtype = pass.dtype,
-      .gradient_dtype = pass.gradient_dtype,
-      .aligned = false};
+  const Pass part = PartOf(pass, begin, size);
+  UpdateTask task = {.gradient = gradient,
+                     .weights = part.weights,
+                     .value = part.value,
+                     .out = out,
+                     .master = part.master,
+                     .state = {part.state[0], part.state[1], part.state[2]},
+                     .size = size,
+                     .step = pass.step,
+                     .dtype = pass.dtype,
+                     .gradient_dtype = pass.gradient_dtype,
+                     .aligned = false};
   // The shard's own arrays start alike, so the value speaks for the state.
   task.aligned = AllowsVectors(gradient, DTypeSize(pass.gradient_dtype)) &&
                  AllowsVectors(task.weights, width) && AllowsVectors(task.value, width) &&
@@ -81,10 +73,12 @@ void Launcher::AddMove(MoveTask task) {
   Add(*moves_, task);
 }
 
-void Launcher::AddCopy(void* to, const void* from, std::size_t bytes) {
+void Launcher::AddCopy(void* to, const void* from, std::size_t bytes,
+                       const std::uint64_t* unless_equal) {
   if (to == from) return;
   const Lane lane = WidestLane(to, from, bytes);
-  AddMove({from, to, bytes / LaneSize(lane), from == nullptr ? Lane::kZero : lane, lane, false});
+  AddMove({from, to, bytes / LaneSize(lane), from == nullptr ? Lane::kZero : lane, lane, false,
+           unless_equal});
 }
 
 void Launcher::AddToWire(void* to, const void* from, std::size_t size, DType dtype) {

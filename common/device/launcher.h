@@ -20,7 +20,9 @@ class Launcher {
   void AddUpdate(const Pass& pass, std::size_t begin, std::size_t size, const void* gradient,
                  void* out);
 
-  void AddCopy(void* to, const void* from, std::size_t bytes);
+  // With no `from` it writes zeros. See MoveTask for `unless_equal`.
+  void AddCopy(void* to, const void* from, std::size_t bytes,
+               const std::uint64_t* unless_equal = nullptr);
 
   // From `dtype` to WireOf(dtype). With no `from` it writes zeros.
   void AddToWire(void* to, const void* from, std::size_t size, DType dtype);

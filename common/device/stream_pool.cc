@@ -9,15 +9,17 @@
 namespace gradkv {
 namespace {
 
-std::shared_ptr<MemorySource> SourceOf(const std::shared_ptr<Gpu>& gpu) {
-  if (gpu->device().kind == Device::Kind::kCuda) return std::make_shared<Slabs>(gpu);
-  return gpu;
+std::shared_ptr<Pool> PoolOn(const std::shared_ptr<Gpu>& gpu, bool on_host,
+                             std::optional<std::size_t> limit) {
+  std::shared_ptr<MemorySource> source = on_host ? gpu->HostMemory() : gpu;
+  if (gpu->device().kind == Device::Kind::kCuda) source = std::make_shared<Slabs>(source);
+  return std::make_shared<Pool>(on_host ? "host" : gpu->name(), std::move(source), limit);
 }
 
 }  // namespace
 
-StreamPool::StreamPool(const std::shared_ptr<Gpu>& gpu, std::optional<std::size_t> limit)
-    : pool_(std::make_shared<Pool>(gpu->name(), SourceOf(gpu), limit)) {
+StreamPool::StreamPool(const std::shared_ptr<Gpu>& gpu, std::optional<std::size_t> limit, Side side)
+    : pool_(PoolOn(gpu, side == Side::kHost, limit)) {
   pool_->OnShortage([this] { Evict(/*spare_reserve=*/true); });
 }
 
@@ -56,11 +58,12 @@ void StreamPool::Return(Buffer buffer, Stream* stream) {
   cached_.emplace(bytes, std::move(block));
 }
 
-void StreamPool::Reserve(std::size_t bytes) {
+void StreamPool::Reserve(std::size_t bytes, std::size_t count) {
   std::unique_lock lock(mu_);
-  const bool cached = cached_.contains(bytes);
+  const std::size_t cached = cached_.count(bytes);
   lock.unlock();
-  if (!cached) Return(pool_->Allocate(bytes, Purpose::kStaging), nullptr);
+  for (std::size_t i = cached; i < count; ++i)
+    Return(pool_->Allocate(bytes, Purpose::kStaging), nullptr);
   reserve_ = bytes;
 }
 

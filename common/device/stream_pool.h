@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -20,7 +21,10 @@ namespace gradkv {
 // queue any number of buckets through two blocks. Thread-safe.
 class StreamPool {
  public:
-  StreamPool(const std::shared_ptr<Gpu>& gpu, std::optional<std::size_t> limit);
+  enum class Side : std::uint8_t { kGpu, kHost };  // The second is Gpu::HostMemory.
+
+  StreamPool(const std::shared_ptr<Gpu>& gpu, std::optional<std::size_t> limit,
+             Side side = Side::kGpu);
   StreamPool(const StreamPool&) = delete;
   StreamPool& operator=(const StreamPool&) = delete;
   ~StreamPool() { pool_->OnShortage(nullptr); }
@@ -32,9 +36,9 @@ class StreamPool {
   Buffer Borrow(std::size_t bytes, Stream* stream);
   void Return(Buffer buffer, Stream* stream);
 
-  // Makes sure that such a block is cached, and keeps it for streams from then on: a shortage does
-  // not free it. It touches no stream, since NCCL may have them.
-  void Reserve(std::size_t bytes);
+  // Makes sure that `count` such blocks are cached, and keeps one for streams from then on: a
+  // shortage does not free it. It touches no stream, since NCCL may have them.
+  void Reserve(std::size_t bytes, std::size_t count = 1);
 
   // Frees the cached blocks that no stream is still using. Returns their bytes.
   std::size_t Trim() { return Evict(/*spare_reserve=*/false); }

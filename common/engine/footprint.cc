@@ -28,7 +28,6 @@ std::size_t BucketGrowth(DType dtype) { return BucketBytesPerElement(dtype) / DT
 
 std::size_t BlockBytes(const Partition& partition, std::size_t growth, std::size_t most) {
   const std::size_t owners = partition.bytes_by_owner().size();
-  if (owners == 1) return 0;
   const std::size_t wanted = owners * std::ranges::max(partition.bytes_by_owner()) * growth;
   return std::max(owners * kPieceAlignment * sizeof(double), std::min(std::bit_ceil(wanted), most));
 }
@@ -43,7 +42,7 @@ std::size_t FullestGpuBytes(std::span<const KeyCost> keys, int gpus, std::size_t
       bytes[slice.owner] += slice.size * key.bytes_per_element();
     }
   }
-  return std::ranges::max(bytes) + BlockBytes(partition, growth, most_block);
+  return std::ranges::max(bytes) + (gpus > 1 ? BlockBytes(partition, growth, most_block) : 0);
 }
 
 std::optional<int> GpusToFit(std::span<const KeyCost> keys, int gpus, std::size_t room,

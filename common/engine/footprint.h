@@ -14,6 +14,9 @@ namespace gradkv {
 // What a worker keeps in shared memory for each key of a round on the CPU.
 inline constexpr std::size_t kDescriptorBytes = 1088;
 
+// What an owner keeps for each key when its shards are offloaded: two digests on its GPU.
+inline constexpr std::size_t kDigestBytes = 16;
+
 struct KeyCost {
   std::size_t size;
   DType dtype;
@@ -35,7 +38,7 @@ std::size_t MostBlockBytes(std::size_t room);
 std::size_t BlockBytes(const Partition& partition, std::size_t growth, std::size_t most);
 std::size_t BucketGrowth(DType dtype);
 
-// Its shards, and the one block without which no round can run.
+// Its shards, and the one block without which several GPUs can run no round.
 std::size_t FullestGpuBytes(std::span<const KeyCost> keys, int gpus, std::size_t most_block);
 
 // A number of GPUs above `gpus`, and near the least, on which the keys fit.

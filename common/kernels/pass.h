@@ -32,4 +32,17 @@ struct Pass {
   bool measures = true;  // Under kAverageRule on the CPU: it takes the result's norms.
 };
 
+// The pass over some of its elements. The gradients and outs are left for the caller to move.
+inline Pass PartOf(Pass pass, std::size_t begin, std::size_t size) {
+  const std::size_t offset = begin * DTypeSize(pass.dtype);
+  pass.size = size;
+  pass.weights = static_cast<const std::byte*>(pass.weights) + offset;
+  pass.value = static_cast<std::byte*>(pass.value) + offset;
+  if (pass.master != nullptr) pass.master += begin;
+  for (float*& array : pass.state) {
+    if (array != nullptr) array += begin;
+  }
+  return pass;
+}
+
 }  // namespace gradkv

@@ -17,7 +17,13 @@ inline std::size_t PageSize() {
 // `root` is where /proc and /sys are found.
 std::size_t AvailableHostBytes(const std::filesystem::path& root = "/");
 
-// The same, but whatever is in use: the least of the host's RAM and the limit of each cgroup.
+// Reading that takes a while, so small requests are taken on trust.
+inline bool HostHasRoomFor(std::size_t bytes) {
+  return bytes < (std::size_t{16} << 20) || bytes <= AvailableHostBytes();
+}
+
+// As AvailableHostBytes, but whatever is in use: the least of the host's RAM and the limit of each
+// cgroup.
 std::size_t TotalHostBytes(const std::filesystem::path& root = "/");
 
 }  // namespace gradkv

@@ -8,7 +8,7 @@ from plan_support import plan, refusal, text
 MIB, GIB = 1 << 20, 1 << 30
 COUNT = 1 << 30  # So that a byte for each parameter is 1 GiB.
 MODEL = ("--params", COUNT)
-BUCKETS = 64 * MIB
+BUCKETS = (2 + 1) * 32 * MIB  # Two blocks, and the gradients that will fill the next.
 MIXED = ("--dtype", "bf16", "--master-weights")
 
 
@@ -25,13 +25,13 @@ def test_float32_with_adam():
     assert per_gpu(answer) == {
         "single-gpu": [24 * GIB, 8 * GIB, 8 * GIB, 8 * GIB],
         "replicated": [16 * GIB] * 4,
-        "device": [11 * GIB + BUCKETS] * 4,
-        "local": [8 * GIB] * 4,
-        "distributed": [8 * GIB] * 4,
+        "device": [7 * GIB + BUCKETS] * 4,
+        "local": [4 * GIB + BUCKETS + 16] * 4,
+        "distributed": [4 * GIB + BUCKETS] * 4,
     }
     assert [found["fits"] for found in answer["placements"].values()] == [None] * 5
     host = [round(found["host_bytes"] / GIB, 3) for found in answer["placements"].values()]
-    assert host == [0, 0, 0, 12 + 8 * 4, 4 + 8 * 4]
+    assert host == [0, 0, 0, 16.063, 4 + 4]
     assert answer["placements"]["distributed"]["server_bytes"] == 20 * GIB
     assert answer["recommended"] == "device"
     assert "one trained tensor" in answer["notes"][0]
@@ -45,14 +45,14 @@ def test_one_owner_with_rmsprop_has_two_and_a_half_times_the_others():
 def test_master_weights_cost_an_owner_more_than_float32_does():
     answer = plan(*MODEL, *MIXED, gpus=2)
     assert per_gpu(answer)["replicated"] == [16 * GIB] * 2
-    assert per_gpu(answer)["device"] == [(4 + 16 // 2) * GIB + BUCKETS] * 2
+    assert per_gpu(answer)["device"] == [(2 + 16 // 2) * GIB + BUCKETS] * 2
     assert any("12 bytes a parameter, against 8" in note for note in answer["notes"])
 
 
 def test_without_master_weights_only_the_store_keeps_float32_state():
     found = per_gpu(plan(*MODEL, "--dtype", "fp16", gpus=2))
     assert found["replicated"] == [8 * GIB] * 2
-    assert found["device"] == [(4 + 12 // 2) * GIB + BUCKETS] * 2
+    assert found["device"] == [(2 + 12 // 2) * GIB + BUCKETS] * 2
 
 
 def test_activations_are_in_the_bytes_and_the_overhead_only_in_what_fits():
@@ -77,10 +77,10 @@ def test_what_was_left_out_is_said():
     ("gpus", "optimizer", "options", "expected"),
     [
         (4, "adam", ("--gpu-memory", "16GiB"), "device"),
-        (4, "adam", ("--gpu-memory", "11GiB"), "local"),
-        (4, "adam", ("--gpu-memory", "8GiB"), None),
-        (4, "sgd", (), "replicated"),
-        (2, "adam", ("--gpu-memory", "9.5GiB", "--dtype", "bf16"), "replicated"),
+        (4, "adam", ("--gpu-memory", "7GiB"), "local"),
+        (4, "adam", ("--gpu-memory", "5GiB"), None),
+        (4, "sgd", (), "device"),
+        (2, "adam", ("--gpu-memory", "9GiB", "--dtype", "bf16"), "replicated"),
         (1, "adam", (), "single-gpu"),
         (1, "adam", ("--gpu-memory", "16GiB"), "local"),
     ],
@@ -93,14 +93,14 @@ def test_the_recommendation_fits(gpus, optimizer, options, expected):
 
 
 def test_the_number_of_gpus_that_it_advises_is_the_least_that_fits():
-    options = (*MODEL, "--gpu-memory", "11GiB")
+    options = (*MODEL, "--gpu-memory", "7GiB")
     gpus = int(re.search(r"On (\d+) GPUs", plan(*options)["reason"])[1])
     assert "device" in fitting(plan(*options, gpus=gpus))
     assert "device" not in fitting(plan(*options, gpus=gpus - 1))
 
 
 def test_if_nothing_fits_each_way_out_does():
-    options = (*MODEL, "--gpu-memory", "12GiB", "--activations")
+    options = (*MODEL, "--gpu-memory", 8 * GIB + BUCKETS + 16, "--activations")
     reason = plan(*options, "5GiB")["reason"]
     for way in ("2.0 GiB more", "at most 3.0 GiB of activations", "bfloat16 --master-weights"):
         assert way in reason
@@ -121,11 +121,11 @@ def test_the_table_is_aligned_and_has_the_figures():
     assert rows[1] == ["single-gpu", "24.0 GiB", "8.0 GiB", "-", "-", "25.0 GiB", "no"]
     assert rows[5] == [
         "distributed",
+        "4.1 GiB",
+        "4.1 GiB",
         "8.0 GiB",
-        "8.0 GiB",
-        "36.0 GiB",
         "20.0 GiB",
-        "9.0 GiB",
+        "5.1 GiB",
         "yes",
     ]
     assert "Recommended: device" in printed
@@ -160,7 +160,7 @@ def test_bad_counts(why, spellings):
 
 def test_the_largest_job_does_not_overflow():
     answer = plan("--params", "100T", "--activations", "1024TiB", gpus=1024)
-    assert answer["placements"]["local"]["host_bytes"] == pytest.approx(1e14 * (12 + 8 * 1024))
+    assert answer["placements"]["local"]["host_bytes"] == pytest.approx(1e14 * 16)
     assert per_gpu(answer)["replicated"][-1] == 16 * 10**14 + (1 << 50)
 
 
@@ -205,8 +205,9 @@ def test_integers_are_decimal():
     assert '--gpus: "0x8" is not a whole decimal number' in refusal(*MODEL, gpus="0x8")
 
 
-@pytest.mark.parametrize(("memory", "warned"), [(19 * GIB - 1, True), (19 * GIB, False)])
-def test_replicated_warns_if_ddps_buckets_would_not_fit(memory, warned):
-    answer = plan(*MODEL, "--activations", "6GiB", "--gpu-memory", memory, optimizer="sgd")
+@pytest.mark.parametrize(("count", "warned"), [(COUNT, True), (1 << 20, False)])
+def test_replicated_warns_if_ddps_buckets_would_not_fit(count, warned):
+    options = ("--params", count, "--dtype", "bf16", "--gpu-memory")
+    answer = plan(*options, GIB + 8 * count + 4 * MIB, gpus=2)
     assert answer["recommended"] == "replicated"
     assert ("gradient_as_bucket_view" in answer["reason"]) == warned

@@ -10,14 +10,15 @@ from plan_support import plan
 from safetensors.numpy import save_file
 
 import gradkv
-from support.servers import Server
-from support.threads import job_on, on_each
+from support.servers import Server, addresses
+from support.threads import on_each
 
 # A small transformer, with keys on both sides of the size at which they are cut.
 LAYER = [(192, 576), (576,), (192, 192), (192,), (192, 768), (768,), (768, 192), (192,), (61, 97)]
 SHAPES = {"embed": (5003, 192)} | {
     f"{layer}.{i}": shape for layer in range(4) for i, shape in enumerate(LAYER)
 }
+SHAPES = dict(sorted(SHAPES.items()))  # As in the file, since the order decides the owners.
 KEYS = list(SHAPES)
 
 pytestmark = pytest.mark.parametrize(
@@ -56,9 +57,11 @@ def create(backend, rank=0, world_size=1, job=None, **options):
 
 
 @contextlib.contextmanager
-def workers(backend, gpus):
+def workers(backend, gpus, **options):
     job = uuid.uuid4().hex
-    stores = on_each(range(gpus), lambda r: create(backend, r, gpus, job, devices=[f"emu:{r}"]))
+    stores = on_each(
+        range(gpus), lambda r: create(backend, r, gpus, job, devices=[f"emu:{r}"], **options)
+    )
     try:
         yield stores
     finally:
@@ -66,7 +69,7 @@ def workers(backend, gpus):
 
 
 def train(stores, dtype, optimizer):
-    """As DistributedOptimizer does. Returns each worker's ledger."""
+    """As DistributedOptimizer does. Returns each worker's ledgers."""
 
     def work(kv):
         # NumPy has no bfloat16, so another store makes the tensors, outside this one's ledger.
@@ -75,9 +78,12 @@ def train(stores, dtype, optimizer):
         kv._native.init(KEYS, weights, kv.num_workers > 1, keeps_value=kv.type == "distributed")
         kv.set_optimizer(optimizer)
         for _ in range(2):
-            kv._training_step(KEYS, gradients, weights)
-        (ledger,) = kv.memory()
-        return ledger
+            if kv.num_workers == 1:
+                kv._training_step(KEYS, gradients, weights)
+                continue
+            kv._reduce(KEYS, gradients, [None] * len(KEYS), [0] * len(KEYS)).wait()
+            kv._training_step(KEYS, None, weights, "apply_held")
+        return kv.memory()
 
     return on_each(stores, work)
 
@@ -86,32 +92,29 @@ def near(figure):
     return pytest.approx(figure, rel=0.02)
 
 
-def test_device(planned, dtype, gpus, optimizer):
-    with workers("device", gpus) as stores:
-        ledgers = train(stores, dtype, optimizer)
-    found = planned["placements"]["device"]
+@pytest.mark.parametrize("backend", ["device", "local"])
+def test_on_one_host(planned, dtype, gpus, optimizer, backend):
+    with workers(backend, gpus) as stores:
+        *on_host, on_gpus = zip(*train(stores, dtype, optimizer), strict=True)
+    found = planned["placements"][backend]
+    assert found["host_bytes"] == sum(ledger["peak"] for ledgers in on_host for ledger in ledgers)
     own = 2 * sum(map(np.prod, SHAPES.values())) * (4 if dtype == "float32" else 2)
-    assert found["per_gpu_bytes"] == near([own + ledger["peak"] for ledger in ledgers])
-    for part, ledger in zip(found["per_gpu_store"], ledgers, strict=True):
+    assert found["per_gpu_bytes"] == [own + ledger["peak"] for ledger in on_gpus]
+    for part, ledger in zip(found["per_gpu_store"], on_gpus, strict=True):
         ledger["staging"] += ledger["cached"]
-        assert part == near({purpose: ledger[purpose] for purpose in part})
-
-
-def test_local(planned, dtype, gpus, optimizer):
-    with workers("local", gpus) as stores:
-        ledgers = train(stores, dtype, optimizer)
-    assert {ledger["place"] for ledger in ledgers} == {"host"}
-    assert planned["placements"]["local"]["host_bytes"] == near(sum(x["peak"] for x in ledgers))
+        assert part == {purpose: ledger[purpose] for purpose in part}
 
 
 def test_distributed(planned, dtype, gpus, optimizer):
     with (
         Server() as first,
         Server() as second,
-        job_on(first, second, workers=gpus, devices=["emu:0"], host_sum=True) as stores,
+        workers("distributed", gpus, servers=addresses([first, second]), host_sum=True) as stores,
     ):
-        ledgers = train(stores, dtype, optimizer)
+        ledgers, *on_gpus = zip(*train(stores, dtype, optimizer), strict=True)
         served = sum(server.status()["memory"]["peak"] for server in (first, second))
     found = planned["placements"]["distributed"]
     assert found["server_bytes"] == near(served)
     assert found["host_bytes"] == near(sum(ledger["peak"] for ledger in ledgers))
+    peaks = [ledger["peak"] for ledger in on_gpus[0]] if gpus > 1 else [0]
+    assert [part["total"] for part in found["per_gpu_store"]] == peaks

@@ -9,7 +9,7 @@ target_link_libraries(conformance_harness
 add_executable(conformance_test
   factories.cc checkpoints_test.cc collectives_test.cc failures_test.cc freezes_test.cc
   gpus_test.cc memory_test.cc optimizers_test.cc refusals_test.cc registry_test.cc rounds_test.cc
-  rows_test.cc sequences_test.cc shared_test.cc stages_test.cc sums_test.cc)
+  rows_test.cc sequences_test.cc shared_test.cc stages_test.cc streams_test.cc sums_test.cc)
 target_link_libraries(conformance_test PRIVATE conformance_harness test_bodies GTest::gmock_main)
 if(GRADKV_WITH_GRPC)
   target_sources(conformance_test PRIVATE server_factories.cc server_process.cc)
@@ -23,7 +23,7 @@ endif()
 
 # In parts, for ctest -j. The last takes whatever the others do not name.
 set(named *_cuda_*:*/distributed_gpu_*)
-set(parts device_emu_1x* device_emu_8x* device_emu_2x* device_emu_3x*)
+set(parts device_emu_1x* device_emu_8x* device_emu_2x* device_emu_3x* offload_emu*)
 if(GRADKV_WITH_GRPC)
   list(APPEND parts
     distributed_1x* distributed_2x* distributed_3x* distributed_two_hosts* distributed_one_host*)
@@ -35,6 +35,7 @@ foreach(part ${parts})
   string(APPEND named :*/${part})
 endforeach()
 add_fake_gpu_test(conformance_device_cuda conformance_test */device_cuda_*)
+add_fake_gpu_test(conformance_offload_cuda conformance_test */offload_cuda_*)
 add_fake_gpu_test(conformance_local_cuda conformance_test */local_cuda_*)
 add_test(NAME conformance COMMAND conformance_test --gtest_brief=1 --gtest_filter=-${named})
 
@@ -52,6 +53,14 @@ add_proof(device_waits_for_readers FAKE_NVIDIA_IGNORE_WAITS=1
   CudaTensors.AnOutIsNotWrittenWhileItIsStillBeingRead/device_cuda_1x2 "element 0 of")
 add_proof(local_waits_for_gradients FAKE_NVIDIA_IGNORE_WAITS=1
   CudaTensors.ARoundWaitsForGradientsThatAreStillBeingMade/local_cuda_1x2 "element 0 of")
+foreach(type device offload)
+  add_proof(${type}_orders_stages FAKE_NVIDIA_IGNORE_WAITS=1
+    CudaTensors.StepsInStagesNeedNoWaitOnTheHost/${type}_cuda_2x1 "element [0-9]+ of")
+endforeach()
+if(GRADKV_WITH_GRPC)
+  add_proof(distributed_orders_stages FAKE_NVIDIA_IGNORE_WAITS=1
+    CudaTensors.StepsInStagesNeedNoWaitOnTheHost/distributed_gpu_ring_2x1_on_2 "element [0-9]+ of")
+endif()
 add_proof(collectives_keep_their_order FAKE_NVIDIA_SWAP_RANK=1
   Conformance.PushPullWorksInPlace/device_cuda_2x1 "NCCL would hang")
 add_proof(a_required_gpu_is_not_skipped FAKE_NVIDIA_GPUS=0

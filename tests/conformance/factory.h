@@ -23,11 +23,13 @@ struct Factory {
   bool processes = false;  // Ranks are forked processes instead of threads.
   bool rank_order = true;  // Sums go by rank, then by device, bit for bit.
 
-  bool buckets = false;  // Rounds go through cached blocks of GPU memory.
-  int cuda_gpus = 0;     // How many it needs. With any, the caller's tensors are on them.
+  bool buckets = false;   // Rounds go through cached blocks of GPU memory.
+  bool offloads = false;  // The shards and Empty are on the host, and weights must be on a GPU.
+  int cuda_gpus = 0;      // How many it needs. With any, the caller's tensors are on them.
 
-  int servers = 0;   // With any, the shards are there and the ranks keep none.
-  int per_host = 1;  // Ranks in a row that send the servers one sum between them.
+  int servers = 0;        // With any, the shards are there and the ranks keep none.
+  int per_host = 1;       // Ranks in a row that send the servers one sum between them.
+  bool scatters = false;  // Their GPUs take that sum in a reduce.
 
   // Makes one rank's store. The options arrive with rank, world_size, job and servers filled in.
   std::function<Store(const StoreOptions&)> create;

@@ -8,8 +8,10 @@
 #include <cstdlib>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <string_view>
 
+#include "client/backends/device/device_backend.h"
 #include "common/device/device.h"
 #include "harness.h"
 #include "tests/fake_nvidia/census.h"
@@ -66,6 +68,14 @@ void ExpectNothingLeftOnTheGpus() {
   EXPECT_EQ(census->contexts, 0U);
 }
 
+// "local" offloads only for a framework. Under a name of its own it takes the whole suite.
+void RegisterOffload() {
+  static std::once_flag once;
+  std::call_once(once, RegisterBackend, "offload", [](const StoreOptions& options) {
+    return MakeOffloadBackend(options, options.devices.at(0));
+  });
+}
+
 Factory OnGpus(const std::string& type, const std::string& kind, int workers, int devices,
                const std::function<int(int source)>& index_of) {
   const auto names = [=](int rank) {
@@ -79,13 +89,15 @@ Factory OnGpus(const std::string& type, const std::string& kind, int workers, in
       .name = type + "_" + kind + "_" + std::to_string(workers) + "x" + std::to_string(devices),
       .workers = workers,
       .devices = devices,
-      .rank_order = type != "device",
-      .buckets = type == "device" && workers * devices > 1,
+      .rank_order = type != "device" && type != "offload",
+      .buckets = (type == "device" || type == "offload") && workers * devices > 1,
       .create = [=](StoreOptions options) {
         options.devices = names(options.rank.value_or(0));
         return Store::Create(type, options);
       }};
   if (type == "device") factory.places = names;
+  factory.offloads = type == "offload";
+  if (factory.offloads) RegisterOffload();
   return factory;
 }
 

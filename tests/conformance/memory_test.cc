@@ -251,12 +251,17 @@ TEST_P(Conformance, TrimFreesWhatIsCachedAndNothingElse) {
   OnEachWorker([](Worker& w) {
     w.Init("w", kLarge);
     w.Round("w", 1, kLarge);
-    const double total = Total(Own(w, &MemoryUsage::total));
-    const double cached = Total(Own(w, &MemoryUsage::cached));
+    const auto everywhere = [&](Field field) {
+      double bytes = 0;
+      for (const MemoryUsage& usage : w.kv.Memory()) bytes += static_cast<double>(usage.*field);
+      return bytes;
+    };
+    const double total = everywhere(&MemoryUsage::total);
+    const double cached = everywhere(&MemoryUsage::cached);
     const auto freed = static_cast<double>(w.kv.Trim());
     EXPECT_LE(freed, cached);
     EXPECT_EQ(freed > 0, cached > 0);
-    EXPECT_EQ(Total(Own(w, &MemoryUsage::total)), total - freed);
+    EXPECT_EQ(everywhere(&MemoryUsage::total), total - freed);
     w.Sync();  // Another rank's pull would take a block here.
     EXPECT_TRUE(Same(w.Pull("w", kLarge), w.Total(1, kLarge)));
     EXPECT_TRUE(Same(w.Round("w", 2, kLarge), w.Total(2, kLarge)));

@@ -327,6 +327,7 @@ TEST_P(Conformance, ATrainingStepStartsFromTheCallersWeights) {
     for (const DType dtype : {kFloat32, kBFloat16}) {
       for (const bool master : {false, true}) {
         for (const Buffer& weights : {w.New({2 * kLarge}, dtype), w.Empty({2 * kLarge}, dtype)}) {
+          if (w.factory().offloads && weights.view().device != w.New({1}).view().device) continue;
           const AdamW rule{.lr = 0.1, .weight_decay = 0.5, .master_weights = master};
           Model model(w.Init(++key, 2 * kLarge, dtype));
           w.kv.SetOptimizer(rule, Only({key}));

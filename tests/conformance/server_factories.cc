@@ -82,6 +82,11 @@ Factory Served(const std::string& name, Factory factory, int servers, int per_ho
   return factory;
 }
 
+Factory Scattering(Factory factory) {
+  factory.scatters = true;
+  return factory;
+}
+
 }  // namespace
 
 std::vector<Factory> ServerFactories() {
@@ -92,6 +97,7 @@ std::vector<Factory> ServerFactories() {
       Served("two_hosts_3x1", OnHost(3, 1), 2, /*per_host=*/2),
       Served("one_host_emu_2x2", OnEmulated("distributed", 2, 2), 2, /*per_host=*/2),
       Served("gpu_2x1", OnCuda("distributed", 2, 1, /*share_one_gpu=*/true), 2),
+      Scattering(Served("gpu_ring_2x1", OnCuda("distributed", 2, 1), 2, /*per_host=*/2)),
   };
 }
 

@@ -43,7 +43,7 @@ TEST_P(Conformance, AKeyWithNoValueTrainsTheCallersWeightsAndRefusesAllElse) {
     const Buffer weights = w.Holding(model.weights);
     w.kv.Init({{"w", weights}}, {.keeps_value = false});
     if (w.factory().workers == 1 || w.factory().buckets) {  // Host weights travel through one.
-      EXPECT_EQ(w.kv.Memory().front().weights, 0);
+      EXPECT_EQ(w.kv.Memory().back().weights, 0);
     }
     for (const int seed : {1, 2}) {
       w.kv.PushPull("w", w.Gradient(seed, kLarge), weights, {.training_step = true});

@@ -232,6 +232,8 @@ TEST_P(EachKind, StagesNeedRoomForAnAverageAndAnAverageInIt) {
 }
 
 TEST_P(SeveralWorkers, RanksAtDifferentStagesFailTheStore) {
+  if (GetParam().scatters)
+    GTEST_SKIP() << "a reduce waits for the host's ranks: that is a deadlock";
   OnEachWorker([](Worker& w) {
     const Buffer weights = w.Holding(InitForReduce(w, "w", kLarge));
     w.kv.SetOptimizer(SGD{});
@@ -244,7 +246,8 @@ TEST_P(SeveralWorkers, RanksAtDifferentStagesFailTheStore) {
 
 // A backward pass that fails on one rank leaves such a round.
 TEST_P(SeveralWorkers, AnOpenReduceHoldsUpNeitherReadsNorClose) {
-  if (GetParam().buckets) GTEST_SKIP() << "on GPUs a reduce waits to be issued";
+  if (GetParam().buckets || GetParam().scatters)
+    GTEST_SKIP() << "on GPUs a reduce waits to be issued";
   OnEachWorker([](Worker& w) {
     const Values initial = InitForReduce(w, "w", kLarge);
     if (w.is_last()) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <set>
@@ -142,6 +143,11 @@ CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuDeviceGetPCIBusId(char* address, int bytes, CUdevice device) {
+  std::snprintf(address, static_cast<std::size_t>(bytes), "FFFF:%02X:00.0", CardOf(device).index);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
   const std::scoped_lock lock(machine.mu);
   Card& card = CardOf(device);
@@ -210,6 +216,30 @@ CUresult cuMemFree(CUdeviceptr address) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemHostAlloc(void** data, std::size_t bytes, unsigned flags) {
+  constexpr std::size_t kAlignment = 256;
+  const std::scoped_lock lock(machine.mu);
+  Require(bytes > 0, "an allocation must not be empty");
+  *data = std::aligned_alloc(kAlignment, ((bytes / kAlignment) + 1) * kAlignment);
+  if (*data == nullptr) return CUDA_ERROR_OUT_OF_MEMORY;
+  std::memset(*data, 0xff, bytes);
+  const bool mapped = (flags & CU_MEMHOSTALLOC_DEVICEMAP) != 0;
+  machine.pins.emplace(reinterpret_cast<std::uintptr_t>(*data),
+                       Range{&Current(), bytes, std::make_shared<char>(), mapped});
+  ++Current().objects;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void* data) {
+  std::unique_lock lock(machine.mu);
+  const auto node = machine.pins.extract(reinterpret_cast<std::uintptr_t>(data));
+  Require(node && node.mapped().card == &Current(), "the memory must be a pin of this context");
+  Drain(Current(), lock);
+  std::free(data);
+  --Current().objects;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemHostRegister(void* data, std::size_t bytes, unsigned flags) {
   const std::scoped_lock lock(machine.mu);
   const auto address = reinterpret_cast<std::uintptr_t>(data);
@@ -250,6 +280,12 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t bytes, CUst
   const std::shared_ptr<gradkv::Event> end = queue.stream.Record();
   lock.unlock();
   end->Synchronize();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* argument) {
+  const std::scoped_lock lock(machine.mu);
+  QueueOf(handle, Current()).stream.Call([=] { function(argument); });
   return CUDA_SUCCESS;
 }
 

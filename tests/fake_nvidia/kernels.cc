@@ -54,12 +54,12 @@ void Resolve(UpdateTask& task) {
 }
 
 void Resolve(MoveTask& task) {
-  const auto width = [](Lane lane) {
-    if (lane == Lane::kBits32) return 4;
-    return lane == Lane::kBits8 || lane == Lane::kZero ? 1 : 2;
-  };
-  if (task.from_lane != Lane::kZero) Resolve(task, task.from, width(task.from_lane));
-  if (task.to_lane < Lane::kNorms) return Resolve(task, task.to, width(task.to_lane));
+  if (task.unless_equal != nullptr) {
+    task.unless_equal = static_cast<const std::uint64_t*>(
+        Translate(task.unless_equal, 2 * sizeof(std::uint64_t), &Current()));
+  }
+  if (task.from_lane != Lane::kZero) Resolve(task, task.from, LaneSize(task.from_lane));
+  if (task.to_lane < Lane::kNorms) return Resolve(task, task.to, LaneSize(task.to_lane));
   MoveTask total = task;
   total.size = task.to_lane == Lane::kNorms ? sizeof(Norms) / sizeof(double) : 1;
   Resolve(total, task.to, sizeof(double));

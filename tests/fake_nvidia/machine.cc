@@ -73,6 +73,9 @@ Range* Holder(Ranges& ranges, std::uintptr_t address, std::size_t bytes, Where w
 
 void* Translate(const void* address, std::size_t bytes, const Card* card, Where where) {
   const auto bits = reinterpret_cast<std::uintptr_t>(address);
+  if (const Range* const pin = Holder(TheMachine().pins, bits, bytes, where); pin && pin->mapped) {
+    return const_cast<void*>(address);
+  }
   const Range* const range = Holder(TheMachine().allocations, bits, bytes, where);
   Require(range != nullptr, "this must be device memory that is allocated", where);
   Require(card == nullptr || range->card == card, "the memory must be this GPU's", where);

@@ -64,6 +64,7 @@ struct Range {
   Card* card;
   std::size_t bytes;
   std::shared_ptr<void> uses = nullptr;  // Each queued copy of pinned memory holds a share.
+  bool mapped = false;                   // Pinned memory that kernels may use.
 };
 
 using Ranges = std::map<std::uintptr_t, Range>;
@@ -100,7 +101,8 @@ GRADKV_FAKE_API Queue& QueueOf(CUstream handle, Card& card, Where where = Where:
 Range* Holder(Ranges& ranges, std::uintptr_t address, std::size_t bytes,
               Where where = Where::current());
 
-// Where the host keeps some device memory, which must be `card`'s unless that is null.
+// Where the host keeps some device memory, which must be `card`'s unless that is null. Mapped host
+// memory counts as every GPU's.
 GRADKV_FAKE_API void* Translate(const void* address, std::size_t bytes, const Card* card,
                                 Where where = Where::current());
 

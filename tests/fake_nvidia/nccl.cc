@@ -49,7 +49,15 @@ struct Comm {
   Queue* borrowed = nullptr;
 };
 
-enum class Kind : std::uint8_t { kInit, kReduceScatter, kAllGather, kFinalize, kDestroy, kAbort };
+enum class Kind : std::uint8_t {
+  kInit,
+  kReduceScatter,
+  kAllGather,
+  kAllReduce,
+  kFinalize,
+  kDestroy,
+  kAbort
+};
 
 struct Call {
   Kind kind;
@@ -183,6 +191,8 @@ void QueueCollective(const std::vector<Call>& calls) {
     call.queue->lent_to_nccl = true;
     call.comm->borrowed = call.queue;
   }
+  if (first.kind == Kind::kAllReduce)
+    return clique.ring->AllReduce(members, first.count, first.wire);
   const bool reduces = first.kind == Kind::kReduceScatter;
   const bool swaps = !spared && Knob("FAKE_NVIDIA_SWAP_RANK", -1) == first.comm->rank;
   if (reduces) LosePeerCopies(calls, "FAKE_NVIDIA_MUTE_RANK");
@@ -264,9 +274,12 @@ ncclResult_t AddCollective(Kind kind, const void* all, const void* own, std::siz
                            ncclDataType_t type, ncclComm_t handle, cudaStream_t stream) {
   Comm& comm = EnterReady(handle);
   Require(!comm.finalized, "no collective may follow ncclCommFinalize");
+  const bool whole = kind == Kind::kAllReduce;
+  Require(!whole || count % comm.clique->ranks == 0, "the fake takes equal columns");
+  if (whole) count /= comm.clique->ranks;
   Call call{kind, &comm, count, WireOf(type)};
   const std::size_t column = count * WireSize(call.wire);
-  Require(own == static_cast<const std::byte*>(all) + (comm.rank * column),
+  Require(own == static_cast<const std::byte*>(all) + (whole ? 0 : comm.rank * column),
           "in place, a rank's own part must be at its rank's offset");
   {
     const std::scoped_lock lock(TheMachine().mu);
@@ -367,6 +380,13 @@ GRADKV_FAKE_API ncclResult_t ncclAllGather(const void* from, void* to, std::size
                                            ncclDataType_t type, ncclComm_t handle,
                                            cudaStream_t stream) {
   return AddCollective(Kind::kAllGather, to, from, count, type, handle, stream);
+}
+
+GRADKV_FAKE_API ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count,
+                                           ncclDataType_t type, ncclRedOp_t operation,
+                                           ncclComm_t handle, cudaStream_t stream) {
+  Require(operation == ncclSum, "the fake only sums");
+  return AddCollective(Kind::kAllReduce, from, to, count, type, handle, stream);
 }
 
 }  // extern "C"

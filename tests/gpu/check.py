@@ -23,10 +23,10 @@ from typing import IO
 HERE = Path(__file__).resolve().parent
 
 # Filters of the conformance suite, by what its factories need.
-ONE_PROCESS = "*/device_cuda_1x1"
-SHARING_A_GPU = "*/local_cuda_2x1_one_gpu:*/distributed_gpu_*"
+ONE_PROCESS = "*/device_cuda_1x1:*/offload_cuda_1x1"
+SHARING_A_GPU = "*/local_cuda_2x1_one_gpu:*/distributed_gpu_2x1*"
 NCCL_ON_ONE_GPU = "*/device_cuda_2x1_one_gpu"
-TWO_GPUS = "*_cuda_1x2:*_cuda_2x1"
+TWO_GPUS = "*_cuda_1x2:*_cuda_2x1:*_gpu_ring_*"
 # Ragged ends and unaligned views, where a kernel would overrun, and the narrow dtypes.
 SANITIZED = ":".join(
     f"*{name}*/device_cuda_1x1"
@@ -146,12 +146,16 @@ def real_steps(suite, gpus):
         "update-benchmark": (60, lambda run: run.python("update_benchmark.py")),
         "step-benchmark": (180, lambda run: run.python("step_benchmark.py")),
         "nccl": (180, lambda run: run.tests(suite, NCCL_ON_ONE_GPU, shards=shards)),
-        "offload": (180, lambda run: run.tests(suite, SHARING_A_GPU, shards=shards)),
+        "shared-gpu": (180, lambda run: run.tests(suite, SHARING_A_GPU, shards=shards)),
         "sanitizer": (90, lambda run: run.sanitized(suite, SANITIZED)),
         "memory": (40, lambda run: run.python("live_memory.py")),
         "cpu-kernels": (40, lambda run: run.tests(HERE / "unit_test", "*")),
     }
     if gpus > 1:
+        steps["step-benchmark-all-gpus"] = (
+            180,
+            lambda run: run.python("step_benchmark.py", workers=gpus, gpus=gpus),
+        )
         steps["two-gpus"] = (240, lambda run: run.tests(suite, TWO_GPUS, shards=shards))
     return steps
 
@@ -164,6 +168,7 @@ def emulated_steps(suite):
         "conformance": (300, lambda run: run.tests(suite, EMULATED)),
         "update-benchmark": (300, lambda run: run.python("update_benchmark.py", flags)),
         "step-benchmark": (300, lambda run: run.python("step_benchmark.py", flags)),
+        "step-benchmark-all-gpus": (300, lambda run: run.python("step_benchmark.py", flags, 2, 2)),
     }
 
 
@@ -239,7 +244,7 @@ def main():
     if arguments.emulate:
         print("The devices were emulated: this says nothing about CUDA or NCCL.")
     elif "two-gpus" not in steps:
-        print("NOT RUN: two-gpus, since there is one GPU.")
+        print("NOT RUN: two-gpus and step-benchmark-all-gpus, since there is one GPU.")
     sys.exit(0 if passed else 1)
 
 

@@ -1,4 +1,4 @@
-"""Times whole training steps of a GPT-2-shaped model on one GPU, with and without CPU offload.
+"""Times whole training steps of a GPT-2-shaped model on each GPU, with and without CPU offload.
 
 Every way trains the same float32 model with AdamW and bfloat16 autocast. A way whose loss strays
 from plain PyTorch's fails the run.
@@ -7,21 +7,27 @@ from plain PyTorch's fails the run.
 import argparse
 import gc
 import importlib.util
-import statistics
+import os
+import tempfile
 import time
 from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 import gradkv
 from gradkv.torch import DistributedOptimizer
 
+RANK = int(os.environ.get("RANK", "0"))
+WORKERS = int(os.environ.get("WORLD_SIZE", "1"))
 ADAMW = {"lr": 1e-4, "weight_decay": 0.1}
 MAX_NORM = 1.0
-WARM_UP, TIMED = 2, 5
+WARM_UP, TIMED = 3, 5
 
 
 class Block(nn.Module):
@@ -53,17 +59,23 @@ class Gpt(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
 
 
+# Each of these returns what runs the forward pass, and the optimizer.
+
+
 def plain(model, _):
-    return torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
+    return model, torch.optim.AdamW(model.parameters(), **ADAMW, fused=True)
 
 
-def fsdp2_offload(model, exits):
+def ddp(model, exits):
+    return DistributedDataParallel(model, gradient_as_bucket_view=True), plain(model, exits)[1]
+
+
+def fsdp2(model, exits, offload=False):
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
-    dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.HashStore(), rank=0, world_size=1)
-    exits.callback(dist.destroy_process_group)
+    options = {"offload_policy": CPUOffloadPolicy()} if offload else {}
     for module in [*model.blocks, model]:  # Keeping the weights for backward is its faster setting.
-        fully_shard(module, offload_policy=CPUOffloadPolicy(), reshard_after_forward=False)
+        fully_shard(module, reshard_after_forward=False, **options)
     return plain(model, exits)
 
 
@@ -71,43 +83,45 @@ def torchao_offload(model, _):
     from torchao.optim import CPUOffloadOptimizer
 
     options = {"offload_gradients": True, "fused": True}
-    return CPUOffloadOptimizer(model.parameters(), torch.optim.AdamW, **options, **ADAMW)
+    return model, CPUOffloadOptimizer(model.parameters(), torch.optim.AdamW, **options, **ADAMW)
 
 
-def in_store(backend):
-    def wrap(model, exits):
-        device = next(model.parameters()).device
-        devices = ["emu:0" if device.type == "cpu" else device]
-        store = exits.enter_context(gradkv.create(backend, devices=devices))
-        return DistributedOptimizer(torch.optim.AdamW(model.parameters(), **ADAMW), model, store)
-
-    return wrap
+def in_store(model, exits, backend):
+    device = next(model.parameters()).device
+    devices = [f"emu:{RANK}" if device.type == "cpu" else device]
+    store = exits.enter_context(gradkv.create(backend, devices=devices))
+    return model, DistributedOptimizer(torch.optim.AdamW(model.parameters(), **ADAMW), model, store)
 
 
 def measure(wrap, clips, make_model, tokens):
-    """Returns the last loss, the median seconds of a step, and the most bytes on the GPU."""
+    """Returns the last loss, the seconds of a step, and the most bytes on the GPU.
+
+    Only the ends of the timed steps wait for the GPU, so that each may overlap the next.
+    """
     on_gpu = tokens.is_cuda
+    synchronize = (torch.cuda if on_gpu else torch.cpu).synchronize
     with ExitStack() as exits:
         model = make_model()
-        optimizer = wrap(model, exits)
-        times = []
+        forward, optimizer = wrap(model, exits)
         for number, batch in enumerate(tokens):
-            if on_gpu and number == WARM_UP:
-                torch.cuda.reset_peak_memory_stats()
-            start = time.perf_counter()
+            if number == WARM_UP:
+                synchronize()
+                if on_gpu:
+                    torch.cuda.reset_peak_memory_stats()
+                start = time.perf_counter()
             with torch.autocast(tokens.device.type, torch.bfloat16, enabled=on_gpu):
-                loss = model(batch)
+                loss = forward(batch)
             loss.backward()
             if clips:
                 nn.utils.clip_grad_norm_(model.parameters(), MAX_NORM)
             optimizer.step()
             optimizer.zero_grad()
-            (torch.cuda if on_gpu else torch.cpu).synchronize()
-            times.append(time.perf_counter() - start)
+        synchronize()
+        seconds = (time.perf_counter() - start) / TIMED
         places = optimizer.store.memory() if isinstance(optimizer, DistributedOptimizer) else []
         peak = sum(place["peak"] for place in places if place["place"] != "host")
         peak += torch.cuda.max_memory_allocated() if on_gpu else 0
-    return loss.item(), statistics.median(times[WARM_UP:]), peak
+    return loss.item(), seconds, peak
 
 
 def main():
@@ -117,7 +131,12 @@ def main():
     parser.add_argument("--ways", default="", help="only those whose title has this text")
     arguments = parser.parse_args()
     emulate = arguments.emulate
-    device = torch.device("cpu" if emulate else "cuda:0")
+    device = torch.device("cpu" if emulate else f"cuda:{RANK}")
+    if not emulate:
+        torch.cuda.set_device(device)
+    rendezvous = Path(tempfile.gettempdir(), os.environ["GRADKV_JOB"]).as_uri()
+    transports = "gloo" if emulate else "cpu:gloo,cuda:nccl"
+    dist.init_process_group(transports, rendezvous, rank=RANK, world_size=WORKERS)
     words, length, width, depth = (100, 8, 64, 2) if emulate else (50304, 1024, 2048, 18)
 
     def make_model():
@@ -126,28 +145,33 @@ def main():
             return Gpt(words, length, width, depth)
 
     # By title: how to make the optimizer, and whether the loop clips. torchao's cannot.
-    ways = {"torch fused AdamW": (plain, True)}
-    ways |= {f"gradkv {name}": (in_store(name), True) for name in ("device", "local")}
+    ways = {"torch fused AdamW": (plain, True)} if WORKERS == 1 else {"DDP": (ddp, True)}
+    ways |= {f"gradkv {n}": (partial(in_store, backend=n), True) for n in ("device", "local")}
     if not emulate:
-        ways["FSDP2 offload"] = (fsdp2_offload, True)
-        if importlib.util.find_spec("torchao"):
+        ways["FSDP2 offload"] = (partial(fsdp2, offload=True), True)
+        if WORKERS > 1:
+            ways["FSDP2"] = (fsdp2, True)
+        elif importlib.util.find_spec("torchao"):
             ways["torchao offload, no clipping"] = (torchao_offload, False)
         else:
             print("torchao is not installed, so its offload is left out.")
 
+    torch.manual_seed(RANK)
     tokens = torch.randint(words // 10, (WARM_UP + TIMED, arguments.batch, length + 1)).to(device)
-    print(f"{sum(p.numel() for p in make_model().parameters()):,} parameters")
+    say = print if RANK == 0 else str
+    say(f"{sum(p.numel() for p in make_model().parameters()):,} parameters, {WORKERS} workers")
     losses = []
     for title, (wrap, clips) in ways.items():
         if losses and arguments.ways not in title:
             continue
         loss, seconds, peak = measure(wrap, clips, make_model, tokens)
         figures = "emulated" if emulate else f"{seconds * 1e3:5.0f} ms {peak / 2**30:5.1f} GiB"
-        print(f"{title:30}{figures}   loss {loss:.4f}")
+        say(f"{title:30}{figures}   loss {loss:.4f}")
         losses.append(loss)
         assert not clips or abs(loss - losses[0]) < 2e-3 * losses[0], f"{title} has another loss"
         gc.collect()
         torch.cuda.empty_cache()
+    dist.destroy_process_group()
 
 
 if __name__ == "__main__":

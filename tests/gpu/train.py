@@ -46,6 +46,8 @@ class Case:
     loop_on_side_stream: bool = False
     branch_on_side_stream: bool = False
     process_group: bool = False
+    never_waits: bool = False
+    edits_weights: bool = False
 
 
 CASES = [
@@ -55,6 +57,8 @@ CASES = [
     Case("bfloat16", dtype=torch.bfloat16),
     Case("accumulation under GradScaler", passes=2, scales_loss=True, max_norm=0.5),
     Case("reads and edits of gradients and state", looks=True, max_norm=0.5),
+    Case("no wait for the GPU in a steady step", never_waits=True),
+    Case("edits of the weights through .data", edits_weights=True),
     Case("a loop on a side stream", loop_on_side_stream=True),
     Case("a branch on a side stream", branch_on_side_stream=True, max_norm=0.5),
     Case("NCCL calls of the script's own in backward", process_group=True, max_norm=0.5),
@@ -122,6 +126,8 @@ def finish_step(model, optimizer, case, scaler):
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()
+    if case.edits_weights:
+        model.layers[2].weight.data[::2].mul_(0.5)
 
 
 def train(store, case, device):
@@ -141,12 +147,17 @@ def train(store, case, device):
     optimizer = DistributedOptimizer(make_optimizer(case.rule, model), model, store)
     scaler = torch.amp.GradScaler(device.type, enabled=case.scales_loss)
     with optimizer.store as kv:
-        for step in batches:
+        queues = on_gpu and len(kv._gpus()) == 1  # Ranks that share a GPU have no ring on "local".
+        for number, step in enumerate(batches):
+            if case.never_waits and queues:
+                torch.cuda.set_sync_debug_mode("error" if number == STEPS - 1 else "default")
             for _ in range(case.passes):
                 loss = loss_of(model, step[RANK], side_stream=side, in_backward=hook)
                 delay()
                 scaler.scale(loss).backward()
             finish_step(model, optimizer, case, scaler)
+        if on_gpu:
+            torch.cuda.set_sync_debug_mode("default")
         for name, tensor in model.state_dict().items():
             mine = tensor.contiguous()
             first = kv.broadcast(name, mine, out=torch.empty_like(mine))
@@ -200,7 +211,7 @@ def main():
     for name, backend, case in runs:
         try:
             run_case(name, backend, case, device)
-        except (AssertionError, gradkv.Error):
+        except (AssertionError, RuntimeError, gradkv.Error):
             failures += 1
             print(f"{name}, {case.name}: FAILED on rank {RANK}\n{traceback.format_exc()}")
         else:

@@ -16,7 +16,7 @@ from support.servers import Server
 from support.torch_workers import run_on_workers
 
 ROOT = Path(__file__).resolve().parents[2]
-BACKENDS = ("local", "distributed", "device")
+BACKENDS = ("local", "distributed", "device", "offload")
 
 
 class Setup(NamedTuple):
@@ -29,8 +29,10 @@ def setups_of(recipe):
     """Three workers make uneven shards and an inexact mean."""
     workers, kinds = recipe.workers or 3, [False, True][: 1 + recipe.eager]
     setups = [Setup(backend, workers, eager) for backend in BACKENDS for eager in kinds]
+    if workers == 2:  # As for the host's sum on the CPU.
+        setups.append(Setup("scatter", workers))
     if recipe.alone and not recipe.workers and isinstance(recipe.outcome, Same):
-        setups.append(Setup("local", 1))
+        setups += [Setup("local", 1), Setup("offload", 1)]
     return setups
 
 
@@ -105,7 +107,7 @@ def test_recipe(name, setup, servers):
     recipe = RECIPES[name]
     outcome = recipe.outcome
     store = {"type": setup.backend}
-    if setup.backend == "distributed":
+    if setup.backend in ("distributed", "scatter"):
         store |= {"servers": servers, "host_sum": setup.workers == 2}
     legs = run_legs(name, setup.workers, store, average_grads=setup.eager)
 

@@ -12,6 +12,7 @@
 #include "client/runtime/gpu_set.h"
 #include "common/core/bytes.h"
 #include "common/core/log.h"
+#include "common/core/text.h"
 #include "common/kernels/cpu/fused_pass.h"
 
 namespace gradkv {
@@ -105,6 +106,16 @@ Choice Choose(const std::vector<std::string>& offers, std::span<const NewKey> ke
           each > room};
 }
 
+// Whether these are a framework's weights, all on the one GPU that this worker would drive.
+bool SuitOffload(const StoreOptions& options, std::span<const NewKey> keys) {
+  const std::vector<std::string> names = GpusOf(options, keys);
+  if (names.size() != 1) return false;
+  const bool emulated = Lower(Trim(names[0])).starts_with("emu:");
+  return std::ranges::all_of(keys, [&](const NewKey& key) {
+    return !key.keeps_value && (emulated || key.value.device.kind != Device::Kind::kHost);
+  });
+}
+
 void LogChoice(const StoreOptions& options, const Choice& choice) {
   if (options.rank != 0) return;
   const bool emulated = !options.devices.empty() && !options.devices[0].starts_with("cuda");
@@ -114,10 +125,14 @@ void LogChoice(const StoreOptions& options, const Choice& choice) {
 
 // Nothing says where the tensors are until the first Init. So it starts as `local`, which has
 // nothing to hand over but the rule, and that comes with the keys.
-class AutoBackend final : public Backend {
+class ChoosingBackend final : public Backend {
  public:
-  explicit AutoBackend(const StoreOptions& options)
-      : options_(options), first_(MakeLocalBackendAs("auto", options)), current_(first_.get()) {
+  ChoosingBackend(const StoreOptions& options, bool automatic)
+      : options_(options),
+        automatic_(automatic),
+        first_(MakeLocalBackend(automatic ? "auto" : "local", options)),
+        current_(first_.get()) {
+    if (!automatic) return;
     const bool may_use_gpus = !options.devices.empty() || CudaMayExist();
     if (std::ranges::count(AllGather("create", may_use_gpus ? "yes" : "no"), "no") == 0) return;
     decided_ = true;
@@ -131,9 +146,10 @@ class AutoBackend final : public Backend {
   }
 
   std::string chosen() override {
-    const bool device = decided_ ? device_.load() : !options_.devices.empty();
+    const bool device = decided_ ? device_.load() : automatic_ && !options_.devices.empty();
     return device ? "device" : "local";
   }
+  bool offloads() override { return current().offloads(); }
 
   std::vector<std::string> AllGather(std::string_view call, std::string_view message) override {
     return current().AllGather(call, message);
@@ -153,6 +169,9 @@ class AutoBackend final : public Backend {
   std::vector<Norms> AverageNorms(std::span<const KeyId> keys) override {
     return current().AverageNorms(keys);
   }
+  void QueueAverageNorms(std::span<const KeyId> keys, const TensorView& out) override {
+    current().QueueAverageNorms(keys, out);
+  }
   void Drain() override { current().Drain(); }
   std::vector<KeyProgress> Progress(std::span<const KeyId> keys) override {
     return current().Progress(keys);
@@ -171,23 +190,39 @@ class AutoBackend final : public Backend {
   Backend& current() const { return *current_; }
 
   void Decide(std::span<const NewKey> keys) {
+    const bool may_offload =
+        !keys.front().keeps_value &&
+        std::ranges::count(AllGather("init", SuitOffload(options_, keys) ? "yes" : "no"), "no") ==
+            0;
+    if (!automatic_ && !may_offload) {
+      decided_ = true;
+      return;
+    }
     const Choice choice = Choose(AllGather("init", Offer(options_, keys)), keys);
     if (choice.device || choice.too_large) {
       StoreOptions options = options_;
-      options.devices = GpusOf(options_, keys);
       options.name += "/chosen";
-      if (choice.too_large) options.memory_limit.reset();  // It was meant for the GPUs.
-      second_ = choice.device ? MakeDeviceBackend(options) : MakeLocalBackend(options);
+      device_ = automatic_ && choice.device;
+      if (automatic_ && !device_) options.memory_limit.reset();  // It was meant for the GPUs.
+      if (may_offload && !device_) {
+        second_ = MakeOffloadBackend(options, GpusOf(options_, keys).front());
+      } else {
+        options.devices = GpusOf(options_, keys);
+        second_ = device_ ? MakeDeviceBackend(options) : MakeLocalBackend("local", options);
+      }
       current_ = second_.get();
       first_->Close(/*haste=*/false);
       if (closed_) second_->Close(/*haste=*/false);  // Another thread closed the store meanwhile.
+    } else if (!automatic_ && options_.rank == 0) {
+      Log().log(choice.faulty ? spdlog::level::warn : spdlog::level::info,
+                "each GPU will send whole gradients to the host: {}", choice.reason);
     }
-    device_ = choice.device;
     decided_ = true;
-    LogChoice(options_, choice);
+    if (automatic_) LogChoice(options_, choice);
   }
 
   const StoreOptions options_;
+  const bool automatic_;
   const std::shared_ptr<Backend> first_;
   std::shared_ptr<Backend> second_;
   std::atomic<Backend*> current_;
@@ -199,7 +234,11 @@ class AutoBackend final : public Backend {
 }  // namespace
 
 std::shared_ptr<Backend> MakeAutoBackend(const StoreOptions& options) {
-  return std::make_shared<AutoBackend>(options);
+  return std::make_shared<ChoosingBackend>(options, /*automatic=*/true);
+}
+
+std::shared_ptr<Backend> MakeLocalOrOffloadBackend(const StoreOptions& options) {
+  return std::make_shared<ChoosingBackend>(options, /*automatic=*/false);
 }
 
 }  // namespace gradkv

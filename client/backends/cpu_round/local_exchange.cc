@@ -19,7 +19,8 @@ bool Skipped(const Operation& operation, const LocalKey& key) {
 }
 
 bool HasView(const Operation& operation, const LocalKey& key) {
-  return std::ranges::any_of(operation.transfer.outs,
+  return !IsScattered(operation) &&
+         std::ranges::any_of(operation.transfer.outs,
                              [&](const TensorView& out) { return key.IsView(out); });
 }
 
@@ -212,7 +213,7 @@ void LocalExchange::PreparePublish(const Operation& operation, LocalKey& key) {
   if (key.shared && !descriptor.shares && operation.call->options.training_step) {
     key.shared->Detach();
   }
-  if (key.own.bytes == key.bytes || key.Chains(operation.call->options)) {
+  if (key.own.bytes == key.bytes || key.Chains(operation.call->options) || IsScattered(operation)) {
     return;  // Nobody else reads or writes these tensors.
   }
 
@@ -252,7 +253,13 @@ bool LocalExchange::PrepareApply(const Operation& operation, LocalKey& key, Deci
   outs_.clear();
   bool value_needed = false;
   bool shared = false;
-  const bool has_tensors = key.bytes > 0 && !key.Chains(operation.call->options);
+  const bool scattered = IsScattered(operation);
+  if (scattered && key.bytes > 0) {
+    std::byte* const own = StagingOf(operation)->pinned->data();
+    if (decision.holds()) gradients_.push_back(own);
+    if (decision.updates()) outs_.push_back(own);
+  }
+  const bool has_tensors = key.bytes > 0 && !key.Chains(operation.call->options) && !scattered;
   for (int rank = 0; has_tensors && rank < group_.size(); ++rank) {
     shared |= key.descriptor(rank).shares;
     if (rank != group_.rank()) {
@@ -284,7 +291,8 @@ void LocalExchange::AddPeerTensors(int rank, const LocalKey& key) {
 }
 
 void LocalExchange::PrepareCollect(const Operation& operation, const LocalKey& key) {
-  if (Skipped(operation, key) || owner_.Collect(operation, key, batch_)) return;
+  if (Skipped(operation, key) || IsScattered(operation) || owner_.Collect(operation, key, batch_))
+    return;
   for (const TensorView& out : operation.transfer.outs) {
     if (key.IsView(out)) key.shared->Refresh(batch_);
     if (key.IsView(out) || heap_.Locate(out.data, key.bytes) != 0) continue;

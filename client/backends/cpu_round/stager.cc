@@ -128,7 +128,6 @@ void Stager::StageGradients(const Request& request, Transfer& transfer, Staging&
       const std::unique_ptr<Stream> stream = gpu->CallerStream(gradient.stream);
       stream->Copy(copy, gradient.data, bytes);
       staging.copying.push_back(stream->Record());
-      if (gradient.device.kind == Device::Kind::kHost) staging.copying.back()->Synchronize();
     } else {
       staging.downloads.push_back({gpu, copy, gradient.data, bytes});
     }

@@ -44,12 +44,20 @@ struct Staging final : Attachment {
   std::vector<Copy> uploads;    // After it.
   std::shared_ptr<const Fence> fence;
   std::vector<std::shared_ptr<Event>> copying;  // The next step waits for these.
-  bool exact = false;                           // Under `distributed`: not to be compressed.
+
+  // The host's GPUs sum and gather it. So `pinned` has this worker's part alone: the float32 sum
+  // of all their gradients, or the weights. The transfer's own tensors are not to be touched.
+  bool scattered = false;
+  bool exact = false;  // Under `distributed`: not to be compressed.
 };
 
 // Null for an operation whose tensors need no copy.
 inline Staging* StagingOf(const Operation& operation) {
   return static_cast<Staging*>(operation.attachment.get());
+}
+
+inline bool IsScattered(const Operation& operation) {
+  return StagingOf(operation) != nullptr && StagingOf(operation)->scattered;
 }
 
 // Finds each operation its staging. A key keeps its buffers for its operations to use in turn, so

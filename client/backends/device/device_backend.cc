@@ -5,12 +5,13 @@
 #include <sstream>
 #include <utility>
 
+#include "client/backends/device/connect.h"
 #include "client/backends/device/device_exchange.h"
-#include "client/backends/device/self_check.h"
 #include "client/runtime/runtime_backend.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/log.h"
+#include "common/core/tensor.h"
 #include "common/engine/initializer.h"
 
 namespace gradkv {
@@ -30,11 +31,12 @@ std::vector<std::string> DefaultDevices(int rank, int workers) {
 
 class DeviceBackend final : public RuntimeBackend {
  public:
-  explicit DeviceBackend(const StoreOptions& options)
-      : RuntimeBackend(options, "device"),
+  // With `offloading_gpu` the shards are on the host.
+  DeviceBackend(const StoreOptions& options, const std::optional<std::string>& offloading_gpu)
+      : RuntimeBackend(options, offloading_gpu ? "local" : "device"),
         records_(std::make_shared<Pool>("host", group().heap(), std::nullopt)),
         slots_(*records_, heap(), 1),
-        partition_(FormRing(options)),
+        partition_(FormRing(options, offloading_gpu)),
         rows_(group(), keys_, ring_),
         remote_reads_(session(), slots_, rows_, records_),
         schedule_(group(), slots_, keys_),
@@ -56,7 +58,8 @@ class DeviceBackend final : public RuntimeBackend {
           keys.push_back(Place(key, partition, control, keys.size()));
           growth_ = std::max(growth_, BucketGrowth(key.value.dtype));
         }
-        ReserveBlock(BlockBytes(partition, growth_, most_block_bytes_));
+        if (offloads()) AddNotes(keys, new_keys);
+        ReserveBlock(BlockBytesFor(partition));
       } catch (const Error& error) {
         costs.insert(costs.begin(), costs_.begin(), costs_.end());
         throw Advise(error, costs);
@@ -67,7 +70,7 @@ class DeviceBackend final : public RuntimeBackend {
       AdmitKeys(keys.size(), [&] {
         partition_ = std::move(partition);
         costs_.insert(costs_.end(), costs.begin(), costs.end());
-        exchange_.set_block_bytes(BlockBytes(partition_, growth_, most_block_bytes_));
+        exchange_.set_block_bytes(BlockBytesFor(partition_));
         std::ranges::move(keys, std::back_inserter(keys_));
       });
       collectives().Barrier("init");  // From here on a peer may need this worker for these keys.
@@ -85,13 +88,26 @@ class DeviceBackend final : public RuntimeBackend {
   }
 
   // NCCL deadlocks if ranks order their collectives differently against those of another
-  // communicator, such as SyncBatchNorm's. So a reduce, which nobody waits for, is still queued on
+  // communicator, such as SyncBatchNorm's. So a call that nobody may wait for is still queued on
   // the GPUs before its caller goes on.
   std::shared_ptr<Pending> Submit(Request request) override {
-    const bool reduces = request.options.stage == Stage::kReduce;
+    const bool stream_ordered = request.options.stream_ordered;
     std::shared_ptr<Pending> pending = RuntimeBackend::Submit(std::move(request));
-    if (reduces) session().AwaitIssue(*pending);
+    if (stream_ordered) session().AwaitIssue(*pending);
     return pending;
+  }
+
+  bool offloads() override { return ring_.offload != nullptr; }
+
+  void QueueAverageNorms(std::span<const KeyId> keys, const TensorView& out) override {
+    session().Enter();
+    Gpu* const gpu = gpus().Find(out, 0);
+    if (ring_.members.size() > 1 || gpu != ring_.members[0].gpu.get()) {
+      throw Error(ErrorCode::kInvalidArgument,
+                  "norm: the out must be on the worker's only GPU. Otherwise use AverageNorms.");
+    }
+    const auto pause = session().Pause();
+    rows_.QueueNorms(keys, 0, *gpu->CallerStream(out.stream), static_cast<Norms*>(out.data));
   }
 
   std::vector<Norms> AverageNorms(std::span<const KeyId> keys) override {
@@ -129,6 +145,7 @@ class DeviceBackend final : public RuntimeBackend {
 
   void ReadRows(const RowRequest& request, const Rows& rows, std::size_t bytes,
                 void* out) override {
+    if (group().size() == 1) session().Drain({request.key});  // A reduce may still be running.
     remote_reads_.Read(request, rows, bytes, out);
   }
 
@@ -147,16 +164,21 @@ class DeviceBackend final : public RuntimeBackend {
   }
 
   // Collective. Opens the GPUs, numbers them, and returns how many there are in all.
-  int FormRing(const StoreOptions& options) {
+  int FormRing(const StoreOptions& options, const std::optional<std::string>& offloading_gpu) {
     slots_.Abandon();  // The others read it to the end.
     const std::vector<std::string> offers = collectives().Agree("create", [&] {
-      const std::vector<std::string> names = options.devices.empty()
-                                                 ? DefaultDevices(group().rank(), group().size())
-                                                 : options.devices;
+      std::vector<std::string> names = options.devices;
+      if (offloading_gpu) names = {*offloading_gpu};
+      if (names.empty()) names = DefaultDevices(group().rank(), group().size());
       GpuSet::CheckNames(names);
-      gpus().Open(names);
+      gpus().Open(names, /*exclusive=*/!offloading_gpu || !options.devices.empty());
       if (group().size() > 1 || names.size() > 1) gpus().platform().LoadCollectives();
       std::size_t room = options.memory_limit.value_or(kNoLimit);
+      if (offloading_gpu) {
+        ring_.offload =
+            std::make_unique<Offload>(gpus().named()[0], group().size(), options.memory_limit);
+        AddPlace(ring_.offload->memory().pool().shared_from_this(), {});
+      }
       for (const std::shared_ptr<Gpu>& gpu : gpus().named()) {
         gpu->LoadKernels();
         const Member& member = ring_.members.emplace_back(gpu, options.memory_limit);
@@ -182,33 +204,11 @@ class DeviceBackend final : public RuntimeBackend {
     }
     ring_.first = ring_.starts[group().rank()];
     slots_.Join(addresses);
-    if (ring_.size() > 1) Connect();
+    if (ring_.size() > 1) Connect(ring_, gpus().platform(), session(), collectives());
     if (gpus().emulated() && group().rank() == 0) {
       Log().info("the devices are emulated in host memory: results hold, timings do not");
     }
     return ring_.size();
-  }
-
-  void Connect() try {
-    Platform& platform = gpus().platform();
-    const std::string id = collectives().AllGather(
-        "create", group().rank() == 0 ? platform.NewCommunicatorId() : "")[0];
-    ring_.communicator = platform.Connect(id, gpus().named(), ring_.first, ring_.size());
-    const auto stalls = [this] {
-      Stall stall{.what = "the start of NCCL", .missing = {}};
-      for (int rank = 0; rank < group().size(); ++rank) {
-        if (rank != group().rank()) stall.missing.push_back(rank);
-      }
-      return std::vector{stall};
-    };
-    const auto await = [&](const std::function<bool()>& reached) {
-      session().Wait({.reached = reached, .stalls = stalls, .polled = true});
-    };
-    await([this] { return ring_.communicator->Ready(); });
-    CheckRing(ring_, await);
-    collectives().Barrier("create");
-  } catch (const Error& error) {
-    session().Fail(error);
   }
 
   // Works out who owns what, and makes this worker's shards.
@@ -219,16 +219,43 @@ class DeviceBackend final : public RuntimeBackend {
     key.name = new_key.name;
     key.dtype = new_key.value.dtype;
     key.size = new_key.value.size();
-    key.slices = partition.Place(key.size, DTypeSize(key.dtype));
+    // One that keeps nothing must not change who owns later keys, and with that their sums' order.
+    Partition alone(ring_.size());
+    const bool keeps_nothing = !new_key.keeps_value && !IsTrainable(key.dtype);
+    key.slices = (keeps_nothing ? alone : partition).Place(key.size, DTypeSize(key.dtype));
+    least_block_bytes_ = std::max(least_block_bytes_, BlockBytes(alone, 1, most_block_bytes_));
     key.control = control;
     key.index = index;
     for (const Slice& slice : key.slices) {
       const auto gpu = static_cast<std::size_t>(slice.owner - ring_.first);
       if (gpu >= ring_.members.size()) continue;
-      Pool& pool = ring_.members[gpu].memory->pool();
-      key.own.push_back({gpu, slice, MakeShard(pool, new_key, slice.size)});
+      if (!offloads()) {
+        Pool& pool = ring_.members[gpu].memory->pool();
+        key.own.push_back({gpu, slice, MakeShard(pool, new_key, slice.size)});
+        continue;
+      }
+      NewKey on_host = new_key;
+      on_host.holds_average |= IsTrainable(key.dtype) && !new_key.keeps_value;
+      on_host.keeps_value |= IsTrainable(key.dtype);  // See Offload::Notes.
+      key.own.push_back(
+          {gpu, slice, MakeShard(ring_.offload->memory().pool(), on_host, slice.size)});
     }
     return key;
+  }
+
+  void AddNotes(std::vector<DeviceKey>& keys, std::span<const NewKey> new_keys) {
+    const auto notes = ring_.offload->MakeNotes(keys.size(), ring_.members[0].memory->pool());
+    for (DeviceKey& key : keys) {
+      for (DeviceKey::Own& own : key.own) {
+        own.notes = notes[key.index];
+        own.notes.only_steps_write = !new_keys[key.index].keeps_value;
+      }
+    }
+  }
+
+  std::size_t BlockBytesFor(const Partition& partition) const {
+    if (!ring_.has_buckets()) return 0;
+    return std::max(least_block_bytes_, BlockBytes(partition, growth_, most_block_bytes_));
   }
 
   // Having a block at hand makes a shortage a refusal, where in a round it would fail the store.
@@ -237,13 +264,15 @@ class DeviceBackend final : public RuntimeBackend {
     if (bytes > block_bytes_) FreeCache();
     for (const Member& member : ring_.members)
       member.memory->Reserve(std::max(bytes, block_bytes_));
+    if (offloads())
+      ring_.offload->memory().Reserve(std::max(bytes, block_bytes_) / ring_.size(), 2);
     block_bytes_ = std::max(bytes, block_bytes_);
     trimmed_ = false;
   }
 
   std::size_t FreeCache() {
     trimmed_ = true;
-    std::size_t bytes = 0;
+    std::size_t bytes = offloads() ? ring_.offload->memory().Trim() : 0;
     for (const Member& member : ring_.members) bytes += member.memory->Trim();
     return bytes;
   }
@@ -284,7 +313,7 @@ class DeviceBackend final : public RuntimeBackend {
 
   // Adds to a shortage what would fit instead.
   Error Advise(const Error& error, std::vector<KeyCost> costs) const {
-    if (error.code() != ErrorCode::kResourceExhausted) return error;
+    if (error.code() != ErrorCode::kResourceExhausted || ring_.offload) return error;
     std::size_t room = kNoLimit;
     bool limited = false;
     for (const Member& member : ring_.members) {
@@ -321,6 +350,7 @@ class DeviceBackend final : public RuntimeBackend {
   Slots slots_;
   Ring ring_;
   std::size_t most_block_bytes_ = kNoLimit;
+  std::size_t least_block_bytes_ = 0;
   std::size_t block_bytes_ = 0;
   bool trimmed_ = false;  // So the GPUs may have no block.
   std::size_t growth_ = 1;
@@ -338,7 +368,11 @@ class DeviceBackend final : public RuntimeBackend {
 
 std::shared_ptr<Backend> MakeDeviceBackend(const StoreOptions& options) {
   CheckHostOptions("device", options);
-  return std::make_shared<DeviceBackend>(options);
+  return std::make_shared<DeviceBackend>(options, std::nullopt);
+}
+
+std::shared_ptr<Backend> MakeOffloadBackend(const StoreOptions& options, const std::string& gpu) {
+  return std::make_shared<DeviceBackend>(options, gpu);
 }
 
 }  // namespace gradkv

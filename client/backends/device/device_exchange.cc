@@ -1,15 +1,13 @@
 #include "client/backends/device/device_exchange.h"
 
 #include <algorithm>
-#include <condition_variable>
 #include <cstring>
-#include <mutex>
 #include <utility>
 
+#include "client/backends/device/watchdog.h"
 #include "common/core/error.h"
 #include "common/core/limits.h"
 #include "common/core/tensor.h"
-#include "common/core/thread.h"
 #include "common/engine/round.h"
 
 namespace gradkv {
@@ -26,35 +24,22 @@ DeviceExchange::DeviceExchange(ShmCoordinator& group, CallQueue& queue, std::deq
       remote_reads_(remote_reads),
       pipeline_(ring) {
   if (group.size() > 1) {
-    watchdog_ = StartThread(
-        [this, timeout](const std::stop_token& stop) { WatchForFailure(stop, timeout); });
+    watchdog_ = StartWatchdog(group, *ring.communicator, [this, timeout] { KeepTime(timeout); });
   }
 }
 
-// A collective whose peer is lost spins for ever, and any thread may be stuck behind it in CUDA,
-// the driver included. So one thread that never waits for a GPU does nothing but abort it. It
-// keeps the timeout too, since the caller may be stuck there and not in a call of the store.
-void DeviceExchange::WatchForFailure(const std::stop_token& stop,
-                                     std::chrono::duration<double> timeout) {
-  std::mutex mu;
-  std::condition_variable_any stopped;
-  std::unique_lock lock(mu);
-  std::int64_t bucket = kNoBucket;
-  auto since = std::chrono::steady_clock::now();
-  while (!group_.failed()) {
-    if (stopped.wait_for(lock, stop, kWaitTick, [&] { return stop.stop_requested(); })) return;
-    const auto now = std::chrono::steady_clock::now();
-    const std::int64_t awaited = awaited_bucket_;
-    if (std::exchange(bucket, awaited) != awaited || awaited == kNoBucket) since = now;
-    if (now - since < timeout + kWaitTick) continue;  // A call that waits can name the key too.
-    const std::vector<int> laggards = schedule_.Laggards();
-    group_.Fail(MakeError(
-        ErrorCode::kDeadlineExceeded,
-        "rank {}'s GPUs waited for {} in a collective until its timeout of {:g} s. "
-        "See what held that up, or raise timeout.",
-        group_.rank(), laggards.empty() ? "a peer" : NameRanks(laggards), timeout.count()));
-  }
-  ring_.communicator->Abort();
+// On the watchdog's thread, since the caller may be stuck in CUDA and not in a call of the store.
+void DeviceExchange::KeepTime(std::chrono::duration<double> timeout) {
+  const auto now = std::chrono::steady_clock::now();
+  const std::int64_t awaited = awaited_bucket_;
+  if (std::exchange(timed_bucket_, awaited) != awaited || awaited == kNoBucket) timed_since_ = now;
+  if (now - timed_since_ < timeout + kWaitTick) return;  // A call that waits can name the key too.
+  const std::vector<int> laggards = schedule_.Laggards();
+  group_.Fail(MakeError(ErrorCode::kDeadlineExceeded,
+                        "rank {}'s GPUs waited for {} in a collective until its timeout of {:g} s. "
+                        "See what held that up, or raise timeout.",
+                        group_.rank(), laggards.empty() ? "a peer" : NameRanks(laggards),
+                        timeout.count()));
 }
 
 Exchange::Outcome DeviceExchange::Progress() {
@@ -62,13 +47,24 @@ Exchange::Outcome DeviceExchange::Progress() {
     awaited_bucket_ = pipeline_.idle() ? kNoBucket : static_cast<std::int64_t>(pipeline_.ended());
   };
   const std::vector<Operation*> opened = queue_.TakeOpened();
-  for (Operation* const operation : opened) unscheduled_[operation->transfer.key] = operation;
+  for (Operation* const operation : opened) {
+    unscheduled_[operation->transfer.key] = operation;
+    Call& call = *operation->call;
+    if (static_cast<const Placement&>(*operation->attachment).stream_ordered && !call.ends) {
+      call.ends.emplace().entries.resize(call.keys.size());
+    }
+  }
   schedule_.Announce(opened);
   const Outcome scheduled = schedule_.Progress(block_bytes_, pipeline_.issued());
   bool worked = !opened.empty() || scheduled == Outcome::kWorked;
   worked |= TakeBatch();
   publish_bucket();
-  worked |= pipeline_.Issue();
+  std::vector<Operation*> issued;
+  worked |= pipeline_.Issue(issued);
+  for (const Operation* const operation : issued) {
+    if (operation->call->ends) queue_.LetPass(*operation);
+    ++operation->call->issued;
+  }
   std::vector<Operation*> finished;
   worked |= pipeline_.Reap(finished);
   publish_bucket();
@@ -78,7 +74,8 @@ Exchange::Outcome DeviceExchange::Progress() {
   worked |= End();
   worked |= PullFromHost();
   if (worked) return Outcome::kWorked;
-  return !pipeline_.idle() || phase_ == Phase::kFinishing ? Outcome::kBusy : scheduled;
+  if (pipeline_.awaited() || phase_ == Phase::kFinishing) return Outcome::kBusy;
+  return pipeline_.idle() || scheduled == Outcome::kBusy ? scheduled : Outcome::kRunning;
 }
 
 // Any gather of a key serves a pull that is open here, whoever asked for it: this worker's last

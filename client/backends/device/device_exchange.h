@@ -45,7 +45,7 @@ class DeviceExchange final : public Exchange {
   bool PullFromHost();
   void PullFromHost(const Operation& pull);
 
-  void WatchForFailure(const std::stop_token& stop, std::chrono::duration<double> timeout);
+  void KeepTime(std::chrono::duration<double> timeout);
 
   ShmCoordinator& group_;
   CallQueue& queue_;
@@ -64,6 +64,8 @@ class DeviceExchange final : public Exchange {
   // For the watchdog: the count of buckets that have ended, while another is waiting or running.
   static constexpr std::int64_t kNoBucket = -1;
   std::atomic<std::int64_t> awaited_bucket_ = kNoBucket;
+  std::int64_t timed_bucket_ = kNoBucket;
+  std::chrono::steady_clock::time_point timed_since_;
   std::jthread watchdog_;
 };
 

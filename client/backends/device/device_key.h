@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "client/backends/device/offload.h"
 #include "client/runtime/row_exchange.h"
 #include "client/runtime/shm/control_block.h"
 #include "common/engine/partition.h"
@@ -37,13 +38,15 @@ struct DeviceKey {
     std::size_t gpu;  // Among this worker's.
     Slice slice;
     Shard shard;
+    Offload::Notes notes = {};
   };
 
   std::string name;
   DType dtype = DType::kFloat32;
   std::size_t size = 0;
   std::vector<Slice> slices;
-  std::vector<Own> own;  // In the order of the slices.
+  std::vector<Own> own;           // In the order of the slices.
+  std::uint64_t last_bucket = 0;  // Of its latest job that was issued, counted from 1.
 
   std::shared_ptr<ControlBlock<Announcement>> control;
   std::size_t index = 0;

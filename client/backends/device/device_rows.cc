@@ -213,22 +213,31 @@ std::vector<Norms> DeviceRows::AverageNorms(std::span<const KeyId> ids) {
     StreamPool& memory = *ring_.members[gpu].memory;
     Buffer on_gpu = memory.Borrow(bytes, nullptr);
     std::vector<Norms> shares(ids.size());
-    side.Copy(on_gpu.data(), shares.data(), bytes);
-    launcher_.Target(side);
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      for (const DeviceKey::Own& own : keys_[ids[i]].own) {
-        if (own.gpu != gpu || own.shard.average() == nullptr) continue;
-        launcher_.AddNorms(reinterpret_cast<Norms*>(on_gpu.data()) + i, own.shard.average(),
-                           own.slice.size);
-      }
-    }
-    launcher_.Flush();
+    QueueNorms(ids, gpu, side, reinterpret_cast<Norms*>(on_gpu.data()));
     side.Copy(shares.data(), on_gpu.data(), bytes);
     side.Synchronize();
     memory.Return(std::move(on_gpu), nullptr);
     for (std::size_t i = 0; i < ids.size(); ++i) totals[i].Add(shares[i]);
   }
   return totals;
+}
+
+void DeviceRows::QueueNorms(std::span<const KeyId> ids, std::size_t gpu, Stream& stream,
+                            Norms* out) {
+  launcher_.Target(stream);
+  launcher_.AddCopy(out, nullptr, ids.size() * sizeof(Norms));
+  launcher_.Flush();
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    for (const DeviceKey::Own& own : keys_[ids[i]].own) {
+      if (own.gpu != gpu || own.shard.average() == nullptr) continue;
+      if (ring_.offload) {
+        launcher_.AddCopy(out + i, own.notes.norms, sizeof(Norms));
+      } else {
+        launcher_.AddNorms(out + i, own.shard.average(), own.slice.size);
+      }
+    }
+  }
+  launcher_.Flush();
 }
 
 }  // namespace gradkv

@@ -40,6 +40,9 @@ class DeviceRows final : public RowOwner {
 
   std::vector<Norms> AverageNorms(std::span<const KeyId> ids);
 
+  // One GPU's share of them, to `out` on that GPU. This one waits for nothing.
+  void QueueNorms(std::span<const KeyId> ids, std::size_t gpu, Stream& stream, Norms* out);
+
   void Clear() { blocks_.clear(); }
 
  private:

@@ -6,12 +6,14 @@
 #include <utility>
 
 #include "common/core/tensor.h"
+#include "common/optim/optimizer.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
 namespace {
 
-// Enough to keep the GPUs fed, and too few to fill the driver's queue, which would block.
+// Enough to keep the GPUs fed, and too few to fill the driver's queue, which would block. A
+// stream-ordered call has no such limit, as the caller's own launches have none.
 constexpr std::size_t kMostRunning = 8;
 
 const Placement& PlacementOf(const Job& job) {
@@ -42,12 +44,33 @@ trace::Kind KindOfPass(const auto& current) {
   return sums ? trace::Kind::kSum : trace::Kind::kUpdate;
 }
 
-// The operations whose last bucket this is.
+// No rule can come between the sum and the gather, and the result is as wide as the sum.
+bool AllReduces(const auto& run) {
+  return run.task.reduces() && run.task.gathers() && !IsTrainable(run.dtype) &&
+         WireSize(WireOf(run.dtype)) == DTypeSize(run.dtype);
+}
+
+// Null unless the job's caller can be ordered by stream.
+CallEnds* EndsOf(const Job& job) {
+  if (job.operation == nullptr) return nullptr;
+  std::optional<CallEnds>& ends = job.operation->call->ends;
+  return ends ? &*ends : nullptr;
+}
+
+bool IsStreamOrdered(const auto& current) {
+  return std::ranges::all_of(current.bucket.keys,
+                             [&](std::size_t key) { return EndsOf(current.run->jobs[key]); });
+}
+
+// The keys whose last bucket this is.
+std::span<const std::size_t> KeysEndingIn(const Bucket& bucket) {
+  return std::span(bucket.keys).first(bucket.keys.size() - (bucket.last_key_goes_on ? 1 : 0));
+}
+
+// Their operations.
 std::vector<Operation*> EndingIn(const auto& current) {
-  const std::vector<std::size_t>& keys = current.bucket.keys;
   std::vector<Operation*> operations;
-  for (const std::size_t key :
-       std::span(keys).first(keys.size() - (current.bucket.last_key_goes_on ? 1 : 0))) {
+  for (const std::size_t key : KeysEndingIn(current.bucket)) {
     if (Operation* const operation = current.run->jobs[key].operation)
       operations.push_back(operation);
   }
@@ -69,60 +92,69 @@ void Pipeline::Add(std::vector<Job> jobs, std::size_t block_bytes) {
 }
 
 void Pipeline::AddRun(std::vector<Job> jobs, std::size_t block_bytes) {
-  auto run = std::make_shared<Run>(Run{jobs[0].task, jobs[0].key->dtype, block_bytes, {}, {}});
+  const DType dtype = jobs[0].key->dtype;
+  const bool offloaded = ring_.offload && jobs[0].task.runs_pass() && IsTrainable(dtype);
+  auto run = std::make_shared<Run>(Run{jobs[0].task, dtype, block_bytes, offloaded, {}, {}});
   run->jobs = std::move(jobs);
   std::vector<std::span<const Slice>> slices;
   for (const Job& job : run->jobs) {
     slices.emplace_back(job.key->slices);
-    run->work.push_back(StartRound(job));
+    run->work.push_back(StartRound(job, offloaded));
   }
   const std::size_t most_column =
-      ring_.communicator ? block_bytes / ring_.size() / BucketBytesPerElement(run->dtype)
-                         : std::numeric_limits<std::size_t>::max();
+      ring_.has_buckets() ? block_bytes / ring_.size() / BucketBytesPerElement(run->dtype)
+                          : std::numeric_limits<std::size_t>::max();
   for (Bucket& bucket : PlanBuckets(slices, ring_.size(), most_column, UpdateLaunch::kCapacity)) {
     waiting_.push_back({run, std::move(bucket)});
   }
 }
 
-std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job) const {
-  std::vector<Work> work(ring_.members.size());
+std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job, bool offloaded) const {
+  // Only 16 bits of such an average cross the bus, so the GPU divides, and the CPU then does not.
+  const bool narrows = offloaded && job.task.holds() && job.key->dtype != DType::kFloat32;
+  Decision decision = job.task.decision;
+  if (narrows) decision.carry /= ring_.workers();
+
+  std::vector<Work> works(ring_.members.size());
   for (DeviceKey::Own& own : job.key->own) {
-    auto& [pass, gradient] = work[own.gpu];
+    Work& work = works[own.gpu];
+    Pass& pass = work.pass;
     pass.value = own.shard.value();
     if (!job.task.runs_pass()) continue;
 
-    const CallOptions& options = job.operation->call->options;
     const std::size_t offset = own.slice.begin * DTypeSize(job.key->dtype);
     pass = own.shard
-               .BeginRound(job.key->name, job.task.decision, job.operation->transfer.optimizer,
-                           ring_.workers())
+               .BeginRound(job.key->name, decision, job.operation->transfer.optimizer,
+                           narrows ? 1 : ring_.workers())
                .value_or(pass);
     if (pass.num_gradients > 0) {
-      gradient = pass.gradients[0];
-    } else if (!job.task.reduces() || !ring_.communicator) {
-      gradient = At(PlacementOf(job).gradients[own.gpu], offset);
-    } else {
+      if (!offloaded) work.gradient = pass.gradients[0];
+    } else if (!job.task.reduces() || !ring_.has_buckets()) {
+      work.gradient = At(PlacementOf(job).gradients[own.gpu], offset);
+    } else if (!narrows) {
       pass.gradient_dtype = DType::kFloat32;
     }
-    if (options.training_step) {
-      const auto weights = std::ranges::find(PlacementOf(job).outs, own.gpu, &Placement::Out::gpu);
-      pass.weights = At(weights->data, offset);
-      if (pass.value == nullptr) pass.value = Advance(weights->data, offset);
-    }
+    work.notes = &own.notes;
+    if (offloaded && job.task.holds()) work.norms = std::make_shared<Norms>();
+    if (!job.operation->call->options.training_step) continue;
+    const auto weights = std::ranges::find(PlacementOf(job).outs, own.gpu, &Placement::Out::gpu);
+    (offloaded ? work.weights : pass.weights) = At(weights->data, offset);
+    if (pass.value == nullptr) pass.value = Advance(weights->data, offset);
   }
-  return work;
+  return works;
 }
 
-bool Pipeline::Issue() {
+bool Pipeline::Issue(std::vector<Operation*>& issued) {
   bool worked = false;
   for (; !waiting_.empty(); worked = true) {
     BucketRun& current = waiting_.front();
     if (current.next == Phase::kPack && !MayStart(current)) break;
     if (ring_.communicator && !ring_.communicator->Ready()) break;
-    if (!ring_.communicator) {
+    if (!ring_.has_buckets()) {
       Start(current);
       UpdateInPlace(current);
-      End(current);
+      MarkGradientsRead(current);
+      End(current, issued);
     } else if (current.next == Phase::kPack) {
       Start(current);
       Pack(current);
@@ -132,32 +164,44 @@ bool Pipeline::Issue() {
       current.next = Phase::kUnpack;
     } else {
       Unpack(current);
-      End(current);
+      End(current, issued);
     }
   }
   return worked;
 }
 
 bool Pipeline::MayStart(const BucketRun& current) const {
-  // A peer may pull a round whose update is still queued here, on the other stream.
-  const auto updates = [](const BucketRun& earlier) { return earlier.run->task.runs_pass(); };
-  if (!current.run->task.runs_pass() && std::ranges::any_of(running_, updates)) return false;
-
   // A bucket that keeps its block must give it back before another is taken.
   const auto holds = [](const BucketRun& earlier) { return !earlier.held.empty(); };
-  return running_.size() < kMostRunning && std::ranges::none_of(running_, holds);
+  return (running_.size() < kMostRunning || IsStreamOrdered(current)) &&
+         std::ranges::none_of(running_, holds);
+}
+
+bool Pipeline::awaited() const {
+  return !waiting_.empty() || (!running_.empty() && !running_.back().stream_ordered);
 }
 
 void Pipeline::Start(BucketRun& current) {
+  // An earlier job of one of its keys may still be queued on the other stream.
+  const bool joins = std::ranges::any_of(current.bucket.keys, [&](std::size_t key) {
+    return current.run->jobs[key].key->last_bucket > std::max(joined_, ended());
+  });
+  if (joins) joined_ = issued_;
   for (Member& member : ring_.members) {
-    Stream* const stream = member.streams[issued_ % member.streams.size()].get();
+    Stream* const stream = member.streams[issued_ % 2].get();
+    if (joins) {
+      Stream& other = *member.streams[(issued_ + 1) % 2];
+      const std::shared_ptr<Event> theirs = other.Record();
+      other.Wait(*stream->Record());
+      stream->Wait(*theirs);
+    }
     const Fence* last = nullptr;
     for (const std::size_t key : current.bucket.keys) {
       const Fence* const fence = PlacementOf(current.run->jobs[key]).fence.get();
       if (fence != nullptr && fence != std::exchange(last, fence))
         fence->Order(member.gpu.get(), *stream);
     }
-    if (ring_.communicator)
+    if (ring_.has_buckets())
       current.held.push_back(member.memory->Borrow(current.run->block_bytes, stream));
     current.blocks.push_back({stream, current.held.empty() ? nullptr : current.held.back().data()});
   }
@@ -187,22 +231,39 @@ void Pipeline::Pack(const BucketRun& current) {
                         piece.size * width);
     }
   });
-  if (run.task.reduces() && current.bucket.column > 0) {
+  if (!run.task.reduces()) return;
+  MarkGradientsRead(current);
+  if (!ring_.communicator || current.bucket.column == 0) return;
+  if (AllReduces(run)) {
+    span.emplace(trace::Kind::kSum, About(current), "all-reduce");
+    ring_.communicator->AllReduce(current.blocks, current.bucket.column, WireOf(run.dtype));
+  } else {
     span.emplace(trace::Kind::kSum, About(current), "reduce-scatter");
     ring_.communicator->ReduceScatter(current.blocks, current.bucket.column, WireOf(run.dtype));
   }
 }
 
-void Pipeline::Update(const BucketRun& current) {
+void Pipeline::Update(BucketRun& current) {
+  const Run& run = *current.run;
+  std::optional<trace::Span> span(std::in_place, KindOfPass(current), About(current));
+  run.offloaded ? UpdateOnHost(current) : UpdateOnGpus(current);
+  if (!run.task.reduces()) MarkGradientsRead(current);
+  if (!run.task.gathers() || AllReduces(run) || !ring_.communicator || current.bucket.column == 0)
+    return;
+  std::vector<Communicator::Member> results = current.blocks;
+  for (std::size_t gpu = 0; gpu < results.size(); ++gpu)
+    results[gpu].buffer = Results(current, gpu);
+  span.emplace(trace::Kind::kSend, About(current), "all-gather");
+  ring_.communicator->AllGather(results, current.bucket.column * DTypeSize(run.dtype));
+}
+
+void Pipeline::UpdateOnGpus(const BucketRun& current) {
   const Run& run = *current.run;
   const std::size_t width = DTypeSize(run.dtype);
-  std::optional<trace::Span> span(std::in_place, KindOfPass(current), About(current));
   ForEachPiece(current, [&](std::size_t gpu, const Bucket::Piece& piece) {
     if (!run.task.runs_pass() || !Owns(gpu, piece)) return;
-    const auto& [pass, gradient] = run.work[piece.key][gpu];
-    const void* const sum = run.task.reduces()
-                                ? SumOf(current, gpu, piece)
-                                : At(gradient, piece.in_slice * DTypeSize(pass.gradient_dtype));
+    const Pass& pass = run.work[piece.key][gpu].pass;
+    const void* const sum = GradientOf(current, gpu, piece);
     void* const result = run.task.gathers() ? ResultOf(current, gpu, piece) : nullptr;
     if (run.task.holds()) {  // The average is in fp32, and what is gathered in the key's dtype.
       launcher_.AddUpdate(pass, piece.in_slice, piece.size, sum, nullptr);
@@ -215,12 +276,38 @@ void Pipeline::Update(const BucketRun& current) {
     launcher_.AddFromWire(Advance(pass.value, piece.in_slice * width), sum, piece.size, run.dtype);
     if (result != nullptr) launcher_.AddFromWire(result, sum, piece.size, run.dtype);
   });
-  if (!run.task.gathers() || current.bucket.column == 0) return;
-  std::vector<Communicator::Member> results = current.blocks;
-  for (std::size_t gpu = 0; gpu < results.size(); ++gpu)
-    results[gpu].buffer = Results(current, gpu);
-  span.emplace(trace::Kind::kSend, About(current), "all-gather");
-  ring_.communicator->AllGather(results, current.bucket.column * width);
+}
+
+void Pipeline::UpdateOnHost(BucketRun& current) {
+  const Run& run = *current.run;
+  Stream& stream = *current.blocks[0].stream;
+  if (edits_fetched_) stream.Wait(*std::exchange(edits_fetched_, nullptr));
+  ForEachPiece(current, [&](std::size_t gpu, const Bucket::Piece& piece) {
+    if (!Owns(gpu, piece)) return;
+    const Work& work = run.work[piece.key][gpu];
+    const void* gradient = GradientOf(current, gpu, piece);
+    void* const result = ResultOf(current, gpu, piece);
+    if (run.task.holds() && run.dtype != DType::kFloat32) {
+      const Pass narrowing{.step = AveragingStep(ring_.workers(), 0),
+                           .dtype = run.dtype,
+                           .weights = result,
+                           .value = result};
+      launcher_.AddUpdate(narrowing, 0, piece.size, std::exchange(gradient, result), nullptr);
+    }
+    const bool uploads = run.task.gathers() && !run.task.holds();
+    current.parts.push_back({&piece, &work.pass, work.notes, work.weights, gradient,
+                             uploads ? result : nullptr, work.norms});
+  });
+  Offload::FetchEdits(current.parts, launcher_);
+  if (current.bucket.last_key_goes_on) edits_fetched_ = stream.Record();
+  ring_.offload->Update(current.parts, run.block_bytes / ring_.size(), stream);
+  if (!run.task.holds() || !run.task.gathers()) return;
+  for (const Offload::Part& part : current.parts) {
+    launcher_.AddFromWire(ResultOf(current, 0, *part.piece),
+                          At(part.pass->value, part.piece->in_slice * sizeof(float)),
+                          part.piece->size, run.dtype);
+  }
+  launcher_.Flush();
 }
 
 void Pipeline::Unpack(BucketRun& current) {
@@ -238,6 +325,12 @@ void Pipeline::Unpack(BucketRun& current) {
         current.host_copies.push_back({Advance(out, offset), result, piece.size * width});
     }
   });
+  if (current.parts.empty()) return;
+  if (const Offload::Part& first = current.parts.front();
+      first.weights && first.piece->in_slice > 0) {
+    current.blocks[0].stream->Wait(*ring_.members[0].streams[(issued_ + 1) % 2]->Record());
+  }
+  Offload::TakeDigests(current.parts, launcher_);
 }
 
 // With one GPU each piece is a whole key.
@@ -246,7 +339,8 @@ void Pipeline::UpdateInPlace(BucketRun& current) {
   const Run& run = *current.run;
   ForEachPiece(current, [&](std::size_t gpu, const Bucket::Piece& piece) {
     const Placement& placement = PlacementOf(run.jobs[piece.key]);
-    const auto& [pass, gradient] = run.work[piece.key][gpu];
+    const Pass& pass = run.work[piece.key][gpu].pass;
+    const void* const gradient = run.work[piece.key][gpu].gradient;
     const std::size_t bytes = piece.size * DTypeSize(run.dtype);
     std::span outs = placement.outs;
     const void* result = pass.value;
@@ -267,19 +361,43 @@ void Pipeline::UpdateInPlace(BucketRun& current) {
   });
 }
 
-void Pipeline::End(BucketRun& current) {
+void Pipeline::MarkGradientsRead(const BucketRun& current) {
   for (std::size_t gpu = 0; gpu < current.blocks.size(); ++gpu) {
+    const CallEnds* last = nullptr;
+    for (const std::size_t key : current.bucket.keys) {
+      CallEnds* const ends = EndsOf(current.run->jobs[key]);
+      if (ends == nullptr || ends == std::exchange(last, ends)) continue;
+      ends->gradients.Add(ring_.members[gpu].gpu.get(), current.blocks[gpu].stream->Record());
+    }
+  }
+}
+
+void Pipeline::End(BucketRun& current, std::vector<Operation*>& issued) {
+  for (std::size_t gpu = 0; gpu < current.blocks.size(); ++gpu) {
+    const Member& member = ring_.members[gpu];
     Stream* const stream = current.blocks[gpu].stream;
     if (!current.held.empty() && current.host_copies.empty()) {
-      ring_.members[gpu].memory->Return(std::move(current.held[gpu]), stream);
+      member.memory->Return(std::move(current.held[gpu]), stream);
     }
-    current.ends.push_back(stream->Record());
+    const std::shared_ptr<Event>& end = current.ends.emplace_back(stream->Record());
+    const CallEnds* last = nullptr;
+    for (const std::size_t key : current.bucket.keys) {
+      const Job& job = current.run->jobs[key];
+      CallEnds* const ends = EndsOf(job);
+      if (ends == nullptr) continue;
+      ends->entries[job.operation->position].Add(member.gpu.get(), end);
+      if (ends != std::exchange(last, ends)) ends->all.Add(member.gpu.get(), end);
+    }
   }
   if (current.host_copies.empty()) current.held.clear();
-  for (const Operation* const operation : EndingIn(current)) ++operation->call->issued;
+  ++issued_;
+  for (const std::size_t key : KeysEndingIn(current.bucket)) {
+    current.run->jobs[key].key->last_bucket = issued_;
+  }
+  std::ranges::copy(EndingIn(current), std::back_inserter(issued));
+  current.stream_ordered = IsStreamOrdered(current);
   running_.push_back(std::move(current));
   waiting_.pop_front();
-  ++issued_;
 }
 
 bool Pipeline::Reap(std::vector<Operation*>& finished) {
@@ -305,10 +423,18 @@ bool Pipeline::Reap(std::vector<Operation*>& finished) {
 void Pipeline::Clear() {
   waiting_.clear();
   running_.clear();
+  edits_fetched_.reset();
 }
 
 bool Pipeline::Owns(std::size_t gpu, const Bucket::Piece& piece) const {
   return piece.owner == ring_.first + static_cast<int>(gpu);
+}
+
+const void* Pipeline::GradientOf(const BucketRun& current, std::size_t gpu,
+                                 const Bucket::Piece& piece) const {
+  if (current.run->task.reduces()) return SumOf(current, gpu, piece);
+  const Work& work = current.run->work[piece.key][gpu];
+  return At(work.gradient, piece.in_slice * DTypeSize(work.pass.gradient_dtype));
 }
 
 std::byte* Pipeline::SumOf(const BucketRun& current, std::size_t gpu,

@@ -24,8 +24,9 @@ struct Job {
 //
 //   pack, reduce-scatter, update, all-gather, unpack
 //
-// A store of one GPU has nothing to exchange, and runs the update alone, on the caller's tensors.
-// It never waits for a peer. One thread at a time.
+// The update is a kernel, or under Offload the CPU's pass. A lone GPU that keeps its own shards has
+// nothing to move, and runs the update on the caller's tensors. It never waits for a peer or a GPU.
+// One thread at a time.
 class Pipeline {
  public:
   explicit Pipeline(Ring& ring) : ring_(ring) {}
@@ -33,13 +34,15 @@ class Pipeline {
   // Every worker must add the same tasks with the same `block_bytes`.
   void Add(std::vector<Job> jobs, std::size_t block_bytes);
 
-  // Queues what can be queued. False if nothing could.
-  bool Issue();
+  // Queues what can be queued, and lists the operations whose last bucket that was. False if
+  // nothing could be.
+  bool Issue(std::vector<Operation*>& issued);
 
   // The operations whose last bucket the GPUs have finished. False if no bucket has ended.
   bool Reap(std::vector<Operation*>& finished);
 
   bool all_issued() const { return waiting_.empty(); }
+  bool awaited() const;  // The host may have work to do as soon as a bucket ends.
   bool idle() const { return waiting_.empty() && running_.empty(); }
   std::uint64_t issued() const { return issued_; }
   std::uint64_t ended() const { return issued_ - running_.size(); }
@@ -54,6 +57,9 @@ class Pipeline {
   struct Work {
     Pass pass;
     const void* gradient = nullptr;  // For its slice, unless that comes from the bucket.
+    const void* weights = nullptr;   // These three are for Offload::Part.
+    Offload::Notes* notes = nullptr;
+    std::shared_ptr<Norms> norms = nullptr;
   };
 
   // Jobs of one kind and dtype, which can share buckets.
@@ -61,6 +67,7 @@ class Pipeline {
     Task task;
     DType dtype;
     std::size_t block_bytes;
+    bool offloaded;
     std::vector<Job> jobs;
     std::vector<std::vector<Work>> work;  // By job, then by GPU.
   };
@@ -79,24 +86,31 @@ class Pipeline {
     std::vector<Buffer> held = {};
     std::vector<std::shared_ptr<Event>> ends = {};
     std::vector<HostCopy> host_copies = {};  // From the first GPU, once the bucket has ended.
+    std::vector<Offload::Part> parts = {};
+    bool stream_ordered = false;
   };
 
   void AddRun(std::vector<Job> jobs, std::size_t block_bytes);
-  std::vector<Work> StartRound(const Job& job) const;
+  std::vector<Work> StartRound(const Job& job, bool offloaded) const;
 
   bool MayStart(const BucketRun& current) const;
   void Start(BucketRun& current);
   void Pack(const BucketRun& current);
-  void Update(const BucketRun& current);
+  void Update(BucketRun& current);
+  void UpdateOnGpus(const BucketRun& current);
+  void UpdateOnHost(BucketRun& current);
   void Unpack(BucketRun& current);
   void UpdateInPlace(BucketRun& current);
-  void End(BucketRun& current);
+  void End(BucketRun& current, std::vector<Operation*>& issued);
+  void MarkGradientsRead(const BucketRun& current);
 
   // Calls visit(gpu, piece) for each GPU and piece, with the launcher on that GPU's stream.
   template <typename Visitor>
   void ForEachPiece(const BucketRun& current, const Visitor& visit);
 
   bool Owns(std::size_t gpu, const Bucket::Piece& piece) const;
+  const void* GradientOf(const BucketRun& current, std::size_t gpu,
+                         const Bucket::Piece& piece) const;
   std::byte* SumOf(const BucketRun& current, std::size_t gpu, const Bucket::Piece& piece) const;
   std::byte* Results(const BucketRun& current, std::size_t gpu) const;
   std::byte* ResultOf(const BucketRun& current, std::size_t gpu, const Bucket::Piece& piece) const;
@@ -106,6 +120,8 @@ class Pipeline {
   std::deque<BucketRun> waiting_;
   std::deque<BucketRun> running_;
   std::uint64_t issued_ = 0;
+  std::uint64_t joined_ = 0;              // Both streams come after this many buckets.
+  std::shared_ptr<Event> edits_fetched_;  // By the last bucket, if its last key goes on.
 };
 
 }  // namespace gradkv

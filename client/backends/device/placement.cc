@@ -12,7 +12,7 @@ namespace {
 class Placer {
  public:
   Placer(const Request& request, Ring& ring, GpuSet& gpus)
-      : request_(request), members_(ring.members), alone_(ring.size() == 1), gpus_(gpus) {}
+      : request_(request), members_(ring.members), alone_(!ring.has_buckets()), gpus_(gpus) {}
 
   // Checks and allocates. Nothing is queued until every transfer has passed.
   std::unique_ptr<Placement> Place(const Transfer& transfer, const DeviceKey& key) {
@@ -66,8 +66,13 @@ class Placer {
   std::optional<std::size_t> GpuOf(const TensorView& tensor, std::size_t position) const {
     const Gpu* const gpu = gpus_.Find(tensor, position);
     if (gpu == nullptr) return std::nullopt;
-    return std::ranges::find(members_, gpu, [](const Member& m) { return m.gpu.get(); }) -
-           members_.begin();
+    const auto found =
+        std::ranges::find(members_, gpu, [](const Member& m) { return m.gpu.get(); });
+    if (found != members_.end()) return found - members_.begin();
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    "a tensor is on {}, and this store sums on {}, where its first optimizer's "
+                    "parameters are. Move it, or create another store for it.",
+                    gpu->name(), members_.front().gpu->name());
   }
 
   // A gradient on the host goes to a GPU that has none.
@@ -146,7 +151,14 @@ Attachments PlaceTensors(const Request& request, const std::deque<DeviceKey>& ke
   }
   placer.CopyGradients();
   const std::shared_ptr<const Fence> fence = gpus.RecordFence(request);
-  for (const auto& attachment : attachments) static_cast<Placement&>(*attachment).fence = fence;
+  const bool stream_ordered =
+      request.options.stream_ordered && std::ranges::all_of(attachments, [](const auto& each) {
+        return static_cast<const Placement&>(*each).host_outs.empty();
+      });
+  for (const auto& attachment : attachments) {
+    static_cast<Placement&>(*attachment).fence = fence;
+    static_cast<Placement&>(*attachment).stream_ordered = stream_ordered;
+  }
   return attachments;
 }
 

@@ -30,7 +30,8 @@ struct Placement final : Attachment {
   std::vector<void*> host_outs;
   std::shared_ptr<const Fence> fence;
 
-  std::vector<Copy> copies;  // Of a push's gradients, and of any that were on the host.
+  std::vector<Copy> copies;     // Of a push's gradients, and of any that were on the host.
+  bool stream_ordered = false;  // The call asks for that, and has no out that the host must fill.
   bool finished = false;
 };
 

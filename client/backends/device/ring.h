@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "client/backends/device/offload.h"
 #include "common/device/stream_pool.h"
 
 namespace gradkv {
@@ -32,6 +33,9 @@ struct Ring {
   std::vector<int> starts;  // Each rank's first owner, then the number of owners.
   int first = 0;            // This worker's first.
   std::unique_ptr<Communicator> communicator;  // Null with one GPU.
+  std::unique_ptr<Offload> offload;            // Null if the shards are on the GPUs.
+
+  bool has_buckets() const { return communicator || offload; }
 
   int size() const { return starts.back(); }
   int workers() const { return static_cast<int>(starts.size()) - 1; }

@@ -8,7 +8,9 @@ namespace gradkv {
 using Outcome = Exchange::Outcome;
 
 void ShmSchedule::Announce(std::span<Operation* const> operations) {
+  if (operations.empty()) return;
   bool completes = false;
+  ++own_.announcing;
   for (const Operation* const operation : operations) {
     const Transfer& transfer = operation->transfer;
     if (!operation->call->pushes()) {
@@ -29,6 +31,7 @@ void ShmSchedule::Announce(std::span<Operation* const> operations) {
     }
     if (group_.rank() == 0) pushes_.push_back(operation);
   }
+  ++own_.announcing;
   if (completes) group_.Notify(0);
 }
 
@@ -74,6 +77,17 @@ void ShmSchedule::CollectRounds() {
   }
 }
 
+// Nothing while a worker is announcing.
+std::optional<std::uint64_t> ShmSchedule::CountAnnouncements() const {
+  std::uint64_t total = 0;
+  for (int rank = 0; rank < group_.size(); ++rank) {
+    const std::uint64_t count = slots_.at(rank, 0).announcing;
+    if (count % 2 == 1) return std::nullopt;
+    total += count;
+  }
+  return total;
+}
+
 Outcome ShmSchedule::Dispatch(std::size_t block_bytes) {
   const auto now = std::chrono::steady_clock::now();
   int leavers = 0;
@@ -87,7 +101,10 @@ Outcome ShmSchedule::Dispatch(std::size_t block_bytes) {
     }
     if (slot.pulls_heard.exchange(asked) != asked) group_.Notify(rank);
   }
+  // Half of a call's keys would make a bucket of their own, with its own collectives.
+  const std::optional<std::uint64_t> announcements = CountAnnouncements();
   CollectRounds();
+  if (!announcements || announcements != CountAnnouncements()) return Outcome::kBusy;
   std::vector<Task> tasks = dispatcher_.NextBatch(leavers, now);
   if (tasks.empty()) return dispatcher_.waiting() ? Outcome::kBusy : Outcome::kIdle;
   for (Task& task : tasks) {

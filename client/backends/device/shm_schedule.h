@@ -27,6 +27,7 @@ struct alignas(64) ScheduleSlot {
   std::atomic<std::uint64_t> batches_taken = 0;
   std::atomic<std::uint64_t> buckets_issued = 0;
   std::atomic<std::chrono::steady_clock::time_point> last_seen;  // Tells a frozen worker apart.
+  std::atomic<std::uint64_t> announcing = 0;  // Odd while it is between two keys of one call.
   std::atomic<bool> leaving = false;
   std::atomic<bool> ended = false;
 
@@ -70,6 +71,7 @@ class ShmSchedule final : public Schedule {
  private:
   bool AskForPulls();
   void CollectRounds();
+  std::optional<std::uint64_t> CountAnnouncements() const;
   Exchange::Outcome Dispatch(std::size_t block_bytes);
 
   ShmCoordinator& group_;

@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <deque>
+#include <mutex>
 #include <utility>
 
 #include "client/backends/cpu_round/local_exchange.h"
 #include "client/backends/cpu_round/shared_values.h"
+#include "client/backends/distributed/host_ring.h"
 #include "client/backends/distributed/key_admin.h"
 #include "client/backends/distributed/relay.h"
 #include "client/backends/distributed/remote_rows.h"
@@ -33,6 +35,23 @@ RemoteKey PlaceOnServers(const TensorView& value, Partition& partition) {
   return key;
 }
 
+// A reduce whose gradients the GPUs have taken.
+class Scattered final : public Pending {
+ public:
+  Scattered(std::shared_ptr<Pending> round, Fence gradients_read)
+      : round_(std::move(round)), gradients_read_(std::move(gradients_read)) {}
+
+  void Wait() override { round_->Wait(); }
+  bool Done() override { return round_->Done(); }
+  bool ReleaseGradients(const TensorView& user) override {
+    return Done() || gradients_read_.Order(user);
+  }
+
+ private:
+  const std::shared_ptr<Pending> round_;
+  const Fence gradients_read_;
+};
+
 // A round runs over shared memory as under `local`, among the workers that sum on this host, or
 // with this one alone. But where an owner would apply the rule, it relays its part to the servers.
 class DistributedBackend final : public RuntimeBackend {
@@ -40,6 +59,7 @@ class DistributedBackend final : public RuntimeBackend {
   DistributedBackend(const StoreOptions& options, const wire::Compression& compression)
       : RuntimeBackend(options, std::make_unique<GrpcCoordinator>(options)),
         async_(options.mode == "async"),
+        memory_limit_(options.memory_limit),
         coordinator_(static_cast<GrpcCoordinator&>(session().coordinator())),
         pool_(std::make_shared<Pool>("host", group().heap(), options.memory_limit)),
         partition_(coordinator_.servers().size()),
@@ -60,6 +80,7 @@ class DistributedBackend final : public RuntimeBackend {
     std::vector<LocalKey> keys;
     std::vector<RemoteKey> remote_keys;
     NewSharedValues shared(collectives(), group(), new_keys);
+    if (!new_keys.empty() && new_keys.front().holds_average) FormRing(new_keys);
     bool reserved = false;
     try {
       AgreeOnKeys<PushDescriptor>(*pool_, new_keys.size(), [&](const auto& control) {
@@ -69,6 +90,8 @@ class DistributedBackend final : public RuntimeBackend {
           keys.push_back(PlaceOnHost(key, first + keys.size(), remote, control, keys.size()));
           remote.shared_part = shared.Place(keys.back(), *pool_);
         }
+        if (const std::scoped_lock lock(ring_mu_); ring_)
+          ring_->Reserve(keys, new_keys, first, *pool_);
         if (leads) admin.AddKeys(first, new_keys, remote_keys);
         reserved = leads;
       });
@@ -88,6 +111,7 @@ class DistributedBackend final : public RuntimeBackend {
       session().Fail(error);
     }
 
+    if (const std::scoped_lock lock(ring_mu_); ring_) ring_->Admit();
     AdmitKeys(keys.size(), [&] {
       partition_ = std::move(partition);
       std::ranges::move(keys, std::back_inserter(keys_));
@@ -113,6 +137,11 @@ class DistributedBackend final : public RuntimeBackend {
 
   std::shared_ptr<Pending> Submit(Request request) override {
     const bool reduces = request.options.stage == Stage::kReduce;
+    if (reduces || request.options.stage == Stage::kApplyHeld) {
+      session().Enter();
+      const std::scoped_lock lock(ring_mu_);
+      if (ring_ && ring_->Takes(request)) return SubmitThroughRing(std::move(request));
+    }
     std::shared_ptr<Pending> pending = RuntimeBackend::Submit(std::move(request));
     if (reduces) session().LimitReduces(kMostReducingBytes);
     return pending;
@@ -149,6 +178,32 @@ class DistributedBackend final : public RuntimeBackend {
   }
 
  private:
+  // Collective. The first keys that can be reduced decide.
+  void FormRing(std::span<const NewKey> keys) {
+    const std::scoped_lock lock(ring_mu_);
+    if (std::exchange(ring_decided_, true) || group().size() == 1) return;
+    ring_ = HostRing::Form(session(), gpus(), keys, memory_limit_);
+    if (!ring_) return;
+    const Member& member = ring_->member();
+    AddPlace(member.memory->pool().shared_from_this(), member.gpu->device());
+  }
+
+  std::shared_ptr<Pending> SubmitThroughRing(Request request) {
+    std::vector<KeyId> keys;
+    for (const Transfer& transfer : request.transfers) keys.push_back(transfer.key);
+    session().Drain(keys);  // An earlier round may still send from their pinned memory.
+    if (request.options.stage == Stage::kReduce) {
+      Fence gradients_read;
+      Attachments attachments = ring_->Scatter(request, gradients_read);
+      return std::make_shared<Scattered>(
+          session().Submit(std::move(request), std::move(attachments)), std::move(gradients_read));
+    }
+    std::shared_ptr<Pending> round = session().Submit(request, ring_->StageWeights(request));
+    round->Wait();
+    ring_->Gather(request);
+    return round;
+  }
+
   std::vector<Shard*> ShardsOf(std::span<const KeyId> /*keys*/) override { return {}; }
   Pool& RowPool() override { return *pool_; }
 
@@ -244,9 +299,12 @@ class DistributedBackend final : public RuntimeBackend {
     keys_.clear();
     remote_keys_.clear();
     stager_.Clear();
+    const std::scoped_lock lock(ring_mu_);
+    ring_.reset();
   }
 
   const bool async_;
+  const std::optional<std::size_t> memory_limit_;
   GrpcCoordinator& coordinator_;
   const std::shared_ptr<Pool> pool_;
   Partition partition_;  // Over the servers.
@@ -256,6 +314,10 @@ class DistributedBackend final : public RuntimeBackend {
   Relay relay_;
   LocalExchange exchange_;
   RemoteRows rows_;
+
+  std::mutex ring_mu_;
+  bool ring_decided_ = false;
+  std::unique_ptr<HostRing> ring_;
 };
 
 }  // namespace

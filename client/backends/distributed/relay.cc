@@ -61,6 +61,9 @@ bool Relay::Apply(const Work& work, CpuBatch& batch) {
     if (!work.gradients.empty() && !exact) call.kind = Part::KIND_PUSH_COMPRESSED;
   }
   if (work.gradients.size() == 1) call.gradient = work.gradients.front();
+  if (call.gradient != nullptr && IsScattered(work.operation) && key.dtype != DType::kFloat32) {
+    call.kind = Part::KIND_PUSH_FLOAT32;
+  }
   if (work.gradients.size() <= 1) return false;
 
   const bool wide = SumsWide(key.dtype);
@@ -83,8 +86,10 @@ bool Relay::Pull(const Operation& operation, const LocalKey& key, CpuBatch& /*ba
 wire::Bytes Relay::Weights(const OpenCall& call, const RemoteKey& key,
                            const RemoteKey::Chunk& chunk) const {
   const std::size_t width = DTypeSize(key.dtype);
-  return {Advance(call.operation->transfer.outs.front().data, chunk.begin * width),
-          chunk.size * width};
+  const bool scattered = IsScattered(*call.operation);
+  void* const weights = scattered ? call.outs.front() : call.operation->transfer.outs.front().data;
+  const std::size_t offset = (chunk.begin * width) - (scattered ? call.local->own.offset : 0);
+  return {Advance(weights, offset), chunk.size * width};
 }
 
 // Gives the part the elements [begin, begin + size) of the gradient, in as few bytes as it may.

@@ -253,11 +253,7 @@ class LocalBackend final : public RuntimeBackend {
 
 }  // namespace
 
-std::shared_ptr<Backend> MakeLocalBackend(const StoreOptions& options) {
-  return MakeLocalBackendAs("local", options);
-}
-
-std::shared_ptr<Backend> MakeLocalBackendAs(std::string_view type, const StoreOptions& options) {
+std::shared_ptr<Backend> MakeLocalBackend(std::string_view type, const StoreOptions& options) {
   CheckHostOptions(type, options);
   ThreadsPerWorker(1);  // A bad GRADKV_THREADS is refused before the others count on this rank.
   return std::make_shared<LocalBackend>(options, type);

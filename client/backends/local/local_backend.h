@@ -7,10 +7,8 @@
 
 namespace gradkv {
 
-// `local`: the workers of one host own the shards, and sum on the CPU over shared memory.
-std::shared_ptr<Backend> MakeLocalBackend(const StoreOptions& options);
-
-// The same, but it joins only workers that give the same `type`.
-std::shared_ptr<Backend> MakeLocalBackendAs(std::string_view type, const StoreOptions& options);
+// `local`: the workers of one host own the shards, and sum on the CPU over shared memory. It joins
+// only workers that give the same `type`.
+std::shared_ptr<Backend> MakeLocalBackend(std::string_view type, const StoreOptions& options);
 
 }  // namespace gradkv

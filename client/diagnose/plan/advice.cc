@@ -28,17 +28,17 @@ std::string WhyDevice(const Plan& plan) {
 std::string WhyLocal(const Plan& plan, std::size_t memory) {
   std::string reason = fmt::format(
       "With the allowance, device needs {} more than each GPU has. Here the store keeps the shards "
-      "off the GPUs, in {} of host memory, and the gradients and weights cross PCIe at every step. "
-      "If the host has less, distributed leaves it {}.",
-      FormatBytes(plan.Need(plan.device) - memory), FormatBytes(plan.local.host_bytes),
-      FormatBytes(plan.distributed.host_bytes));
+      "off the GPUs, in {} of pinned host memory, and each GPU's share of the gradients and "
+      "weights "
+      "crosses PCIe at every step.",
+      FormatBytes(plan.Need(plan.device) - memory), FormatBytes(plan.local.host_bytes));
   if (const std::optional<int> gpus = plan.GpusForDevice(); gpus && *gpus <= kMostGpusOfAHost) {
     reason += fmt::format(" On {} GPUs, device would fit.", *gpus);
   }
   return reason;
 }
 
-// `local` puts nothing on the GPUs, so what is too large is the replica.
+// `local` puts only buckets on the GPUs, so what is too large is the replica.
 std::string WhatWouldFit(const Plan& plan, std::size_t memory) {
   const std::size_t need = plan.Need(plan.local);
   const std::size_t excess = need - memory;
@@ -52,7 +52,7 @@ std::string WhatWouldFit(const Plan& plan, std::size_t memory) {
         fmt::format("; or with at most {} of activations, by a smaller batch or checkpointing",
                     FormatBytes(plan.replica.activations - excess));
   }
-  const std::size_t saved_by_16_bits = 2 * (plan.replica.weights - (2 * plan.parameters));
+  const std::size_t saved_by_16_bits = plan.replica.weights - (2 * plan.parameters);
   if (excess <= saved_by_16_bits) reason += "; or with --dtype bfloat16 --master-weights";
   if (excess <= plan.job.overhead) {
     reason += fmt::format("; or if CUDA takes at most {} (--overhead)",
@@ -68,15 +68,10 @@ Choice Choose(const Plan& plan) {
   if (plan.job.gpus == 1 && may_fit(plan.single_gpu)) {
     return {&plan.single_gpu, "One GPU has nothing to sum or balance, so it needs no store."};
   }
-  if (plan.replicated.fullest().total() == 0 && may_fit(plan.replicated)) {
-    return {&plan.replicated,
-            "This optimizer keeps no state, so there is nothing to shard, and a store saves no GPU "
-            "memory."};
-  }
   if (may_fit(plan.device)) return {&plan.device, WhyDevice(plan)};
   if (may_fit(plan.replicated)) {
     return {&plan.replicated,
-            "Sharding so little state saves less than the store's own weights and buckets take, "
+            "Sharding so little state saves less than the store's own average and buckets take, "
             "so device does not fit, and this does."};
   }
   if (may_fit(plan.local)) return {&plan.local, WhyLocal(plan, memory)};
@@ -155,6 +150,11 @@ std::vector<std::string> LeftOut(const Plan& plan) {
         "gradient_as_bucket_view=True.",
         FormatBytes(plan.replica.gradients)));
   }
+  left_out.push_back(
+      fmt::format("Under the last three, gradients that pile up under no_sync(), or that the "
+                  "script reads: up "
+                  "to {} on each GPU. Accumulating without no_sync() adds none.",
+                  FormatBytes(plan.replica.gradients)));
   left_out.emplace_back("The servers' small records of each key, and messages in transit.");
   return left_out;
 }

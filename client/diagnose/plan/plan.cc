@@ -17,6 +17,7 @@ namespace {
 using Keys = std::span<const KeyCost>;
 
 constexpr std::size_t kBlocks = 2;  // One for each of a GPU's streams.
+constexpr std::size_t kNoLimit = std::numeric_limits<std::size_t>::max();
 
 bool IsFloat(const ModelTensor& tensor) {
   return !tensor.dtype || IsTrainable(*tensor.dtype) || tensor.dtype == DType::kFloat64;
@@ -79,23 +80,39 @@ PlacementPlan SingleGpu(Keys keys, const TrainingJob& job, const Replica& replic
 }
 
 std::size_t MostBlock(const TrainingJob& job) {
-  return MostBlockBytes(job.gpu_memory.value_or(std::numeric_limits<std::size_t>::max()));
+  return MostBlockBytes(job.gpu_memory.value_or(kNoLimit));
+}
+
+std::size_t BlockOf(Keys keys, const TrainingJob& job) {
+  Partition partition(job.gpus);
+  std::size_t growth = 1;
+  for (const KeyCost& key : keys) {
+    growth = std::max(growth, BucketGrowth(key.dtype));
+    partition.Place(key.size, DTypeSize(key.dtype));
+  }
+  return BlockBytes(partition, growth, MostBlock(job));
+}
+
+// Those of a bucket that is filling, and one more: a tied weight's lasts for the whole pass. A bare
+// count has no tensor to go by.
+std::size_t GradientsInBuckets(Keys keys, const TrainingJob& job, const Replica& replica) {
+  const bool is_count = job.tensors.front().name.empty();
+  const std::size_t largest = is_count ? 0 : Bytes(std::ranges::max(keys, {}, Bytes));
+  return std::min(replica.gradients, MostBlockBytes(kNoLimit) + largest);
 }
 
 PlacementPlan OnDevices(Keys keys, const TrainingJob& job) {
   PlacementPlan plan{"device", std::vector<StoreBytes>(job.gpus)};
   const std::size_t state = StatePerElement(job.optimizer);
   Partition partition(job.gpus);
-  std::size_t growth = 1;
   for (const KeyCost& key : keys) {
-    growth = std::max(growth, BucketGrowth(key.dtype));
     for (const Slice& slice : partition.Place(key.size, DTypeSize(key.dtype))) {
       plan.gpus[slice.owner].weights += slice.size * MasterPerElement(key);
       plan.gpus[slice.owner].optimizer_state += slice.size * state;
       if (key.holds_average) plan.gpus[slice.owner].staging += slice.size * sizeof(float);
     }
   }
-  const std::size_t block = BlockBytes(partition, growth, MostBlock(job));
+  const std::size_t block = job.gpus > 1 ? BlockOf(keys, job) : 0;
   for (StoreBytes& gpu : plan.gpus) gpu.staging += kBlocks * block;
   return plan;
 }
@@ -106,34 +123,36 @@ std::size_t AllShards(Keys keys) {
   return bytes;
 }
 
-// For each key a worker has its descriptor, and a PinnedBuffer for the weight and the gradient:
-// whole pages, and a spare one.
-std::size_t WorkersStaging(Keys keys, int workers) {
-  const std::size_t page = PageSize();
-  std::size_t bytes = 0;
-  for (const KeyCost& key : keys) bytes += kDescriptorBytes + RoundUp(2 * Bytes(key), page) + page;
-  return bytes * workers;
-}
-
+// Owners keep a copy of the weights, and an average even for one GPU. Each of a GPU's blocks has a
+// column on the host.
 PlacementPlan OnHost(Keys keys, const TrainingJob& job) {
-  return {"local", std::vector<StoreBytes>(job.gpus),
-          AllShards(keys) + WorkersStaging(keys, job.gpus)};
+  const std::size_t block = BlockOf(keys, job);
+  const StoreBytes on_gpu{.staging = (kBlocks * block) + (keys.size() * kDigestBytes)};
+  std::size_t on_host = job.gpus * ((kBlocks * (block / job.gpus)) + (keys.size() * sizeof(Norms)));
+  for (const KeyCost& key : keys) {
+    on_host += key.size * Shard::BytesPerElement(key.dtype, key.optimizer, /*holds_average=*/true);
+  }
+  return {"local", std::vector(job.gpus, on_gpu), on_host};
 }
 
-// The host sums first, in fp32, so the servers keep room for one such gradient. The sum of a
-// float32 key shares its place with the result.
+// Whole pages, and a spare one.
+std::size_t Pinned(std::size_t bytes) { return RoundUp(bytes, PageSize()) + PageSize(); }
+
+// A lone worker pins a weight and a gradient. Several GPUs sum first, in fp32, and each pins the
+// part that it relays. Either way the servers keep room for one gradient.
 PlacementPlan OnServers(Keys keys, const TrainingJob& job) {
-  std::size_t sums = 0;
-  std::size_t results = 0;
-  std::size_t values = 0;
+  std::size_t on_servers = AllShards(keys);
+  std::size_t on_host = job.gpus * keys.size() * kDescriptorBytes;
+  std::vector<KeyCost> sums;
   for (const KeyCost& key : keys) {
-    sums += key.size * sizeof(float);
-    values += Bytes(key);
-    if (key.dtype != DType::kFloat32) results += Bytes(key);
+    const std::size_t sum = key.size * sizeof(float);
+    sums.push_back({key.size, DType::kFloat32, Sum{}});
+    on_servers += Bytes(key) + sum;
+    if (job.gpus == 1) on_host += Pinned(2 * Bytes(key));
+    if (job.gpus > 1) on_host += Pinned(sum) + Bytes(key) + (Bytes(key) < sum ? sum : 0);
   }
-  return {"distributed", std::vector<StoreBytes>(job.gpus),
-          WorkersStaging(keys, job.gpus) + (job.gpus > 1 ? sums + results : 0),
-          values + AllShards(keys) + sums};
+  const StoreBytes on_gpu{.staging = job.gpus > 1 ? kBlocks * BlockOf(sums, job) : 0};
+  return {"distributed", std::vector(job.gpus, on_gpu), on_host, on_servers};
 }
 
 }  // namespace
@@ -171,10 +190,17 @@ Plan::Plan(TrainingJob training_job) : job(std::move(training_job)) {
   device = OnDevices(keys, job);
   local = OnHost(keys, job);
   distributed = OnServers(keys, job);
+  single_gpu.gradients = replicated.gradients = replica.gradients;
+  local.gradients = GradientsInBuckets(keys, job, replica);
+  device.gradients = distributed.gradients = job.gpus > 1 ? local.gradients : replica.gradients;
+}
+
+std::size_t Plan::Total(const PlacementPlan& placement, const StoreBytes& gpu) const {
+  return replica.total() + placement.gradients + gpu.total();
 }
 
 std::size_t Plan::Need(const PlacementPlan& placement) const {
-  return replica.total() + placement.fullest().total() + job.overhead;
+  return Total(placement, placement.fullest()) + job.overhead;
 }
 
 std::optional<bool> Plan::Fits(const PlacementPlan& placement) const {
@@ -184,7 +210,7 @@ std::optional<bool> Plan::Fits(const PlacementPlan& placement) const {
 
 std::optional<int> Plan::GpusForDevice() const {
   // GpusToFit counts one block.
-  const std::size_t taken = Need(local) + ((kBlocks - 1) * MostBlock(job));
+  const std::size_t taken = Total(local, {}) + job.overhead + ((kBlocks - 1) * MostBlock(job));
   if (!job.gpu_memory || *job.gpu_memory <= taken) return std::nullopt;
   std::vector<KeyCost> shared = keys;
   for (KeyCost& key : shared) key.holds_average = true;  // Which a lone GPU does not.

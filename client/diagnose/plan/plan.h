@@ -28,11 +28,11 @@ struct TrainingJob {
 // What every GPU holds, whatever the placement.
 struct Replica {
   std::size_t weights = 0;
-  std::size_t gradients = 0;
-  std::size_t buffers = 0;  // The tensors that are not trained.
+  std::size_t gradients = 0;  // All of them. A placement may hold fewer at once.
+  std::size_t buffers = 0;    // The tensors that are not trained.
   std::size_t activations = 0;
 
-  std::size_t total() const { return weights + gradients + buffers + activations; }
+  std::size_t total() const { return weights + buffers + activations; }
 };
 
 // What a placement adds in one place, by the ledger's purposes.
@@ -49,6 +49,7 @@ struct PlacementPlan {
   std::vector<StoreBytes> gpus;
   std::size_t host_bytes = 0;                              // Of all workers together.
   std::optional<std::size_t> server_bytes = std::nullopt;  // Of all servers together.
+  std::size_t gradients = 0;  // The most of its own that a GPU has at once.
 
   const StoreBytes& fullest() const;
   const StoreBytes& lightest() const;
@@ -61,6 +62,9 @@ struct Plan {
   std::array<const PlacementPlan*, 5> placements() const {
     return {&single_gpu, &replicated, &device, &local, &distributed};
   }
+
+  // All that is on one of a placement's GPUs.
+  std::size_t Total(const PlacementPlan& placement, const StoreBytes& gpu) const;
 
   // What the fullest GPU must have, with the overhead.
   std::size_t Need(const PlacementPlan& placement) const;

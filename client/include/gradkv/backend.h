@@ -82,6 +82,8 @@ class Pending {
   virtual ~Pending() = default;
   virtual void Wait() = 0;
   virtual bool Done() = 0;
+  virtual void Order(const TensorView& /*user*/, std::optional<std::size_t> /*entry*/) { Wait(); }
+  virtual bool ReleaseGradients(const TensorView& /*user*/) { return false; }
 };
 
 // The memory that a backend holds, on each place.
@@ -127,11 +129,14 @@ class Backend {
   virtual std::shared_ptr<Pending> Submit(Request request) = 0;
   virtual void Drain() {}
 
-  // Rows, stages and checkpoints need these four, which otherwise throw kUnimplemented. PushRows
-  // copies its tensors, and is ordered like Submit. The last two tell of this worker's shards.
+  // Rows, stages and checkpoints need these five, which otherwise throw kUnimplemented. PushRows
+  // copies its tensors, and is ordered like Submit. The last three tell of this worker's shards.
   virtual std::shared_ptr<Pending> PushRows(const RowRequest& /*rows*/) { Lack("rows"); }
   virtual void PullRows(const RowRequest& /*rows*/) { Lack("rows"); }
   virtual std::vector<Norms> AverageNorms(std::span<const KeyId> /*keys*/) { Lack("stages"); }
+  virtual void QueueAverageNorms(std::span<const KeyId> /*keys*/, const TensorView& /*out*/) {
+    Lack("rounds on GPUs");
+  }
   virtual std::vector<KeyProgress> Progress(std::span<const KeyId> /*keys*/) {
     Lack("checkpoints");
   }
@@ -141,6 +146,7 @@ class Backend {
 
   virtual BackendMemory& memory() = 0;
   virtual std::string chosen() { return {}; }  // If it chooses among backends, the one in use.
+  virtual bool offloads() { return false; }    // See InitOptions::keeps_value.
 
  private:
   [[noreturn]] static void Lack(const std::string& what) {

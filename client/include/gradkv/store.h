@@ -128,6 +128,11 @@ struct CallOptions {
   // In async mode the update starts from the servers' weights, which are newer.
   bool training_step = false;
   Stage stage = Stage::kWhole;  // Of a training step, in sync mode.
+
+  // Experimental, for calls that every worker makes in the same order. Where GPUs run the round,
+  // the call returns only once it is queued on them, and the keys' next calls need not wait for it
+  // to end. See Handle::Order. It is implied by Stage::kReduce.
+  bool stream_ordered = false;
 };
 
 struct OptimizerOptions {
@@ -148,7 +153,9 @@ struct InitOptions {
   bool holds_average = false;  // The owners take room for Stage::kReduce: 4 bytes an element.
 
   // If false, the framework's weights are the value, so the keys take training steps only, and a
-  // checkpoint takes their values from its scope. Servers keep a value all the same.
+  // checkpoint takes their values from its scope. Servers keep a value all the same. If these are
+  // the first keys of a "local" store, and each worker has them on a GPU of its own, it *offloads*:
+  // the GPUs sum, the CPU updates, and every key of this kind has room for an average.
   bool keeps_value = true;
 
   // By entry: asks for a tensor as from InitShared, which every worker must ask for.
@@ -175,6 +182,14 @@ class Handle {
 
   // True once the call has let go of its tensors, so that Wait would not block.
   bool Done() const;
+
+  // Experimental. As Wait, for the work that is queued from now on on the stream of `user`, and
+  // with `entry`, for that entry's outs alone. The host waits only if the stream cannot.
+  void Order(const TensorView& user, std::optional<std::size_t> entry = {}) const;
+
+  // Experimental. Orders that stream after the call's last read of its gradients, so that they may
+  // be freed. False, with nothing done, if the host would have to wait.
+  bool ReleaseGradients(const TensorView& user) const;
 
  private:
   friend class Store;
@@ -300,6 +315,10 @@ class Store {
   // This worker's share of the norms of each key's held average. Ask once its Stage::kReduce has
   // ended. Not collective.
   std::vector<Norms> AverageNorms(const std::vector<Key>& keys);
+
+  // The same where one GPU of each worker runs the rounds. It writes three float64 for each key to
+  // `out` on that GPU, in the order of its stream, which must come after those reduces.
+  void QueueAverageNorms(const std::vector<Key>& keys, const TensorView& out);
 
   // One of a key's arrays, whole. Not collective, and the other workers may have left.
   void Read(const Key& key, Array array, const TensorView& out);

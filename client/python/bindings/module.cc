@@ -9,6 +9,7 @@
 #include "client/python/bindings/folders.h"
 #include "client/python/bindings/py_store.h"
 #include "client/python/bindings/torch_module.h"
+#include "common/device/device.h"
 #include "common/engine/initializer.h"
 #include "common/optim/optimizer.h"
 
@@ -47,7 +48,18 @@ void Define(nb::module_& module) {
   module.def("check_initializer",
              [](nb::handle made) { Validate(ToInitializer(made), DType::kFloat64); });
 
-  nb::class_<PyHandle>(module, "Handle").def("wait", &PyHandle::Wait).def("done", &PyHandle::Done);
+  module.def("hold_emulated", HoldEmulated);
+  module.def("count_emulated", [] {
+    const EmulatedCounts counts = CountEmulated();
+    return nb::make_tuple(counts.collectives, counts.host_waits, counts.bytes_down,
+                          counts.bytes_up);
+  });
+
+  nb::class_<PyHandle>(module, "Handle")
+      .def("wait", &PyHandle::Wait)
+      .def("done", &PyHandle::Done)
+      .def("order", &PyHandle::Order, nb::arg("user"), nb::arg("entry") = nb::none())
+      .def("release_gradients", &PyHandle::ReleaseGradients);
 
   nb::class_<PyStore>(module, "Store")
       .def(nb::init<nb::handle, const nb::kwargs&>(), Any("type"), nb::arg("options"))
@@ -65,13 +77,14 @@ void Define(nb::module_& module) {
       .def("pushpull", &PyStore::PushPull, Any("key"), Any("value"), Any("out"), Any("priority"),
            Any("wait"))
       .def("training_step", &PyStore::TrainingStep, Any("key"), Any("gradients"), Any("weights"),
-           Any("stage"), Any("priority"), Any("wait"))
+           Any("stage"), Any("priority"), Any("wait"), nb::arg("stream_ordered") = false)
       .def("reduce", &PyStore::Reduce, Any("key"), Any("gradients"), Any("outs"),
            nb::arg("carries"))
       .def("build", &PyStore::Build, Any("key"), Any("shape"), Any("dtype"), Any("initializer"))
       .def("push_rows", &PyStore::PushRows, Any("key"), Any("row_ids"), Any("rows"))
       .def("pull_rows", &PyStore::PullRows, Any("key"), Any("row_ids"), Any("out"))
       .def("average_norms", &PyStore::AverageNorms, Any("key"))
+      .def("queue_average_norms", &PyStore::QueueAverageNorms, Any("key"), Any("out"))
       .def("read", &PyStore::Read, Any("key"), Any("array"), Any("out"))
       .def("write", &PyStore::Write, Any("key"), Any("array"), Any("value"), Any("steps"))
       .def("all_gather", &PyStore::AllGather, Any("label"), nb::arg("data"))

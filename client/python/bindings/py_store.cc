@@ -63,19 +63,45 @@ CheckpointScope ToScope(nb::handle only, nb::handle adapter, const nb::dict& val
   return scope;
 }
 
+TensorView BorrowOne(Loan& loan, nb::handle tensor) {
+  const Tensors views = loan.Borrow({{"a tensor"}}, tensor, "it").front();
+  return views.empty() ? TensorView() : views.front();
+}
+
 CallOptions Priority(nb::handle priority) { return {.priority = ToInt(priority, "priority")}; }
 
 }  // namespace
 
 void PyHandle::Wait() {
   WithoutGil([this] { handle_.Wait(); });
-  loan_.reset();
+  ReturnLoans();
 }
 
 bool PyHandle::Done() {
   if (!handle_.Done()) return false;
-  loan_.reset();
+  ReturnLoans();
   return true;
+}
+
+// PyTorch reuses a GPU's memory in the order of the stream, so an ordered call needs no loan.
+void PyHandle::Order(nb::handle user, std::optional<std::size_t> entry) {
+  Loan loan("wait");
+  const TensorView view = BorrowOne(loan, user);
+  WithoutGil([&] { handle_.Order(view, entry); });
+  if (!entry) ReturnLoans();
+}
+
+void PyHandle::ReleaseGradients(nb::handle user) {
+  Loan loan("reduce");
+  const TensorView view = BorrowOne(loan, user);
+  bool released = false;
+  WithoutGil([&] { released = handle_.ReleaseGradients(view); });
+  if (released) gradients_.reset();
+}
+
+void PyHandle::ReturnLoans() {
+  loan_.reset();
+  gradients_.reset();
 }
 
 PyStore::PyStore(nb::handle type, const nb::kwargs& options) : store_(Create(type, options)) {}
@@ -168,7 +194,8 @@ std::shared_ptr<PyHandle> PyStore::PushPull(nb::handle key, nb::handle value, nb
 }
 
 std::shared_ptr<PyHandle> PyStore::Exchange(std::vector<Entry> entries, CallOptions options,
-                                            Loan loan, bool waits) {
+                                            Loan loan, bool waits,
+                                            std::unique_ptr<Loan> gradients) {
   std::shared_ptr<PyHandle> started;
   std::optional<Handle> handle;
   WithoutGil([&] {
@@ -177,7 +204,8 @@ std::shared_ptr<PyHandle> PyStore::Exchange(std::vector<Entry> entries, CallOpti
   });
   if (!options.training_step) loan.MarkWritten();  // An adapter knows which keys were skipped.
   if (handle) {
-    started = in_flight_.emplace_back(std::make_shared<PyHandle>(*handle, std::move(loan)));
+    started = in_flight_.emplace_back(
+        std::make_shared<PyHandle>(*handle, std::move(loan), std::move(gradients)));
   }
   if (waits || in_flight_.size() >= next_sweep_) ReturnFinishedLoans();
   return started;
@@ -210,9 +238,10 @@ nb::object PyStore::PullRows(nb::handle key, nb::handle ids, nb::handle out) {
 
 std::shared_ptr<PyHandle> PyStore::TrainingStep(nb::handle key, nb::handle gradients,
                                                 nb::handle weights, nb::handle stage,
-                                                nb::handle priority, nb::handle wait) {
+                                                nb::handle priority, nb::handle wait,
+                                                bool stream_ordered) {
   const Keys keys = ToKeys(key);
-  const CallOptions options{ToInt(priority, "priority"), true, ToStage(stage)};
+  const CallOptions options{ToInt(priority, "priority"), true, ToStage(stage), stream_ordered};
   const bool waits = ToBool(wait, "wait");
   Loan loan("step");
   std::vector<Tensors> values;
@@ -227,11 +256,12 @@ std::shared_ptr<PyHandle> PyStore::Reduce(nb::handle key, nb::handle gradients, 
                                           const std::vector<double>& carries) {
   const Keys keys = ToKeys(key);
   Loan loan("reduce");
-  std::vector<Tensors> values = loan.Borrow(keys, gradients, "the gradient");
+  auto given = std::make_unique<Loan>("reduce");
+  std::vector<Tensors> values = given->Borrow(keys, gradients, "the gradient");
   std::vector<Entry> entries = Entries(keys, std::move(values), loan.BorrowOuts(keys, outs, "out"));
   for (std::size_t i = 0; i < entries.size(); ++i) entries[i].carry = carries.at(i);
   return Exchange(std::move(entries), {.training_step = true, .stage = Stage::kReduce},
-                  std::move(loan), /*waits=*/false);
+                  std::move(loan), /*waits=*/false, std::move(given));
 }
 
 nb::bytes PyStore::AverageNorms(nb::handle key) {
@@ -239,6 +269,13 @@ nb::bytes PyStore::AverageNorms(nb::handle key) {
   std::vector<Norms> shares;
   WithoutGil([&] { shares = store_.AverageNorms(keys.keys); });
   return nb::bytes(shares.data(), shares.size() * sizeof(Norms));
+}
+
+void PyStore::QueueAverageNorms(nb::handle key, nb::handle out) {
+  const Keys keys = ToKeys(key);
+  Loan loan("norm");
+  const TensorView view = BorrowOne(loan, out);
+  WithoutGil([&] { store_.QueueAverageNorms(keys.keys, view); });
 }
 
 void PyStore::Read(nb::handle key, nb::handle array, nb::handle out) {

@@ -18,15 +18,25 @@ namespace gradkv::python {
 // A call in flight, and the tensors that it has borrowed until it is done.
 class PyHandle {
  public:
-  PyHandle(Handle handle, Loan loan)
-      : handle_(std::move(handle)), loan_(std::make_unique<Loan>(std::move(loan))) {}
+  // `gradients` is for a call that may let go of those before the rest.
+  PyHandle(Handle handle, Loan loan, std::unique_ptr<Loan> gradients)
+      : handle_(std::move(handle)),
+        loan_(std::make_unique<Loan>(std::move(loan))),
+        gradients_(std::move(gradients)) {}
 
   void Wait();
   bool Done();
 
+  // `user` is any tensor, and stands for the current stream of its device.
+  void Order(nb::handle user, std::optional<std::size_t> entry);
+  void ReleaseGradients(nb::handle user);
+
  private:
+  void ReturnLoans();
+
   Handle handle_;
   std::unique_ptr<Loan> loan_;
+  std::unique_ptr<Loan> gradients_;
 };
 
 // Every method is called with the GIL, and lets go of it while it waits or works.
@@ -52,10 +62,12 @@ class PyStore {
   void PushRows(nb::handle key, nb::handle ids, nb::handle rows);
   nb::object PullRows(nb::handle key, nb::handle ids, nb::handle out);
   std::shared_ptr<PyHandle> TrainingStep(nb::handle key, nb::handle gradients, nb::handle weights,
-                                         nb::handle stage, nb::handle priority, nb::handle wait);
+                                         nb::handle stage, nb::handle priority, nb::handle wait,
+                                         bool stream_ordered);
   std::shared_ptr<PyHandle> Reduce(nb::handle key, nb::handle gradients, nb::handle outs,
                                    const std::vector<double>& carries);
   nb::bytes AverageNorms(nb::handle key);
+  void QueueAverageNorms(nb::handle key, nb::handle out);
   void Read(nb::handle key, nb::handle array, nb::handle out);
   void Write(nb::handle key, nb::handle array, nb::handle value,
              std::optional<std::uint64_t> steps);
@@ -76,7 +88,7 @@ class PyStore {
 
  private:
   std::shared_ptr<PyHandle> Exchange(std::vector<Entry> entries, CallOptions options, Loan loan,
-                                     bool waits);
+                                     bool waits, std::unique_ptr<Loan> gradients = nullptr);
   void ReturnFinishedLoans();
 
   const pid_t owner_ = getpid();

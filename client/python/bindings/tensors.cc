@@ -103,11 +103,25 @@ TensorView FromDLPack(const dlpack::Managed& managed) {
                              managed.version.major, dlpack::kMajorVersion));
 }
 
-bool IsTorchTensor(nb::handle type) {
+TensorView FromUnversioned(nb::handle capsule) {
+  const void* const tensor = PyCapsule_GetPointer(capsule.ptr(), "dltensor");
+  if (tensor == nullptr) throw nb::python_error();
+  return FromDLPack(*static_cast<const dlpack::Tensor*>(tensor), 0);
+}
+
+// None unless PyTorch has been imported.
+nb::object TorchTensorType() {
   const nb::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-  if (!torch.is_valid()) return false;
-  const nb::object tensor = nb::getattr(torch, "Tensor", nb::none());
+  return torch.is_valid() ? nb::getattr(torch, "Tensor", nb::none()) : nb::none();
+}
+
+bool IsTorchTensor(nb::handle type) {
+  const nb::object tensor = TorchTensorType();
   return tensor.is_type() && PyObject_IsSubclass(type.ptr(), tensor.ptr()) == 1;
+}
+
+bool ExportsAsTensor(nb::handle type) {
+  return nb::getattr(type, "__dlpack__").is(nb::getattr(TorchTensorType(), "__dlpack__"));
 }
 
 const Element& ElementOf(DType dtype) {
@@ -197,6 +211,7 @@ TensorView Loan::BorrowOne(nb::handle object) {
     const dlpack::ExchangeApi* const api = FindExchangeApi(object.type());
     if (last_is_torch_) object = TakeTorch(object);
     if (api != nullptr) return FromExchangeApi(object, *api);
+    if (last_is_torch_ && ExportsAsTensor(object.type())) return FromTorch(object);
     if (PyObject_CheckBuffer(object.ptr()) != 0) return FromBuffer(object);
     if (nb::hasattr(object, "__dlpack__")) return FromCapsule(object);
   } catch (const nb::python_error& error) {
@@ -251,6 +266,18 @@ TensorView Loan::FromExchangeApi(nb::handle object, const dlpack::ExchangeApi& a
   return view;
 }
 
+// For PyTorch before its exchange table. Its __dlpack__ would not name the current stream.
+TensorView Loan::FromTorch(nb::handle tensor) {
+  const nb::module_ torch = nb::module_::import_("torch._C");
+  const nb::object& capsule = objects_.emplace_back(torch.attr("_to_dlpack")(tensor));
+  TensorView view = FromUnversioned(capsule);
+  if (view.device.kind == Device::Kind::kCuda) {
+    view.stream =
+        PyLong_AsVoidPtr(torch.attr("_cuda_getCurrentRawStream")(view.device.index).ptr());
+  }
+  return view;
+}
+
 TensorView Loan::FromBuffer(nb::handle object) {
   auto filled = std::make_unique<Py_buffer>();
   if (PyObject_GetBuffer(object.ptr(), filled.get(), PyBUF_RECORDS_RO) != 0) {
@@ -270,18 +297,13 @@ TensorView Loan::FromBuffer(nb::handle object) {
 
 // The capsule is kept unconsumed, so that its own destructor lets go of the tensor.
 TensorView Loan::FromCapsule(nb::handle object) {
-  // Before its exchange table, PyTorch refused to export a parameter.
-  const bool tracked = nb::getattr(object, "requires_grad", nb::none()).is(Py_True);
-  const nb::object plain = tracked ? object.attr("detach")() : nb::borrow(object);
-
-  // The exporter then orders the default stream, which is the view's, after its own. PyTorch does
-  // so only when asked.
+  // The exporter then orders the default stream, which is the view's, after its own.
   nb::dict options;
-  if (nb::hasattr(plain, "__dlpack_device__") &&
-      nb::int_(nb::object(plain.attr("__dlpack_device__")()[0])).equal(nb::int_(dlpack::kCuda))) {
+  if (nb::hasattr(object, "__dlpack_device__") &&
+      nb::int_(nb::object(object.attr("__dlpack_device__")()[0])).equal(nb::int_(dlpack::kCuda))) {
     options["stream"] = dlpack::kDefaultStream;
   }
-  const nb::object exporter = plain.attr("__dlpack__");
+  const nb::object exporter = object.attr("__dlpack__");
   try {
     const nb::tuple version = nb::make_tuple(dlpack::kMajorVersion, 0);
     objects_.push_back(exporter(nb::arg("max_version") = version, **options));
@@ -294,9 +316,7 @@ TensorView Loan::FromCapsule(nb::handle object) {
     return FromDLPack(
         *static_cast<const dlpack::Managed*>(PyCapsule_GetPointer(capsule, "dltensor_versioned")));
   }
-  const void* const tensor = PyCapsule_GetPointer(capsule, "dltensor");
-  if (tensor == nullptr) throw nb::python_error();
-  return FromDLPack(*static_cast<const dlpack::Tensor*>(tensor), 0);
+  return FromUnversioned(capsule);
 }
 
 nb::object ToPython(const Tensor& tensor) {

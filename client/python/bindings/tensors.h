@@ -35,6 +35,7 @@ class Loan {
   TensorView BorrowOne(nb::handle object);
   nb::handle TakeTorch(nb::handle tensor);
   TensorView FromExchangeApi(nb::handle object, const dlpack::ExchangeApi& api);
+  TensorView FromTorch(nb::handle tensor);
   TensorView FromBuffer(nb::handle object);
   TensorView FromCapsule(nb::handle object);
   const dlpack::ExchangeApi* FindExchangeApi(nb::handle type);

@@ -9,6 +9,7 @@ void DefineTorch(nb::module_& module) {
   module.def("fingerprint", Fingerprint);
   module.def("stamps", Stamps);
   module.def("digest", Digest);
+  module.def("tensor_libraries", TensorLibraries);
 
   nb::class_<GradientHook>(module, "GradientHook")
       .def(nb::init<nb::object, nb::object, nb::set>())

@@ -1,8 +1,13 @@
 #include "client/python/bindings/torch_scan.h"
 
+#include <dlfcn.h>
+#include <link.h>
+
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "client/python/bindings/tensors.h"
@@ -108,6 +113,34 @@ void Digest(const nb::list& tensors, nb::handle out) {
   launcher.Target(*stream);
   for (const TensorView& view : views) launcher.AddDigest(total++, view.data, view.bytes());
   launcher.Flush();
+}
+
+nb::list TensorLibraries() {
+  struct Loaded {
+    std::uint64_t count = 0;
+    std::vector<std::string> paths;
+  };
+  static Loaded known;
+  Loaded now;
+  const auto visit = [](dl_phdr_info* library, std::size_t /*size*/, void* state) {
+    auto& loaded = *static_cast<Loaded*>(state);
+    loaded.count = library->dlpi_adds;
+    loaded.paths.emplace_back(library->dlpi_name);
+    return loaded.count == known.count ? 1 : 0;
+  };
+  if (dl_iterate_phdr(visit, &now) == 0) {
+    std::erase_if(now.paths, [](const std::string& path) {
+      void* const library = path.empty() ? nullptr : dlopen(path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+      if (library == nullptr) return true;
+      const bool unwraps = dlsym(library, "THPVariableClass") != nullptr;  // Or what it links has.
+      dlclose(library);
+      return !unwraps;
+    });
+    known = std::move(now);
+  }
+  nb::list paths;
+  for (const std::string& path : known.paths) paths.append(nb::bytes(path.data(), path.size()));
+  return paths;
 }
 
 }  // namespace gradkv::python

@@ -20,4 +20,8 @@ nb::bytes Stamps(const nb::list& tensors);
 // their device. On a GPU the work is only queued, on the current stream.
 void Digest(const nb::list& tensors, nb::handle out);
 
+// The loaded libraries that can unwrap a PyTorch tensor in C++, PyTorch's own among them. It looks
+// again only after one has been loaded.
+nb::list TensorLibraries();
+
 }  // namespace gradkv::python

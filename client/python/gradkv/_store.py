@@ -63,6 +63,10 @@ class Handle:
         """True once `wait` would not block."""
         return self._native.done()
 
+    def _order(self, user: object, entry: int | None = None) -> None:
+        """As `wait`, for the current stream of that tensor's GPU, and perhaps for one key alone."""
+        self._native.order(user, entry)
+
 
 class Store:
     """One worker's connection, made by `gradkv.create`.
@@ -296,13 +300,16 @@ class Store:
         *,
         priority: int = 0,
         wait: bool = True,
+        stream_ordered: bool = False,
     ) -> Handle | None:
         """`pushpull` for a framework that owns the weights: the update starts from `weights`.
 
         A gradient may be None. It counts as zero, and a key to which no worker gave one is left
         as it is, state included.
         """
-        native = self._native.training_step(keys, gradients, weights, stage, priority, wait)
+        native = self._native.training_step(
+            keys, gradients, weights, stage, priority, wait, stream_ordered
+        )
         return None if native is None else Handle(native, self)
 
     def _reduce(
@@ -314,6 +321,10 @@ class Store:
     def _average_norms(self, keys: Sequence[Key]) -> Any:
         """This worker's share of each held average's sum of magnitudes and squares, and largest."""
         return np.frombuffer(self._native.average_norms(keys)).reshape(-1, 3)
+
+    def _gpus(self) -> list[str]:
+        """Those that run this worker's rounds. "auto" and "local" choose at their first key."""
+        return [usage["place"] for usage in self.memory() if usage["place"] != "host"]
 
     def _require_whole_group(self) -> None:
         """A store that is older than the process group may not know of the other workers."""

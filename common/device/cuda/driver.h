@@ -21,6 +21,7 @@ struct Driver {
   GRADKV_SYMBOL(cuDeviceGetCount);
   GRADKV_SYMBOL(cuDeviceGet);
   GRADKV_SYMBOL(cuDeviceGetUuid);
+  GRADKV_SYMBOL(cuDeviceGetPCIBusId);
   GRADKV_SYMBOL(cuDevicePrimaryCtxRetain);
   GRADKV_SYMBOL(cuDevicePrimaryCtxRelease);
   GRADKV_SYMBOL(cuCtxPushCurrent);
@@ -28,6 +29,8 @@ struct Driver {
   GRADKV_SYMBOL(cuMemGetInfo);
   GRADKV_SYMBOL(cuMemAlloc);
   GRADKV_SYMBOL(cuMemFree);
+  GRADKV_SYMBOL(cuMemHostAlloc);
+  GRADKV_SYMBOL(cuMemFreeHost);
   GRADKV_SYMBOL(cuMemHostRegister);
   GRADKV_SYMBOL(cuMemHostUnregister);
   GRADKV_SYMBOL(cuMemcpyAsync);
@@ -43,6 +46,7 @@ struct Driver {
   GRADKV_SYMBOL(cuModuleUnload);
   GRADKV_SYMBOL(cuModuleGetFunction);
   GRADKV_SYMBOL(cuLaunchKernel);
+  GRADKV_SYMBOL(cuLaunchHostFunc);
 
   std::string Describe(CUresult result) const;
 };

@@ -4,7 +4,13 @@
 
 #include <array>
 #include <bit>
+#include <fstream>
+#include <tuple>
 #include <utility>
+
+#include "common/core/affinity.h"
+#include "common/core/text.h"
+#include "common/memory/host_memory.h"
 
 // The kernels, for every architecture that was built.
 asm(".pushsection .rodata\n"
@@ -54,6 +60,35 @@ class CudaEvent final : public Event {
  private:
   const std::shared_ptr<CudaGpu> gpu_;
   CUevent handle_ = nullptr;
+};
+
+class PinnedMemory final : public MemorySource {
+ public:
+  explicit PinnedMemory(std::shared_ptr<CudaGpu> gpu)
+      : gpu_(std::move(gpu)), cores_(gpu_->NearbyCores()) {}
+
+  void* Allocate(std::size_t bytes) override {
+    if (!HostHasRoomFor(bytes)) return nullptr;
+    const OnCores near(cores_);
+    const Scope scope(gpu_->context());
+    void* data = nullptr;
+    const CUresult result = TheDriver().cuMemHostAlloc(
+        &data, bytes == 0 ? 1 : bytes, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+    if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
+    gpu_->context().Check(result, "allocate pinned memory");
+    return data;
+  }
+
+  void Free(void* data, std::size_t /*bytes*/) noexcept override {
+    const Scope scope(gpu_->context());
+    TheDriver().cuMemFreeHost(data);
+  }
+
+  std::size_t FreeBytes() override { return AvailableHostBytes(); }
+
+ private:
+  const std::shared_ptr<CudaGpu> gpu_;
+  const std::string cores_;
 };
 
 struct MemoryInfo {
@@ -147,6 +182,19 @@ std::shared_ptr<void> CudaGpu::Pin(void* data, std::size_t bytes) {
           }};
 }
 
+std::shared_ptr<MemorySource> CudaGpu::HostMemory() {
+  return std::make_shared<PinnedMemory>(shared_from_this());
+}
+
+std::string CudaGpu::NearbyCores() const {
+  std::array<char, 32> address = {};
+  context_.Check(TheDriver().cuDeviceGetPCIBusId(address.data(), address.size(), context_.device()),
+                 "read the PCI address");
+  std::string cores;
+  std::ifstream("/sys/bus/pci/devices/" + Lower(address.data()) + "/local_cpulist") >> cores;
+  return cores;
+}
+
 CudaStream::CudaStream(std::shared_ptr<CudaGpu> gpu, CUstream handle, bool owned)
     : gpu_(std::move(gpu)), context_(gpu_->context()), handle_(handle), owned_(owned) {}
 
@@ -175,6 +223,15 @@ void CudaStream::Launch(CUfunction kernel, unsigned blocks, const void* table) {
   context_.Check(TheDriver().cuLaunchKernel(kernel, blocks, 1, 1, kBlockThreads, 1, 1,
                                             /*sharedMemBytes=*/0, handle_, &parameter, nullptr),
                  "launch a kernel");
+}
+
+void CudaStream::Call(std::function<void()> work) {
+  using Work = std::function<void()>;
+  auto queued = std::make_unique<Work>(std::move(work));
+  const auto run = [](void* taken) { (*std::unique_ptr<Work>(static_cast<Work*>(taken)))(); };
+  const Scope scope(context_);
+  context_.Check(TheDriver().cuLaunchHostFunc(handle_, run, queued.get()), "queue the CPU's work");
+  std::ignore = queued.release();
 }
 
 std::shared_ptr<Event> CudaStream::Record() {

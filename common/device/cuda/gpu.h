@@ -25,6 +25,8 @@ class CudaGpu final : public Gpu, public std::enable_shared_from_this<CudaGpu> {
   std::unique_ptr<Stream> NewStream() override;
   std::unique_ptr<Stream> CallerStream(void* handle) override;
   std::shared_ptr<void> Pin(void* data, std::size_t bytes) override;
+  std::shared_ptr<MemorySource> HostMemory() override;
+  std::string NearbyCores() const override;
 
   const Context& context() const { return context_; }
 
@@ -48,6 +50,7 @@ class CudaStream final : public Stream {
   void Copy(void* to, const void* from, std::size_t bytes) override;
   void Launch(const UpdateLaunch& launch) override;
   void Launch(const MoveLaunch& launch) override;
+  void Call(std::function<void()> work) override;
   std::shared_ptr<Event> Record() override;
   void Wait(const Event& event) override;
 

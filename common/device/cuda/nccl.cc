@@ -30,6 +30,7 @@ struct Nccl {
   GRADKV_SYMBOL(ncclGroupEnd);
   GRADKV_SYMBOL(ncclReduceScatter);
   GRADKV_SYMBOL(ncclAllGather);
+  GRADKV_SYMBOL(ncclAllReduce);
 };
 
 // The first copy to be loaded serves the whole process, and PyTorch breaks on any but its own. So
@@ -109,17 +110,17 @@ cudaStream_t HandleOf(const Stream* stream) {
 // would open a context on GPU 0.
 class NcclCommunicator final : public Communicator {
  public:
-  NcclCommunicator(std::span<const std::shared_ptr<Gpu>> gpus, int first)
-      : gpus_(gpus.begin(), gpus.end()), first_(first), comms_(gpus.size()) {}
+  NcclCommunicator(std::span<const std::shared_ptr<Gpu>> gpus, int first, int size)
+      : gpus_(gpus.begin(), gpus.end()), first_(first), size_(size), comms_(gpus.size()) {}
   NcclCommunicator(const NcclCommunicator&) = delete;
   NcclCommunicator& operator=(const NcclCommunicator&) = delete;
   ~NcclCommunicator() override { Abort(); }
 
-  void Connect(const ncclUniqueId& id, int size) {
+  void Connect(const ncclUniqueId& id) {
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     InGroup([&](std::size_t i) {
-      return nccl_.ncclCommInitRankConfig(&comms_[i], size, id, RankOf(i), &config);
+      return nccl_.ncclCommInitRankConfig(&comms_[i], size_, id, RankOf(i), &config);
     });
   }
 
@@ -151,6 +152,13 @@ class NcclCommunicator final : public Communicator {
       const void* const own = Advance(members[i].buffer, RankOf(i) * column_bytes);
       return nccl_.ncclAllGather(own, members[i].buffer, column_bytes, ncclUint8, comms_[i],
                                  HandleOf(members[i].stream));
+    });
+  }
+
+  void AllReduce(std::span<const Member> members, std::size_t count, Wire wire) override {
+    InGroup([&](std::size_t i) {
+      return nccl_.ncclAllReduce(members[i].buffer, members[i].buffer, count * size_, TypeOf(wire),
+                                 ncclSum, comms_[i], HandleOf(members[i].stream));
     });
   }
 
@@ -213,6 +221,7 @@ class NcclCommunicator final : public Communicator {
   const Nccl& nccl_ = TheNccl();
   const std::vector<std::shared_ptr<Gpu>> gpus_;
   const int first_;
+  const int size_;
   std::mutex mu_;  // NCCL allows one thread at a time in a communicator, an abort included.
   std::vector<ncclComm_t> comms_;
   bool finishing_ = false;
@@ -234,8 +243,8 @@ std::unique_ptr<Communicator> ConnectNccl(std::string_view id,
                                           int size) {
   ncclUniqueId unique = {};
   id.copy(unique.internal, sizeof(unique.internal));
-  auto communicator = std::make_unique<NcclCommunicator>(gpus, first);
-  communicator->Connect(unique, size);
+  auto communicator = std::make_unique<NcclCommunicator>(gpus, first, size);
+  communicator->Connect(unique);
   return communicator;
 }
 

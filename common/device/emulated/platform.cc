@@ -14,6 +14,7 @@
 #include "common/core/tensor.h"
 #include "common/core/text.h"
 #include "common/device/device.h"
+#include "common/device/emulated/meter.h"
 #include "common/device/emulated/ring.h"
 #include "common/device/emulated/stream.h"
 #include "common/memory/host_memory.h"
@@ -31,6 +32,36 @@ std::atomic<std::size_t>& UsedBytes(int index) {
   return used[index];
 }
 
+// Full of NaN, so that reading it too early shows.
+void* AllocateGarbage(std::size_t bytes) {
+  if (!HostHasRoomFor(bytes)) return nullptr;
+  void* const data = std::aligned_alloc(kAlignment, RoundUp(bytes + 1, kAlignment));
+  return data == nullptr ? nullptr : std::memset(data, 0xff, bytes);
+}
+
+class EmulatedHostMemory final : public MemorySource {
+ public:
+  explicit EmulatedHostMemory(std::shared_ptr<Timeline> timeline)
+      : timeline_(std::move(timeline)) {}
+
+  void* Allocate(std::size_t bytes) override {
+    void* const data = AllocateGarbage(bytes);
+    if (data != nullptr) Meter::Get().AddPinned(data, bytes);
+    return data;
+  }
+
+  void Free(void* data, std::size_t /*bytes*/) noexcept override {
+    timeline_->Run();  // CUDA waits for the GPU here.
+    Meter::Get().RemovePinned(data);
+    std::free(data);
+  }
+
+  std::size_t FreeBytes() override { return AvailableHostBytes(); }
+
+ private:
+  const std::shared_ptr<Timeline> timeline_;
+};
+
 class EmulatedGpu final : public Gpu {
  public:
   EmulatedGpu(std::shared_ptr<Timeline> timeline, int index, std::size_t capacity)
@@ -47,16 +78,10 @@ class EmulatedGpu final : public Gpu {
   }
 
   void* Allocate(std::size_t bytes) override {
-    constexpr std::size_t kAskHostFrom = std::size_t{16} << 20;
-    const bool fits = UsedBytes(index_).fetch_add(bytes) + bytes <= capacity_ &&
-                      (bytes < kAskHostFrom || bytes <= AvailableHostBytes());
-    void* const data =
-        fits ? std::aligned_alloc(kAlignment, RoundUp(bytes + 1, kAlignment)) : nullptr;
-    if (data == nullptr) {
-      UsedBytes(index_) -= bytes;
-      return nullptr;
-    }
-    return std::memset(data, 0xff, bytes);  // NaN, so that reading it too early shows.
+    const bool fits = UsedBytes(index_).fetch_add(bytes) + bytes <= capacity_;
+    void* const data = fits ? AllocateGarbage(bytes) : nullptr;
+    if (data == nullptr) UsedBytes(index_) -= bytes;
+    return data;
   }
 
   void Free(void* data, std::size_t bytes) noexcept override {
@@ -70,9 +95,20 @@ class EmulatedGpu final : public Gpu {
     return std::make_unique<EmulatedStream>(timeline_);
   }
 
-  // The caller's tensors are the host's, so nothing is ever pending on them.
-  std::unique_ptr<Stream> CallerStream(void* /*handle*/) override { return NewStream(); }
-  std::shared_ptr<void> Pin(void* /*data*/, std::size_t /*bytes*/) override { return nullptr; }
+  std::unique_ptr<Stream> CallerStream(void* /*handle*/) override {
+    return std::make_unique<EmulatedStream>(timeline_, /*is_callers=*/true);
+  }
+
+  std::shared_ptr<void> Pin(void* data, std::size_t bytes) override {
+    Meter::Get().AddPinned(data, bytes);
+    return {data, [](void* pinned) { Meter::Get().RemovePinned(pinned); }};
+  }
+
+  std::shared_ptr<MemorySource> HostMemory() override {
+    return std::make_shared<EmulatedHostMemory>(timeline_);
+  }
+
+  std::string NearbyCores() const override { return {}; }
 
  private:
   const std::shared_ptr<Timeline> timeline_;

@@ -15,6 +15,7 @@
 
 #include "common/core/error.h"
 #include "common/core/tensor.h"
+#include "common/device/emulated/meter.h"
 #include "common/device/emulated/stream.h"
 
 namespace gradkv::emulated {
@@ -198,11 +199,18 @@ class RingCommunicator final : public Communicator {
   bool Ready() override { return ring_->Ready(); }
 
   void ReduceScatter(std::span<const Member> members, std::size_t count, Wire wire) override {
+    ++Meter::Get().collectives;
     Add(members, {true, wire, count});
   }
 
   void AllGather(std::span<const Member> members, std::size_t column_bytes) override {
+    ++Meter::Get().collectives;
     Add(members, {false, Wire::kUInt8, column_bytes});
+  }
+
+  void AllReduce(std::span<const Member> members, std::size_t count, Wire wire) override {
+    ReduceScatter(members, count, wire);
+    Add(members, {false, Wire::kUInt8, count * WireSize(wire)});
   }
 
   void Finish() override { finished_ = true; }

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <thread>
 
+#include "common/device/emulated/meter.h"
 #include "common/kernels/cuda/body.h"
 
 namespace gradkv::emulated {
@@ -15,12 +16,20 @@ class EmulatedEvent final : public Event {
       : timeline_(std::move(timeline)), mark_(std::move(mark)) {}
 
   bool Done() override {
-    if (!mark_->done) timeline_->Run();
+    if (!mark_->done && !Meter::Get().held) timeline_->Run();
     return mark_->done;
   }
 
   void Synchronize() override {
-    while (!Done()) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    ++Meter::Get().host_waits;
+    Reach();
+  }
+
+  void Reach() const {
+    while (!mark_->done) {
+      timeline_->Run(Meter::Get().held ? mark_.get() : nullptr);
+      if (!mark_->done) std::this_thread::sleep_for(std::chrono::microseconds(50));
+    }
   }
 
   const std::shared_ptr<Timeline::Work>& mark() const { return mark_; }
@@ -32,32 +41,45 @@ class EmulatedEvent final : public Event {
 
 // Backwards, which shows up any task that counts on an earlier one of its launch.
 template <typename Table>
-bool RunGrid(const Table& launch) {
+void RunGrid(const Table& launch) {
   for (unsigned block = launch.blocks; block-- > 0;) {
     const unsigned task = gpu::FindTask(launch, block);
     for (unsigned thread = 0; thread < kBlockThreads; ++thread) {
       gpu::RunTile(launch.tasks[task], block - launch.first_block[task], thread);
     }
   }
-  return true;
 }
 
 }  // namespace
 
 void EmulatedStream::Copy(void* to, const void* from, std::size_t bytes) {
   if (bytes == 0) return;
-  Add([=] {
+  Call([=] {
+    Meter::Get().CountMove(to, from, bytes);
     std::memcpy(to, from, bytes);
-    return true;
   });
 }
 
 void EmulatedStream::Launch(const UpdateLaunch& launch) {
-  Add([table = std::make_shared<UpdateLaunch>(launch)] { return RunGrid(*table); });
+  Call([table = std::make_shared<UpdateLaunch>(launch)] { RunGrid(*table); });
 }
 
 void EmulatedStream::Launch(const MoveLaunch& launch) {
-  Add([table = std::make_shared<MoveLaunch>(launch)] { return RunGrid(*table); });
+  Call([table = std::make_shared<MoveLaunch>(launch)] {
+    for (const MoveTask& task : std::span(table->tasks, table->count)) {
+      if (gpu::IsNeedless(task)) continue;
+      Meter::Get().CountMove(task.to, task.from, task.size * LaneSize(task.from_lane));
+    }
+    RunGrid(*table);
+  });
+}
+
+void EmulatedStream::Call(std::function<void()> work) {
+  if (is_callers_) return work();
+  Add([work = std::move(work)] {
+    work();
+    return true;
+  });
 }
 
 std::shared_ptr<Event> EmulatedStream::Record() {
@@ -65,7 +87,9 @@ std::shared_ptr<Event> EmulatedStream::Record() {
 }
 
 void EmulatedStream::Wait(const Event& event) {
-  Add([mark = static_cast<const EmulatedEvent&>(event).mark()] { return mark->done.load(); });
+  const auto& awaited = static_cast<const EmulatedEvent&>(event);
+  if (is_callers_) return awaited.Reach();
+  Add([mark = awaited.mark()] { return mark->done.load(); });
 }
 
 }  // namespace gradkv::emulated

@@ -23,9 +23,13 @@ void Timeline::Arrive(Work& work) {
   if (++work.arrived == work.queues) runnable_.insert(work.number);
 }
 
-void Timeline::Run() {
+void Timeline::Run(const Work* last) {
   const std::scoped_lock lock(mu_);
-  for (auto next = runnable_.begin(); next != runnable_.end();) {
+  const auto newest = [&] {
+    if (last == nullptr) return runnable_.begin();
+    return last->done ? runnable_.end() : runnable_.lower_bound(last->number);
+  };
+  for (auto next = newest(); next != runnable_.end();) {
     const auto queues = pending_.find(*next);
     const std::shared_ptr<Work> work = queues->second.front()->front();
     if (!work->attempt()) {
@@ -40,7 +44,7 @@ void Timeline::Run() {
       if (!queue->empty()) Arrive(*queue->front());
     }
     pending_.erase(queues);
-    next = runnable_.begin();
+    next = newest();
   }
 }
 

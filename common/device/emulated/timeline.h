@@ -33,8 +33,8 @@ class Timeline {
   std::shared_ptr<Work> Add(std::span<const std::shared_ptr<Queue>> queues,
                             std::function<bool()> attempt);
 
-  // Runs all that can run now.
-  void Run();
+  // Runs all that can run now, or only what is no newer than `last`, until that is done.
+  void Run(const Work* last = nullptr);
 
  private:
   void Arrive(Work& work);

@@ -268,12 +268,17 @@ GRADKV_RULE_FN void AddDigest(const MoveTask& task, std::uint64_t first, std::ui
 #endif
 }
 
+GRADKV_RULE_FN bool IsNeedless(const MoveTask& task) {
+  return task.unless_equal != nullptr && task.unless_equal[0] == task.unless_equal[1];
+}
+
 // Neighbouring threads take neighbouring elements, so a warp's loads are contiguous.
 template <typename Task>
 GRADKV_RULE_FN void RunTile(const Task& task, unsigned tile, unsigned thread) {
   const std::uint64_t begin = std::uint64_t{tile} * kTileElements;
   const std::uint64_t end = begin + kTileElements < task.size ? begin + kTileElements : task.size;
   if constexpr (std::is_same_v<Task, MoveTask>) {
+    if (IsNeedless(task)) return;
     if (task.to_lane == Lane::kNorms) return AddNorms(task, begin + thread, end);
     if (task.to_lane == Lane::kDigest) return AddDigest(task, begin + thread, end);
   }

@@ -42,6 +42,11 @@ enum class Lane : std::uint8_t {
   kDigest,
 };
 
+constexpr unsigned LaneSize(Lane lane) {
+  if (lane == Lane::kBits32) return 4;
+  return lane == Lane::kBits8 || lane == Lane::kZero ? 1 : 2;
+}
+
 // Packs, unpacks or measures.
 struct MoveTask {
   const void* from;
@@ -50,6 +55,7 @@ struct MoveTask {
   Lane from_lane;
   Lane to_lane;
   bool aligned;
+  const std::uint64_t* unless_equal = nullptr;  // Two digests. If they match, it does nothing.
 };
 
 template <typename Task, unsigned kTasks>

@@ -21,6 +21,7 @@ from support.torch_training import Job, bits, sgd
 from support.torch_workers import rank
 
 TIMEOUT_SECONDS = 20  # Only a failing test waits this long.
+ON_GPUS = {"device": "device", "offload": "local", "scatter": "distributed"}
 
 
 @dataclass
@@ -119,8 +120,8 @@ class Gradkv(Way):
 
     def _new_store(self):
         options = self._store_options | {"name": str(len(self._stores))}
-        if options["type"] == "device":
-            options["devices"] = [f"emu:{rank()}"]
+        if options["type"] in ON_GPUS:
+            options |= {"type": ON_GPUS[options["type"]], "devices": [f"emu:{rank()}"]}
         store = gradkv.create(timeout=TIMEOUT_SECONDS, **options)
         self._stores.append(store)
         reduce, read = store._reduce, store._read

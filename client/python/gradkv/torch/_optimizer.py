@@ -188,8 +188,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         is_plain = getattr(zero_grad, "__func__", None) is torch.optim.Optimizer.zero_grad
         if not (is_plain and all([*args, *kwargs.values()])):
             return zero_grad(*args, **kwargs)  # type: ignore[no-any-return]
-        for group in self.param_groups:
-            set_each(group["params"], "grad", repeat(None))
+        with torch._C.DisableTorchFunctionSubclass():  # See gather.py.
+            for group in self.param_groups:
+                set_each(group["params"], "grad", repeat(None))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. Adds parameters of the model, which start from rank 0's values."""

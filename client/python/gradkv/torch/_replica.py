@@ -26,6 +26,7 @@ from gradkv.torch._params.planner import Planner
 from gradkv.torch._sync import collectives
 from gradkv.torch._sync.buffers import Buffers
 from gradkv.torch._sync.collectives import Event
+from gradkv.torch._sync.gather import Gather
 from gradkv.torch._sync.join import BeforeTrainingPass, Join
 from gradkv.torch._sync.reducer import Reducer, weakly
 from gradkv.torch._sync.step_sync import StepSync
@@ -57,6 +58,7 @@ class Replica:
         self._sync = StepSync(store, wrapped, self.planner, self.reducer, self.state)
         self._everyone = list(range(store.num_workers))
         self._join: Join | None = None
+        self._gather: Gather | None = None
         self._buffers_are_due = False
         self._stepping = False
         self._saving = threading.Lock()  # Held in a save or a load.
@@ -79,6 +81,7 @@ class Replica:
             if table := tables.get(id(parameter)):
                 table.bind(self.store, table.key or self.planner.new_key(f"table/{name}"))
         self.state.stored.start()
+        self.reducer.offload(self.planner.modules)
         if self.store.mode == "async":  # Otherwise that is for the next step sync to find out.
             self._sync.edits.settle(self.registry.plan)
 
@@ -169,7 +172,7 @@ class Replica:
         updated = update.set_rules(rules)
         if any(self.planner.fallback):
             self.wrapped.step_only(self.planner.fallback)
-        update.apply(updated)
+        self._gather = update.apply(updated, self.reducer.in_forward_order)
         self.state.stored.count_step(self.registry.plan, rules, updated)
 
     @contextmanager

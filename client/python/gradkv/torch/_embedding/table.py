@@ -64,7 +64,8 @@ class Table:
     def bind(self, default_store: Store, key: str) -> None:
         """Collective. Makes the key, unless there is one."""
         if self._store is None:
-            on_gpus = default_store.type == "device"
+            kind = default_store.type
+            on_gpus = kind == "device" or (kind == "local" and default_store._gpus())
             self.create(_host_store(default_store) if on_gpus else default_store, key)
         ours, theirs = (f"rank {s.rank} of {s.num_workers}" for s in (self.store, default_store))
         if ours != theirs:

@@ -7,6 +7,7 @@ from typing import TypeAlias
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradkv._store import Store
@@ -68,6 +69,15 @@ def _is_aligned(tensor: Tensor) -> bool:
     return tensor.data_ptr() % tensor.element_size() == 0
 
 
+def other_users(tensors: Iterable[Tensor]) -> NDArray[np.int64]:
+    """How many other tensors, such as views, share the memory of each."""
+    storages = list(map(Tensor.untyped_storage, kept := [torch.empty(1, device="cpu"), *tensors]))
+    counts = map(torch._C._storage_Use_Count, get_each(storages, "_cdata"))
+    users = np.fromiter(counts, np.int64, len(kept))
+    others: NDArray[np.int64] = users[1:] - users[0]
+    return others
+
+
 def overlapping(tensors: Iterable[Tensor]) -> set[int]:
     """The ids of those that share memory, which two owners would race to write."""
     solid = (tensor for tensor in tensors if tensor.layout == torch.strided and tensor.numel())
@@ -88,7 +98,13 @@ def _end(tensor: Tensor) -> int:
 class Staged:
     """Tensors for the store to overwrite. Those that it cannot take go through a copy."""
 
-    def __init__(self, tensors: Sequence[Tensor], aliased: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        aliased: Container[int] = (),
+        device: torch.device | None = None,
+    ) -> None:
+        self.copied = np.zeros(len(tensors), np.bool_)
         self._tensors = list(tensors)
         self._originals: list[Tensor] = []
         self._copies: list[Tensor] = []
@@ -96,8 +112,10 @@ class Staged:
         self._sources: list[Tensor] = []
         for number, tensor in enumerate(tensors):
             is_plain = tensor.is_contiguous() and not (tensor.is_neg() or tensor.is_conj())
-            if id(tensor) in aliased or not (is_plain and _is_aligned(tensor)):
-                self._tensors[number] = tensor.new_empty(tensor.shape)
+            is_there = device in (None, tensor.device)
+            if id(tensor) in aliased or not (is_plain and is_there and _is_aligned(tensor)):
+                self.copied[number] = True
+                self._tensors[number] = tensor.new_empty(tensor.shape, device=device)
                 self._originals.append(tensor.data)
                 self._copies.append(self._tensors[number])
                 self._targets.append(tensor.data[distinct(tensor)])

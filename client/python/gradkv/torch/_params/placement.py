@@ -48,8 +48,11 @@ def create_store(name: str, optimizer: torch.optim.Optimizer) -> Store:
 
 def required_device(store: Store) -> torch.device | None:
     """Where the store needs the parameters to be. None if they may be anywhere."""
-    places = [usage["place"] for usage in store.memory()]
-    if store.type != "device" or places == ["host"]:  # "auto" opens no GPU before its first key.
+    return _gpu_of(store) if store.type == "device" else None
+
+
+def _gpu_of(store: Store) -> torch.device | None:
+    if not (places := store._gpus()):
         return None
     if len(places) > 1:
         raise Error(
@@ -90,6 +93,7 @@ def admit(store: Store, registry: Registry, wanted: Mask) -> None:
     if averaged := pick(plan.slots, dense & ~plan.stored):  # The store may have a default rule.
         store.set_optimizer(gradkv.Sum(), keys=[slot.key for slot in averaged], reset=True)
     _check_devices(store, slots)  # "auto" may have chosen just now.
+    registry.gpu, registry.queues = _gpu_of(store), store.type != "distributed"
 
     for slot in pick(plan.slots, new):
         slot.admitted_as = (slot.parameter.dtype, slot.parameter.shape)
@@ -114,10 +118,10 @@ def _init_narrow(store: Store, slots: list[Slot], stored: list[bool]) -> None:
     """One call for all, because "auto" chooses from what its first one holds."""
     in_step = collectives.are_in_step(store)
     shared = [in_step and s and _may_move(slot) for slot, s in zip(slots, stored, strict=True)]
-    if in_step and store.type != "device" and store.rank == 0:
-        _warn_of_copies(pick(slots, mask(stored) & ~mask(shared)))
     keys, on_servers = [slot.key for slot in slots], store.type == "distributed"
     views = store._native.init(keys, list(map(weight_of, slots)), in_step, on_servers, shared)
+    if in_step and not store._gpus() and store.rank == 0:
+        _warn_of_copies(pick(slots, mask(stored) & ~mask(shared)))
     for slot, view in zip(slots, views, strict=True):
         if view is not None:
             own = slot.parameter.data
@@ -152,7 +156,7 @@ def _is_private(parameter: Tensor) -> bool:
         and storage.nbytes() == parameter.nbytes
         and (storage.resizable() or _is_copy_of_file(storage.data_ptr()))
         and not storage.is_shared()
-        and _users(parameter) == _users(torch.empty(1, device="cpu"))
+        and not layout.other_users([parameter])[0]
     )
 
 
@@ -168,8 +172,3 @@ def _is_copy_of_file(address: int) -> bool:
         if start <= address < end:
             return access.endswith(b"p") and inode != b"0"
     return False
-
-
-def _users(tensor: Tensor) -> int:
-    storage = tensor.untyped_storage()
-    return torch._C._storage_Use_Count(storage._cdata)

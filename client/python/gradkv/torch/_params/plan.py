@@ -6,6 +6,7 @@ import weakref
 import zlib
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 import torch
@@ -54,6 +55,8 @@ class Registry:
         self.slots: list[Slot] = []
         self.by_id: dict[int, Slot] = {}
         self.has_sync_batch_norm = False
+        self.queues = False  # A round has no server to wait for, so a GPU can queue all of it.
+        self.gpu: torch.device | None = None  # The store sums there. An emulated one is "cpu".
 
     def add(self, parameter: Tensor, name: str) -> Slot:
         self.slots.append(Slot(len(self.slots), parameter, name))
@@ -61,7 +64,7 @@ class Registry:
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan(self.slots)
+        return Plan(self.slots, self.gpu, self.queues)
 
     def changed(self) -> None:
         """Call it after a slot has changed."""
@@ -71,7 +74,9 @@ class Registry:
 class Plan:
     """Its masks and lists have one entry for each slot."""
 
-    def __init__(self, slots: list[Slot]) -> None:
+    def __init__(self, slots: list[Slot], gpu: torch.device | None, queues: bool) -> None:
+        self.gpu = gpu
+        self.queues_on = gpu if queues else None
         self.slots = list(slots)
         self.parameters: list[Tensor] = get_each(slots, "parameter")
         self.keys: list[str] = get_each(slots, "key")
@@ -79,6 +84,7 @@ class Plan:
         self.rules = np.array(get_each(slots, "rule"), np.str_)
         self.lent_at = np.array(get_each(slots, "lent_at"), np.int64)
         self.on_cpu = mask(get_each(self.parameters, "is_cpu"))
+        self.away = mask(gpu not in (None, each.device) for each in self.parameters)
 
         self.listed = self.group_of >= 0
         self.owned = mask(get_each(slots, "owned"))
@@ -116,16 +122,27 @@ class Plan:
         return list(map(Tensor.permute, tensors, take(self._orders, indices)))
 
     def flatten(self, tensors: list[Tensor], indices: list[int]) -> list[Tensor]:
-        """As the store takes them, which for other strides than the key's is a copy."""
+        """As the store takes them, which for other strides or another device is a copy."""
+        if self.away.any():
+            tensors = list(map(Tensor.to, tensors, repeat(self.gpu)))
         return list(map(Tensor.contiguous, self.arrange(tensors, indices)))
 
     @cached_property
     def staged(self) -> layout.Staged:
         """The weights as the store takes them."""
-        nothing = torch.empty(0)
+        nothing = torch.empty(0, device=self.gpu)
         pairs = zip(self.slots, self.stored & self.keyed, strict=True)
         weights = [layout.arrange(s.parameter, s.order) if used else nothing for s, used in pairs]
-        return layout.Staged(weights)
+        # Through .data, since a view would count twice among the users of the memory.
+        weights = [
+            each.data if s.order else each for s, each in zip(self.slots, weights, strict=True)
+        ]
+        return layout.Staged(weights, device=self.gpu)
+
+    @cached_property
+    def on_stream(self) -> Tensor | None:
+        """To the store a tensor stands for the current stream of its GPU."""
+        return None if self.gpu is None else torch.empty(1, device=self.gpu)
 
     @cached_property
     def places(self) -> list[tuple[int, str, layout.Order, weakref.ref[Tensor]]]:

@@ -18,6 +18,7 @@ from gradkv.torch._embedding.table import tables_of
 from gradkv.torch._params import checks, layout, placement
 from gradkv.torch._params.masks import set_each
 from gradkv.torch._params.plan import Plan, Slot, is_narrow
+from gradkv.torch._sync import gather
 from gradkv.torch._sync.reducer import Reducer, weakly
 from gradkv.torch._wrapped import Wrapped
 
@@ -42,19 +43,20 @@ class Planner:
         self._uses: Counter[str] = Counter()
         self._wrappers = checks.WrapperWatch()
 
-        self._modules: list[nn.Module] = []  # Kept, so that no other takes an address.
+        self.modules: list[nn.Module] = []  # Kept, so that no other takes an address.
         self._containers: list[Any] = []
         self._tensors: list[Tensor] = []
         self._fingerprint: bytes | None = None
 
     def plan(self) -> Plan:
         """Checks the model and the groups as they are now."""
+        gather.release_all()
         self._wrappers.check(self._tensors)
         if self._fingerprint != self._take_fingerprint():
             self._fingerprint = None
             self._survey()
-            self._modules = list(self._model.modules())
-            self._containers = [c for m in self._modules for c in (m._parameters, m._modules)]
+            self.modules = list(self._model.modules())
+            self._containers = [c for m in self.modules for c in (m._parameters, m._modules)]
             self._tensors = list(filter(checks.is_dense, self._model.parameters()))
             self._fingerprint = self._take_fingerprint()
         return self._registry.plan

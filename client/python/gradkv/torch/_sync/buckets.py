@@ -5,6 +5,7 @@ Otherwise their collectives could cross those of SyncBatchNorm, and NCCL would d
 the order is the parameters' in reverse, and then the one in which rank 0's gradients came.
 """
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -75,6 +76,12 @@ class Buckets:
             self._learnt_for, self._laid_out_for = plan.bucketed.tobytes(), None
             self._places = np.where(arrivals > 0, arrivals, arrivals.max() + 1)
 
+    def in_forward_order(self, plan: Plan, slots: Mask) -> list[int]:
+        """A forward pass needs first the weights whose gradients come last."""
+        order = np.argsort(-_fitted(self._places, plan), kind="stable")
+        indices: list[int] = order[slots[order]].tolist()
+        return indices
+
     def start(self, plan: Plan, bucket_bytes: int) -> None:
         if self._laid_out_for is None or self._laid_out_for() is not plan:
             self._lay_out(plan, bucket_bytes)
@@ -89,10 +96,15 @@ class Buckets:
         places = _fitted(self._places, plan)
         self._table[_BUCKET], self._members, filled = -1, [], bucket_bytes
         for index in sorted(where(plan.bucketed), key=lambda each: (places[each], -each)):
-            if filled >= bucket_bytes:
+            size, most = plan.parameters[index].nbytes, math.inf
+            if (
+                plan.queues_on is not None
+            ):  # It must fit one block, where 16 bits have a 32-bit sum too.
+                size, most = size * (3 if plan.parameters[index].itemsize == 2 else 1), 1.2
+            if filled >= bucket_bytes or filled + size > most * bucket_bytes:
                 self._members.append([])
                 filled = 0
-            filled += plan.parameters[index].nbytes
+            filled += size
             self._members[-1].append(index)
             self._table[_BUCKET, index] = len(self._members) - 1
         for index in where(plan.owned):

@@ -21,8 +21,9 @@ from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, where
 from gradkv.torch._params.placement import as_real
 from gradkv.torch._params.plan import Plan, Slot
 from gradkv.torch._sync import collectives
+from gradkv.torch._sync.averages import Averages
 from gradkv.torch._sync.collectives import Words
-from gradkv.torch._sync.gradient import Averages, Gradient
+from gradkv.torch._sync.gradient import Gradient
 
 # A description has three numbers for each slot. The first is one of these.
 ABSENT = 0

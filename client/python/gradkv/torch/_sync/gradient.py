@@ -9,38 +9,20 @@ import contextlib
 import math
 import weakref
 from collections.abc import Callable
+from itertools import repeat
+from operator import eq
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from gradkv._store import Handle, Store
 from gradkv.torch import _lazy
 from gradkv.torch._params import layout
 from gradkv.torch._params.masks import exist, mask, pick, put, take, where
+from gradkv.torch._sync.averages import ZEROS, Averages
 
 UNEDITED = (1.0, -math.inf, math.inf)  # Scale, low and high.
 ZEROED = (1.0, 0.0, 0.0)
-
-
-class Averages:
-    """What the owners hold for one optimizer's slots."""
-
-    def __init__(self, store: Store) -> None:
-        self.store = store
-        self.norms = np.zeros((0, 3))  # By slot: the 1-norm, 2-norm and infinity norm.
-        self.in_flight: set[int] = set()  # The slots that the round under way has sent.
-        self._handles: list[Handle] = []
-
-    def start(self, keys: list[str], gradients: Any, outs: Any, carries: list[float]) -> None:
-        self._handles.append(self.store._reduce(keys, gradients, outs, carries))
-        while self._handles and self._handles[0].done():  # That frees its gradients.
-            self._handles.pop(0)
-
-    def wait(self) -> None:
-        while self._handles:
-            self._handles.pop(0).wait()
 
 
 class Gradient(_lazy.Lazy):
@@ -78,12 +60,18 @@ class Gradient(_lazy.Lazy):
     def _is_clamped(self) -> bool:
         return self._terms[1:] != UNEDITED[1:]
 
-    def _norm(self, which: int) -> float | None:
-        """Of scale * average, if that is known and nothing has been added to it."""
-        if self._own is not None or self._place[0] in self._home.in_flight:
+    def _is_measured(self) -> bool:
+        """Whether its average's norms are known, and nothing has been added to it."""
+        return self._own is None and self._place[0] not in self._home.in_flight
+
+    def _largest(self) -> float | None:
+        """The infinity norm of scale * average, if it is measured."""
+        if not self._is_measured():
             return None
-        norm: float = self._home.norms.item(self._place[0], which)
-        return 0.0 if self._terms == ZEROED else abs(self._terms[0]) * norm
+        if self._terms == ZEROED:
+            return 0.0
+        largest: float = self._home.norms.item(self._place[0], 2)
+        return abs(self._terms[0]) * largest
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -99,7 +87,7 @@ class Gradient(_lazy.Lazy):
         results = [act(t) if isinstance(t, cls) and t._dense is None else None for t in tensors]
         if "norm" in name:
             dtype = next((a for a in [*args, *kwargs.values()] if isinstance(a, torch.dtype)), None)
-            _make_tensors(results, [(dtype or each.dtype, each.device) for each in tensors])
+            _take_norms(results, [(dtype or each.dtype, each.device) for each in tensors])
         rest = pick(tensors, ~exist(results))
         if not isinstance(args[0], list):
             return on_dense(func, types, args, kwargs) if rest else results[0]
@@ -108,11 +96,14 @@ class Gradient(_lazy.Lazy):
         return results if func._schema.returns else None
 
 
-def _make_tensors(numbers: list[Any], kinds: list[tuple[torch.dtype, torch.device]]) -> None:
-    for kind in set(kinds):  # One copy to a GPU serves many.
-        alike = where(exist(numbers) & mask(map(kind.__eq__, kinds)))
-        values = torch.tensor(take(numbers, alike), dtype=torch.float64, device="cpu")
-        put(numbers, alike, values.to(kind[0]).to(kind[1]).unbind())
+def _take_norms(results: list[Any], forms: list[tuple[torch.dtype, torch.device]]) -> None:
+    """Replaces each of `_norm`'s results by a tensor. A few launches serve many."""
+    kinds = [each and (*each[:2], *form) for each, form in zip(results, forms, strict=True)]
+    for kind in set(filter(None, kinds)):
+        home, which, dtype, device = kind
+        alike = where(mask(map(eq, kinds, repeat(kind))))
+        *_, slots, scales = map(list, zip(*take(results, alike), strict=True))
+        put(results, alike, home.scaled_norms(slots, scales, which).to(device, dtype).unbind())
 
 
 # Each of these takes an operator's other arguments. If the shards can serve those, it returns what
@@ -127,9 +118,12 @@ def _number(value: object) -> float | None:
 
 
 def _norm(order: float = 2, dim: Any = None, *more: Any, dtype: Any = None) -> _Action | None:
-    def act(gradient: Gradient) -> float | None:
-        is_cut = gradient._is_clamped() and gradient._terms != ZEROED
-        return None if is_cut else gradient._norm((1, 2, math.inf).index(order))
+    def act(gradient: Gradient) -> tuple[Averages, int, int, float] | None:
+        zeroed = gradient._terms == ZEROED
+        if not gradient._is_measured() or (gradient._is_clamped() and not zeroed):
+            return None
+        slot = ZEROS if zeroed else gradient._place[0]
+        return gradient._home, (1, 2, math.inf).index(order), slot, abs(gradient._terms[0])
 
     whole = not any(more) and (dim is None or isinstance(dim, torch.dtype))  # As for _foreach_norm.
     return act if whole and order in (1, 2, math.inf) else None
@@ -138,7 +132,7 @@ def _norm(order: float = 2, dim: Any = None, *more: Any, dtype: Any = None) -> _
 def _multiply(value: object) -> _Action | None:
     def act(gradient: Gradient) -> Tensor | None:
         (scale, low, high), clamped = gradient._terms, gradient._is_clamped()
-        if gradient._norm(0) is None or (clamped and not 0 < factor < math.inf):
+        if not gradient._is_measured() or (clamped and not 0 < factor < math.inf):
             return None
         if gradient._terms != ZEROED:
             stretch = factor if clamped else 1
@@ -156,7 +150,7 @@ def _divide(value: object) -> _Action | None:
 
 def _clamp(least: object = None, most: object = None) -> _Action | None:
     def act(gradient: Gradient) -> Tensor | None:
-        (scale, *bounds), largest = gradient._terms, gradient._norm(2)
+        (scale, *bounds), largest = gradient._terms, gradient._largest()
         if largest is None or not math.isfinite(largest):
             return None
         least, most = (min(max(bound, low), high) for bound in bounds)
@@ -179,7 +173,7 @@ def _zero() -> _Action:
 
 def _unscale(found: Tensor, inverse: Tensor) -> _Action | None:
     def act(gradient: Gradient) -> Tensor | None:
-        if (largest := gradient._norm(2)) is None or multiply(gradient) is None:
+        if (largest := gradient._largest()) is None or multiply(gradient) is None:
             return None
         if not largest <= torch.finfo(gradient.dtype).max:
             found.fill_(1)

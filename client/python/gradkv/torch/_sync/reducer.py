@@ -25,6 +25,7 @@ from gradkv.torch._sync import collectives, unbucketed
 from gradkv.torch._sync.buckets import Buckets
 from gradkv.torch._sync.buffers import Buffers
 from gradkv.torch._sync.collectives import Event, Words, exchange
+from gradkv.torch._sync.gpu_status import GpuStatus
 from gradkv.torch._sync.rounds import Rounds
 
 # A network is kept busy from the first layer on. Elsewhere each call costs more than it hides.
@@ -42,11 +43,12 @@ class _Anchor(set["Reducer"]):
 
 
 class Reducer:
-    """With one worker, or in async mode, it follows nothing and `.grad` is left alone."""
+    """In async mode, or for one worker that does not offload, `.grad` is left alone."""
 
     def __init__(self, store: Store, namespace: str, buffers: bool, average_grads: bool) -> None:
         self.registry = Registry(namespace)
         self.buffers = Buffers(store, buffers)
+        self.gpu_status = GpuStatus(store, namespace)
         self.rounds = Rounds(store)
         # Brings the registry up to date, or gives None once the optimizer has gone.
         self.refresh: Callable[[], Plan | None] = type(None)
@@ -55,6 +57,7 @@ class Reducer:
         self.leads = True  # It was first on all ranks, which may free a dropped model apart.
         self._store, self._rank = store, store.rank
         self._average_grads = average_grads
+        self._in_step = collectives.are_in_step(store)
         self._buckets = Buckets(weakly(self._on_task), weakly(self._on_progress))
         self._related: weakref.WeakSet[Reducer] = weakref.WeakSet([self])
         self._anchors: weakref.WeakValueDictionary[int, _Anchor] = weakref.WeakValueDictionary()
@@ -64,9 +67,29 @@ class Reducer:
         self._failure: Exception | None = None
         self._sends_early = False
         self._number = next(_numbers)
-        if collectives.are_in_step(store):
-            _reducers[self._number] = self
-            store._before_close.append(weakref.WeakMethod(self.close))
+        self.in_forward_order = self._buckets.in_forward_order
+        if self._in_step:
+            self._enrol()
+
+    def _enrol(self) -> None:
+        _reducers[self._number] = self
+        self._store._before_close.append(weakref.WeakMethod(self.close))
+
+    def offload(self, modules: list[nn.Module]) -> None:
+        """A lone worker has nothing to average, but its gradients still leave the GPU early."""
+        plan = self.registry.plan
+        if self._in_step or plan.gpu is None or self._store.type != "local":
+            return
+        if self._number not in _reducers:
+            self._enrol()
+        if new := pick(plan.slots, plan.stored & plan.keyed & ~plan.owned):
+            for module in modules:
+                self.anchor(module)
+            for slot in new:
+                self.follow(slot)
+
+    def _may_own(self, slot: Slot) -> bool:
+        return self._in_step or (slot.stored and slot.admitted_as is not None)
 
     def anchor(self, module: nn.Module) -> None:
         if self._number in _reducers and module._parameters:
@@ -133,7 +156,7 @@ class Reducer:
             self._failure = error
         plan, store = self.registry.plan, self._store
         self.rounds.restart()
-        self._buckets.start(plan, BUCKET_BYTES[store.type])
+        self._buckets.start(plan, BUCKET_BYTES[store.type if plan.queues_on is None else "device"])
         self._average_grads |= not has_optimizer  # Whoever steps now will look at all of them.
         self._sends_early = not self.announce and self.leads and self.is_first()
         if in_backward and self.registry.has_sync_batch_norm:
@@ -141,7 +164,7 @@ class Reducer:
 
     def is_first(self) -> bool:
         """A reduce on GPUs waits for the other ranks', so two stores' buckets must not cross."""
-        rivals = [r for r in _in_order() if r._store.type == "device" and r._rank == self._rank]
+        rivals = [r for r in _in_order() if r.registry.gpu is not None and r._rank == self._rank]
         return self not in rivals or self is rivals[0]
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -165,7 +188,7 @@ class Reducer:
         keys, nothing = take(plan.keys, indices), [None] * len(indices)
         try:
             with collectives.expecting_everyone():  # Their rounds must still end.
-                self.rounds.averages.start(keys, nothing, nothing, [0.0] * len(indices))
+                self.rounds.averages.start(keys, nothing, nothing, [0.0] * len(indices), None)
         except Error as error:
             if error.code == "resource_exhausted":  # They would wait for this round in vain.
                 self._store._abandon()
@@ -199,24 +222,30 @@ class Reducer:
                 self._end_round(plan, with_buffers=False)
             self._buckets.mark_sent(where(late))
             unbucketed.average(store, plan, late)
+        on_gpu = self.buffers.sync(buffers)
+        if plan.queues_on is not None:
+            shares = self.gpu_status.exchange(
+                plan.queues_on, pick(plan.keys, plan.bucketed), on_gpu
+            )
+            self.rounds.averages.set_norms(plan.bucketed, shares)
         self.rounds.deliver(plan, ~plan.stored | self._average_grads)
         self._buckets.learn(plan, arrivals[active[0] if active else 0])
-        self.buffers.sync(buffers)
         for table in get_each(pick(plan.slots, plan.tables & plan.listed), "table"):
             table.passes += 1
 
     def _end_round(self, plan: Plan, with_buffers: bool) -> tuple[Mask, list[Words], list[Words]]:
         """Returns the slots that need another, and each rank's arrivals and buffers."""
-        rounds, shares, unsent = self.rounds, np.zeros((len(plan.slots), 3)), self.unsent(plan)
+        rounds, unsent = self.rounds, self.unsent(plan)
         with collectives.expecting_everyone():
-            rounds.averages.wait()
+            rounds.averages.wait(plan.on_stream)
         try:
-            shares[plan.bucketed] = self._store._average_norms(pick(plan.keys, plan.bucketed))
+            keys = pick(plan.keys, plan.bucketed)
+            shares = self._store._average_norms(keys) if plan.queues_on is None else []
             checks.check_layouts(
                 plan, get_each(pick(plan.parameters, unsent), "grad"), where(unsent)
             )
             flags = np.array([plan.mask_of(rounds.given), unsent, rounds.discarded(plan)], np.int64)
-            buffers: Any = self.buffers.status() if with_buffers else []
+            buffers: Any = self.buffers.status(plan.queues_on) if with_buffers else []
             order = [int(self.is_first())], self._buckets.arrivals(plan)
             mine = self._failure or [flags, shares, *order, buffers]
         except Error as error:
@@ -233,15 +262,19 @@ class Reducer:
                 "part of which was already in the average. Every rank gets this error: call "
                 "zero_grad() and repeat the batch on all.",
             )
-        all_shares = np.stack(norms).view(np.float64).reshape(len(norms), -1, 3)
-        rounds.settle(plan, given.any(0) & ~discarded.any(0), all_shares)
+        if plan.queues_on is None:
+            all_shares = np.stack(norms).view(np.float64).reshape(len(norms), len(keys), 3)
+            rounds.averages.set_norms(plan.bucketed, torch.from_numpy(all_shares))
+        rounds.settle(plan, given.any(0) & ~discarded.any(0))
         return (late | discarded).any(0), arrivals, theirs
 
 
 def _choose_owner(identity: int) -> None:
     rivals = [(r, s) for r in list(_reducers.values()) if (s := r.registry.by_id.get(identity))]
+    able = [(reducer, slot) for reducer, slot in rivals if reducer._may_own(slot)]
+    owners = [reducer for reducer, slot in able if slot.listed] or [reducer for reducer, _ in able]
     for reducer, slot in rivals:
-        reducer._own(slot, reducer is ([r for r in rivals if r[1].listed] or rivals)[-1][0])
+        reducer._own(slot, reducer in owners[-1:])
         reducer._related.update(each for each, _ in rivals)
 
 

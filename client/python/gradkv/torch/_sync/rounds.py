@@ -11,16 +11,15 @@ from itertools import repeat
 from operator import is_, is_not, methodcaller
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from gradkv._store import Store
 from gradkv.torch._params import checks
 from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, put, set_each, take, where
 from gradkv.torch._params.plan import Plan
-from gradkv.torch._sync.gradient import UNEDITED, ZEROED, Averages, Gradient
+from gradkv.torch._sync.averages import Averages
+from gradkv.torch._sync.gradient import UNEDITED, ZEROED, Gradient
 
 _follow = methodcaller("__call__")  # A weak reference, with no Python.
 
@@ -59,10 +58,12 @@ class Rounds:
         gradients, givers = pick(dense, given), pick(indices, given)
         checks.check_layouts(plan, gradients, givers)
         self._remember(pick(dense, given & replaced), pick(indices, given & replaced))
-        put(dense, where(given), plan.flatten(gradients, givers))
-        outs = self._make_outs(plan, pick(indices, eager[indices]))
+        put(dense, where(given), flat := plan.flatten(gradients, givers))
+        if plan.gpu is not None and plan.gpu.type == "cuda":  # They are freed before they are read.
+            any(map(Tensor.record_stream, flat, repeat(torch.cuda.current_stream(plan.gpu))))
+        outs = self._make_outs(plan, pick(indices, (eager & ~plan.away)[indices]))
         keys = take(plan.keys, indices)
-        averages.start(keys, dense, list(map(outs.get, indices)), carries)
+        averages.start(keys, dense, list(map(outs.get, indices)), carries, plan.on_stream)
 
         made = Gradient.each_of(take(plan.forms, new := pick(indices, replaced)))
         set_each(made, "_home", repeat(averages))
@@ -113,11 +114,8 @@ class Rounds:
         replaced = plan.mask_of(self.given) & ~self._in_place(plan)
         return replaced | plan.mask_of(pick(self.given, zeroed))
 
-    def settle(self, plan: Plan, renewed: Mask, shares: NDArray[np.float64]) -> None:
+    def settle(self, plan: Plan, renewed: Mask) -> None:
         """Ends a round. `renewed` has the slots whose owners now hold this pass's average."""
-        magnitudes, squares, _ = shares.sum(axis=0).T
-        largest = np.where(np.isnan(squares), np.nan, shares.max(axis=0)[:, 2])
-        self.averages.norms = np.column_stack([magnitudes, np.sqrt(squares), largest])
         in_place = self._in_place(plan)
         set_each(take(self._sent, where(in_place & renewed)), "_terms", repeat(UNEDITED))
         unused = where(in_place & ~renewed & plan.mask_of(self._absent))

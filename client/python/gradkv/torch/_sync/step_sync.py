@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -57,7 +58,8 @@ class StepSync:
         histories = np.stack(tables).reshape(len(tables), -1, 3)
         edits.check_tables(plan, histories[ranks, :, 1:], ranks)
         agreed = edits.reconcile(store, plan, gradients, ranks)
-        self._reducer.buffers.sync(buffers)
+        if (on_gpu := self._reducer.buffers.sync(buffers)) and plan.queues_on is not None:
+            self._reducer.gpu_status.exchange(plan.queues_on, [], on_gpu)
 
         used = plan.tables & plan.listed
         for table in get_each(pick(plan.slots, used), "table"):
@@ -67,6 +69,7 @@ class StepSync:
         wanted = plan.trainable() if store.mode == "async" else present
         placement.admit(store, registry, wanted & plan.listed)
         self._state.stored.start()
+        self._reducer.offload(self._planner.modules)
         return Update(store, registry.plan, agreed, used)
 
     def flush(self) -> None:
@@ -115,7 +118,7 @@ class StepSync:
             [self.edits.digest(plan) if in_step else 0],
             edits.describe(plan, self._reducer.rounds.averages, clips=max_grad_norm is not None),
             np.array([(bool(each.gradient()), *each.history()) for each in tables], np.int64),
-            self._reducer.buffers.status() if in_step and with_buffers else [],
+            self._reducer.buffers.status(plan.queues_on) if in_step and with_buffers else [],
         ]
 
     def refuse_async_edits(self, plan: Plan) -> None:
@@ -142,7 +145,8 @@ class WeightEdits:
         self._stamps = _stamps([])
 
     def settle(self, plan: Plan) -> None:
-        self._stamps = _stamps(plan.parameters)
+        with torch._C.DisableTorchFunctionSubclass():  # Or it would wait for the gather.
+            self._stamps = _stamps(plan.parameters)
 
     def find(self, plan: Plan) -> Mask:
         """Among the weights in the optimizer's groups."""

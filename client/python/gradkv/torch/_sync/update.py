@@ -5,6 +5,8 @@ rows to them, and a *fallback* one is left to the wrapped optimizer. All of it i
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -18,9 +20,11 @@ from gradkv.torch._params import masks
 from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, put, set_each, take, where
 from gradkv.torch._params.plan import Plan
 from gradkv.torch._sync import collectives, unbucketed
+from gradkv.torch._sync.averages import Averages
 from gradkv.torch._sync.collectives import Words
 from gradkv.torch._sync.edits import DENSE, SHARDED
-from gradkv.torch._sync.gradient import Averages, Gradient
+from gradkv.torch._sync.gather import Gather
+from gradkv.torch._sync.gradient import Gradient
 from gradkv.torch._wrapped import Rule
 
 
@@ -93,28 +97,37 @@ class Update:
         terms = {"rescale_grad": self._scales[index], "clip_gradient": self._limits[index]}
         return Rule(**vars(rules[self._plan.group_of[index]]) | terms)
 
-    def apply(self, updated: Mask) -> None:
-        plan, store = self._plan, self._store
+    def apply(self, updated: Mask, order: Callable[[Plan, Mask], list[int]]) -> Gather | None:
+        """GPUs only queue it, and take the slots in that `order`. Keep the result until later."""
+        plan, on_stream = self._plan, self._plan.on_stream
         for table in get_each(pick(plan.slots, self._tables), "table"):
             table.store.push_rows(table.key, *(table.gradient() or ([], [])))
 
-        held, rest = where(updated & self._sharded), where(updated & plan.stored & ~self._sharded)
-        pending = None
+        queues, rest = plan.queues_on is not None, where(updated & plan.stored & ~self._sharded)
+        held = order(plan, updated & self._sharded) if queues else where(updated & self._sharded)
+        step = partial(self._store._training_step, stream_ordered=queues)
+        pending = gather = None
         with plan.staged.writable() as weights:
             if held:
                 keys, outs = take(plan.keys, held), take(weights, held)
-                pending = store._training_step(keys, None, outs, "apply_held", wait=not rest)
+                pending = step(keys, None, outs, "apply_held", wait=not (rest or queues))
+                gather = Gather(pending, plan, held) if pending and queues else None
             if rest:
                 gradients = take(plan.gradients(), rest)
                 given = exist(gradients)
                 flat = plan.flatten(pick(gradients, given), pick(rest, given))
                 put(gradients, where(given), flat)
-                stage = "apply_agreed" if collectives.are_in_step(store) else "whole"
-                store._training_step(take(plan.keys, rest), gradients, take(weights, rest), stage)
-            if pending:
+                stage = "apply_agreed" if collectives.are_in_step(self._store) else "whole"
+                keys, outs = take(plan.keys, rest), take(weights, rest)
+                if handle := step(keys, gradients, outs, stage, wait=not queues):
+                    handle._order(on_stream)
+            if pending and not queues:
                 pending.wait()
         # The store writes behind autograd's back, and a retained graph must notice.
         torch.autograd.graph.increment_version(pick(plan.parameters, updated & plan.stored))
+        if gather:
+            gather.watch()
+        return gather
 
 
 def _squares(tensors: list[Tensor]) -> float:

@@ -1,6 +1,7 @@
-#include "client/backends/device/self_check.h"
+#include "client/backends/device/connect.h"
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -9,6 +10,8 @@
 
 namespace gradkv {
 namespace {
+
+using Await = std::function<void(const std::function<bool()>& reached)>;
 
 constexpr std::size_t kColumn = 64;
 
@@ -36,8 +39,6 @@ void SumEverywhere(Communicator& communicator, std::span<const Communicator::Mem
   Quiesce(streams);
   throw;
 }
-
-}  // namespace
 
 void CheckRing(Ring& ring, const Await& await) {
   const auto gpus = static_cast<std::size_t>(ring.size());
@@ -73,6 +74,28 @@ void CheckRing(Ring& ring, const Await& await) {
                       values[i], member.gpu->name(), sum);
     }
   }
+}
+
+}  // namespace
+
+void Connect(Ring& ring, Platform& platform, Session& session, Collectives& collectives) try {
+  const std::string id =
+      collectives.AllGather("create", ring.first == 0 ? platform.NewCommunicatorId() : "")[0];
+  std::vector<std::shared_ptr<Gpu>> gpus;
+  for (const Member& member : ring.members) gpus.push_back(member.gpu);
+  ring.communicator = platform.Connect(id, gpus, ring.first, ring.size());
+  const auto stalls = [&] {
+    const auto others = session.group().PeersBehind(1, [](int /*rank*/) { return 0U; });
+    return std::vector{Stall{"the start of NCCL", others}};
+  };
+  const auto await = [&](const std::function<bool()>& reached) {
+    session.Wait({.reached = reached, .stalls = stalls, .polled = true});
+  };
+  await([&] { return ring.communicator->Ready(); });
+  CheckRing(ring, await);
+  collectives.Barrier("create");
+} catch (const Error& error) {
+  session.Fail(error);
 }
 
 }  // namespace gradkv

@@ -1,0 +1,330 @@
+"""What a step asks of the GPUs, counted on emulated ones.
+
+While those are held they run only what a stream or the host waits for. So a poll for them hangs,
+and a use of a weight that lacks its wait sees the old value.
+"""
+
+import collections
+import contextlib
+import copy
+import ctypes
+import os
+import pickle
+import weakref
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import gradkv
+from gradkv import _core
+from gradkv.torch._sync import collectives, gather, reducer
+from support.servers import Server
+from support.torch_training import adamw, assert_close, bits, refused, wrap
+from support.torch_workers import on_workers, rank, world_size
+
+# A GPU of 16 MiB has blocks of 1 MiB, so buckets are scaled down by 32 as well.
+BLOCK, BUCKET = 1 << 20, (25 << 20) // 32
+WIDTH, LAYERS = 256, 12
+
+routes = pytest.mark.parametrize("backend", ["device", "local"])
+overlaps = pytest.mark.skipif(
+    not gather._hears_of_replays(), reason="this PyTorch tells nobody of a CUDA graph's replay"
+)
+Counts = collections.namedtuple("Counts", "collectives host_waits bytes_down bytes_up")
+
+
+def network():
+    torch.manual_seed(0)
+    layers = [nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS)]
+    return nn.Sequential(*layers[:2], nn.BatchNorm1d(WIDTH), *layers[2:])
+
+
+class Run:
+    def __init__(self, backend, model, servers=None, **options):
+        torch.compiler.reset()  # An earlier test of this worker may have compiled.
+        with mock.patch.dict(os.environ, GRADKV_EMU_MEMORY="16MiB"):
+            self.store = gradkv.create(
+                backend, devices=[f"emu:{rank()}"], timeout=20, servers=servers
+            )
+            self.optimizer = wrap(model, adamw(model.parameters()), self.store, **options)
+        self.model = model
+        self.size = sum(parameter.numel() for parameter in model.parameters())
+
+    def step(self, clips=False):
+        self.optimizer.zero_grad()
+        batch = torch.randn(4, WIDTH).to(next(self.model.parameters()).dtype)
+        self.model(batch).square().mean().backward()
+        if clips:
+            nn.utils.clip_grad_norm_(self.model.parameters(), 0.01)
+        self.optimizer.step()
+
+    def count(self, work):
+        """Up to the moment when all that it has queued has run."""
+        gather.release_all()
+        before = _core.count_emulated()
+        work()
+        gather.release_all()
+        return Counts(*np.subtract(_core.count_emulated(), before).tolist())
+
+
+@contextlib.contextmanager
+def steady(backend, model=None, **options):
+    with mock.patch.dict(reducer.BUCKET_BYTES, device=BUCKET):
+        run = Run(backend, model or network(), **options)
+        with run.store:
+            for _ in range(3):
+                run.step()
+            _core.hold_emulated(True)
+            try:
+                yield run
+            finally:
+                _core.hold_emulated(False)
+
+
+@contextlib.contextmanager
+def reads_by_the_host(run):
+    """On a real GPU each of these waits. Only CPU weights are searched for edits."""
+    run.optimizer._replica.registry.plan.on_cpu[:] = False
+    reads = []
+
+    def counted(name):
+        original = getattr(torch.Tensor, name)
+        return lambda *arguments: reads.append(name) or original(*arguments)
+
+    names = ("item", "cpu", "tolist", "numpy", "__bool__", "__float__")
+    with mock.patch.multiple(torch.Tensor, **{name: counted(name) for name in names}):
+        yield reads
+
+
+@routes
+@on_workers(8, process_group=False)
+def test_the_counts_of_a_step(backend):
+    with steady(backend) as run:
+        buckets, model_bytes = LAYERS // 3, 4 * run.size  # Three layers fill one.
+        with reads_by_the_host(run) as reads:
+            plain = run.count(run.step)
+            assert reads == []
+            clipped = run.count(lambda: run.step(clips=True))
+            assert reads == ["item"]
+        for counts in (plain, clipped):
+            assert 2 * buckets <= counts.collectives <= 2 * buckets + 3
+            assert counts.host_waits == 0
+            share = model_bytes / world_size() * (backend == "local")
+            assert (counts.bytes_down, counts.bytes_up) == pytest.approx((share, share), rel=0.02)
+
+        *host, gpu = run.store.memory()
+        shards = 12 * run.size / world_size()
+        assert gpu["peak"] == pytest.approx(2 * BLOCK + shards * (not host), rel=0.01)
+        for usage in host:
+            on_host = (4 + 12) * run.size / world_size() + 2 * BLOCK / world_size()
+            assert usage["peak"] == pytest.approx(on_host, rel=0.02)
+
+
+@pytest.fixture
+def servers():
+    with Server() as server:
+        yield [server.address]
+
+
+@on_workers(3, process_group=False)
+def test_under_distributed_a_hosts_gpus_sum_first(servers):
+    with mock.patch.dict(reducer.BUCKET_BYTES, distributed=BUCKET):
+        run = Run("distributed", network(), servers)
+        with run.store:
+            run.step()
+            everyones = collectives.gather_json(run.store, "counts", run.count(run.step))
+            alive = most_gradients_alive(run)
+    total = Counts(*np.sum(everyones, axis=0))
+    assert (total.bytes_down, total.bytes_up) == (
+        8 * run.size,
+        4 * run.size,
+    )  # Weights go down too.
+    assert alive <= BUCKET + 4 * WIDTH * (WIDTH + 1)
+
+
+def most_gradients_alive(run):
+    memory, alive = [], []
+
+    def note(gradient):
+        memory.append(weakref.ref(gradient.untyped_storage()))
+        alive.append(sum(each().nbytes() for each in memory if each()))
+
+    for parameter in run.model.parameters():
+        parameter.register_hook(note)
+    run.step()
+    return max(alive)
+
+
+@pytest.mark.parametrize(("backend", "least"), [("device", 2), ("local", 1)])
+@on_workers(1, 2, process_group=False)
+def test_no_more_than_a_bucket_of_gradients_is_alive(backend, least):
+    with steady(backend) as run:
+        if world_size() >= least:
+            assert most_gradients_alive(run) <= 1.2 * BUCKET
+        else:  # A lone GPU that keeps the state would only trade its gradients for an average.
+            assert most_gradients_alive(run) == 4 * run.size
+
+
+@on_workers(1, 2, process_group=False)
+def test_only_16_bits_of_a_bfloat16_model_cross_the_bus():
+    with steady("local", network().bfloat16(), master_weights=True) as run:
+        counts, share = run.count(run.step), 2 * run.size / world_size()
+        assert (counts.bytes_down, counts.bytes_up) == pytest.approx((share, share), rel=0.02)
+        assert run.store.memory()[0]["weights"] == pytest.approx(3 * share, rel=0.02)
+
+
+@on_workers(1, 2, process_group=False)
+def test_a_weight_goes_down_again_only_if_it_was_edited():
+    model = nn.Sequential(nn.Linear(WIDTH, 3000), nn.Linear(3000, 8))  # The first is three buckets.
+    with steady("local", model) as run:
+        run.optimizer.param_groups[0]["lr"] = 0
+        plain = run.count(run.step)
+        model[0].weight.data[-1, -1] = model[0].weight.data[0, 0] = 7
+        expected = bits(model.parameters())
+        edited = run.count(run.step)
+        assert bits(model.parameters()) == expected
+        assert edited.bytes_down - plain.bytes_down == model[0].weight.nbytes // world_size()
+        assert run.count(run.step) == plain
+
+
+def peeker(parameter):
+    """Reads it behind PyTorch's back."""
+    address, size = parameter.data_ptr(), parameter.nbytes
+    return lambda: ctypes.string_at(address, size)
+
+
+@overlaps
+@routes
+@on_workers(2, process_group=False)
+def test_the_forward_pass_waits_bucket_by_bucket(backend):
+    with steady(backend) as run:
+        first, last = peeker(run.model[0].weight), peeker(run.model[-1].weight)
+        old_first, old_last = first(), last()
+        run.step()
+        run.model.zero_grad()
+        run.optimizer.zero_grad()
+        assert (first(), last()) == (old_first, old_last)
+        run.model[0](torch.ones(WIDTH))
+        assert (first() != old_first, last()) == (True, old_last)
+        run.model(torch.ones(2, WIDTH))
+        assert last() != old_last
+
+
+class Hiding(torch.Tensor):
+    @classmethod
+    def __torch_function__(cls, func, types, args=(), kwargs=None):
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+
+def replay_a_graph(layer):
+    for hook in torch.cuda.graphs._global_replay_start_hooks.values():
+        hook(None)
+    with torch._C.DisableTorchFunction():
+        return layer.weight.clone()
+
+
+def through(layer, identity=None):
+    identity = torch.eye(WIDTH) if identity is None else identity
+    return layer(identity).t()
+
+
+USES = {
+    "a module": through,
+    "a list": lambda layer: torch._foreach_mul([layer.weight], 1)[0],
+    "a keyword": lambda layer: torch.clone(input=layer.weight),
+    ".data": lambda layer: layer.weight.data,
+    "state_dict": lambda layer: layer.state_dict()["weight"],
+    "deepcopy": lambda layer: copy.deepcopy(layer).weight,
+    "pickle": lambda layer: pickle.loads(pickle.dumps(layer)).weight,
+    "DLPack": lambda layer: torch.from_dlpack(layer.weight.detach()),
+    "the raw store": lambda layer: torch.from_numpy(
+        gradkv.create("local", rank=0, world_size=1).broadcast("w", layer.weight)
+    ),
+    "another subclass": lambda layer: through(layer, torch.eye(WIDTH).as_subclass(Hiding)),
+    "a first compile": lambda layer: through(torch.compile(layer, backend="eager", fullgraph=True)),
+    "a CUDA graph": replay_a_graph,
+}
+
+
+def with_a_bare_head():
+    return network().append(nn.Linear(WIDTH, WIDTH, bias=False))
+
+
+@overlaps
+@pytest.mark.parametrize("use", USES)
+@on_workers(2, process_group=False)
+def test_any_use_after_the_step_sees_the_new_weight(use):
+    with steady("device", with_a_bare_head()) as run:
+        head = run.model[-1]
+        peek = peeker(head.weight)
+        old = peek()
+        run.step()
+        assert peek() == old
+        used = USES[use](head)
+        assert type(used) is not gather.ArrivingParameter
+        seen = used.detach().clone()
+        gather.release_all()
+        assert peek() != old
+        assert_close(seen, head.weight.detach())
+
+
+def compile_it(model):
+    torch.compile(model[-1], backend="eager")(torch.ones(WIDTH))
+    return contextlib.nullcontext()
+
+
+WAYS_AROUND = {
+    "a kept view": lambda model: contextlib.nullcontext(model.state_dict()),
+    "compiled code": compile_it,
+    "an extension": lambda _: mock.patch.object(
+        _core, "tensor_libraries", return_value=[b"/opt/fused.so"]
+    ),
+}
+
+
+@pytest.mark.parametrize("way", WAYS_AROUND)
+@on_workers(2, process_group=False)
+def test_the_step_waits_if_a_use_could_go_unseen(way):
+    with steady("device", with_a_bare_head()) as run, WAYS_AROUND[way](run.model) as _kept:
+        peek = peeker(run.model[-1].weight)
+        old = peek()
+        run.step()
+        assert peek() != old
+        assert type(run.model[-1].weight) is nn.Parameter
+
+
+def test_the_libraries_that_can_unwrap_a_tensor_are_found():
+    names = [os.path.basename(each) for each in _core.tensor_libraries()]
+    assert b"libtorch_python.so" in names
+    assert os.fsencode(os.path.basename(torch._C.__file__)) in names  # It only links to that.
+    assert not any(name.startswith((b"_core", b"_multiarray", b"libc10")) for name in names)
+
+
+@on_workers(2, process_group=False)
+def test_a_dropped_optimizer_leaves_plain_parameters_with_their_new_values():
+    with steady("device") as run:
+        peek = peeker(run.model[-1].weight)
+        old = peek()
+        run.step()
+        run.optimizer = None
+        assert peek() != old
+        assert {type(each) for each in run.model.parameters()} == {nn.Parameter}
+
+
+@routes
+@on_workers(2, process_group=False)
+def test_a_failure_after_step_has_returned_is_raised_by_the_next_use_or_call(backend):
+    with steady(backend) as run:
+        run.step()
+        run.store.barrier()
+        _core.hold_emulated(False)
+        if rank() == 1:
+            run.store._abandon()
+            return
+        with refused("aborted", "rank 1"):
+            run.step()
+        assert {type(each) for each in run.model.parameters()} == {nn.Parameter}
