@@ -65,7 +65,8 @@ std::vector<std::string> NotesOnInput(const PlanOptions& options) {
             "and variances. A file does not say which others are frozen, tied or mere buffers."
           : "A count has no tensor sizes, so the model is taken as one trained tensor. Real ones "
             "balance as well, to within one of 64 KiB, and each adds a few KiB a worker on the "
-            "host. Under the last three placements, add the largest tensor's gradient to each GPU. "
+            "host. Where only a bucket of gradients is counted, add the largest tensor's gradient "
+            "to each GPU. "
             "Pass the "
             "model's file for exact figures.");
   if (options.gpu_memory && Lower(Trim(*options.gpu_memory)).ends_with("gb")) {

@@ -12,8 +12,11 @@ namespace gradkv {
 // then the moves do.
 class Launcher {
  public:
-  // Flush before turning to another stream.
-  void Target(Stream& stream) { stream_ = &stream; }
+  // Flush before turning to another stream. See Launch for `cancelled`.
+  void Target(Stream& stream, const std::uint32_t* cancelled = nullptr) {
+    stream_ = &stream;
+    updates_->cancelled = moves_->cancelled = cancelled;
+  }
 
   // Elements [begin, begin + size) of the pass's shard. `gradient` and `out`, which may be null,
   // point to the first of those and stand in for the pass's own.

@@ -5,8 +5,8 @@
 namespace gradkv::conformance {
 namespace {
 
-constexpr CallOptions kReduce{.training_step = true, .stage = Stage::kReduce};
-constexpr CallOptions kApply{
+constexpr CallOptions kReduceCall{.training_step = true, .stage = Stage::kReduce};
+constexpr CallOptions kApplyCall{
     .training_step = true, .stage = Stage::kApplyHeld, .stream_ordered = true};
 
 void SmallBuckets(StoreOptions& options) { options.memory_limit = 2 << 20; }
@@ -36,13 +36,13 @@ TEST_P(CudaTensors, StepsInStagesNeedNoWaitOnTheHost) {
     };
     for (int step = 0; step < kSteps; ++step) {
       on_each_device([&](int d) { CopyLate(gradient.view(d), sources[step].view(d)); });
-      const Handle reduce = w.kv.PushPullAsync({{"w", gradient}}, kReduce);
+      const Handle reduce = w.kv.PushPullAsync({{"w", gradient}}, kReduceCall);
       on_each_device([&](int d) {
         if (!reduce.ReleaseGradients(gradient.view(d))) reduce.Wait();
         CopyLate(gradient.view(d), junk.view(d));
         if (step == 2) CopyLate(weights.view(d), edit.view(d));
       });
-      const Handle apply = w.kv.PushPullAsync({{"w", {}, weights}}, kApply);
+      const Handle apply = w.kv.PushPullAsync({{"w", {}, weights}}, kApplyCall);
       on_each_device([&](int d) {
         step % 2 == 0 ? apply.Order(weights.view(d)) : apply.Order(weights.view(d), 0);
         CopyLate(seen[step].view(d), weights.view(d));

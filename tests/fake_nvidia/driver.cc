@@ -31,6 +31,8 @@ struct Mark {
   std::shared_ptr<gradkv::Event> point;
 };
 
+thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+
 auto& marks = *new std::set<const void*>;
 
 Mark& MarkOf(CUevent handle, const Card* card, Where where = Where::current()) {
@@ -338,7 +340,13 @@ CUresult cuEventRecord(CUevent event, CUstream handle) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
+  return CUDA_SUCCESS;
+}
+
 CUresult cuEventQuery(CUevent event) {
+  Require(capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED, "another thread may be capturing");
   return PointOf(event)->Done() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 

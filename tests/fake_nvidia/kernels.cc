@@ -20,8 +20,9 @@ struct FatBinaryHeader {
 struct Module {
   Card* card;
   std::string_view image;
-  char update = 0;  // The addresses of these two are the functions' handles.
+  char update = 0;  // The addresses of these are the functions' handles.
   char move = 0;
+  char short_move = 0;
 };
 
 auto& modules = *new std::set<Module*>;
@@ -65,10 +66,16 @@ void Resolve(MoveTask& task) {
   Resolve(total, task.to, sizeof(double));
 }
 
-template <typename Table>
+template <typename Table, typename Given = Table>
 void Run(const void* parameter, unsigned blocks, Queue& queue) {
-  const auto table = std::make_unique<Table>(*static_cast<const Table*>(parameter));
-  Require(table->count > 0 && table->count <= Table::kCapacity, "the table must hold its tasks");
+  const Given& given = *static_cast<const Given*>(parameter);
+  Require(given.count > 0 && given.count <= Given::kCapacity, "the table must hold its tasks");
+  const auto table = std::make_unique<Table>();
+  CopyTasks(given, *table);
+  if (given.cancelled != nullptr) {
+    table->cancelled = static_cast<const std::uint32_t*>(
+        Translate(given.cancelled, sizeof(std::uint32_t), &Current()));
+  }
   Require(blocks > 0 && blocks == table->blocks, "the grid must cover the table");
   for (unsigned i = 0; i < table->count; ++i) Resolve(table->tasks[i]);
   queue.stream.Launch(*table);
@@ -113,8 +120,11 @@ GRADKV_FAKE_API CUresult cuModuleGetFunction(CUfunction* function, CUmodule hand
   const std::string_view kernel = name;
   Require(loaded.image.find('\0' + std::string(kernel) + '\0') != std::string_view::npos,
           "the image must have a kernel of that name");
-  Require(kernel == "gradkv_update" || kernel == "gradkv_move", "the fake runs gradkv's only");
-  *function = reinterpret_cast<CUfunction>(kernel == "gradkv_move" ? &loaded.move : &loaded.update);
+  const std::map<std::string_view, char*> known = {{"gradkv_update", &loaded.update},
+                                                   {"gradkv_move", &loaded.move},
+                                                   {"gradkv_short_move", &loaded.short_move}};
+  Require(known.contains(kernel), "the fake runs gradkv's only");
+  *function = reinterpret_cast<CUfunction>(known.at(kernel));
   return CUDA_SUCCESS;
 }
 
@@ -132,6 +142,10 @@ GRADKV_FAKE_API CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, un
     if (loaded->card != queue.card) continue;
     if (kernel == &loaded->update) {
       Run<UpdateLaunch>(parameters[0], grid_x, queue);
+      return CUDA_SUCCESS;
+    }
+    if (kernel == &loaded->short_move) {
+      Run<MoveLaunch, ShortMoveLaunch>(parameters[0], grid_x, queue);
       return CUDA_SUCCESS;
     }
     if (kernel == &loaded->move) {

@@ -134,7 +134,7 @@ def main():
     device = torch.device("cpu" if emulate else f"cuda:{RANK}")
     if not emulate:
         torch.cuda.set_device(device)
-    rendezvous = Path(tempfile.gettempdir(), os.environ["GRADKV_JOB"]).as_uri()
+    rendezvous = Path(tempfile.gettempdir(), os.environ["GRADKV_JOB"] + "-steps").as_uri()
     transports = "gloo" if emulate else "cpu:gloo,cuda:nccl"
     dist.init_process_group(transports, rendezvous, rank=RANK, world_size=WORKERS)
     words, length, width, depth = (100, 8, 64, 2) if emulate else (50304, 1024, 2048, 18)

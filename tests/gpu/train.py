@@ -68,7 +68,10 @@ CASES = [
 
 def delay(*_):
     """Holds up the current stream, so that a store that does not wait for it reads too early."""
-    if torch.cuda.is_initialized():
+    if (
+        torch.cuda.is_initialized()
+        and torch.cuda.current_device() == RANK % torch.cuda.device_count()
+    ):
         torch.cuda._sleep(DELAY_CYCLES)
 
 
@@ -181,6 +184,8 @@ def train(store, case, device):
 
 def run_case(name, backend, case, device):
     emulate = device.type == "cpu"
+    if not emulate and case is not CASES[0]:  # A script need not, so the first does without.
+        torch.cuda.set_device(device)
     store = gradkv.create(name, devices=[f"emu:{RANK}"] if emulate else [device], timeout=30)
     side = case.loop_on_side_stream
     with torch.cuda.stream(torch.cuda.Stream()) if side else contextlib.nullcontext():
@@ -200,7 +205,6 @@ def main():
     else:
         gpus, cases = torch.cuda.device_count(), CASES
         device = torch.device("cuda", RANK % gpus)
-        torch.cuda.set_device(device)
         torch.backends.cudnn.enabled = False  # It may round to TF32, and need not repeat itself.
         rendezvous = Path(tempfile.gettempdir(), os.environ["GRADKV_JOB"]).as_uri()
         dist.init_process_group("nccl", rendezvous, rank=RANK, world_size=WORKERS)

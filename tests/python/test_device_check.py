@@ -14,7 +14,7 @@ from unittest import mock
 
 import pytest
 
-from support.torch_workers import on_workers, rank
+from support.torch_workers import on_workers, rank, world_size
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAMS = ROOT / "tests/gpu"
@@ -37,15 +37,19 @@ def rehearse(program):
 @on_workers(1, 2)
 def test_the_training_run_on_emulated_devices():
     assert rehearse("train.py").count("matches torch.optim (emulated)") == (
-        13 if rank() == 0 else 0
+        17 if rank() == 0 else 0
     )
 
 
-@on_workers(1)
+@on_workers(1, 2, process_group=False)
 def test_the_step_benchmark_on_emulated_devices_prints_no_timings():
-    _, *lines = rehearse("step_benchmark.py").splitlines()
+    lines = rehearse("step_benchmark.py").splitlines()[1:]
+    if rank() > 0:
+        assert not lines
+        return
     titles, losses = zip(*(line.split("emulated") for line in lines), strict=True)
-    assert list(map(str.strip, titles)) == ["torch fused AdamW", "gradkv device", "gradkv local"]
+    peer = "DDP" if world_size() > 1 else "torch fused AdamW"
+    assert list(map(str.strip, titles)) == [peer, "gradkv device", "gradkv local"]
     assert len(set(losses)) == 1
 
 

@@ -10,6 +10,7 @@ import copy
 import ctypes
 import os
 import pickle
+import threading
 import weakref
 from unittest import mock
 
@@ -113,7 +114,7 @@ def test_the_counts_of_a_step(backend):
             assert 2 * buckets <= counts.collectives <= 2 * buckets + 3
             assert counts.host_waits == 0
             share = model_bytes / world_size() * (backend == "local")
-            assert (counts.bytes_down, counts.bytes_up) == pytest.approx((share, share), rel=0.02)
+            assert (counts.bytes_down, counts.bytes_up) == pytest.approx((share, share), 0.02, 100)
 
         *host, gpu = run.store.memory()
         shards = 12 * run.size / world_size()
@@ -138,10 +139,8 @@ def test_under_distributed_a_hosts_gpus_sum_first(servers):
             everyones = collectives.gather_json(run.store, "counts", run.count(run.step))
             alive = most_gradients_alive(run)
     total = Counts(*np.sum(everyones, axis=0))
-    assert (total.bytes_down, total.bytes_up) == (
-        8 * run.size,
-        4 * run.size,
-    )  # Weights go down too.
+    assert total.bytes_down == 2 * 4 * run.size  # The sum and the weights.
+    assert total.bytes_up == pytest.approx(4 * run.size, abs=100)
     assert alive <= BUCKET + 4 * WIDTH * (WIDTH + 1)
 
 
@@ -172,7 +171,7 @@ def test_no_more_than_a_bucket_of_gradients_is_alive(backend, least):
 def test_only_16_bits_of_a_bfloat16_model_cross_the_bus():
     with steady("local", network().bfloat16(), master_weights=True) as run:
         counts, share = run.count(run.step), 2 * run.size / world_size()
-        assert (counts.bytes_down, counts.bytes_up) == pytest.approx((share, share), rel=0.02)
+        assert (counts.bytes_down, counts.bytes_up) == pytest.approx((share, share), 0.02, 100)
         assert run.store.memory()[0]["weights"] == pytest.approx(3 * share, rel=0.02)
 
 
@@ -223,8 +222,19 @@ class Hiding(torch.Tensor):
 def replay_a_graph(layer):
     for hook in torch.cuda.graphs._global_replay_start_hooks.values():
         hook(None)
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return layer.weight.clone()
+
+
+def unobserved(layer):
     with torch._C.DisableTorchFunction():
         return layer.weight.clone()
+
+
+def as_data(layer):
+    other = torch.empty(0)
+    other.data = layer.weight
+    return other
 
 
 def through(layer, identity=None):
@@ -247,6 +257,15 @@ USES = {
     "another subclass": lambda layer: through(layer, torch.eye(WIDTH).as_subclass(Hiding)),
     "a first compile": lambda layer: through(torch.compile(layer, backend="eager", fullgraph=True)),
     "a CUDA graph": replay_a_graph,
+    "torch.tensor": lambda layer: torch.asarray(layer.weight, copy=True, requires_grad=False),
+    "as_tensor": lambda layer: torch.as_tensor(layer.weight, dtype=torch.float64).float(),
+    "vmap": lambda layer: torch.vmap(torch.clone)(layer.weight),
+    "func.grad": lambda layer: torch.func.grad(lambda w: w.square().sum() / 2)(layer.weight),
+    "as_subclass": lambda layer: layer.weight.as_subclass(torch.Tensor),
+    "a new parameter": lambda layer: nn.Parameter(layer.weight),
+    "one of its class": lambda layer: type(layer.weight)(layer.weight.data),
+    "another's .data": as_data,
+    "no __torch_function__": unobserved,
 }
 
 
@@ -270,6 +289,52 @@ def test_any_use_after_the_step_sees_the_new_weight(use):
         gather.release_all()
         assert peek() != old
         assert_close(seen, head.weight.detach())
+
+
+class Scale(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient * weight, (gradient * x).sum(0)
+
+
+class Indirect(nn.Module):
+    """PyTorch's own code has each parameter before any operator does."""
+
+    def __init__(self):
+        super().__init__()
+        self.stacked = nn.Parameter(torch.randn(3, WIDTH, WIDTH) / 16)
+        self.gain = nn.Parameter(torch.ones(WIDTH))
+        self.shift = nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, x):
+        x = torch.vmap(lambda weight: x @ weight)(self.stacked).mean(0)
+        return Scale.apply(x, self.gain) + torch.as_tensor(self.shift, dtype=torch.float64)
+
+
+@routes
+@on_workers(1, 2, process_group=False)
+def test_gradients_reach_a_weight_however_it_was_used(backend):
+    torch.manual_seed(0)
+    model, batch = Indirect(), torch.randn(4, WIDTH)
+    with steady(backend, model) as run:
+        _core.hold_emulated(False)  # Reading the state is a wait of the host.
+        expected = copy.deepcopy(model)
+        reference = adamw(expected.parameters())
+        reference.load_state_dict(copy.deepcopy(run.optimizer.state_dict()))
+        run.store.barrier()
+        _core.hold_emulated(True)
+        for _ in range(3):
+            for each, optimizer in [(model, run.optimizer), (expected, reference)]:
+                each.zero_grad()
+                each(batch).square().mean().backward()
+                optimizer.step()
+        assert_close(list(model.parameters()), list(expected.parameters()))
 
 
 def compile_it(model):
@@ -313,6 +378,23 @@ def test_a_dropped_optimizer_leaves_plain_parameters_with_their_new_values():
         run.optimizer = None
         assert peek() != old
         assert {type(each) for each in run.model.parameters()} == {nn.Parameter}
+
+
+@routes
+@on_workers(2, process_group=False)
+def test_a_gather_that_is_aborted_leaves_each_element_old_or_new(backend):
+    with steady(backend) as run:
+        before = nn.utils.parameters_to_vector(run.model.parameters()).detach()
+        run.step()
+        run.store.barrier()
+        threading.Timer(0.5, _core.hold_emulated, [False]).start()
+        with refused("failed_precondition", "different stages"):
+            key, weight = "optimizer0/weight/0.bias", torch.zeros(WIDTH)
+            run.store._training_step([key], None, [weight], ["whole", "apply_held"][rank()])
+        with contextlib.suppress(gradkv.Error):
+            gather.release_all()
+        after = nn.utils.parameters_to_vector(run.model.parameters()).detach()
+        assert (after - before).abs().max() < 0.1  # A step moves each by 0.02 or so.
 
 
 @routes

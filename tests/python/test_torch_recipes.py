@@ -17,6 +17,11 @@ from support.torch_workers import run_on_workers
 
 ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = ("local", "distributed", "device", "offload")
+NO_REFERENCE_IN_2_8 = {
+    "wide_dtypes:complex64",
+    "wide_dtypes:complex128",
+    "a_later_group_has_its_own_step_count:Adagrad",
+}
 
 
 class Setup(NamedTuple):
@@ -104,6 +109,8 @@ def dense(state):
 
 @pytest.mark.parametrize(("name", "setup"), MATRIX)
 def test_recipe(name, setup, servers):
+    if torch.__version__.startswith("2.8.") and name in NO_REFERENCE_IN_2_8:
+        pytest.skip("this PyTorch cannot run it under DDP")
     recipe = RECIPES[name]
     outcome = recipe.outcome
     store = {"type": setup.backend}

@@ -68,9 +68,8 @@ void CheckRing(Ring& ring, const Await& await) {
       if (values[i] == sum) continue;
       throw MakeError(ErrorCode::kDataLoss,
                       "copies between the GPUs are corrupt: a test sum gave {} on {}, and should "
-                      "be {}. The IOMMU or PCIe ACS can cause this. Turn those off, set "
-                      "NCCL_P2P_DISABLE=1 so that NCCL goes through the host, or use the \"local\" "
-                      "backend.",
+                      "be {}. The IOMMU or PCIe ACS can cause this. Turn those off, or set "
+                      "NCCL_P2P_DISABLE=1 so that NCCL goes through the host.",
                       values[i], member.gpu->name(), sum);
     }
   }
@@ -82,7 +81,10 @@ void Connect(Ring& ring, Platform& platform, Session& session, Collectives& coll
   const std::string id =
       collectives.AllGather("create", ring.first == 0 ? platform.NewCommunicatorId() : "")[0];
   std::vector<std::shared_ptr<Gpu>> gpus;
-  for (const Member& member : ring.members) gpus.push_back(member.gpu);
+  for (Member& member : ring.members) {
+    gpus.push_back(member.gpu);
+    member.aborted = std::make_unique<AbortFlag>(member.gpu);
+  }
   ring.communicator = platform.Connect(id, gpus, ring.first, ring.size());
   const auto stalls = [&] {
     const auto others = session.group().PeersBehind(1, [](int /*rank*/) { return 0U; });

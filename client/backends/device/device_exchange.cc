@@ -24,7 +24,7 @@ DeviceExchange::DeviceExchange(ShmCoordinator& group, CallQueue& queue, std::deq
       remote_reads_(remote_reads),
       pipeline_(ring) {
   if (group.size() > 1) {
-    watchdog_ = StartWatchdog(group, *ring.communicator, [this, timeout] { KeepTime(timeout); });
+    watchdog_ = StartWatchdog(group, ring, [this, timeout] { KeepTime(timeout); });
   }
 }
 
@@ -115,13 +115,12 @@ bool DeviceExchange::TakeBatch() {
   return true;
 }
 
-bool DeviceExchange::Finish(const std::vector<Operation*>& operations) {
-  if (group_.failed()) return false;  // The watchdog may have cut their collectives short.
+void DeviceExchange::Finish(const std::vector<Operation*>& operations) {
+  if (group_.failed()) return;  // The watchdog may have cut their collectives short.
   for (Operation* const operation : operations) {
     static_cast<Placement&>(*operation->attachment).finished = true;
     queue_.Finish(*operation);
   }
-  return !operations.empty();
 }
 
 bool DeviceExchange::End() {
@@ -150,7 +149,8 @@ bool DeviceExchange::PullFromHost() {
     PullFromHost(*pull);
     unscheduled_.erase(pull->transfer.key);
   }
-  return Finish(pulls);
+  Finish(pulls);
+  return !pulls.empty();
 }
 
 void DeviceExchange::PullFromHost(const Operation& pull) {
@@ -181,7 +181,7 @@ Stall DeviceExchange::Explain(KeyId key, std::uint64_t round) {
 
 void DeviceExchange::Halt() noexcept {
   if (std::exchange(halted_, true)) return;
-  if (ring_.communicator) ring_.communicator->Abort();
+  ring_.Abort();
   std::vector<Stream*> streams;
   for (const Member& member : ring_.members) {
     for (const auto& stream : member.streams) streams.push_back(stream.get());

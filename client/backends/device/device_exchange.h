@@ -39,7 +39,7 @@ class DeviceExchange final : public Exchange {
   enum class Phase : std::uint8_t { kRunning, kDraining, kFinishing, kEnded };
 
   bool TakeBatch();
-  bool Finish(const std::vector<Operation*>& operations);
+  void Finish(const std::vector<Operation*>& operations);
 
   bool End();
   bool PullFromHost();

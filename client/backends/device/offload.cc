@@ -35,6 +35,11 @@ Offload::Offload(const std::shared_ptr<Gpu>& gpu, int workers, std::optional<std
   cpu_ = std::make_shared<Cpu>(std::min(share, UsableCores()));
 }
 
+void Offload::Halt() noexcept {
+  const std::scoped_lock lock(cpu_->mu);
+  cpu_->halted = true;
+}
+
 std::vector<Offload::Notes> Offload::MakeNotes(std::size_t count, Pool& gpu_pool) {
   const auto on_gpu =
       std::make_shared<Buffer>(gpu_pool.Allocate(count * kDigestBytes, Purpose::kStaging));
@@ -92,6 +97,7 @@ void Offload::Update(std::span<const Part> parts, std::size_t column_bytes, Stre
   stream.Call([passes, cpu = cpu_, track = trace::Current()] {
     const trace::Scope scope(track);
     const std::scoped_lock lock(cpu->mu);
+    if (cpu->halted) return;
     for (const HostPass& each : passes) {
       cpu->batch.AddPass(each.pass, {&each.gradient, 1}, {}, each.norms.get());
     }

@@ -49,6 +49,9 @@ class Offload {
 
   StreamPool& memory() { return memory_; }
 
+  // Passes that have not begun will not run. It waits for one that has.
+  void Halt() noexcept;
+
   std::vector<Notes> MakeNotes(std::size_t count, Pool& gpu_pool);
 
   // A bucket's parts go through these three. A shard's later parts must come after the first one's
@@ -63,6 +66,7 @@ class Offload {
 
     std::mutex mu;
     CpuBatch batch;
+    bool halted = false;
   };
 
   StreamPool memory_;

@@ -138,7 +138,9 @@ std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job, bool offloaded)
     if (offloaded && job.task.holds()) work.norms = std::make_shared<Norms>();
     if (!job.operation->call->options.training_step) continue;
     const auto weights = std::ranges::find(PlacementOf(job).outs, own.gpu, &Placement::Out::gpu);
-    (offloaded ? work.weights : pass.weights) = At(weights->data, offset);
+    work.weights = At(weights->data, offset);
+    if (offloaded) continue;
+    pass.weights = work.weights;
     if (pass.value == nullptr) pass.value = Advance(weights->data, offset);
   }
   return works;
@@ -209,8 +211,12 @@ void Pipeline::Start(BucketRun& current) {
 
 template <typename Visitor>
 void Pipeline::ForEachPiece(const BucketRun& current, const Visitor& visit) {
+  const bool writes_weights = current.next != Phase::kPack && current.run->task.decision.updates();
   for (std::size_t gpu = 0; gpu < current.blocks.size(); ++gpu) {
-    launcher_.Target(*current.blocks[gpu].stream);
+    Stream& stream = *current.blocks[gpu].stream;
+    const AbortFlag* const aborted = ring_.members[gpu].aborted.get();
+    const bool guarded = aborted != nullptr && writes_weights && IsStreamOrdered(current);
+    launcher_.Target(stream, guarded ? aborted->Queue(stream) : nullptr);
     for (const Bucket::Piece& piece : current.bucket.pieces) visit(gpu, piece);
     launcher_.Flush();
   }

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "client/backends/device/abort_flag.h"
 #include "client/backends/device/offload.h"
 #include "common/device/stream_pool.h"
 
@@ -25,6 +26,7 @@ struct Member {
 
   std::unique_ptr<Stream> side;  // For copies that the host waits for. It holds no collective.
   std::shared_ptr<StreamPool> memory;
+  std::unique_ptr<AbortFlag> aborted;  // From Connect on.
 };
 
 // All the GPUs of a store, as this worker sees them.
@@ -34,6 +36,15 @@ struct Ring {
   int first = 0;            // This worker's first.
   std::unique_ptr<Communicator> communicator;  // Null with one GPU.
   std::unique_ptr<Offload> offload;            // Null if the shards are on the GPUs.
+
+  // Cuts short whatever is queued. Any thread, at any time.
+  void Abort() const noexcept {
+    for (const Member& member : members) {
+      if (member.aborted) member.aborted->Set();
+    }
+    if (communicator) communicator->Abort();
+    if (offload) offload->Halt();
+  }
 
   bool has_buckets() const { return communicator || offload; }
 

@@ -9,9 +9,9 @@
 
 namespace gradkv {
 
-std::jthread StartWatchdog(const ShmCoordinator& group, Communicator& communicator,
+std::jthread StartWatchdog(const ShmCoordinator& group, const Ring& ring,
                            std::function<void()> tick) {
-  return StartThread([&group, &communicator, tick = std::move(tick)](const std::stop_token& stop) {
+  return StartThread([&group, &ring, tick = std::move(tick)](const std::stop_token& stop) {
     std::mutex mu;
     std::condition_variable_any stopped;
     std::unique_lock lock(mu);
@@ -19,7 +19,7 @@ std::jthread StartWatchdog(const ShmCoordinator& group, Communicator& communicat
       if (stopped.wait_for(lock, stop, kWaitTick, [&] { return stop.stop_requested(); })) return;
       if (tick) tick();
     }
-    communicator.Abort();
+    ring.Abort();
   });
 }
 

@@ -62,7 +62,7 @@ HostRing::HostRing(Session& session, GpuSet& gpus, Collectives host,
     most_block_bytes_ = std::min(most_block_bytes_, MostBlockBytes(std::stoull(theirs)));
   }
   Connect(ring_, gpus.platform(), session, host_);
-  watchdog_ = StartWatchdog(session.group(), *ring_.communicator);
+  watchdog_ = StartWatchdog(session.group(), ring_);
 }
 
 void HostRing::Reserve(std::span<const LocalKey> keys, std::span<const NewKey> new_keys,
@@ -131,7 +131,7 @@ Attachments HostRing::Scatter(const Request& request, Fence& gradients_read) {
     launcher_.Flush();
     gradients_read.Add(member().gpu.get(), stream.Record());
     ring_.communicator->ReduceScatter({&turn.block, 1}, turn.bucket.column, Wire::kFloat32);
-    Await([] { return true; });
+    Await();
     for (const Bucket::Piece& piece : turn.bucket.pieces) {
       if (piece.owner != ring_.first) continue;
       auto& staging = static_cast<Staging&>(*attachments[turn.positions[piece.key]]);
@@ -175,7 +175,8 @@ void HostRing::Gather(const Request& request) {
                               piece.size * width);
     }
     ring_.communicator->AllGather({&turn.block, 1}, turn.bucket.column * width);
-    Await([] { return true; });
+    Await();
+    launcher_.Target(*turn.block.stream, member().aborted->Queue(*turn.block.stream));
     for (const Bucket::Piece& piece : turn.bucket.pieces) {
       void* const weights = request.transfers[turn.positions[piece.key]].outs[0].data;
       launcher_.AddCopy(Advance(weights, piece.in_key * width), turn.At(piece, width),
@@ -185,7 +186,7 @@ void HostRing::Gather(const Request& request) {
     ends.push_back(turn.block.stream->Record());
   });
   Await([&] { return std::ranges::all_of(ends, &Event::Done); });
-  Await([] { return true; });  // A collective that has failed ends too.
+  Await();  // A collective that has failed ends too.
 }
 
 std::byte* HostRing::Turn::At(const Bucket::Piece& piece, std::size_t width) const {
@@ -219,13 +220,13 @@ void HostRing::ForEachBucket(const Request& request,
   session_.Fail(error);
 }
 
-// And for the communicator's last call to have taken effect.
 void HostRing::Await(const std::function<bool()>& reached) try {
   const auto stalls = [this] {
     const auto others = session_.group().PeersBehind(1, [](int /*rank*/) { return 0U; });
     return std::vector{Stall{"a collective", {}, "the GPU of " + NameRanks(others)}};
   };
-  session_.Wait({[&] { return ring_.communicator->Ready() && reached(); }, stalls, true});
+  session_.Wait(
+      {[&] { return ring_.communicator->Ready() && (!reached || reached()); }, stalls, true});
 } catch (const Error& error) {
   Halt();  // Or freeing a block would wait for a lost peer.
   session_.Fail(error);
@@ -234,7 +235,7 @@ void HostRing::Await(const std::function<bool()>& reached) try {
 void HostRing::Halt() noexcept {
   const std::array streams{member().streams[0].get(), member().streams[1].get()};
   if (!session_.group().failed()) Quiesce(streams);  // A peer may still need this GPU's part.
-  ring_.communicator->Abort();
+  ring_.Abort();
   Quiesce(streams);
 }
 

@@ -70,7 +70,7 @@ class HostRing {
 
   Attachments NewStagings(const Request& request) const;
   void ForEachBucket(const Request& request, const std::function<void(const Turn&)>& issue);
-  void Await(const std::function<bool()>& reached);
+  void Await(const std::function<bool()>& reached = {});  // And until the communicator is ready.
   void Halt() noexcept;
 
   Session& session_;

@@ -151,7 +151,8 @@ std::vector<std::string> LeftOut(const Plan& plan) {
         FormatBytes(plan.replica.gradients)));
   }
   left_out.push_back(
-      fmt::format("Under the last three, gradients that pile up under no_sync(), or that the "
+      fmt::format("Where a placement counts only a bucket of gradients, those that pile up under "
+                  "no_sync(), or that the "
                   "script reads: up "
                   "to {} on each GPU. Accumulating without no_sync() adds none.",
                   FormatBytes(plan.replica.gradients)));

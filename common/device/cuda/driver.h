@@ -42,6 +42,7 @@ struct Driver {
   GRADKV_SYMBOL(cuEventRecord);
   GRADKV_SYMBOL(cuEventQuery);
   GRADKV_SYMBOL(cuEventSynchronize);
+  GRADKV_SYMBOL(cuThreadExchangeStreamCaptureMode);
   GRADKV_SYMBOL(cuModuleLoadData);
   GRADKV_SYMBOL(cuModuleUnload);
   GRADKV_SYMBOL(cuModuleGetFunction);

@@ -45,7 +45,11 @@ class CudaEvent final : public Event {
 
   bool Done() override {
     const Scope scope(gpu_->context());
+    // Otherwise a query would break any graph that another thread is capturing.
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    TheDriver().cuThreadExchangeStreamCaptureMode(&mode);
     const CUresult result = TheDriver().cuEventQuery(handle_);
+    TheDriver().cuThreadExchangeStreamCaptureMode(&mode);
     if (result != CUDA_ERROR_NOT_READY) gpu_->context().Check(result, "finish queued work");
     return result == CUDA_SUCCESS;
   }
@@ -157,6 +161,8 @@ void CudaGpu::LoadKernels() {
   context_.Check(result, "load the kernels");
   context_.Check(driver.cuModuleGetFunction(&update_, module_, "gradkv_update"), "load a kernel");
   context_.Check(driver.cuModuleGetFunction(&move_, module_, "gradkv_move"), "load a kernel");
+  context_.Check(driver.cuModuleGetFunction(&short_move_, module_, "gradkv_short_move"),
+                 "load a kernel");
 }
 
 // Non-blocking, or every use of the default stream would wait for a collective.
@@ -215,7 +221,12 @@ void CudaStream::Launch(const UpdateLaunch& launch) {
   Launch(gpu_->update_, launch.blocks, &launch);
 }
 
-void CudaStream::Launch(const MoveLaunch& launch) { Launch(gpu_->move_, launch.blocks, &launch); }
+void CudaStream::Launch(const MoveLaunch& launch) {
+  if (launch.count > ShortMoveLaunch::kCapacity) return Launch(gpu_->move_, launch.blocks, &launch);
+  ShortMoveLaunch few = {};
+  CopyTasks(launch, few);
+  Launch(gpu_->short_move_, few.blocks, &few);
+}
 
 void CudaStream::Launch(CUfunction kernel, unsigned blocks, const void* table) {
   const Scope scope(context_);

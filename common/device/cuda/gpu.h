@@ -38,6 +38,7 @@ class CudaGpu final : public Gpu, public std::enable_shared_from_this<CudaGpu> {
   CUmodule module_ = nullptr;
   CUfunction update_ = nullptr;
   CUfunction move_ = nullptr;
+  CUfunction short_move_ = nullptr;
 };
 
 class CudaStream final : public Stream {

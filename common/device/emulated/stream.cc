@@ -42,6 +42,7 @@ class EmulatedEvent final : public Event {
 // Backwards, which shows up any task that counts on an earlier one of its launch.
 template <typename Table>
 void RunGrid(const Table& launch) {
+  if (launch.cancelled != nullptr && *launch.cancelled != 0) return;
   for (unsigned block = launch.blocks; block-- > 0;) {
     const unsigned task = gpu::FindTask(launch, block);
     for (unsigned thread = 0; thread < kBlockThreads; ++thread) {

@@ -6,6 +6,7 @@ namespace gradkv::gpu {
 
 template <typename Table>
 __device__ __forceinline__ void RunBlock(const Table& launch) {
+  if (launch.cancelled != nullptr && *launch.cancelled != 0) return;
   const unsigned task = FindTask(launch, blockIdx.x);
   RunTile(launch.tasks[task], blockIdx.x - launch.first_block[task], threadIdx.x);
 }
@@ -17,6 +18,11 @@ extern "C" __global__ void __launch_bounds__(kBlockThreads)
 
 extern "C" __global__ void __launch_bounds__(kBlockThreads)
     gradkv_move(const __grid_constant__ MoveLaunch launch) {
+  RunBlock(launch);
+}
+
+extern "C" __global__ void __launch_bounds__(kBlockThreads)
+    gradkv_short_move(const __grid_constant__ ShortMoveLaunch launch) {
   RunBlock(launch);
 }
 

@@ -62,6 +62,7 @@ template <typename Task, unsigned kTasks>
 struct Launch {
   static constexpr unsigned kCapacity = kTasks;
 
+  const std::uint32_t* cancelled = nullptr;  // If this is set when it runs, it does nothing.
   std::uint32_t count = 0;
   std::uint32_t blocks = 0;
   std::uint32_t first_block[kTasks];
@@ -70,6 +71,20 @@ struct Launch {
 
 using UpdateLaunch = Launch<UpdateTask, 192>;
 using MoveLaunch = Launch<MoveTask, 448>;
+
+// The driver queues a launch's whole parameter, and blocks when it has no more room for those.
+using ShortMoveLaunch = Launch<MoveTask, 16>;
+
+template <typename To, typename From>
+void CopyTasks(const From& from, To& to) {
+  to.cancelled = from.cancelled;
+  to.count = from.count;
+  to.blocks = from.blocks;
+  for (unsigned i = 0; i < from.count; ++i) {
+    to.first_block[i] = from.first_block[i];
+    to.tasks[i] = from.tasks[i];
+  }
+}
 
 // The most that a kernel's parameters may take, since CUDA 12.1.
 static_assert(sizeof(UpdateLaunch) <= 32764 && sizeof(MoveLaunch) <= 32764);

@@ -132,6 +132,8 @@ def _show_memory(tensor: Tensor) -> None:
 @torch.library.impl(f"aten::{_SAME_TYPE.__name__}", "PythonTLSSnapshot")
 def _before_shallow_copy(target: Tensor, source: Tensor) -> Any:
     _show_memory(source)
+    if isinstance(source, torch.nn.Parameter):
+        source.data_ptr()  # One that is on its way then waits.
     return _SAME_TYPE.default.decompose(target, source)
 
 

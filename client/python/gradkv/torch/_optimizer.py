@@ -20,6 +20,7 @@ from gradkv.torch._checkpoint import entries, saving
 from gradkv.torch._params import checks, placement
 from gradkv.torch._params.masks import set_each
 from gradkv.torch._replica import Replica
+from gradkv.torch._sync import gather
 from gradkv.torch._sync.reducer import Reducer
 from gradkv.torch._wrapped import HOOKS, Wrapped
 
@@ -188,9 +189,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         is_plain = getattr(zero_grad, "__func__", None) is torch.optim.Optimizer.zero_grad
         if not (is_plain and all([*args, *kwargs.values()])):
             return zero_grad(*args, **kwargs)  # type: ignore[no-any-return]
-        with torch._C.DisableTorchFunctionSubclass():  # See gather.py.
+        with torch._C.DisableTorchFunctionSubclass():
             for group in self.param_groups:
-                set_each(group["params"], "grad", repeat(None))
+                set_each(gather.leaves_of(group["params"]), "grad", repeat(None))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Collective. Adds parameters of the model, which start from rank 0's values."""

@@ -1,23 +1,28 @@
 """Lets the next forward pass start while GPUs are still gathering the new weights.
 
 Until the gather has ended a parameter has another class, under which each use first makes the
-current stream wait for that parameter's bucket. Code that reaches the memory in another way would
-not wait. So wherever such code may exist, the stream waits for the whole gather in `step`.
+current stream wait for that parameter's bucket. But `vmap`, `torch.tensor` and others take a
+tensor with no __torch_function__. So until its first use a parameter also trades places with a
+differentiable alias of itself, whose operators all come to __torch_dispatch__.
+
+Compiled code, CUDA graphs and C++ extensions could still read its memory. Wherever those may
+exist, the stream waits for the whole gather in `step`.
 """
 
 import contextlib
 import functools
 import os
+import sys
 import weakref
+from collections.abc import Iterator, Sequence
 from itertools import repeat
 from operator import is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils import _foreach_utils
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradkv import _core
 from gradkv._errors import Error
@@ -31,9 +36,11 @@ _METADATA = {
     *("grad", "requires_grad", "is_leaf", "device", "is_cuda", "is_cpu", "is_sparse", "layout"),
     *("dtype", "is_floating_point", "shape", "size", "ndim", "dim", "numel"),
 }
+_RUN_OTHER_CODE = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _TORCH_FOLDER = os.fsencode(os.path.realpath(torch.__path__[0]))
 
 _gathers: weakref.WeakSet["Gather"] = weakref.WeakSet()
+_leaves: dict[int, Tensor] = {}  # By a parameter's id: what has its place in autograd meanwhile.
 
 
 class Gather:
@@ -45,7 +52,6 @@ class Gather:
         self._stream = torch.cuda.current_stream(plan.gpu) if plan.gpu.type == "cuda" else None  # type: ignore[union-attr]
         self._parameters = take(plan.parameters, indices)
         self._entries: dict[int, int] = {}
-        self._hook: Any = None
         _gathers.add(self)
 
         # The plan keeps a view of each weight that has an order of its own.
@@ -60,30 +66,46 @@ class Gather:
 
     def watch(self) -> None:
         """Call it once the step no longer touches the parameters."""
-        if self in _gathers:
-            self._parameters = pick(self._parameters, self._watched)
-            self._entries = dict(zip(map(id, self._parameters), where(self._watched), strict=True))
-            self._hook = register_module_forward_pre_hook(_before_forward)
-            set_each(self._parameters, "__class__", repeat(ArrivingParameter))
+        if self not in _gathers:
+            return
+        self._parameters = parameters = pick(self._parameters, self._watched)
+        with torch.inference_mode(False), torch.enable_grad():
+            aliases: Any = list(map(Tensor.as_subclass, parameters, repeat(ArrivingParameter)))
+        self._entries = dict(zip(map(id, parameters), where(self._watched), strict=True))
+        _leaves.update(zip(self._entries, aliases, strict=True))
+        _trade(parameters, aliases, nn.Parameter)
+        set_each(parameters, "__class__", repeat(ArrivingParameter))
 
     def await_one(self, parameter: Tensor) -> None:
         """At each use, since the next may be on another stream."""
-        if (entry := self._entries.get(id(parameter))) is not None:
-            self.release() if self._handle.done() else self._handle._order(self._on_stream, entry)
+        if (entry := self._entries.get(id(parameter))) is None:
+            return
+        if self._handle.done():
+            return self.release()
+        self.order(entry)
+        if (leaf := _leaves.pop(id(parameter), None)) is not None:
+            _trade([parameter], [leaf], ArrivingParameter)
+
+    def order(self, entry: int | None = None) -> None:
+        """Orders the current stream and the step's after one key, or after all."""
+        self._handle._order(self._on_stream, entry)
+        stream = self._stream
+        if stream is not None and stream != torch.cuda.current_stream(stream.device):
+            with torch.cuda.device(stream.device), torch.cuda.stream(stream):
+                self._handle._order(self._on_stream, entry)
 
     def release(self) -> None:
-        """Orders the step's stream and the current one after all of it."""
         try:
-            self._handle._order(self._on_stream)
-            if self._stream is not None and self._stream != torch.cuda.current_stream():
-                with torch.cuda.stream(self._stream):
-                    self._handle._order(self._on_stream)
+            self.order()
         finally:
             _gathers.discard(self)
-            if self._entries:
-                set_each(self._parameters, "__class__", repeat(nn.Parameter))
-                self._hook.remove()
+            parameters, entries = self._parameters, self._entries
             self._parameters, self._entries = [], {}
+            if entries:
+                leaves: Any = list(map(_leaves.pop, entries, repeat(None)))
+                unused = exist(leaves)
+                _trade(pick(parameters, unused), pick(leaves, unused), ArrivingParameter)
+                set_each(parameters, "__class__", repeat(nn.Parameter))
 
     def __del__(self) -> None:
         if self._parameters:
@@ -91,29 +113,53 @@ class Gather:
                 self.release()
 
 
+def _trade(parameters: list[Tensor], others: list[Tensor], others_class: type) -> None:
+    any(map(torch._C._swap_tensor_impl, parameters, others))
+    set_each(others, "__class__", repeat(others_class))
+
+
 class ArrivingParameter(nn.Parameter):
     """What a parameter is while its new value may still be on its way."""
+
+    __dlpack_c_exchange_api__ = None
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        return nn.Parameter(*args, **kwargs)  # For `type(p)(data)`, as in a deep copy.
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not {cls, Tensor}.issuperset(types) or func in _RUN_OTHER_CODE:
+        if getattr(getattr(func, "__self__", func), "__name__", "") in _METADATA:
+            args = tuple(leaves_of(args))
+        elif sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            release_all()  # It wants the result of `detach` to have the class of its argument.
+            return nn.Parameter(args[0])
+        elif not {cls, Tensor}.issuperset(types) or func in (*_RUN_OTHER_CODE, Tensor.__repr__):
             release_all()  # The call may not run with other subclasses turned off.
-            return func(*args, **kwargs)
-        if getattr(getattr(func, "__self__", func), "__name__", "") not in _METADATA:
+            if not any(type(each) is cls for each in tree_leaves((args, kwargs))):
+                return func(*args, **kwargs)
+        else:
             for leaf in tree_leaves((args, kwargs)):
                 for gather in list(_gathers) if type(leaf) is cls else ():
                     gather.await_one(leaf)
         with torch._C.DisableTorchFunctionSubclass():
             return func(*args, **kwargs)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        release_all()  # Or the copy would be of this class.
-        return nn.Parameter.__deepcopy__(self, memo)  # type: ignore[no-untyped-call]
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        for gather in list(_gathers):
+            gather.order()
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
+            args, kwargs = tree_map_only(cls, Tensor.detach, (args, kwargs or {}))
+        return func(*args, **kwargs)
 
 
-_RUN_OTHER_CODE = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _foreach_utils._foreach_supported_types.append(ArrivingParameter)  # type: ignore[arg-type]
+
+
+def leaves_of(parameters: Sequence[Any]) -> Iterator[Any]:
+    """What has the `.grad` of each, to be reached with no Python."""
+    return map(_leaves.get, map(id, parameters), parameters)
 
 
 def release_all(*_: object) -> None:
@@ -121,15 +167,7 @@ def release_all(*_: object) -> None:
         gather.release()
 
 
-def _before_forward(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-    """Another subclass that comes first among an operator's arguments may hide the call."""
-    for each in tree_leaves(inputs):
-        if isinstance(each, Tensor) and type(each) not in (Tensor, nn.Parameter, ArrivingParameter):
-            release_all()
-
-
 def _sees_every_use() -> bool:
-    """Compiled code, CUDA graphs and C++ extensions take a tensor with no __torch_function__."""
     dynamo: Any = torch._dynamo
     scripts: Any = torch.jit._state._python_cu
     if release_all not in dynamo.callback_handler.start_callbacks:  # A reset clears them.
