@@ -146,7 +146,7 @@ class ArrivingParameter(nn.Parameter):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         for gather in list(_gathers):
             gather.order()
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
@@ -154,7 +154,7 @@ class ArrivingParameter(nn.Parameter):
         return func(*args, **kwargs)
 
 
-_foreach_utils._foreach_supported_types.append(ArrivingParameter)  # type: ignore[arg-type]
+_foreach_utils._foreach_supported_types.append(ArrivingParameter)
 
 
 def leaves_of(parameters: Sequence[Any]) -> Iterator[Any]:
