@@ -319,7 +319,7 @@ class Indirect(nn.Module):
 
 @routes
 @on_workers(1, 2, process_group=False)
-def test_gradients_reach_a_weight_however_it_was_used(backend):
+def test_gradients_and_their_norm_are_right_however_a_weight_was_used(backend):
     torch.manual_seed(0)
     model, batch = Indirect(), torch.randn(4, WIDTH)
     with steady(backend, model) as run:
@@ -330,11 +330,31 @@ def test_gradients_reach_a_weight_however_it_was_used(backend):
         run.store.barrier()
         _core.hold_emulated(True)
         for _ in range(3):
+            norms = []
             for each, optimizer in [(model, run.optimizer), (expected, reference)]:
                 each.zero_grad()
                 each(batch).square().mean().backward()
+                norms.append(nn.utils.clip_grad_norm_(each.parameters(), 0.1))
                 optimizer.step()
+            assert_close(*norms)
         assert_close(list(model.parameters()), list(expected.parameters()))
+
+
+@routes
+@on_workers(2, process_group=False)
+def test_an_update_comes_after_a_reduce_that_is_queued_on_the_other_stream(backend):
+    with steady(backend) as run:
+        store, weight, gradient = run.store, torch.zeros(5), torch.full([5], 1.0 + rank())
+        _core.hold_emulated(False)
+        store._native.init("w", weight, holds_average=True, keeps_value=False)
+        store.set_optimizer(gradkv.SGD(lr=1), keys=["w"])
+        _core.hold_emulated(True)
+        store._reduce(["w"], [gradient], [None], [0])
+        step = store._training_step(
+            ["w"], None, [weight], "apply_held", wait=False, stream_ordered=True
+        )
+        step._order(weight)
+        assert weight.tolist() == [-1.5] * 5
 
 
 def compile_it(model):
