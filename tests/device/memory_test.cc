@@ -83,14 +83,15 @@ TEST_F(FakeGpus, AFullGpuIsExplainedInTheSameWay) {
 }
 
 TEST_F(FakeGpus, TheLedgerMatchesTheDriverAndTrimGivesMemoryBack) {
+  static constexpr std::size_t kAbortFlags = 2 * sizeof(std::uint32_t);  // They are in no ledger.
   RunRanks(OnCuda("device", 1, 2), [](Worker& w) {
     w.kv.SetOptimizer(Adam{});
     w.Init("w", kLarge);
     w.Round("w", 1, kLarge);
     const std::vector<MemoryUsage> memory = w.kv.Memory();
-    EXPECT_EQ(Census().device_bytes, memory[0].total + memory[1].total);
+    EXPECT_EQ(Census().device_bytes, memory[0].total + memory[1].total + kAbortFlags);
     EXPECT_GT(w.kv.Trim(), 0U);
-    EXPECT_EQ(Census().device_bytes, 3U * 4 * kLarge);
+    EXPECT_EQ(Census().device_bytes, (3U * 4 * kLarge) + kAbortFlags);
     w.kv.Close();
     EXPECT_EQ(Census().device_bytes, 0U);
   });

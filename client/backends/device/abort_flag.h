@@ -23,6 +23,8 @@ class AbortFlag {
 
   void Set() noexcept { *flag_ = 1; }
 
+  void FreeOnGpu() { on_gpu_ = {}; }
+
   // For launches that are queued next on that stream. They would be slow to read the host's.
   const std::uint32_t* Queue(Stream& stream) const {
     stream.Copy(on_gpu_.data(), on_host_.data(), sizeof(Flag));

@@ -343,6 +343,9 @@ class DeviceBackend final : public RuntimeBackend {
     for (const DeviceKey& key : keys_) key.control->Abandon();
     keys_.clear();
     rows_.Clear();
+    for (const Member& member : ring_.members) {
+      if (member.aborted) member.aborted->FreeOnGpu();
+    }
     FreeCache();
   }
 
