@@ -133,6 +133,8 @@ fuzz: .venv/ready
 
 soak: build sanitize fuzz
 	RC_PARAMS="seed=2 max_success=20000" $(BUILD)/tests/unit/unit_test --gtest_brief=1
+	GRADKV_LOG=error LD_LIBRARY_PATH=$(BUILD)/tests/fake_nvidia \
+	  $(BUILD)/tests/conformance/conformance_test --gtest_brief=1
 	GRADKV_TEST_SEEDS=100 GRADKV_LOG=error $(BUILD)/tests/conformance/conformance_test \
 	  --gtest_brief=1 --gtest_filter='*.ARandomSequence*'
 	$(BIN)/pytest -s tests/soak

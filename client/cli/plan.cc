@@ -120,7 +120,7 @@ Json ToJson(const Plan& plan, const Advice& advice) {
           {"left_out", advice.left_out}};
 }
 
-std::string Count(std::size_t count, std::string_view noun) {
+std::string Counted(std::size_t count, std::string_view noun) {
   std::string digits = std::to_string(count);
   for (auto at = std::ssize(digits) - 3; at > 0; at -= 3) digits.insert(at, 1, ',');
   return fmt::format("{} {}{}", digits, noun, count == 1 ? "" : "s");
@@ -147,12 +147,12 @@ std::string Heading(const Plan& plan, bool from_file) {
   const auto* const sgd = std::get_if<SGD>(&plan.job.optimizer);
   return Wrap(
       "",
-      fmt::format("{}{}, {}{}, {}{}, on {}{}", Count(plan.parameters, "parameter"),
-                  from_file ? " in " + Count(plan.keys.size(), "tensor") : "", plan.DTypeNames(),
+      fmt::format("{}{}, {}{}, {}{}, on {}{}", Counted(plan.parameters, "parameter"),
+                  from_file ? " in " + Counted(plan.keys.size(), "tensor") : "", plan.DTypeNames(),
                   HasMasterWeights(plan.job.optimizer) ? " with master weights" : "",
                   RuleName(plan.job.optimizer),
                   sgd != nullptr && sgd->momentum != 0 ? " with momentum" : "",
-                  Count(plan.job.gpus, "GPU"),
+                  Counted(plan.job.gpus, "GPU"),
                   plan.job.gpu_memory ? " of " + FormatBytes(*plan.job.gpu_memory) : ""));
 }
 

@@ -32,7 +32,6 @@ std::vector<Factory> Factories() {
       OnEmulated("device", 3, 1, kProcesses),
       OnEmulated("device", 8, 1, kProcesses),
       OnEmulated("device", 2, 8, kProcesses),
-      OnEmulated("offload", 1, 1),
       OnEmulated("offload", 4, 1),
       OnCuda("offload", 1, 1),
       OnCuda("offload", 2, 1),

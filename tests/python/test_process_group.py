@@ -42,5 +42,6 @@ def test_a_store_that_is_older_than_the_group_does_not_train_alone(tmp_path):
             with refused("failed_precondition", "process group has 2 workers, and the store 1"):
                 use()
         assert wrap(net(), store=chosen).store is chosen
+        dist.barrier()  # The other rank may still be connecting.
     finally:
         dist.destroy_process_group()

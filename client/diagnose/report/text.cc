@@ -11,7 +11,8 @@ namespace {
 
 constexpr std::size_t kShortestBar = 12;
 constexpr std::size_t kLongestBar = 40;
-constexpr std::size_t kMostProcesses = 9;  // Eight ranks' contexts are evidence, so they all show.
+constexpr std::size_t kMostProcessRows =
+    9;  // Eight ranks' contexts are evidence, so they all show.
 
 constexpr std::string_view kPlain;
 constexpr std::string_view kBold = "1";
@@ -156,7 +157,7 @@ class Writer {
     Wrap(margin, DescribeGpu(gpu, readings_), gpu.failure.empty() ? kFaint : kAlarm);
     if (!style_.processes) return;
 
-    const ProcessRows rows = FoldProcesses(gpu, kMostProcesses);
+    const ProcessRows rows = FoldProcesses(gpu, kMostProcessRows);
     for (const Process* process : rows.shown) {
       std::string line = fmt::format("{}{:>11}", margin, Figure(process->used_mib, " MiB"));
       if (process->pid) line += fmt::format("  pid {}", *process->pid);
