@@ -95,13 +95,13 @@ class Buckets:
     def _lay_out(self, plan: Plan, bucket_bytes: int) -> None:
         places = _fitted(self._places, plan)
         self._table[_BUCKET], self._members, filled = -1, [], bucket_bytes
+        on_gpu = plan.queues_on is not None
+        most = 1.2 * bucket_bytes if on_gpu else math.inf  # There a bucket must fit one block.
         for index in sorted(where(plan.bucketed), key=lambda each: (places[each], -each)):
-            size, most = plan.parameters[index].nbytes, math.inf
-            if (
-                plan.queues_on is not None
-            ):  # It must fit one block, where 16 bits have a 32-bit sum too.
-                size, most = size * (3 if plan.parameters[index].itemsize == 2 else 1), 1.2
-            if filled >= bucket_bytes or filled + size > most * bucket_bytes:
+            size = plan.parameters[index].nbytes
+            if on_gpu and plan.parameters[index].itemsize == 2:
+                size *= 3  # The block holds its 32-bit sum too.
+            if filled >= bucket_bytes or filled + size > most:
                 self._members.append([])
                 filled = 0
             filled += size
