@@ -90,7 +90,8 @@ def in_store(model, exits, backend):
     device = next(model.parameters()).device
     devices = [f"emu:{RANK}" if device.type == "cpu" else device]
     store = exits.enter_context(gradkv.create(backend, devices=devices))
-    return model, DistributedOptimizer(torch.optim.AdamW(model.parameters(), **ADAMW), model, store)
+    inner = torch.optim.AdamW(model.parameters(), **ADAMW)
+    return model, DistributedOptimizer(inner, model, store, overlap_forward=True)
 
 
 def measure(wrap, clips, make_model, tokens):

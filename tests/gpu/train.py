@@ -147,7 +147,8 @@ def train(store, case, device):
 
     if case.sync_batch_norm:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    optimizer = DistributedOptimizer(make_optimizer(case.rule, model), model, store)
+    inner = make_optimizer(case.rule, model)
+    optimizer = DistributedOptimizer(inner, model, store, overlap_forward=True)
     scaler = torch.amp.GradScaler(device.type, enabled=case.scales_loss)
     with optimizer.store as kv:
         queues = on_gpu and len(kv._gpus()) == 1  # Ranks that share a GPU have no ring on "local".

@@ -73,6 +73,7 @@ class Run:
 
 @contextlib.contextmanager
 def steady(backend, model=None, **options):
+    options = {"overlap_forward": True} | options
     with mock.patch.dict(reducer.BUCKET_BYTES, device=BUCKET):
         run = Run(backend, model or network(), **options)
         with run.store:
@@ -101,9 +102,10 @@ def reads_by_the_host(run):
 
 
 @routes
+@pytest.mark.parametrize("overlap", [False, True])
 @on_workers(8, process_group=False)
-def test_the_counts_of_a_step(backend):
-    with steady(backend) as run:
+def test_the_counts_of_a_step(backend, overlap):
+    with steady(backend, overlap_forward=overlap) as run:
         buckets, model_bytes = LAYERS // 3, 4 * run.size  # Three layers fill one.
         with reads_by_the_host(run) as reads:
             plain = run.count(run.step)
@@ -111,7 +113,7 @@ def test_the_counts_of_a_step(backend):
             clipped = run.count(lambda: run.step(clips=True))
             assert reads == ["item"]
         for counts in (plain, clipped):
-            assert 2 * buckets <= counts.collectives <= 2 * buckets + 3
+            assert 2 * buckets <= counts.collectives <= 2 * buckets + 2
             assert counts.host_waits == 0
             share = model_bytes / world_size() * (backend == "local")
             assert (counts.bytes_down, counts.bytes_up) == pytest.approx((share, share), 0.02, 100)
@@ -210,6 +212,25 @@ def test_the_forward_pass_waits_bucket_by_bucket(backend):
         assert (first() != old_first, last()) == (True, old_last)
         run.model(torch.ones(2, WIDTH))
         assert last() != old_last
+
+
+@routes
+@on_workers(2, process_group=False)
+def test_by_default_a_read_by_address_sees_the_new_weight(backend):
+    run = Run(backend, network())
+    with run.store:
+        for _ in range(3):
+            run.step()
+        peek = peeker(run.model[-1].weight)
+        old = peek()
+        _core.hold_emulated(True)
+        try:
+            run.step()
+            seen = peek()
+        finally:
+            _core.hold_emulated(False)
+        assert seen != old
+        assert seen == run.model[-1].weight.detach().numpy().tobytes()
 
 
 class Hiding(torch.Tensor):

@@ -141,7 +141,7 @@ class Gradkv(Way):
     def _start(self, model, inner, ddp, options):
         store = options.get("store") or self._new_store()
         options = options | {"store": store, "average_grads": self._average_grads}
-        optimizer = DistributedOptimizer(inner, model, **options)
+        optimizer = DistributedOptimizer(inner, model, overlap_forward=True, **options)
         return Job(model, model, optimizer, inner, optimizer.no_sync, optimizer.join)
 
     def close(self):

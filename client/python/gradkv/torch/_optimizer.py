@@ -52,6 +52,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
             used. It is for code that takes raw pointers, or that reads them all in every step.
         master_weights: The store keeps fp32 copies of 16-bit parameters, so that small updates
             are not rounded away.
+        overlap_forward: On GPUs the next forward pass starts while the new weights are still
+            being gathered. Nothing may then read a weight by its address, as from an earlier
+            `data_ptr()`, until that pass has used it.
     """
 
     no_sync: _NoSync
@@ -69,6 +72,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         max_grad_norm: float | None = None,
         average_grads: bool = False,
         master_weights: bool = False,
+        overlap_forward: bool = False,
     ) -> None:
         checks.check_arguments(optimizer, model, store)
         if isinstance(optimizer, DistributedOptimizer) or optimizer in _wrapped_before:
@@ -88,6 +92,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         kv = placement.create_store(store, optimizer) if isinstance(store, str) else store
         replica = Replica(wrapped, model, kv, bool(broadcast_buffers), bool(average_grads))
+        replica.overlap_forward = bool(overlap_forward)
         self._attach(optimizer, replica)  # Optimizer.__init__ would make groups of its own.
         try:
             kv._require_whole_group()

@@ -50,6 +50,7 @@ class Replica:
         self.is_open = True
         self.max_grad_norm: float | None = None
         self.grad_norm: float | None = None
+        self.overlap_forward = False
         self.reducer = Reducer(store, self.namespace, buffers, average_grads)
         self.registry = self.reducer.registry
         self.planner = Planner(model, wrapped, store, self.reducer)
@@ -172,7 +173,7 @@ class Replica:
         updated = update.set_rules(rules)
         if any(self.planner.fallback):
             self.wrapped.step_only(self.planner.fallback)
-        self._gather = update.apply(updated, self.reducer.in_forward_order)
+        self._gather = update.apply(updated, self.reducer.in_forward_order, self.overlap_forward)
         self.state.stored.count_step(self.registry.plan, rules, updated)
 
     @contextmanager

@@ -6,7 +6,8 @@ tensor with no __torch_function__. So until its first use a parameter also trade
 differentiable alias of itself, whose operators all come to __torch_dispatch__.
 
 Compiled code, CUDA graphs and C++ extensions could still read its memory. Wherever those may
-exist, the stream waits for the whole gather in `step`.
+exist, the stream waits for the whole gather in `step`. A read through a kept address cannot be
+seen at all, so the script has to ask for the overlap.
 """
 
 import contextlib
@@ -46,7 +47,7 @@ _leaves: dict[int, Tensor] = {}  # By a parameter's id: what has its place in au
 class Gather:
     """One step's. It lasts until it is released or dropped."""
 
-    def __init__(self, handle: Handle, plan: Plan, indices: list[int]) -> None:
+    def __init__(self, handle: Handle, plan: Plan, indices: list[int], overlap: bool) -> None:
         """`indices` are the slots of the call's keys."""
         self._handle, self._on_stream = handle, plan.on_stream
         self._stream = torch.cuda.current_stream(plan.gpu) if plan.gpu.type == "cuda" else None  # type: ignore[union-attr]
@@ -59,7 +60,7 @@ class Gather:
         self._watched = mask(map(is_, map(type, self._parameters), repeat(nn.Parameter)))
         self._watched &= layout.other_users(self._parameters) == ours
         self._watched &= ~plan.staged.copied[indices]
-        if not (self._watched.any() and _sees_every_use()):
+        if not (overlap and self._watched.any() and _sees_every_use()):
             self.release()
         else:
             any(map(handle._native.order, repeat(self._on_stream), where(~self._watched)))

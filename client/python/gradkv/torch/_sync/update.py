@@ -97,8 +97,10 @@ class Update:
         terms = {"rescale_grad": self._scales[index], "clip_gradient": self._limits[index]}
         return Rule(**vars(rules[self._plan.group_of[index]]) | terms)
 
-    def apply(self, updated: Mask, order: Callable[[Plan, Mask], list[int]]) -> Gather | None:
-        """GPUs only queue it, and take the slots in that `order`. Keep the result until later."""
+    def apply(
+        self, updated: Mask, order: Callable[[Plan, Mask], list[int]], overlap: bool
+    ) -> Gather | None:
+        """GPUs only queue it, in that `order` of slots. Dropping the result ends the overlap."""
         plan, on_stream = self._plan, self._plan.on_stream
         for table in get_each(pick(plan.slots, self._tables), "table"):
             table.store.push_rows(table.key, *(table.gradient() or ([], [])))
@@ -111,7 +113,7 @@ class Update:
             if held:
                 keys, outs = take(plan.keys, held), take(weights, held)
                 pending = step(keys, None, outs, "apply_held", wait=not (rest or queues))
-                gather = Gather(pending, plan, held) if pending and queues else None
+                gather = Gather(pending, plan, held, overlap) if pending and queues else None
             if rest:
                 gradients = take(plan.gradients(), rest)
                 given = exist(gradients)
