@@ -27,16 +27,23 @@ BELOW = {
     "client/runtime/grpc": ["client/runtime", "proto"],
     "client/backends/cpu_round": ["client/runtime"],
     "client/backends/local": ["client/backends/cpu_round"],
+    "client/hosts": ["client/runtime/grpc", "server"],
+    "client/backends/device": ["client/runtime"],
+    "client/backends/device_hosts": ["client/backends/device", "client/hosts"],
     "client/backends/distributed": [
         "client/backends/cpu_round",
         "client/backends/device",
-        "client/runtime/grpc",
+        "client/hosts",
     ],
-    "client/backends/device": ["client/runtime"],
-    "client/backends/auto": ["client/backends/local", "client/backends/device"],
-    "client/builtin.cc": ["client/store", "client/backends/auto", "client/backends/distributed"],
+    "client/backends/auto": [
+        "client/backends/local",
+        "client/backends/device_hosts",
+        "client/backends/distributed",
+    ],
+    "client/builtin.cc": ["client/store", "client/backends/auto"],
+    "client/no_grpc.cc": ["client/backends/auto"],
     "client/cli": ["client/diagnose", "client/runtime/grpc"],
-    "client/python": ["client/store"],
+    "client/python": ["client/store", "client/runtime"],
     "client/examples": ["client/runtime"],
 }
 

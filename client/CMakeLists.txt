@@ -13,7 +13,7 @@ add_library(gradkv STATIC
   backends/device/offload.cc
   backends/device/pipeline.cc
   backends/device/placement.cc
-  backends/device/remote_reads.cc
+  backends/device/shm_peers.cc
   backends/device/shm_schedule.cc
   backends/device/watchdog.cc
   backends/local/local_backend.cc
@@ -26,6 +26,7 @@ add_library(gradkv STATIC
   checkpoint/tensor_file.cc
   runtime/call_queue.cc
   runtime/collectives.cc
+  runtime/exit_hold.cc
   runtime/gpu_set.cc
   runtime/row_exchange.cc
   runtime/row_stager.cc
@@ -56,22 +57,33 @@ target_link_libraries(gradkv PRIVATE
 
 if(GRADKV_WITH_GRPC)
   target_sources(gradkv PRIVATE
+    backends/device_hosts/grpc_peers.cc
+    backends/device_hosts/grpc_reads.cc
+    backends/device_hosts/grpc_rows.cc
+    backends/device_hosts/grpc_schedule.cc
     backends/distributed/compressor.cc
     backends/distributed/distributed_backend.cc
     backends/distributed/host_ring.cc
     backends/distributed/key_admin.cc
     backends/distributed/relay.cc
     backends/distributed/remote_rows.cc
+    hosts/hosted_coordinator.cc
+    hosts/hosted_server.cc
+    hosts/hosts.cc
+    hosts/interface.cc
+    hosts/master.cc
     runtime/grpc/channel.cc
     runtime/grpc/grpc_coordinator.cc
     runtime/grpc/link.cc
+    runtime/grpc/mail.cc
+    runtime/grpc/server_note.cc
     runtime/grpc/servers.cc
     runtime/grpc/settings.cc
     runtime/grpc/sockets.cc
     runtime/grpc/status.cc)
-  target_link_libraries(gradkv PRIVATE gradkv_wire)
+  target_link_libraries(gradkv PRIVATE gradkv_server gradkv_wire)
 else()
-  target_sources(gradkv PRIVATE backends/distributed/no_grpc.cc)
+  target_sources(gradkv PRIVATE no_grpc.cc)
 endif()
 
 add_subdirectory(diagnose)

@@ -1,6 +1,5 @@
 // The only file that knows all the backends.
 #include "client/backends/auto/auto_backend.h"
-#include "client/backends/device/device_backend.h"
 #include "client/backends/distributed/distributed_backend.h"
 #include "client/store/registry.h"
 
@@ -8,7 +7,7 @@ namespace gradkv {
 
 std::map<std::string, BackendFactory> BuiltinBackends() {
   return {{"auto", MakeAutoBackend},
-          {"device", MakeDeviceBackend},
+          {"device", MakeDeviceBackendAnywhere},
           {"distributed", MakeDistributedBackend},
           {"local", MakeLocalOrOffloadBackend}};
 }

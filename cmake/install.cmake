@@ -6,7 +6,7 @@ set(programs gradkv_cli)
 set(libraries gradkv gradkv_common gradkv_highway gradkv_warnings)
 if(GRADKV_WITH_GRPC)
   list(APPEND programs gradkv-server)
-  list(APPEND libraries gradkv_wire)
+  list(APPEND libraries gradkv_server gradkv_service gradkv_wire)
 endif()
 
 # pip asks for this component by name.

@@ -17,9 +17,15 @@ add_custom_command(
   COMMAND ${PROTOC} -I${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=. --grpc_out=.
     --plugin=protoc-gen-grpc=${GRPC_CPP_PLUGIN} gradkv/v1/store.proto
   DEPENDS gradkv/v1/store.proto)
+set(peers ${CMAKE_CURRENT_BINARY_DIR}/gradkv/v1/peers)
+add_custom_command(
+  OUTPUT ${peers}.pb.h ${peers}.pb.cc
+  COMMAND ${PROTOC} -I${CMAKE_CURRENT_SOURCE_DIR} --cpp_out=. gradkv/v1/peers.proto
+  DEPENDS gradkv/v1/peers.proto gradkv/v1/store.proto)
+set_source_files_properties(${peers}.pb.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 add_library(gradkv_wire STATIC
-  access.cc compression.cc convert.cc frame.cc token.cc transport.cc ${stem}.pb.cc)
+  access.cc compression.cc convert.cc frame.cc token.cc transport.cc ${stem}.pb.cc ${peers}.pb.cc)
 target_include_directories(gradkv_wire SYSTEM PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
 target_link_libraries(gradkv_wire
   PUBLIC gradkv_common $<BUILD_INTERFACE:PkgConfig::GRPC>

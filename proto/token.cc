@@ -36,14 +36,6 @@ std::string CheckToken(std::string_view text, std::string_view what) {
   return std::string(text);
 }
 
-std::string RandomHex() {
-  std::array<unsigned char, 32> bytes = {};
-  if (RAND_bytes(bytes.data(), bytes.size()) != 1) {
-    throw Error(ErrorCode::kInternal, "OpenSSL has no random numbers. Check its configuration.");
-  }
-  return fmt::format("{:02x}", fmt::join(bytes, ""));
-}
-
 std::filesystem::path UserTokenPath() {
   return HomeFolder().value_or("/nonexistent") / ".config/gradkv/token";
 }
@@ -106,7 +98,13 @@ std::string MakeUserToken() {
                   Quote(path.native()), std::generic_category().message(errno));
 }
 
-std::string NewChallenge() { return RandomHex(); }
+std::string RandomHex() {
+  std::array<unsigned char, 32> bytes = {};
+  if (RAND_bytes(bytes.data(), bytes.size()) != 1) {
+    throw Error(ErrorCode::kInternal, "OpenSSL has no random numbers. Check its configuration.");
+  }
+  return fmt::format("{:02x}", fmt::join(bytes, ""));
+}
 
 std::string Prove(std::string_view token, std::string_view challenge) {
   const std::string text = fmt::format("gradkv worker {}", challenge);

@@ -16,7 +16,7 @@ std::optional<std::string> FindToken(const std::string& file = {});
 std::optional<std::string> FindUserToken();
 std::string MakeUserToken();
 
-std::string NewChallenge();
+std::string RandomHex();  // For a challenge, or a fresh secret.
 std::string Prove(std::string_view token, std::string_view challenge);
 bool IsProof(std::string_view proof, std::string_view token, std::string_view challenge);
 

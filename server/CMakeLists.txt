@@ -1,5 +1,3 @@
-find_library(GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
-
 add_library(gradkv_server STATIC
   attempt.cc
   connection.cc
@@ -15,6 +13,6 @@ add_library(gradkv_server STATIC
   sockets.cc)
 target_compile_definitions(gradkv_server PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradkv_server
-  PUBLIC gradkv_wire PRIVATE gradkv_service ${GRPC_REFLECTION} gradkv_warnings)
+  PUBLIC gradkv_wire PRIVATE gradkv_service gradkv_warnings)
 
 include(program.cmake OPTIONAL)

@@ -31,9 +31,10 @@ double SecondsSince(Clock::time_point then) {
 
 }  // namespace
 
-Attempt::Attempt(std::uint64_t id, const v1::Hello& first, std::shared_ptr<Budget> budget)
+Attempt::Attempt(std::uint64_t id, const v1::Hello& first, std::shared_ptr<Budget> budget,
+                 bool in_worker)
     : id_(id),
-      members_(std::make_shared<Membership>(first)),
+      members_(std::make_shared<Membership>(first, in_worker)),
       keys_(std::move(budget), members_),
       all_gather_(*members_) {}
 
@@ -52,9 +53,15 @@ Attempt::Admission Attempt::Join(const v1::Hello& hello, const std::shared_ptr<P
   return Admission::kAdmitted;
 }
 
+// A worker's log has its own errors, and needs no account of its server.
+void Attempt::Note(spdlog::level::level_enum level, std::string_view event) const {
+  Log().log(members_->in_worker() ? spdlog::level::debug : level, "{} has {}", members_->store(),
+            event);
+}
+
 void Attempt::Welcome() {
-  Log().info("{} has started, with {} worker{}", members_->store(), members_->size(),
-             members_->size() == 1 ? "" : "s");
+  Note(spdlog::level::info, fmt::format("started, with {} worker{}", members_->size(),
+                                        members_->size() == 1 ? "" : "s"));
   for (const std::vector<int>& source : members_->sources()) {
     v1::ServerMessage message;
     message.mutable_welcome()->set_attempt(id_);
@@ -77,6 +84,8 @@ void Attempt::Handle(int rank, const WorkerMessage& message, wire::Payload& payl
     HandleParts(rank, message.parts(), payload);
   } else if (message.has_request()) {
     HandleRequest(rank, message.request(), payload);
+  } else if (message.has_post() && members_->in_worker()) {
+    HandlePost(rank, message.post(), payload);
   } else if (const auto lock = LockRunning(); message.has_gather()) {
     all_gather_.Take(rank, message.gather(), payload);
     if (members_->any_left()) RefuseAbandonedGather();
@@ -86,7 +95,7 @@ void Attempt::Handle(int rank, const WorkerMessage& message, wire::Payload& payl
       EndSweep();
     }
   } else if (message.has_goodbye()) {
-    Goodbye(rank);
+    Goodbye(rank, message.goodbye().stays() && members_->in_worker());
   } else {
     throw Malformed("it is of an unknown kind, or a second Hello");
   }
@@ -132,6 +141,7 @@ void Attempt::Deliver(Answers answers) {
       result.set_kind(next->kind);
       result.set_key(next->key);
       result.set_chunk(next->chunk);
+      result.set_placed(next->placed);
       bytes += payload.emplace_back(std::move(next->value)).bytes.size();
     }
     members_->Send(rank, message, payload);
@@ -167,6 +177,20 @@ void Attempt::HandleRequest(int rank, const Request& request, wire::Payload& pay
     *message.mutable_reply()->mutable_refusal() = wire::Encode(error);
   }
   members_->Send(rank, message);
+}
+
+void Attempt::HandlePost(int rank, const v1::Post& post, wire::Payload& payload) {
+  LockRunning().unlock();
+  v1::ServerMessage message;
+  (*message.mutable_post() = post).clear_to();
+  message.mutable_post()->set_from(rank);
+  std::string text;
+  payload.AppendTo(text, payload.left());
+  const wire::Piece piece = wire::Piece::Owning(std::move(text));
+  for (const std::uint32_t to : post.to()) {
+    if (std::cmp_greater_equal(to, members_->size())) throw Malformed("there is no rank {}", to);
+    members_->Send(static_cast<int>(to), message, {&piece, 1});
+  }
 }
 
 void Attempt::HandleFill(const v1::Fill& fill, wire::Payload& payload) {
@@ -233,10 +257,11 @@ void Attempt::HandleRead(int rank, const Request& request) {
 }
 
 // A worker leaves only once its own rounds have closed, so in sync mode no other ever will.
-void Attempt::Goodbye(int rank) {
-  members_->Remove(rank);
+void Attempt::Goodbye(int rank, bool stays) {
+  members_->Remove(rank, stays);
   if (members_->remaining() == 0) {
-    Log().info("{} has finished", members_->store());
+    Note(spdlog::level::info, "finished");
+    members_->EndAll(std::nullopt);
     return End();
   }
   RefuseAbandonedGather();
@@ -272,12 +297,13 @@ void Attempt::RefuseAbandonedGather() const {
 
 void Attempt::Lose(int rank) {
   const std::scoped_lock lock(mu_);
-  if (members_->left(rank)) return;
+  if (members_->left(rank) && !members_->stays(rank)) return;
+  const std::string& address = members_->address(rank);
   FailLocked(MakeError(ErrorCode::kUnavailable,
-                       "rank {} died, froze or was cut off: its connection to {} ended without "
-                       "closing the store. See its log, or its kernel's for an out-of-memory kill, "
-                       "then restart the job.",
-                       rank, members_->server()));
+                       "rank {} died, froze or was cut off: its connection from {} to {} ended "
+                       "without closing the store. See its log, or its kernel's for an "
+                       "out-of-memory kill, then restart the job.",
+                       rank, address.substr(0, address.rfind(':')), members_->server()));
 }
 
 void Attempt::Blame(int rank, const std::exception& problem) {
@@ -308,7 +334,7 @@ void Attempt::Fail(const Error& cause) {
 
 void Attempt::FailLocked(const Error& cause) {
   if (over_) return;
-  Log().warn("{} has failed: {}", members_->store(), cause.what());
+  Note(spdlog::level::warn, fmt::format("failed: {}", cause.what()));
   failure_ = cause;
   End();
   members_->EndAll(cause);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "common/core/log.h"
 #include "common/engine/waits.h"
 #include "server/coordinator/all_gather.h"
 #include "server/shards/key_set.h"
@@ -18,11 +19,12 @@ namespace gradkv::server {
 // rank's calls come one at a time.
 class Attempt {
  public:
-  Attempt(std::uint64_t id, const v1::Hello& first, std::shared_ptr<Budget> budget);
+  Attempt(std::uint64_t id, const v1::Hello& first, std::shared_ptr<Budget> budget, bool in_worker);
 
   std::uint64_t id() const { return id_; }
   const v1::Hello& terms() const { return members_->terms(); }
   const std::shared_ptr<Pool>& pool() const { return keys_.pool(); }
+  Loans& loans() { return members_->loans(); }
 
   enum class Admission : std::uint8_t { kAdmitted, kRunning, kOver };
   Admission Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer);
@@ -44,6 +46,7 @@ class Attempt {
 
  private:
   void HandleParts(int rank, const v1::Parts& parts, wire::Payload& payload);
+  void HandlePost(int rank, const v1::Post& post, wire::Payload& payload);
   void HandleFill(const v1::Fill& fill, wire::Payload& payload);
   void HandlePushRows(int rank, const v1::Request& request, wire::Payload& payload);
   void HandleRead(int rank, const v1::Request& request);
@@ -52,13 +55,14 @@ class Attempt {
   void HandleRequest(int rank, const v1::Request& request, wire::Payload& payload);
   void Deliver(Answers answers);
   void Fail(const Error& cause);
+  void Note(spdlog::level::level_enum level, std::string_view event) const;
 
   // Locks mu_, and throws unless all ranks have joined and nothing has failed.
   [[nodiscard]] std::unique_lock<std::mutex> LockRunning();
 
   // These need mu_.
   void Welcome();
-  void Goodbye(int rank);
+  void Goodbye(int rank, bool stays);
   void RefuseIfAbandoned(const std::optional<Wait>& wait) const;
   void RefuseAbandonedGather() const;
   void EndSweep();

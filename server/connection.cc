@@ -37,7 +37,7 @@ grpc::Status ToStatus(const Error& error, std::string_view details) {
 
 void Connection::Start() {
   if (token_) {
-    challenge_ = wire::NewChallenge();
+    challenge_ = wire::RandomHex();
     const std::scoped_lock lock(mu_);
     proof_due_ = Clock::now() + kProofWait;
   }
@@ -134,6 +134,8 @@ void Connection::Send(const v1::ServerMessage& message, std::span<const wire::Pi
   Outgoing outgoing{message.SerializeAsString(), {payload.begin(), payload.end()}, {1, 0}};
   if (message.has_results()) {
     outgoing.weight.items = payload.size();
+  } else if (message.has_post()) {
+    outgoing.weight.items = 0;  // It was not asked for, and its sender's rounds bound it.
   } else {
     outgoing.weight.bytes = outgoing.header.size();
     for (const wire::Piece& piece : payload) outgoing.weight.bytes += piece.bytes.size();

@@ -19,14 +19,12 @@
 namespace gradkv::server {
 namespace {
 
-constexpr int kMostThreadsByDefault = 16;
-
 // The flags as they were typed. Empty text means that one was not given.
 struct Typed {
   std::string listen, memory_limit, keepalive, metrics, config;
   std::string token_file, tls_cert, tls_key, tls_client_ca;
   int max_jobs = ServerOptions().max_jobs;
-  int threads = std::min(UsableCores(), kMostThreadsByDefault);
+  int threads = ServerOptions().threads;
   bool insecure = false;
 };
 
@@ -140,7 +138,7 @@ wire::Address FindListen(const Typed& typed) {
 }
 
 std::size_t FindMemoryLimit(const Typed& typed) {
-  if (typed.memory_limit.empty()) return TotalHostBytes() / 5 * 4;
+  if (typed.memory_limit.empty()) return ServerOptions().memory_limit;
   const std::size_t limit = ParseBytes(typed.memory_limit, "--memory-limit");
   if (limit < 1024) {  // Such as 16 for 16GiB, or 0 for no limit.
     throw BadInput("--memory-limit is {}, in which no job fits. Give a unit, as in 16GiB.",

@@ -43,10 +43,11 @@ void AddTraffic(const v1::StatusReply::Job& job, v1::StatusReply& sum) {
 
 }  // namespace
 
-Jobs::Jobs(std::size_t memory_limit, int max_jobs)
+Jobs::Jobs(std::size_t memory_limit, int max_jobs, bool in_worker)
     : instance_(NewId()),
       budget_(std::make_shared<Budget>(memory_limit)),
-      max_jobs_(static_cast<std::size_t>(max_jobs)) {}
+      max_jobs_(static_cast<std::size_t>(max_jobs)),
+      in_worker_(in_worker) {}
 
 std::shared_ptr<Attempt> Jobs::Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer) {
   Membership::Check(hello);
@@ -66,7 +67,7 @@ std::shared_ptr<Attempt> Jobs::Join(const v1::Hello& hello, const std::shared_pt
                     max_jobs_, max_jobs_ == 1 ? "" : "s");
   }
   const auto attempt = std::make_shared<Attempt>(
-      hello.server_index() == 0 ? NewId() : hello.attempt(), hello, budget_);
+      hello.server_index() == 0 ? NewId() : hello.attempt(), hello, budget_, in_worker_);
   attempts_.push_back(attempt);
   pools_.push_back(attempt->pool());
   attempt->Join(hello, peer);
@@ -100,6 +101,12 @@ std::vector<std::shared_ptr<Attempt>> Jobs::Live() {
   const std::scoped_lock lock(mu_);
   Sweep();
   return attempts_;
+}
+
+std::shared_ptr<Attempt> Jobs::Find(std::uint64_t id) {
+  const std::vector<std::shared_ptr<Attempt>> live = Live();
+  const auto found = std::ranges::find(live, id, &Attempt::id);
+  return found == live.end() ? nullptr : *found;
 }
 
 void Jobs::Tick() {

@@ -1,4 +1,5 @@
 // gradkv-server. Exits with 0 once asked to stop, and with 2 if it cannot start.
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <sys/resource.h>
 
 #include <csignal>
@@ -49,6 +50,7 @@ void Serve(const Flags& flags) {
   std::signal(SIGPIPE, SIG_IGN);  // Losing the reader of the log must not end the jobs.
   RaiseDescriptorLimit();
 
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   const Server server(flags.server);
   std::optional<Metrics> metrics;
   if (flags.metrics) metrics.emplace(server, *flags.metrics);

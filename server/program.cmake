@@ -7,7 +7,9 @@ if(NOT CLI11_FOUND OR NOT prometheus-cpp_FOUND)
     "gradkv needs CLI11 and prometheus-cpp. On Debian or Ubuntu, run deploy/install-deps.sh.")
 endif()
 
+find_library(GRPC_REFLECTION grpc++_reflection HINTS ${GRPC_LIBRARY_DIRS} REQUIRED)
+
 add_executable(gradkv-server flags.cc main.cc metrics.cc)
 target_compile_definitions(gradkv-server PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")
 target_link_libraries(gradkv-server PRIVATE
-  gradkv_server gradkv_wire CLI11::CLI11 prometheus-cpp::pull gradkv_warnings)
+  gradkv_server gradkv_wire ${GRPC_REFLECTION} CLI11::CLI11 prometheus-cpp::pull gradkv_warnings)

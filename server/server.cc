@@ -1,12 +1,12 @@
 #include "server/server.h"
 
-#include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
 #include "common/core/thread.h"
+#include "common/trace/trace.h"
 #include "gradkv/v1/store.grpc.pb.h"
 #include "proto/completion.h"
 #include "proto/transport.h"
@@ -31,16 +31,18 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const std::optional<Tls>& t
 
 class Transport final : public grpc::ServerBuilderOption {
  public:
-  explicit Transport(std::chrono::duration<double> keepalive) : keepalive_(keepalive) {}
+  explicit Transport(const ServerOptions& options)
+      : keepalive_(options.keepalive), on_socket_(options.on_socket) {}
 
   void UpdateArguments(grpc::ChannelArguments* arguments) override {
-    wire::SetUpTransport(*arguments, keepalive_);
+    wire::SetUpTransport(*arguments, keepalive_, on_socket_);
   }
   void UpdatePlugins(
       std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* /*plugins*/) override {}
 
  private:
   std::chrono::duration<double> keepalive_;
+  std::function<void(int)> on_socket_;
 };
 
 }  // namespace
@@ -49,13 +51,18 @@ class Server::Impl {
  public:
   explicit Impl(const ServerOptions& options)
       : address_(options.listen),
-        jobs_(options.memory_limit, options.max_jobs),
+        jobs_(options.memory_limit, options.max_jobs, options.in_worker),
         token_(options.token) {
     CheckAddress(address_);
     Listen(options);
     try {
+      trace::Track* const track =
+          options.in_worker ? trace::OpenServerTrack(address_.text()) : nullptr;
       for (int i = 0; i < options.threads; ++i) {
-        threads_.push_back(StartThread([this] { wire::Serve(*queue_); }));
+        threads_.push_back(StartThread([this, track] {
+          const trace::Scope scope(track);
+          wire::Serve(*queue_);
+        }));
       }
       ticker_ = StartThread([this](const std::stop_token& stop) { Tick(stop); });
     } catch (const Error&) {
@@ -73,10 +80,9 @@ class Server::Impl {
  private:
   void Listen(const ServerOptions& options) {
     wire::PrepareProcess();
-    grpc::EnableDefaultHealthCheckService(true);
-    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    if (!options.in_worker) grpc::EnableDefaultHealthCheckService(true);
     grpc::ServerBuilder builder;
-    builder.SetOption(std::make_unique<Transport>(options.keepalive));
+    builder.SetOption(std::make_unique<Transport>(options));
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);  // Or two servers share one port.
     for (const auto algorithm : {GRPC_COMPRESS_DEFLATE, GRPC_COMPRESS_GZIP}) {
       builder.SetCompressionAlgorithmSupportStatus(algorithm, false);  // It overrides the argument.
@@ -86,8 +92,10 @@ class Server::Impl {
     queue_ = builder.AddCompletionQueue();
     server_ = builder.BuildAndStart();
     if (server_) {
-      return server_->GetHealthCheckService()->SetServingStatus(v1::Store::service_full_name(),
-                                                                true);
+      if (auto* const health = server_->GetHealthCheckService()) {
+        health->SetServingStatus(v1::Store::service_full_name(), true);
+      }
+      return;
     }
     queue_->Shutdown();
     wire::Serve(*queue_);
@@ -134,7 +142,7 @@ class Server::Impl {
 
   // The queue may be shut down only once no stream can begin another operation.
   void Stop() {
-    server_->GetHealthCheckService()->Shutdown();
+    if (auto* const health = server_->GetHealthCheckService()) health->Shutdown();
     jobs_.Stop();
     server_->Shutdown(std::chrono::system_clock::now() + kStopWait);
     ticker_ = {};  // It has cut off whoever would have held that up.
@@ -162,5 +170,9 @@ Server::~Server() = default;
 wire::Address Server::address() const { return impl_->address(); }
 
 v1::StatusReply Server::Status() const { return impl_->jobs().Status(); }
+
+std::shared_ptr<Attempt> Server::Find(std::uint64_t attempt) const {
+  return impl_->jobs().Find(attempt);
+}
 
 }  // namespace gradkv::server

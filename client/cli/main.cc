@@ -77,7 +77,8 @@ void AddStatus(CLI::App& app, ExitStatus& result) {
       "status", "Show servers' jobs, who is being waited for, memory and its balance");
   command
       .add_option("servers", options->servers,
-                  "Parted by spaces or commas. Default: GRADKV_SERVERS")
+                  "Parted by spaces or commas. Default: GRADKV_SERVERS, or else those inside your "
+                  "workers on this host")
       ->type_name("HOST:PORT");
   command.add_flag("--json", options->json, "Print JSON");
   command
@@ -123,6 +124,9 @@ ExitStatus Run(int argc, const char* const* argv) {
   CLI::App app("Tools for gradkv, a key-value store that sums gradients.", "gradkv");
   app.set_version_flag("--version", "gradkv " GRADKV_VERSION, "Print the version and exit");
   app.require_subcommand(0, 1);
+  app.footer(
+      "A job on several hosts needs only its launcher, such as torchrun. To add spare hosts, run\n"
+      "gradkv-server on each, and list them in GRADKV_SERVERS.");
   ExitStatus result = kDone;
   AddMem(app, result);
   AddPlan(app, result);

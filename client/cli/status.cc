@@ -6,6 +6,7 @@
 #include <map>
 
 #include "client/cli/survey.h"
+#include "client/runtime/grpc/server_note.h"
 #include "client/runtime/grpc/status.h"
 #include "common/core/error.h"
 #include "common/core/server_list.h"
@@ -14,29 +15,32 @@
 namespace gradkv::cli {
 namespace {
 
-std::vector<wire::Address> FindServers(const std::vector<std::string>& words, const char* source) {
+std::vector<Endpoint> FindServers(const std::vector<std::string>& words, const char* source) {
   std::string list;
   for (const std::string& word : words) list += word + ',';
 
-  std::vector<wire::Address> servers;
+  std::vector<Endpoint> in_workers = ReadServerNotes();
+  std::vector<Endpoint> servers;
   for (const std::string& text : words.empty() ? ServersInEnvironment() : SplitServers(list)) {
-    const wire::Address server = wire::Address::Parse(text, source);
-    if (std::ranges::count(servers, server.text(), &wire::Address::text) > 0) {
+    const wire::Address address = wire::Address::Parse(text, source);
+    const auto same = [&](const Endpoint& other) { return other.address.text() == address.text(); };
+    if (std::ranges::any_of(servers, same)) {
       throw MakeError(ErrorCode::kInvalidArgument, "{} has {} twice. Name each server once.",
-                      source, server.text());
+                      source, address.text());
     }
-    servers.push_back(server);
+    const auto known = std::ranges::find_if(in_workers, same);
+    servers.push_back(known == in_workers.end() ? Endpoint{address} : *known);
   }
-  if (servers.empty()) {
-    throw Error(ErrorCode::kInvalidArgument,
-                "no server is named. Give HOST:PORT, or set GRADKV_SERVERS.");
-  }
-  return servers;
+  if (!servers.empty()) return servers;
+  if (!in_workers.empty()) return in_workers;
+  throw Error(ErrorCode::kInvalidArgument,
+              "no server is named, and no job of yours on this host runs its own. Give a "
+              "gradkv-server's HOST:PORT, or set GRADKV_SERVERS.");
 }
 
-Answer Ask(const wire::Address& server, std::chrono::duration<double> timeout) {
+Answer Ask(const Endpoint& server, std::chrono::duration<double> timeout) {
   Answer answer;
-  answer.address = server.text();
+  answer.address = server.address.text();
   try {
     answer.status = FetchStatus(server, timeout);
   } catch (const Error& error) {
@@ -46,10 +50,10 @@ Answer Ask(const wire::Address& server, std::chrono::duration<double> timeout) {
 }
 
 // All at once, so that dead servers cost one timeout between them.
-std::vector<Answer> AskAll(const std::vector<wire::Address>& servers,
+std::vector<Answer> AskAll(const std::vector<Endpoint>& servers,
                            std::chrono::duration<double> timeout) {
   std::vector<std::future<Answer>> pending;
-  for (const wire::Address& server : servers) {
+  for (const Endpoint& server : servers) {
     pending.push_back(std::async(std::launch::async, Ask, server, timeout));
   }
   std::vector<Answer> answers;

@@ -54,6 +54,9 @@ class Coordinator {
 
   // Says goodbye, so that the others do not take this worker's exit for a death.
   virtual void Leave() = 0;
+
+  // Ranks that are known here to have left, in order. A server looks after the rest.
+  virtual std::vector<int> Departed() const = 0;
 };
 
 }  // namespace gradkv

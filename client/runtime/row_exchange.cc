@@ -4,6 +4,17 @@
 
 namespace gradkv {
 
+void RowOwner::ApplyRound(KeyId key, std::uint64_t round, std::span<const RowBlock* const> blocks,
+                          std::size_t bytes) {
+  for (int rank = 1; rank < std::ssize(blocks); ++rank) {
+    RequireSameTerms(name(key), round, blocks.front()->terms, rank, blocks[rank]->terms);
+  }
+  const bool sums = std::holds_alternative<Sum>(blocks.front()->terms.optimizer);
+  const trace::Span span(sums ? trace::Kind::kSum : trace::Kind::kSumUpdate,
+                         {bytes, name(key), round});
+  Apply(key, blocks);
+}
+
 std::span<const RunMerger::Merged> RowOwner::Merge(std::span<const RowBlock* const> blocks,
                                                    std::size_t begin, std::size_t end,
                                                    DType key_dtype) {
@@ -57,12 +68,8 @@ void RowExchange::Apply(KeyId key, std::uint64_t round) {
     blocks.push_back(reinterpret_cast<const RowBlock*>(
         group_.heap()->Resolve(descriptor.block, descriptor.block_bytes)));
     bytes += descriptor.block_bytes;
-    RequireSameTerms(owner_.name(key), round, blocks.front()->terms, rank, blocks.back()->terms);
   }
-  const bool sums = std::holds_alternative<Sum>(blocks.front()->terms.optimizer);
-  const trace::Span span(sums ? trace::Kind::kSum : trace::Kind::kSumUpdate,
-                         {bytes, owner_.name(key), round});
-  owner_.Apply(key, blocks);
+  owner_.ApplyRound(key, round, blocks, bytes);
 }
 
 std::vector<int> RowExchange::Behind(KeyId key, Mark mark, std::uint64_t round) const {

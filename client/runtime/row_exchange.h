@@ -33,9 +33,13 @@ class RowOwner {
   virtual RowDescriptor& descriptor(KeyId key, int rank) const = 0;
 
   // Applies every worker's rows, by rank, to this worker's shards, and returns once that is done.
-  virtual void Apply(KeyId key, std::span<const RowBlock* const> blocks) = 0;
+  // Throws unless all have the same terms. `bytes` is for the trace.
+  void ApplyRound(KeyId key, std::uint64_t round, std::span<const RowBlock* const> blocks,
+                  std::size_t bytes);
 
  protected:
+  virtual void Apply(KeyId key, std::span<const RowBlock* const> blocks) = 0;
+
   // The blocks' runs in the slice [begin, end). Valid until the next call.
   std::span<const RunMerger::Merged> Merge(std::span<const RowBlock* const> blocks,
                                            std::size_t begin, std::size_t end, DType key_dtype);

@@ -36,6 +36,7 @@ void CheckHostOptions(std::string_view backend, const StoreOptions& options) {
   if (!options.servers.empty()) refuse("servers");
   if (options.staleness) refuse("staleness");
   if (options.host_sum) refuse("host_sum");
+  if (options.colocate) refuse("colocate");
   if (options.mode != "sync") refuse(fmt::format("mode={}", Quote(options.mode)));
   if (!options.compression.empty() || options.compression_threshold) refuse("compression");
   GpuSet::CheckNames(options.devices);

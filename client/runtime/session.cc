@@ -302,7 +302,7 @@ void Session::WaitUntil(const Goal& goal) {
 
 void Session::CheckDepartures(const Goal& goal) {
   // Read first: a rank that was gone before we looked, and is missing, will never come.
-  const std::vector<int> departed = group_.Departed();
+  const std::vector<int> departed = coordinator_->Departed();
   if (departed.empty()) return;
   for (const Stall& stall : goal.stalls()) {
     const auto has_left = [&](int rank) { return std::ranges::binary_search(departed, rank); };

@@ -26,20 +26,18 @@ void AddHostIfLoopback(std::string& run) {
   }
 }
 
-Identity FindRank(const StoreOptions& options, bool across_hosts) {
+Identity FindRank(const StoreOptions& options, bool on_servers) {
   if (options.rank && options.world_size) {
     Identity identity{*options.rank, *options.world_size, "", std::nullopt};
     CheckRange(identity, "rank", "world_size");
-    if (options.process_group) {
-      identity.spans_hosts = LauncherSpansHosts(identity.rank, identity.world_size);
-    }
+    if (options.process_group) AskLaunchersAboutHosts(identity);
     return identity;
   }
   if (options.rank || options.world_size) {
     throw Error(ErrorCode::kInvalidArgument, "pass rank and world_size together, or neither.");
   }
   if (const std::optional<Identity> identity = IdentityFromLauncher()) return *identity;
-  if (across_hosts && GetEnv("DMLC_ROLE")) {
+  if (on_servers && GetEnv("DMLC_ROLE")) {
     throw Error(ErrorCode::kInvalidArgument,
                 "DMLC_ROLE is worker, but nothing gives the number of workers, so each would train "
                 "alone. Set DMLC_NUM_WORKER and DMLC_RANK, or pass rank and world_size.");
@@ -79,17 +77,17 @@ void CheckRange(const Identity& identity, const char* rank_name, const char* siz
   }
 }
 
-Identity FindIdentity(const StoreOptions& options, bool across_hosts) {
+Identity FindIdentity(const StoreOptions& options, bool on_servers) {
   if (const std::string role = GetEnv("DMLC_ROLE").value_or("worker"); role != "worker") {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "DMLC_ROLE is {}, and only a worker makes a store. Run gradkv-server for the "
                     "server's role; there is no scheduler.",
                     Quote(role));
   }
-  Identity identity = FindRank(options, across_hosts);
+  Identity identity = FindRank(options, on_servers);
   identity.job = options.job.empty() ? GetEnv("GRADKV_JOB").value_or(identity.job) : options.job;
   if (identity.job.empty()) identity.job = LauncherRunName();
-  if (across_hosts && options.job.empty() && !GetEnv("GRADKV_JOB")) AddHostIfLoopback(identity.job);
+  if (on_servers && options.job.empty() && !GetEnv("GRADKV_JOB")) AddHostIfLoopback(identity.job);
   if (identity.job.empty() && identity.world_size > 1) {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "{} workers need a job name to find each other. Pass job, set GRADKV_JOB, or "

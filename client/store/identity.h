@@ -15,15 +15,16 @@ struct Identity {
 
   // Set if the launcher spread the ranks over several hosts: the variables that say so.
   std::optional<std::string> spans_hosts;
+  bool on_one_host = true;  // The launcher says so, or the user gave the rank.
 };
 
 // Throws unless the rank and the size are possible. The names are for the message.
 void CheckRange(const Identity& identity, const char* rank_name, const char* size_name);
 
 // Throws kInvalidArgument rather than guess, so several workers never end up working alone.
-// With `across_hosts`, a launcher's name for the run also differs from any other host's,
+// With `on_servers`, a launcher's name for the run also differs from any other host's,
 // and DMLC_ROLE needs a world size.
-Identity FindIdentity(const StoreOptions& options, bool across_hosts);
+Identity FindIdentity(const StoreOptions& options, bool on_servers);
 
 // The default name of this worker's next store, and the call that moves it on after a join.
 std::string NextStoreName(const Identity& identity);

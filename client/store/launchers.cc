@@ -177,7 +177,7 @@ std::optional<Identity> IdentityFromLauncher() {
   const std::vector<Claim> inner = claims.size() > 1 ? Innermost(claims) : claims;
   // The usual order decides the rest, since a wrong guess of several workers cannot go unnoticed.
   Identity identity = Parse(inner.front());
-  identity.spans_hosts = LauncherSpansHosts(identity.rank, identity.world_size);
+  AskLaunchersAboutHosts(identity);
   if (identity.world_size > 1) return identity;
 
   // Without torchrun, WORLD_SIZE=1 may be no more than a script's default.
@@ -190,12 +190,18 @@ std::optional<Identity> IdentityFromLauncher() {
                   inner.front().launcher->size, other->launcher->size, Quote(other->size));
 }
 
-std::optional<std::string> LauncherSpansHosts(int rank, int world_size) {
+void AskLaunchersAboutHosts(Identity& identity) {
+  const auto is_set = [](const char* variable) { return variable != nullptr && GetEnv(variable); };
+  identity.on_one_host = identity.world_size == 1;
   for (const Claim& claim : Claims()) {
-    if (claim.rank != std::to_string(rank) || claim.size != std::to_string(world_size)) continue;
-    if (std::optional<std::string> why = SpansHosts(*claim.launcher, world_size)) return why;
+    if (claim.rank != std::to_string(identity.rank) ||
+        claim.size != std::to_string(identity.world_size)) {
+      continue;
+    }
+    identity.spans_hosts = SpansHosts(*claim.launcher, identity.world_size);
+    if (identity.spans_hosts) break;
+    identity.on_one_host |= is_set(claim.launcher->hosts) || is_set(claim.launcher->ranks_on_host);
   }
-  return std::nullopt;
 }
 
 std::string LauncherRunName() {

@@ -12,8 +12,8 @@ namespace gradkv {
 // variables of an outer one. Throws kInvalidArgument if they disagree and either may be the inner.
 std::optional<Identity> IdentityFromLauncher();
 
-// From a launcher that gives this rank and size, if one spread its ranks over several hosts.
-std::optional<std::string> LauncherSpansHosts(int rank, int world_size);
+// Fills in what the launchers that give this rank and size say about the number of hosts.
+void AskLaunchersAboutHosts(Identity& identity);
 
 // What any launcher calls this run. Empty if none names it.
 std::string LauncherRunName();

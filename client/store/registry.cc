@@ -93,6 +93,10 @@ void CheckOptions(const StoreOptions& options) {
   }
 }
 
+bool NamesServers(const StoreOptions& options) {
+  return !options.servers.empty() || !ServersInEnvironment().empty() || GetEnv("DMLC_ROLE");
+}
+
 // The backend that a spelling stands for, with the options that it implies.
 std::string Choose(std::string_view type, StoreOptions& options) {
   std::string name = Lower(type);
@@ -126,15 +130,18 @@ Joined JoinBackend(std::string_view type, StoreOptions options) {
   CheckOptions(options);
   const std::string backend = Choose(type, options);
   const BackendFactory factory = FindFactory(backend, type);
-  const Identity identity = FindIdentity(options, /*across_hosts=*/backend == "distributed");
-  if (identity.spans_hosts && FindSpelling(backend) != nullptr && backend != "distributed") {
-    throw MakeError(
-        ErrorCode::kInvalidArgument,
-        "the {} backend serves one host, but this job spans several: {}. Use "
-        "\"distributed\" with servers, or pass rank and world_size if the ranks do share one.",
-        Quote(backend), *identity.spans_hosts);
+  const bool on_servers = backend == "distributed" && NamesServers(options);
+  const Identity identity = FindIdentity(options, on_servers);
+  if (identity.spans_hosts && backend == "local") {
+    throw MakeError(ErrorCode::kInvalidArgument,
+                    R"(the "local" backend serves one host, but this job spans several: {}. Use )"
+                    R"("auto", or pass rank and world_size if the ranks do share one.)",
+                    *identity.spans_hosts);
   }
 
+  if (!options.spans_hosts && (identity.spans_hosts || identity.on_one_host)) {
+    options.spans_hosts = identity.spans_hosts.has_value();
+  }
   options.rank = identity.rank;
   options.world_size = identity.world_size;
   options.job = identity.job;

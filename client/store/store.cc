@@ -309,7 +309,7 @@ std::vector<Tensor> Store::Init(std::vector<Entry> entries, const InitOptions& o
     keys[i].shared = std::ranges::all_of(heard, [i](const auto& rank) { return rank[i] == 'y'; });
   }
   self.backend().Init(keys);
-  for (NewKey& key : keys) key.holds_average |= self.backend().offloads() && !key.keeps_value;
+  for (NewKey& key : keys) self.backend().Amend(key);
   self.Table()->Commit(keys);
 
   std::vector<Tensor> tensors;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace gradkv {
@@ -21,13 +22,16 @@ struct Slice {
 //
 // A small key goes whole to the owner with the fewest bytes. A larger one is cut into units that
 // are dealt out evenly, the odd ones to the owners with the fewest bytes. So owners never differ
-// by more than one small key, whatever the sizes.
+// by more than one small key, whatever the sizes. With weights, that holds for each owner's bytes
+// over its weight.
 class Partition {
  public:
   static constexpr std::size_t kWholeBelowBytes = std::size_t{64} << 10;
   static constexpr std::size_t kUnitElements = 64;  // No two owners write to one cache line.
 
-  explicit Partition(int owners) : bytes_(static_cast<std::size_t>(owners)) {}
+  explicit Partition(int owners) : Partition(std::vector<std::size_t>(owners, 1)) {}
+  explicit Partition(std::vector<std::size_t> weights)
+      : weights_(std::move(weights)), bytes_(weights_.size()) {}
 
   // Places the next key. Its slices tile it in the order of their owners, one to an owner at most.
   std::vector<Slice> Place(std::size_t elements, std::size_t element_bytes);
@@ -35,6 +39,11 @@ class Partition {
   std::span<const std::size_t> bytes_by_owner() const { return bytes_; }
 
  private:
+  double Load(std::size_t owner, std::size_t more_bytes) const {
+    return static_cast<double>(bytes_[owner] + more_bytes) / static_cast<double>(weights_[owner]);
+  }
+
+  std::vector<std::size_t> weights_;
   std::vector<std::size_t> bytes_;
 };
 

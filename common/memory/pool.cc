@@ -103,6 +103,11 @@ Error Pool::Shortage(std::size_t bytes) const {
               : ". Free some memory there, or use smaller keys or a rule with less state.");
 }
 
+void Pool::set_limit(std::size_t bytes) {
+  const std::scoped_lock lock(mu_);
+  limit_ = bytes;
+}
+
 std::size_t Pool::FreeBytes() const {
   const std::size_t free = source_->FreeBytes();
   return limit_ ? std::min(free, *limit_ - Usage().total) : free;

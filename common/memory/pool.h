@@ -74,7 +74,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
 
   // What could still be allocated.
   std::size_t FreeBytes() const;
-  bool limited() const { return limit_.has_value(); }
+  std::optional<std::size_t> limit() const { return limit_; }
+  void set_limit(std::size_t bytes);  // Before the first allocation.
 
   MemoryUsage Usage() const;
   void ResetPeak();
@@ -96,7 +97,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   void Record(const Change& change);
 
   const std::shared_ptr<MemorySource> source_;
-  const std::optional<std::size_t> limit_;
+  std::optional<std::size_t> limit_;
   mutable std::mutex mu_;
   Ledger ledger_;
   std::function<void()> make_room_;

@@ -36,6 +36,7 @@ struct ThreadState {
 thread_local ThreadState this_thread;
 
 std::atomic<Track*> server = nullptr;
+std::atomic<Track*> of_all_threads = nullptr;
 std::atomic<int> server_messages = 0;  // Being handled.
 std::atomic<std::int64_t> server_active_ns = 0;
 
@@ -72,10 +73,18 @@ void EndServerMessage(std::int64_t now_ns) {
   --server_messages;
 }
 
+Track* OpenServer(std::string_view address, TraceFile::Role role) {
+  const std::optional<std::string> path = GetEnv("GRADKV_TRACE");
+  if (!path) return nullptr;
+  server_active_ns = NowNs();
+  return server = Recorder::Open(
+             *path, role, {{"name", fmt::format("server {}", address)}, {"server", address}});
+}
+
 }  // namespace
 
 Track* internal::Current() {
-  return this_thread.track != nullptr ? this_thread.track : server.load();
+  return this_thread.track != nullptr ? this_thread.track : of_all_threads.load();
 }
 
 Track* internal::Enter(Track* track) { return std::exchange(this_thread.track, track); }
@@ -92,11 +101,11 @@ void BecomeRank(std::string_view job, int rank, int world_size) {
 }
 
 void BecomeServer(std::string_view address) {
-  const std::optional<std::string> path = GetEnv("GRADKV_TRACE");
-  if (!path) return;
-  server_active_ns = NowNs();
-  server = Recorder::Open(*path, TraceFile::Role::kServer,
-                          {{"name", fmt::format("server {}", address)}, {"server", address}});
+  of_all_threads = OpenServer(address, TraceFile::Role::kServer);
+}
+
+Track* OpenServerTrack(std::string_view address) {
+  return OpenServer(address, TraceFile::Role::kWorker);
 }
 
 void Flush() {

@@ -48,6 +48,9 @@ inline Track* Current() { return On() ? internal::Current() : nullptr; }
 void BecomeRank(std::string_view job, int rank, int world_size);
 void BecomeServer(std::string_view address);
 
+// For a server inside a worker, whose threads each enter a Scope. Null without GRADKV_TRACE.
+Track* OpenServerTrack(std::string_view address);
+
 // Writes what has been recorded, as a thread also does now and then, and the process as it exits.
 void Flush();
 

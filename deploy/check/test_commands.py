@@ -76,7 +76,8 @@ def test_compose_trains_the_demo(cluster):
     train(cluster, instruction("worker", "CMD"), environments["worker"])
 
 
-def test_kubernetes_trains_the_demo(cluster, tmp_path):
+@pytest.mark.parametrize("with_servers", [False, True])
+def test_kubernetes_trains_the_demo(cluster, tmp_path, with_servers):
     def load(name):
         service, workload = yaml.safe_load_all((DEPLOY / "kubernetes" / name).read_text())
         template = workload["spec"]["template"]
@@ -107,6 +108,10 @@ def test_kubernetes_trains_the_demo(cluster, tmp_path):
         return text
 
     (tmp_path / "token").write_text(TOKEN + "\n")
+    if not with_servers:
+        pods, worker = load("job.yaml")
+        train(cluster, worker["command"], {p: environment(worker, i) for i, p in enumerate(pods)})
+        return
     manual = (DEPLOY.parent / "docs/deploy.md").read_text()
     make_certificate = re.search(r"^openssl req (.*\\\n)*.*", manual, re.M)[0]
     subprocess.run(make_certificate, shell=True, cwd=tmp_path, check=True)

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
-DEMO = ("python", ROOT / "client/examples/digits.py", "--store", "distributed")
+DEMO = ("python", ROOT / "client/examples/digits.py")
 SETTINGS = """
 ClusterName=check
 SlurmctldHost=node0
@@ -55,25 +55,27 @@ class Slurm:
             (folder / f"spool-{node}").mkdir()
             cluster.wait_for(cluster.start(node, ["slurmd", "-D"], self._env), "slurmd started")
 
-    def submit(self, *command):
+    def submit(self, *command, servers=0):
         """The job's exit status and output."""
         output = self._folder / "job.out"
         sbatch = ["sbatch", "--wait", f"--nodes={self._count}", f"--output={output}"]
+        sbatch += [f"--export=ALL,SERVERS={servers}"] * bool(servers)
         script = ROOT / "deploy/slurm/train.sbatch"
         job = self._cluster.start("node0", [*sbatch, script, *command], self._env)
         return job.wait(), output.read_text()
 
 
 @pytest.mark.parametrize(
-    ("nodes", "placement"),
+    ("nodes", "servers", "placement"),
     [
-        (1, r"servers: node0:\d+,node0:\d+; workers: 2 on each of node0\n"),
-        (4, r"servers: node0:\d+,node1:\d+; workers: 2 on each of node2 node3\n"),
+        (2, 0, r"servers: none; workers: 2 on each of node0 node1\n"),
+        (1, 2, r"servers: node0:\d+,node0:\d+; workers: 2 on each of node0\n"),
+        (4, 2, r"servers: node0:\d+,node1:\d+; workers: 2 on each of node2 node3\n"),
     ],
-    ids=["one node", "four nodes"],
+    ids=["no servers", "one node", "four nodes"],
 )
-def test_the_job_trains_the_demo(cluster, tmp_path, nodes, placement):
-    status, output = Slurm(cluster, tmp_path, nodes).submit(*DEMO)
+def test_the_job_trains_the_demo(cluster, tmp_path, nodes, servers, placement):
+    status, output = Slurm(cluster, tmp_path, nodes).submit(*DEMO, servers=servers)
     assert status == 0, output
     assert re.search(placement, output), output
     assert float(re.search(r"gradkv distributed +([\d.]+)%", output)[1]) >= 95

@@ -1,4 +1,4 @@
-# The digits demo on two workers. Apply it once the servers are ready.
+# The digits demo on two workers and the servers of servers.yaml. Apply it once those are ready.
 
 # Only for the demo's twin under DistributedDataParallel. gradkv's workers meet on the servers.
 apiVersion: v1

@@ -1,9 +1,9 @@
 #!/bin/bash
-# Starts servers for one job, runs a command as its workers, and stops the servers:
-#   sbatch deploy/slurm/train.sbatch python client/examples/digits.py --store distributed
+# Runs a command as the workers of one job, WORKERS_PER_NODE (2) on each node:
+#   sbatch deploy/slurm/train.sbatch python client/examples/digits.py
 #
-# The first SERVERS nodes (2) get a server each, and each of the rest WORKERS_PER_NODE workers (2).
-# If that leaves no node for the workers, they share all nodes with the servers.
+# With SERVERS=n, the first n nodes run gradkv-server instead, for as long as the job lasts. If that
+# leaves no node for the workers, they share all nodes with the servers.
 #SBATCH --job-name=gradkv
 #SBATCH --nodes=4
 #SBATCH --exclusive
@@ -14,11 +14,11 @@ fail() {
   exit 2
 }
 
-servers=${SERVERS:-2}
+servers=${SERVERS:-0}
 workers_per_node=${WORKERS_PER_NODE:-2}
 [[ -v SLURM_JOB_NODELIST && $# -gt 0 ]] || fail "usage: sbatch train.sbatch COMMAND [ARGUMENT...]"
-[[ $servers =~ ^[1-9][0-9]*$ && $workers_per_node =~ ^[1-9][0-9]*$ ]] ||
-  fail "SERVERS and WORKERS_PER_NODE must be whole numbers, 1 or more."
+[[ $servers =~ ^(0|[1-9][0-9]*)$ && $workers_per_node =~ ^[1-9][0-9]*$ ]] ||
+  fail "SERVERS and WORKERS_PER_NODE must be whole numbers, and the second 1 or more."
 
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 worker_nodes=("${nodes[@]:servers}")
@@ -32,7 +32,7 @@ export GRADKV_TOKEN
 # One task of an array has the array's own id, which would name all of its tasks.
 job=$SLURM_JOB_ID
 [[ -v SLURM_ARRAY_TASK_ID ]] && job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID
-trap 'scancel --signal=INT "$job"; wait' EXIT
+((servers == 0)) || trap 'scancel --signal=INT "$job"; wait' EXIT
 addresses=()
 for ((i = 0; i < servers; i++)); do
   node=${nodes[i % ${#nodes[@]}]}
@@ -43,9 +43,9 @@ for ((i = 0; i < servers; i++)); do
 done
 GRADKV_SERVERS=$(IFS=, && echo "${addresses[*]}")
 export GRADKV_SERVERS
-echo "servers: $GRADKV_SERVERS; workers: $workers_per_node on each of ${worker_nodes[*]}"
+echo "servers: ${GRADKV_SERVERS:-none}; workers: $workers_per_node on each of ${worker_nodes[*]}"
 
-# Only for a program that also makes a torch.distributed process group, as the demo does.
+# Where the workers find each other.
 export MASTER_ADDR=${worker_nodes[0]} MASTER_PORT=$((20000 + SLURM_JOB_ID % 9000))
 
 srun --overlap --kill-on-bad-exit --nodes="${#worker_nodes[@]}" \

@@ -62,8 +62,9 @@ void Membership::Check(const v1::Hello& hello) {
   }
 }
 
-Membership::Membership(const v1::Hello& first)
+Membership::Membership(const v1::Hello& first, bool in_worker)
     : terms_(first),
+      in_worker_(in_worker),
       async_(first.mode() == "async"),
       compression_(CompressionOf(first)),
       store_(fmt::format("store {} of job {}", Quote(first.name()), Quote(first.job()))),
@@ -121,10 +122,11 @@ void Membership::FormSources() {
   }
 }
 
-void Membership::Remove(int rank) {
-  by_rank_[rank].left = true;
-  ++departures_;
-  if (const auto peer = by_rank_[rank].peer.lock()) peer->End(std::nullopt);
+void Membership::Remove(int rank, bool stays) {
+  Member& member = by_rank_[rank];
+  if (!member.left.exchange(true)) ++departures_;
+  member.stays = stays;
+  if (const auto peer = member.peer.lock(); peer && !stays) peer->End(std::nullopt);
 }
 
 std::vector<int> Membership::Absent() const {
@@ -136,9 +138,11 @@ std::vector<int> Membership::Absent() const {
 }
 
 Error Membership::NoRoomFor(std::string_view what) const {
-  return MakeError(ErrorCode::kResourceExhausted,
-                   "{} has no room for {}. Raise its --memory-limit, or use more servers.", server_,
-                   what);
+  return MakeError(ErrorCode::kResourceExhausted, "{} has no room for {}. {}", server_, what,
+                   in_worker_ ? "It runs in a worker, and takes its memory_limit, or else 80% of "
+                                "that host's memory. Use more "
+                                "hosts, or run gradkv-server on spare ones and set GRADKV_SERVERS."
+                              : "Raise its --memory-limit, or use more servers.");
 }
 
 void Membership::Send(int rank, const v1::ServerMessage& message,
@@ -153,7 +157,7 @@ void Membership::SendToAll(const v1::ServerMessage& message, std::span<const wir
   for (int rank = 0; rank < size(); ++rank) Send(rank, message, payload);
 }
 
-void Membership::EndAll(const Error& failure) const {
+void Membership::EndAll(const std::optional<Error>& failure) const {
   for (const Member& member : by_rank_) {
     if (const auto peer = member.peer.lock()) peer->End(failure);
   }

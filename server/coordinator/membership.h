@@ -11,6 +11,7 @@
 
 #include "common/engine/completion.h"
 #include "proto/compression.h"
+#include "server/coordinator/loans.h"
 #include "server/coordinator/peer.h"
 
 namespace gradkv::server {
@@ -22,19 +23,24 @@ class Membership {
   // Throws for a Hello that makes no sense by itself.
   static void Check(const v1::Hello& hello);
 
-  explicit Membership(const v1::Hello& first);
+  Membership(const v1::Hello& first, bool in_worker);
 
   // Throws, and admits nobody, if the rank is taken or its terms differ from the first's.
   void Admit(const v1::Hello& hello, const std::shared_ptr<Peer>& peer);
-  void Remove(int rank);  // It has said goodbye.
+  void Remove(int rank, bool stays);  // It has said goodbye. See v1::Goodbye.
 
   const v1::Hello& terms() const { return terms_; }
+  bool in_worker() const { return in_worker_; }
+  Loans& loans() { return loans_; }
+  const Loans& loans() const { return loans_; }
   bool async() const { return async_; }
   const wire::Compression& compression() const { return compression_; }
   int size() const { return static_cast<int>(by_rank_.size()); }
   bool full() const { return !sources_.empty(); }
   std::vector<int> Absent() const;  // Those that have yet to join.
   bool left(int rank) const { return by_rank_[rank].left; }
+  bool stays(int rank) const { return by_rank_[rank].stays; }
+  const std::string& address(int rank) const { return by_rank_[rank].address; }
   bool any_left() const { return departures_ > 0; }
   int remaining() const { return size() - departures_; }
 
@@ -55,11 +61,11 @@ class Membership {
   const std::string& store() const { return store_; }
   const std::string& server() const { return server_; }
 
-  Error NoRoomFor(std::string_view what) const;  // In the middle of a round.
+  Error NoRoomFor(std::string_view what) const;
 
   void Send(int rank, const v1::ServerMessage& message, std::span<const wire::Piece> payload = {});
   void SendToAll(const v1::ServerMessage& message, std::span<const wire::Piece> payload = {});
-  void EndAll(const Error& failure) const;
+  void EndAll(const std::optional<Error>& failure) const;
 
   // Throws if more waits for the rank than one that reads could have asked for.
   void CheckReading(int rank, std::size_t chunks) const;
@@ -71,6 +77,7 @@ class Membership {
   struct Member {
     bool taken = false;
     std::atomic<bool> left = false;
+    bool stays = false;
     std::weak_ptr<Peer> peer;
     std::string address;
     std::string host;
@@ -81,10 +88,12 @@ class Membership {
   void FormSources();
 
   const v1::Hello terms_;
+  const bool in_worker_;
   const bool async_;
   const wire::Compression compression_;
   const std::string store_;
   const std::string server_;
+  Loans loans_;
   std::vector<Member> by_rank_;
   int admitted_ = 0;
   std::vector<std::vector<int>> sources_;

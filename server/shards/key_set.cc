@@ -30,13 +30,12 @@ KeySet::KeySet(std::shared_ptr<Budget> budget, std::shared_ptr<const Membership>
       pool_(std::make_shared<Pool>("host", budget_, std::nullopt)) {}
 
 Error KeySet::NoRoom(std::string_view what, double bytes) const {
-  return MakeError(ErrorCode::kResourceExhausted,
-                   "{} has no room for {}: that needs {}, and {} is free under its --memory-limit "
-                   "of {}, of which this job holds {}. Raise the limit, or use more servers.",
-                   members_->server(), what,
-                   FormatBytes(static_cast<std::size_t>(std::min(bytes, 0x1p63))),
-                   FormatBytes(budget_->FreeBytes()), FormatBytes(budget_->limit()),
-                   FormatBytes(pool_->Usage().total));
+  return members_->NoRoomFor(fmt::format(
+      "{}: that needs {}, and {} is free under its limit of {}, of which this job holds {}", what,
+      FormatBytes(static_cast<std::size_t>(std::min(bytes, 0x1p63))),
+      FormatBytes(pool_->FreeBytes()),
+      FormatBytes(std::min(budget_->limit(), pool_->limit().value_or(budget_->limit()))),
+      FormatBytes(pool_->Usage().total)));
 }
 
 void KeySet::Add(const v1::AddKeys& request) {
@@ -67,7 +66,7 @@ void KeySet::Add(const v1::AddKeys& request) {
                               sources, sources == 1 ? "" : "s"),
                   bytes);
   };
-  if (bytes > static_cast<double>(budget_->FreeBytes())) throw no_room();
+  if (bytes > static_cast<double>(pool_->FreeBytes())) throw no_room();
   try {
     Keys made;
     for (const auto& [id, key] : wanted) {

@@ -110,6 +110,27 @@ std::byte* ServedKey::Slot(const Chunk& chunk, std::size_t source) {
          (source * SlotBytes(layout_.dtype, chunk.size));
 }
 
+const std::byte* ServedKey::Gradient(const Chunk& chunk, std::size_t source) {
+  const LatestPush& latest = chunk.pushes[source];
+  if (latest.gradient_at == 0) return Slot(chunk, source);
+  const bool wide = latest.kind == Part::KIND_PUSH_FLOAT32;
+  return members_->loans().Resolve(latest.rank, latest.gradient_at,
+                                   wide ? chunk.size * sizeof(float) : ValueBytes(chunk));
+}
+
+// A value that was rounded for the wire stays rounded, so that all hosts get the same.
+void ServedKey::PlaceValue(const Chunk& chunk, const LatestPush& latest,
+                           server::Answer& answer) const {
+  std::byte* const to = members_->loans().Resolve(latest.rank, latest.value_at, ValueBytes(chunk));
+  const wire::Piece value = std::exchange(answer.value, {});
+  if (value.bytes.size() < ValueBytes(chunk)) {
+    Convert(value.bytes.data(), *narrow_, to, layout_.dtype, chunk.size);
+  } else {
+    std::memcpy(to, value.bytes.data(), value.bytes.size());
+  }
+  answer.placed = true;
+}
+
 // Until then it holds what another job left in that memory.
 std::unique_lock<std::mutex> ServedKey::LockFilled(Chunk& chunk) const {
   std::unique_lock lock(chunk.mu);
@@ -142,6 +163,7 @@ void ServedKey::Fill(std::uint64_t index, const Initializer& initializer,
 void ServedKey::Take(int rank, const Part& part, std::span<const Optimizer> optimizers,
                      wire::Payload& payload, Answers& answers) {
   Chunk& chunk = Find(part.chunk());
+  const auto hold = members_->loans().Hold();
   const auto lock = LockFilled(chunk);
   if (part.kind() == Part::KIND_PULL) return SendValue(chunk, rank, std::nullopt, answers);
 
@@ -181,37 +203,41 @@ void ServedKey::Accept(Chunk& chunk, int rank, const Part& part, const Optimizer
     throw Malformed("{} takes no such part at stage {}", Quote(layout_.name), +part.stage());
   }
   if (stage != Stage::kReduce) CheckRule(chunk, optimizer);
-  const std::size_t bytes = part.kind() == Part::KIND_PUSH_NOTHING ? 0 : ValueBytes(chunk);
-  const trace::Span span(trace::Kind::kCopy, {bytes, layout_.name, part.round()});
+  std::uint64_t lent = part.gradient_at();
+  const bool copies = part.kind() != Part::KIND_PUSH_NOTHING && lent == 0;
+  const trace::Span span(trace::Kind::kCopy,
+                         {copies ? ValueBytes(chunk) : 0, layout_.name, part.round()});
   Part::Kind kind = part.kind();
-  if (part.kind() == Part::KIND_PUSH_COMPRESSED && members_->compression().Covers(layout_.dtype)) {
-    Expand(chunk, source, payload);
+  if (kind == Part::KIND_PUSH_COMPRESSED && members_->compression().Covers(layout_.dtype)) {
+    thread_local std::vector<std::byte> packed;
+    packed.resize(members_->compression().GradientBytes(chunk.size));
+    if (copies) payload.CopyTo(packed.data(), packed.size());
+    Expand(chunk, source,
+           copies ? packed.data() : members_->loans().Resolve(rank, lent, packed.size()));
     kind = Part::KIND_PUSH;
-  } else if (part.kind() == Part::KIND_PUSH) {
-    payload.CopyTo(Slot(chunk, source), ValueBytes(chunk));
-  } else if (part.kind() == Part::KIND_PUSH_FLOAT32 && IsTrainable(layout_.dtype)) {
-    payload.CopyTo(Slot(chunk, source), chunk.size * sizeof(float));
-  } else if (part.kind() != Part::KIND_PUSH_NOTHING) {
-    throw Malformed("{} takes no part of kind {}", Quote(layout_.name), +part.kind());
+    lent = 0;
+  } else if (kind == Part::KIND_PUSH) {
+    if (copies) payload.CopyTo(Slot(chunk, source), ValueBytes(chunk));
+  } else if (kind == Part::KIND_PUSH_FLOAT32 && IsTrainable(layout_.dtype)) {
+    if (copies) payload.CopyTo(Slot(chunk, source), chunk.size * sizeof(float));
+  } else if (kind != Part::KIND_PUSH_NOTHING) {
+    throw Malformed("{} takes no part of kind {}", Quote(layout_.name), +kind);
   }
   if (part.has_weights_hash() && !async_) {
     chunk.weights_source = rank;
     chunk.weights_hash = part.weights_hash();
   }
-  latest = {optimizer, part.round(), latest.version_seen, part.carry(), rank,
-            kind,      stage,        part.wants_value(),  true};
+  latest = {optimizer,      part.round(), latest.version_seen, part.carry(), rank,
+            kind,           stage,        part.wants_value(),  true,         lent,
+            part.value_at()};
   last_push_ = Clock::now();
   ++open_pushes_;
 }
 
-void ServedKey::Expand(Chunk& chunk, std::size_t source, wire::Payload& payload) {
-  const wire::Compression& compression = members_->compression();
-  thread_local std::vector<std::byte> packed;
-  packed.resize(compression.GradientBytes(chunk.size));
-  payload.CopyTo(packed.data(), packed.size());
+void ServedKey::Expand(Chunk& chunk, std::size_t source, const std::byte* packed) {
   auto* const slot = reinterpret_cast<float*>(Slot(chunk, source));
-  if (narrow_) return Convert(packed.data(), *narrow_, slot, DType::kFloat32, chunk.size);
-  DecodeTwoBit(packed.data(), chunk.size, compression.threshold(), slot);
+  if (narrow_) return Convert(packed, *narrow_, slot, DType::kFloat32, chunk.size);
+  DecodeTwoBit(packed, chunk.size, members_->compression().threshold(), slot);
 }
 
 bool ServedKey::Edited(const Chunk& chunk) const {
@@ -267,8 +293,10 @@ void ServedKey::Answer(Chunk& chunk, LatestPush& latest, bool skipped, Answers& 
   latest.open = false;
   --open_pushes_;
   if (latest.wants_value && !skipped) {
-    if (latest.stage == Stage::kReduce) return SendAverage(chunk, latest.rank, answers);
-    return SendValue(chunk, latest.rank, narrow_, answers);
+    latest.stage == Stage::kReduce ? SendAverage(chunk, latest.rank, answers)
+                                   : SendValue(chunk, latest.rank, narrow_, answers);
+    if (latest.value_at != 0) PlaceValue(chunk, latest, answers.back());
+    return;
   }
   answers.push_back({latest.rank, skipped ? Result::KIND_SKIPPED : Result::KIND_APPLIED, layout_.id,
                      chunk.index});
@@ -310,7 +338,7 @@ void ServedKey::RunRound(Chunk& chunk, Decision decision, std::size_t first, std
     for (std::size_t source = first; source < first + count; ++source) {
       const Part::Kind kind = chunk.pushes[source].kind;
       if (kind == Part::KIND_PUSH && wide) Widen(chunk, source);
-      if (kind != Part::KIND_PUSH_NOTHING) gradients.push_back(Slot(chunk, source));
+      if (kind != Part::KIND_PUSH_NOTHING) gradients.push_back(Gradient(chunk, source));
     }
     pass->gradient_dtype = wide ? DType::kFloat32 : layout_.dtype;
     pass->gradients = gradients.data();
@@ -379,11 +407,12 @@ void ServedKey::ReadRun(Array array, std::size_t begin, std::size_t size, void* 
 
 // A pass takes gradients of one dtype.
 void ServedKey::Widen(Chunk& chunk, std::size_t source) {
-  chunk.pushes[source].kind = Part::KIND_PUSH_FLOAT32;
-  std::byte* const slot = Slot(chunk, source);
+  const std::byte* const gradient = Gradient(chunk, source);
   thread_local std::vector<std::byte> narrow;
-  narrow.assign(slot, slot + ValueBytes(chunk));
-  Convert(narrow.data(), layout_.dtype, slot, DType::kFloat32, chunk.size);
+  narrow.assign(gradient, gradient + ValueBytes(chunk));
+  Convert(narrow.data(), layout_.dtype, Slot(chunk, source), DType::kFloat32, chunk.size);
+  chunk.pushes[source].kind = Part::KIND_PUSH_FLOAT32;
+  chunk.pushes[source].gradient_at = 0;
 }
 
 void ServedKey::CloseRound(Chunk& chunk, Answers& answers) {
@@ -423,6 +452,7 @@ void ServedKey::ReleaseHeld(Chunk& chunk, Answers& answers) {
 }
 
 void ServedKey::Release(Answers& answers) {
+  const auto hold = members_->loans().Hold();
   for (std::size_t i = 0; async_ && open_pushes_ > 0 && i < chunks_.size(); ++i) {
     const std::scoped_lock lock(chunks_[i].mu);
     ReleaseHeld(chunks_[i], answers);

@@ -27,6 +27,7 @@ struct Answer {
   std::uint32_t key;
   std::uint64_t chunk;
   wire::Piece value = {};
+  bool placed = false;
 };
 
 using Answers = std::vector<Answer>;
@@ -42,6 +43,8 @@ using Answers = std::vector<Answer>;
 // again. In async mode it can, so it is sent from a copy in the receiver's slot. So is a value
 // that is rounded for the wire. A compressed gradient is float32 again by the time it is in its
 // slot.
+//
+// Inside a worker, that host's gradient is read where it lies, and its value is written in place.
 class ServedKey : public std::enable_shared_from_this<ServedKey> {
  public:
   struct Layout {
@@ -105,7 +108,9 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     v1::Part::Kind kind = v1::Part::KIND_PUSH_NOTHING;  // Of what is in its slot.
     Stage stage = Stage::kWhole;
     bool wants_value = false;
-    bool open = false;  // Not yet answered.
+    bool open = false;              // Not yet answered.
+    std::uint64_t gradient_at = 0;  // If the gradient is lent, and so not in its slot.
+    std::uint64_t value_at = 0;
   };
 
   struct Chunk {
@@ -135,10 +140,12 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   void CheckRule(const Chunk& chunk, const Optimizer& optimizer) const;
   void ReserveSlots();
   std::byte* Slot(const Chunk& chunk, std::size_t source);
+  const std::byte* Gradient(const Chunk& chunk, std::size_t source);
+  void PlaceValue(const Chunk& chunk, const LatestPush& latest, server::Answer& answer) const;
   static std::span<float> Floats(const Chunk& chunk);
   void SendValue(Chunk& chunk, int rank, std::optional<DType> narrow, Answers& answers);
   void SendAverage(Chunk& chunk, int rank, Answers& answers);
-  void Expand(Chunk& chunk, std::size_t source, wire::Payload& payload);
+  void Expand(Chunk& chunk, std::size_t source, const std::byte* packed);
   bool Edited(const Chunk& chunk) const;
   void TakeWeights(Chunk& chunk, wire::Payload& payload);
   void Accept(Chunk& chunk, int rank, const v1::Part& part, const Optimizer& optimizer,

@@ -1,4 +1,4 @@
-"""Times a round through gradkv-server: on shaped links, and on loopback.
+"""Times a round through servers: on shaped links, and on loopback.
 
 The ways take turns within one run, so that the machine's noise falls on all alike. Each ends with
 the right values, or the run fails. A missed target is reported, and does not fail it.
@@ -27,12 +27,24 @@ LINK_TARGET = 0.85
 GLOO_TARGET = 1.3
 TCP_TARGET = 1.75
 BF16_TARGET = 1.8
+# Each way's speed over that of its peer.
+HOSTED_TARGETS = {
+    ("no spare", "all-reduce"): 1 / 1.05,
+    ("no spare, bf16", "all-reduce"): 1.8,
+    ("two spares", "all-reduce"): 1.15,
+    ("step", "ddp step"): 1,
+}
 COMPRESSIONS = ["bf16", "fp16", "2bit"]
 PEERS = str(Path(__file__).with_name("network_peers.py"))
 TITLES = {
-    "round": "gradkv pushpull with SGD",
+    "no spare": "pushpull with SGD, no spare host",
+    "no spare, bf16": "the same, with bf16",
+    "two spares": "the same, with two spare hosts",
+    "round": "pushpull with SGD, on servers",
     **{name: f"the same, with {name}" for name in COMPRESSIONS},
     "all-reduce": "gloo all-reduce, no update",
+    "step": "a training step, no spare host",
+    "ddp step": "the same under DDP",
     "tcp in turn": "plain TCP, send then receive",
     "tcp overlapped": "plain TCP, overlapped echo",
     "update": "the update, on a local store",
@@ -97,9 +109,9 @@ def take_turns(workers, ways, repeats):
 def report(title, times):
     """Returns each way's median."""
     medians = {way: statistics.median(taken) for way, taken in times.items()}
-    print(f"\n{title}\n  {'ms':32}{'median':>8}{'least':>8}{'most':>8}")
+    print(f"\n{title}\n  {'ms':34}{'median':>8}{'least':>8}{'most':>8}")
     for way, taken in times.items():
-        print(f"  {TITLES[way]:32}{medians[way]:8.1f}{min(taken):8.1f}{max(taken):8.1f}")
+        print(f"  {TITLES[way]:34}{medians[way]:8.1f}{min(taken):8.1f}{max(taken):8.1f}")
     return medians
 
 
@@ -109,19 +121,26 @@ def shaped(repeats):
     with Network(MEGABITS) as network, tempfile.TemporaryDirectory() as folder:
         hosts = [[network.add_host() for _ in range(SHAPED_WORKERS)] for _ in range(2)]
         with job(*hosts, sizes, f"file://{folder}/group", COMPRESSIONS) as workers:
-            ways = ["round", *COMPRESSIONS, "all-reduce", "tcp overlapped"]
+            ways = ["no spare", "no spare, bf16", "two spares", "round", *COMPRESSIONS]
+            ways += ["all-reduce", "tcp overlapped", "step", "ddp step"]
             times = take_turns(workers, ways, repeats)
 
     medians = report(
-        f"{SHAPED_WORKERS} workers and {SHAPED_WORKERS} servers on {MEGABITS} Mbit/s links, "
+        f"{SHAPED_WORKERS} workers and up to {SHAPED_WORKERS} spare hosts on {MEGABITS} Mbit/s links, "
         f"{size >> 20} MiB in {len(sizes)} keys",
         times,
     )
+    for (way, peer), target in HOSTED_TARGETS.items():
+        gain = medians[peer] / medians[way]
+        print(
+            f"  {way}: {gain:.2f}x as fast as {peer} "
+            f"(target: at least {target:.2f}x, {VERDICT[gain >= target]})"
+        )
     once = size * 8 / MEGABITS / 1e3
     share, speed_up = once / medians["round"], medians["all-reduce"] / medians["round"]
     gain = medians["round"] / medians["bf16"]
     print(
-        f"  a round reaches {share:.1%} of the link's rate, at which it would take {once:.0f} ms "
+        f"  on servers, a round reaches {share:.1%} of the link's rate, at which it would take {once:.0f} ms "
         f"(target: at least {LINK_TARGET:.0%}, {VERDICT[share >= LINK_TARGET]})\n"
         f"  a round is {speed_up:.2f}x as fast as gloo's all-reduce "
         f"(target: at least {GLOO_TARGET}x, {VERDICT[speed_up >= GLOO_TARGET]})\n"
@@ -165,7 +184,9 @@ def main():
 
     for ending in (signal.SIGTERM, signal.SIGHUP):  # So that the namespaces are removed.
         signal.signal(ending, lambda number, _: sys.exit(128 + number))
-    os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=INTERFACE)
+    os.environ.update(
+        OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME=INTERFACE, GRADKV_SOCKET_IFNAME=INTERFACE
+    )
     print(f"A transformer's fp32 gradients, there and back. {arguments.repeats} timed rounds.")
     for name in [arguments.part] if arguments.part else parts:
         parts[name](arguments.repeats)

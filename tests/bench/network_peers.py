@@ -4,6 +4,7 @@ A worker reads the name of an action from each line of its input, and answers wi
 began and ended. Both kinds stop at the end of their input.
 """
 
+import copy
 import json
 import socket
 import struct
@@ -135,6 +136,43 @@ class Gloo:
         self._dist.destroy_process_group()
 
 
+class Training:
+    """Whole steps of one dense net under DDP and under gradkv, with AdamW and clipping."""
+
+    WIDTH, BATCH = 512, 32
+
+    def __init__(self, kv, values):
+        import torch
+
+        import gradkv.torch
+
+        self._torch, self._kv = torch, kv
+        torch.manual_seed(0)
+        layers = [torch.nn.Linear(self.WIDTH, self.WIDTH) for _ in range(values // self.WIDTH**2)]
+        model = torch.nn.Sequential(*(m for layer in layers for m in (layer, torch.nn.Tanh())))
+        twin = copy.deepcopy(model)
+        plain = [
+            torch.optim.AdamW(m.parameters(), 1e-4, eps=1e-4, fused=True) for m in (model, twin)
+        ]
+        ddp = torch.nn.parallel.DistributedDataParallel(twin, gradient_as_bucket_view=True)
+        self._ours = model, gradkv.torch.DistributedOptimizer(plain[0], model, store=kv)
+        self._theirs = ddp, plain[1]
+        torch.manual_seed(kv.rank)
+        self._batch = torch.randn(self.BATCH, self.WIDTH)
+
+    def step(self, under_ddp):
+        model, optimizer = self._theirs if under_ddp else self._ours
+        optimizer.zero_grad()
+        (model(self._batch) - 1).square().mean().backward()
+        self._torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+
+    def finish(self):
+        ours, theirs = (list(model.parameters()) for model, _ in (self._ours, self._theirs))
+        self._torch.testing.assert_close(ours, theirs)
+        self._kv.close()
+
+
 def work(rank, workers, sizes, servers, echoes, rendezvous, compressions):
     gradient = gradient_of(rank, sum(sizes))
     tcp = Tcp(echoes, gradient)
@@ -144,14 +182,25 @@ def work(rank, workers, sizes, servers, echoes, rendezvous, compressions):
         "tcp overlapped": lambda: tcp.exchange(overlapped=True),
         "finish": lambda: [peer.finish() for peer in peers],
     }
-    options = {"rank": rank, "world_size": workers, "job": "bench", "servers": servers}
-    for compression in [None, *compressions]:
-        kv = gradkv.create("distributed", host_sum=False, compression=compression, **options)
+    options = {"rank": rank, "world_size": workers, "job": "bench", "host_sum": False}
+
+    def add_rounds(way, compression=None, **where):
+        kv = gradkv.create("distributed", compression=compression, **options, **where)
         peers.append(rounds := Rounds(kv, sizes, gradient, np.empty_like(gradient), compression))
-        actions[compression or "round"] = rounds.step
+        actions[way] = rounds.step
+
+    for compression in [None, *compressions]:
+        add_rounds(compression or "round", compression, servers=servers)
     if rendezvous:
-        peers.append(gloo := Gloo(rendezvous, rank, workers, gradient))
+        gloo = Gloo(rendezvous, rank, workers, gradient)
+        add_rounds("no spare")
+        add_rounds("no spare, bf16", "bf16")
+        add_rounds("two spares", servers=servers[:2], colocate=True)
+        training = Training(gradkv.create("distributed", **options), len(gradient))
+        peers += [training, gloo]
         actions |= {"refill": gloo.refill, "all-reduce": gloo.step}
+        actions["step"] = lambda: training.step(under_ddp=False)
+        actions["ddp step"] = lambda: training.step(under_ddp=True)
     elif rank == 0:
         local = gradkv.create("local", rank=0, world_size=1)
         own_gradient, own_weights = local.empty(len(gradient)), local.empty(len(gradient))

@@ -29,6 +29,7 @@ struct Factory {
 
   int servers = 0;        // With any, the shards are there and the ranks keep none.
   int per_host = 1;       // Ranks in a row that send the servers one sum between them.
+  bool hosted = false;    // The servers are inside the ranks, one on each host.
   bool scatters = false;  // Their GPUs take that sum in a reduce.
 
   // Makes one rank's store. The options arrive with rank, world_size, job and servers filled in.

@@ -85,14 +85,19 @@ constexpr std::int64_t kFittingBytes = 300 << 10;
 Configure LimitTheLastOwner(const Factory& factory) {
   if (factory.servers == 0) return LimitTheLastRank;
   const int sources = (factory.workers + factory.per_host - 1) / factory.per_host;
-  const std::vector<std::string> servers =
-      factory.start_servers((1 << 20) + (sources * kFittingBytes));
+  const std::size_t limit = (1 << 20) + (sources * kFittingBytes);
+  if (factory.hosted) {
+    return [limit, last_host = (sources - 1) * factory.per_host](StoreOptions& options) {
+      if (options.rank == last_host) options.memory_limit = limit;
+    };
+  }
+  const std::vector<std::string> servers = factory.start_servers(limit);
   return [servers](StoreOptions& options) { options.servers = servers; };
 }
 
 // What an error must name when that limit is in the way.
 std::vector<std::string> TheLimit(const Worker& w) {
-  if (w.factory().servers == 0) return {"memory_limit"};
+  if (w.factory().servers == 0 || w.factory().hosted) return {"memory_limit"};
   return {"--memory-limit", w.options().servers.back()};
 }
 
@@ -173,10 +178,11 @@ TEST_P(Conformance, TheReportAddsUp) {
     w.kv.SetOptimizer(Adam{});
     const Buffer buffer = w.Empty({kLarge});
     w.Round("w", 1, kLarge);
-    const std::vector<std::string> places =
-        w.factory().servers > 0 ? w.options().servers : w.factory().places(w.rank());
+    std::vector<std::string> places = w.factory().places(w.rank());
+    if (w.factory().servers > 0) places.clear();
     std::vector<MemoryUsage> memory = w.kv.Memory();
-    for (const MemoryUsage& usage : OnServers(w)) memory.push_back(usage);
+    for (const MemoryUsage& usage : OnServers(w))
+      places.push_back(memory.emplace_back(usage).place);
     for (const MemoryUsage& usage : memory) {
       EXPECT_EQ(usage.total, usage.weights + usage.gradients + usage.optimizer_state +
                                  usage.staging + usage.cached);

@@ -112,6 +112,7 @@ def test_the_counts_of_a_step(backend, overlap):
             assert reads == []
             clipped = run.count(lambda: run.step(clips=True))
             assert reads == ["item"]
+        run.store.barrier()  # A rank that closed would make a slower one wait, to spill.
         for counts in (plain, clipped):
             assert 2 * buckets <= counts.collectives <= 2 * buckets + 2
             assert counts.host_waits == 0

@@ -8,7 +8,10 @@
 #include <utility>
 
 #include "client/backends/device/device_backend.h"
+#include "client/backends/device_hosts/grpc_peers.h"
+#include "client/backends/distributed/distributed_backend.h"
 #include "client/backends/local/local_backend.h"
+#include "client/hosts/hosts.h"
 #include "client/runtime/gpu_set.h"
 #include "common/core/bytes.h"
 #include "common/core/log.h"
@@ -116,28 +119,33 @@ bool SuitOffload(const StoreOptions& options, std::span<const NewKey> keys) {
   });
 }
 
-void LogChoice(const StoreOptions& options, const Choice& choice) {
-  if (options.rank != 0) return;
-  const bool emulated = !options.devices.empty() && !options.devices[0].starts_with("cuda");
-  Log().log(choice.faulty ? spdlog::level::warn : spdlog::level::info, R"(auto chose "{}": {}{})",
-            choice.device ? "device" : "local", choice.reason, emulated ? " (emulated)" : "");
+// The first of these that only `distributed` takes.
+std::optional<std::string_view> OptionForServers(const StoreOptions& options) {
+  if (options.mode != "sync") return "async mode";
+  if (!options.compression.empty() || options.compression_threshold) return "compression";
+  if (options.host_sum) return "host_sum";
+  if (options.colocate) return "colocate";
+  return std::nullopt;
 }
 
-// Nothing says where the tensors are until the first Init. So it starts as `local`, which has
-// nothing to hand over but the rule, and that comes with the keys.
+// Nothing says where the tensors are until the first Init. So it starts on the hosts, as `local` or
+// `distributed`, which has nothing to hand over but the rule, and that comes with the keys.
 class ChoosingBackend final : public Backend {
  public:
+  // `options.spans_hosts` is set.
   ChoosingBackend(const StoreOptions& options, bool automatic)
       : options_(options),
         automatic_(automatic),
-        first_(MakeLocalBackend(automatic ? "auto" : "local", options)),
+        across_hosts_(options.spans_hosts == true),
+        first_(MakeOnHosts(automatic ? "auto" : "local", options)),
         current_(first_.get()) {
     if (!automatic) return;
     const bool may_use_gpus = !options.devices.empty() || CudaMayExist();
-    if (std::ranges::count(AllGather("create", may_use_gpus ? "yes" : "no"), "no") == 0) return;
-    decided_ = true;
-    LogChoice(options, {false, fmt::format("there is no GPU to use, so the CPU sums ({})",
-                                           CpuTargetName())});
+    if (const std::optional<std::string_view> option = OptionForServers(options)) {
+      Settle({false, fmt::format("{} needs servers", *option)});
+    } else if (std::ranges::count(AllGather("create", may_use_gpus ? "yes" : "no"), "no") > 0) {
+      Settle({false, fmt::format("there is no GPU to use, so the CPU sums ({})", CpuTargetName())});
+    }
   }
 
   void Init(std::span<const NewKey> keys) override {
@@ -147,9 +155,10 @@ class ChoosingBackend final : public Backend {
 
   std::string chosen() override {
     const bool device = decided_ ? device_.load() : automatic_ && !options_.devices.empty();
-    return device ? "device" : "local";
+    if (device) return "device";
+    return across_hosts_ ? "distributed" : "local";
   }
-  bool offloads() override { return current().offloads(); }
+  void Amend(NewKey& key) override { current().Amend(key); }
 
   std::vector<std::string> AllGather(std::string_view call, std::string_view message) override {
     return current().AllGather(call, message);
@@ -189,9 +198,23 @@ class ChoosingBackend final : public Backend {
  private:
   Backend& current() const { return *current_; }
 
+  std::shared_ptr<Backend> MakeOnHosts(const std::string& name, const StoreOptions& options) const {
+    return across_hosts_ ? MakeDistributedBackend(options) : MakeLocalBackend(name, options);
+  }
+
+  void Settle(const Choice& choice) {
+    decided_ = true;
+    if (!automatic_ || options_.rank != 0) return;
+    const bool emulated = !options_.devices.empty() && !options_.devices[0].starts_with("cuda");
+    Log().log(choice.faulty ? spdlog::level::warn : spdlog::level::info,
+              R"(auto chose "{}": {}{}{})", chosen(),
+              across_hosts_ ? "the job spans hosts, and " : "", choice.reason,
+              emulated ? " (emulated)" : "");
+  }
+
   void Decide(std::span<const NewKey> keys) {
     const bool may_offload =
-        !keys.front().keeps_value &&
+        !across_hosts_ && !keys.front().keeps_value &&
         std::ranges::count(AllGather("init", SuitOffload(options_, keys) ? "yes" : "no"), "no") ==
             0;
     if (!automatic_ && !may_offload) {
@@ -208,7 +231,7 @@ class ChoosingBackend final : public Backend {
         second_ = MakeOffloadBackend(options, GpusOf(options_, keys).front());
       } else {
         options.devices = GpusOf(options_, keys);
-        second_ = device_ ? MakeDeviceBackend(options) : MakeLocalBackend("local", options);
+        second_ = device_ ? MakeDeviceBackendAnywhere(options) : MakeOnHosts("local", options);
       }
       current_ = second_.get();
       first_->Close(/*haste=*/false);
@@ -217,12 +240,12 @@ class ChoosingBackend final : public Backend {
       Log().log(choice.faulty ? spdlog::level::warn : spdlog::level::info,
                 "each GPU will send whole gradients to the host: {}", choice.reason);
     }
-    decided_ = true;
-    if (automatic_) LogChoice(options_, choice);
+    Settle(choice);
   }
 
   const StoreOptions options_;
   const bool automatic_;
+  const bool across_hosts_;
   const std::shared_ptr<Backend> first_;
   std::shared_ptr<Backend> second_;
   std::atomic<Backend*> current_;
@@ -234,11 +257,19 @@ class ChoosingBackend final : public Backend {
 }  // namespace
 
 std::shared_ptr<Backend> MakeAutoBackend(const StoreOptions& options) {
-  return std::make_shared<ChoosingBackend>(options, /*automatic=*/true);
+  StoreOptions known = options;
+  known.spans_hosts = SpansHosts(options);
+  return std::make_shared<ChoosingBackend>(known, /*automatic=*/true);
+}
+
+std::shared_ptr<Backend> MakeDeviceBackendAnywhere(const StoreOptions& options) {
+  return SpansHosts(options) ? MakeDeviceBackendAcrossHosts(options) : MakeDeviceBackend(options);
 }
 
 std::shared_ptr<Backend> MakeLocalOrOffloadBackend(const StoreOptions& options) {
-  return std::make_shared<ChoosingBackend>(options, /*automatic=*/false);
+  StoreOptions known = options;
+  known.spans_hosts = false;
+  return std::make_shared<ChoosingBackend>(known, /*automatic=*/false);
 }
 
 }  // namespace gradkv

@@ -88,7 +88,7 @@ void Connect(Ring& ring, Platform& platform, Session& session, Collectives& coll
   ring.communicator = platform.Connect(id, gpus, ring.first, ring.size());
   const auto stalls = [&] {
     const auto others = session.group().PeersBehind(1, [](int /*rank*/) { return 0U; });
-    return std::vector{Stall{"the start of NCCL", others}};
+    return std::vector{Stall{"the start of NCCL", others, "the other hosts"}};
   };
   const auto await = [&](const std::function<bool()>& reached) {
     session.Wait({.reached = reached, .stalls = stalls, .polled = true});

@@ -7,6 +7,7 @@
 
 #include "client/backends/device/connect.h"
 #include "client/backends/device/device_exchange.h"
+#include "client/backends/device/shm_peers.h"
 #include "client/runtime/runtime_backend.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
@@ -32,18 +33,15 @@ std::vector<std::string> DefaultDevices(int rank, int workers) {
 class DeviceBackend final : public RuntimeBackend {
  public:
   // With `offloading_gpu` the shards are on the host.
-  DeviceBackend(const StoreOptions& options, const std::optional<std::string>& offloading_gpu)
-      : RuntimeBackend(options, offloading_gpu ? "local" : "device"),
+  DeviceBackend(ControlPlane control, const StoreOptions& options,
+                const std::optional<std::string>& offloading_gpu)
+      : RuntimeBackend(options, std::move(control.coordinator)),
         records_(std::make_shared<Pool>("host", group().heap(), std::nullopt)),
-        slots_(*records_, heap(), 1),
-        partition_(FormRing(options, offloading_gpu)),
+        partition_(FormRing(options, control.rank_on_host, offloading_gpu)),
         rows_(group(), keys_, ring_),
-        remote_reads_(session(), slots_, rows_, records_),
-        schedule_(group(), slots_, keys_),
-        exchange_(group(), session().queue(), keys_, ring_, schedule_, rows_, remote_reads_,
-                  options.timeout),
-        row_exchange_(group(), session().queue(), rows_) {
-    session().Attach(exchange_, row_exchange_);
+        peers_(control.make_peers({session(), collectives(), records_, keys_, ring_, rows_})),
+        exchange_(session(), keys_, ring_, *peers_, rows_, options.timeout) {
+    session().Attach(exchange_, peers_->row_exchange());
   }
 
   void Init(std::span<const NewKey> new_keys) override {
@@ -97,7 +95,7 @@ class DeviceBackend final : public RuntimeBackend {
     return pending;
   }
 
-  bool offloads() override { return ring_.offload != nullptr; }
+  void Amend(NewKey& key) override { key.holds_average |= offloads() && !key.keeps_value; }
 
   void QueueAverageNorms(std::span<const KeyId> keys, const TensorView& out) override {
     session().Enter();
@@ -124,6 +122,10 @@ class DeviceBackend final : public RuntimeBackend {
   }
 
  private:
+  bool offloads() const { return ring_.offload != nullptr; }
+  int rank() const { return session().coordinator().rank(); }
+  int workers() const { return session().coordinator().size(); }
+
   std::vector<Shard*> ShardsOf(std::span<const KeyId> keys) override {
     std::vector<Shard*> shards;
     for (const KeyId key : keys) {
@@ -145,8 +147,8 @@ class DeviceBackend final : public RuntimeBackend {
 
   void ReadRows(const RowRequest& request, const Rows& rows, std::size_t bytes,
                 void* out) override {
-    if (group().size() == 1) session().Drain({request.key});  // A reduce may still be running.
-    remote_reads_.Read(request, rows, bytes, out);
+    if (workers() == 1) session().Drain({request.key});  // A reduce may still be running.
+    peers_->reads().Read(request, rows, bytes, out);
   }
 
   void ReserveForRounds() override { ReserveBlock(block_bytes_); }
@@ -164,19 +166,19 @@ class DeviceBackend final : public RuntimeBackend {
   }
 
   // Collective. Opens the GPUs, numbers them, and returns how many there are in all.
-  int FormRing(const StoreOptions& options, const std::optional<std::string>& offloading_gpu) {
-    slots_.Abandon();  // The others read it to the end.
+  int FormRing(const StoreOptions& options, int rank_on_host,
+               const std::optional<std::string>& offloading_gpu) {
     const std::vector<std::string> offers = collectives().Agree("create", [&] {
       std::vector<std::string> names = options.devices;
       if (offloading_gpu) names = {*offloading_gpu};
-      if (names.empty()) names = DefaultDevices(group().rank(), group().size());
+      if (names.empty()) names = DefaultDevices(rank_on_host, workers());
       GpuSet::CheckNames(names);
       gpus().Open(names, /*exclusive=*/!offloading_gpu || !options.devices.empty());
-      if (group().size() > 1 || names.size() > 1) gpus().platform().LoadCollectives();
+      if (workers() > 1 || names.size() > 1) gpus().platform().LoadCollectives();
       std::size_t room = options.memory_limit.value_or(kNoLimit);
       if (offloading_gpu) {
         ring_.offload =
-            std::make_unique<Offload>(gpus().named()[0], group().size(), options.memory_limit);
+            std::make_unique<Offload>(gpus().named()[0], workers(), options.memory_limit);
         AddPlace(ring_.offload->memory().pool().shared_from_this(), {});
       }
       for (const std::shared_ptr<Gpu>& gpu : gpus().named()) {
@@ -185,16 +187,15 @@ class DeviceBackend final : public RuntimeBackend {
         AddPlace(member.memory->pool().shared_from_this(), gpu->device());
         room = std::min(room, gpu->TotalBytes());
       }
-      return fmt::format("{} {} {} {:d}", slots_.address(), names.size(), room, gpus().emulated());
+      return fmt::format("{} {} {:d}", names.size(), room, gpus().emulated());
     });
 
-    std::vector<std::string> addresses;
     ring_.starts = {0};
     for (const std::string& offer : offers) {
       int count = 0;
       std::size_t room = 0;
       bool emulated = false;
-      std::istringstream(offer) >> addresses.emplace_back() >> count >> room >> emulated;
+      std::istringstream(offer) >> count >> room >> emulated;
       if (emulated != gpus().emulated()) {
         throw Error(ErrorCode::kFailedPrecondition,
                     "ranks disagree: some have real GPUs and some emulated ones. Use one kind.");
@@ -202,10 +203,9 @@ class DeviceBackend final : public RuntimeBackend {
       ring_.starts.push_back(ring_.starts.back() + count);
       most_block_bytes_ = std::min(most_block_bytes_, MostBlockBytes(room));
     }
-    ring_.first = ring_.starts[group().rank()];
-    slots_.Join(addresses);
+    ring_.first = ring_.starts[rank()];
     if (ring_.size() > 1) Connect(ring_, gpus().platform(), session(), collectives());
-    if (gpus().emulated() && group().rank() == 0) {
+    if (gpus().emulated() && rank() == 0) {
       Log().info("the devices are emulated in host memory: results hold, timings do not");
     }
     return ring_.size();
@@ -320,7 +320,7 @@ class DeviceBackend final : public RuntimeBackend {
       const Pool& pool = member.memory->pool();
       const MemoryUsage usage = pool.Usage();
       room = std::min(room, usage.total - usage.gradients + pool.FreeBytes());
-      limited |= pool.limited();
+      limited |= pool.limit().has_value();
     }
     std::size_t needed = 0;
     for (const KeyCost& key : costs) needed += key.size * key.bytes_per_element();
@@ -340,8 +340,11 @@ class DeviceBackend final : public RuntimeBackend {
   }
 
   void FreeKeys(bool /*last*/) override {
-    for (const DeviceKey& key : keys_) key.control->Abandon();
-    keys_.clear();
+    for (DeviceKey& key : keys_) {
+      key.control->Abandon();
+      key.own.clear();
+    }
+    peers_->Leave(std::exchange(keys_, {}));
     rows_.Clear();
     for (const Member& member : ring_.members) {
       if (member.aborted) member.aborted->FreeOnGpu();
@@ -350,7 +353,6 @@ class DeviceBackend final : public RuntimeBackend {
   }
 
   const std::shared_ptr<Pool> records_;  // Host memory, for the schedule and for rows.
-  Slots slots_;
   Ring ring_;
   std::size_t most_block_bytes_ = kNoLimit;
   std::size_t least_block_bytes_ = 0;
@@ -361,21 +363,23 @@ class DeviceBackend final : public RuntimeBackend {
   Partition partition_;
   std::deque<DeviceKey> keys_;
   DeviceRows rows_;
-  RemoteReads remote_reads_;
-  ShmSchedule schedule_;
+  const std::unique_ptr<Peers> peers_;
   DeviceExchange exchange_;
-  RowExchange row_exchange_;
 };
 
 }  // namespace
 
 std::shared_ptr<Backend> MakeDeviceBackend(const StoreOptions& options) {
   CheckHostOptions("device", options);
-  return std::make_shared<DeviceBackend>(options, std::nullopt);
+  return MakeDeviceBackendOver(JoinOnOneHost(options, "device"), options);
+}
+
+std::shared_ptr<Backend> MakeDeviceBackendOver(ControlPlane control, const StoreOptions& options) {
+  return std::make_shared<DeviceBackend>(std::move(control), options, std::nullopt);
 }
 
 std::shared_ptr<Backend> MakeOffloadBackend(const StoreOptions& options, const std::string& gpu) {
-  return std::make_shared<DeviceBackend>(options, gpu);
+  return std::make_shared<DeviceBackend>(JoinOnOneHost(options, "local"), options, gpu);
 }
 
 }  // namespace gradkv

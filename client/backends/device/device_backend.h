@@ -8,8 +8,11 @@
 
 namespace gradkv {
 
-// `device`: the GPUs of one host own the shards, evenly, and sum with NCCL.
+struct ControlPlane;
+
+// `device`: the GPUs own the shards, evenly, and sum with NCCL. The first is for one host.
 std::shared_ptr<Backend> MakeDeviceBackend(const StoreOptions& options);
+std::shared_ptr<Backend> MakeDeviceBackendOver(ControlPlane control, const StoreOptions& options);
 
 // The same rounds with the shards on the host, for `local` when each worker has a GPU of its own.
 // Unless `options` name that GPU, tensors on others may still be read and broadcast.

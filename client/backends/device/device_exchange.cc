@@ -12,19 +12,20 @@
 
 namespace gradkv {
 
-DeviceExchange::DeviceExchange(ShmCoordinator& group, CallQueue& queue, std::deque<DeviceKey>& keys,
-                               Ring& ring, Schedule& schedule, DeviceRows& rows,
-                               RemoteReads& remote_reads, std::chrono::duration<double> timeout)
-    : group_(group),
-      queue_(queue),
+DeviceExchange::DeviceExchange(Session& session, std::deque<DeviceKey>& keys, Ring& ring,
+                               Peers& peers, DeviceRows& rows,
+                               std::chrono::duration<double> timeout)
+    : coordinator_(session.coordinator()),
+      group_(session.group()),
+      queue_(session.queue()),
       keys_(keys),
       ring_(ring),
-      schedule_(schedule),
+      schedule_(peers.schedule()),
       rows_(rows),
-      remote_reads_(remote_reads),
+      remote_reads_(peers.reads()),
       pipeline_(ring) {
-  if (group.size() > 1) {
-    watchdog_ = StartWatchdog(group, ring, [this, timeout] { KeepTime(timeout); });
+  if (coordinator_.size() > 1) {
+    watchdog_ = StartWatchdog(group_, ring, [this, timeout] { KeepTime(timeout); });
   }
 }
 
@@ -35,11 +36,11 @@ void DeviceExchange::KeepTime(std::chrono::duration<double> timeout) {
   if (std::exchange(timed_bucket_, awaited) != awaited || awaited == kNoBucket) timed_since_ = now;
   if (now - timed_since_ < timeout + kWaitTick) return;  // A call that waits can name the key too.
   const std::vector<int> laggards = schedule_.Laggards();
-  group_.Fail(MakeError(ErrorCode::kDeadlineExceeded,
-                        "rank {}'s GPUs waited for {} in a collective until its timeout of {:g} s. "
-                        "See what held that up, or raise timeout.",
-                        group_.rank(), laggards.empty() ? "a peer" : NameRanks(laggards),
-                        timeout.count()));
+  coordinator_.Fail(MakeError(
+      ErrorCode::kDeadlineExceeded,
+      "rank {}'s GPUs waited for {} in a collective until its timeout of {:g} s. "
+      "See what held that up, or raise timeout.",
+      coordinator_.rank(), laggards.empty() ? "a peer" : NameRanks(laggards), timeout.count()));
 }
 
 Exchange::Outcome DeviceExchange::Progress() {
@@ -72,9 +73,10 @@ Exchange::Outcome DeviceExchange::Progress() {
   worked |= remote_reads_.Serve(
       [this] { return phase_ != Phase::kEnded && pipeline_.idle() && !schedule_.Next(); });
   worked |= End();
-  worked |= PullFromHost();
-  if (worked) return Outcome::kWorked;
-  if (pipeline_.awaited() || phase_ == Phase::kFinishing) return Outcome::kBusy;
+  const Outcome pulled = PullFromHost();
+  if (worked || pulled == Outcome::kWorked) return Outcome::kWorked;
+  if (pipeline_.awaited() || pulled == Outcome::kBusy || phase_ == Phase::kFinishing)
+    return Outcome::kBusy;
   return pipeline_.idle() || scheduled == Outcome::kBusy ? scheduled : Outcome::kRunning;
 }
 
@@ -132,36 +134,39 @@ bool DeviceExchange::End() {
   if (phase_ != Phase::kFinishing || !ring_.communicator->Ready()) return false;
   if (spills_) rows_.Spill();
   phase_ = Phase::kEnded;
-  schedule_.End();
+  schedule_.End(spills_);
   return true;
 }
 
-bool DeviceExchange::PullFromHost() {
-  if (phase_ != Phase::kEnded) return false;
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    if (!schedule_.Ended(rank)) return false;
+Exchange::Outcome DeviceExchange::PullFromHost() {
+  if (phase_ != Phase::kEnded) return Outcome::kIdle;
+  for (int rank = 0; rank < coordinator_.size(); ++rank) {
+    if (!schedule_.Ended(rank)) return Outcome::kIdle;
   }
-  std::vector<Operation*> pulls;
+  std::vector<Operation*> pulled;
+  Outcome outcome = Outcome::kIdle;
   for (const auto& [key, operation] : unscheduled_) {
-    if (!operation->call->pushes()) pulls.push_back(operation);
+    if (operation->call->pushes()) continue;
+    outcome = Outcome::kBusy;
+    const std::optional<std::vector<const std::byte*>> parts = remote_reads_.SpilledValue(key);
+    if (!parts) continue;
+    PullFromHost(*operation, *parts);
+    pulled.push_back(operation);
   }
-  for (const Operation* const pull : pulls) {
-    PullFromHost(*pull);
-    unscheduled_.erase(pull->transfer.key);
-  }
-  Finish(pulls);
-  return !pulls.empty();
+  for (const Operation* const pull : pulled) unscheduled_.erase(pull->transfer.key);
+  Finish(pulled);
+  return pulled.empty() ? outcome : Outcome::kWorked;
 }
 
-void DeviceExchange::PullFromHost(const Operation& pull) {
+void DeviceExchange::PullFromHost(const Operation& pull, std::span<const std::byte* const> parts) {
   const DeviceKey& key = keys_[pull.transfer.key];
   const auto& placement = static_cast<const Placement&>(*pull.attachment);
   const std::size_t width = DTypeSize(key.dtype);
-  for (int rank = 0; rank < group_.size(); ++rank) {
-    const auto [begin, end] = key.RangeOf(ring_.starts[rank], ring_.starts[rank + 1]);
+  for (int rank = 0; rank < coordinator_.size(); ++rank) {
+    const auto [begin, end] = key.RangeOf(ring_, rank);
     if (begin == end) continue;
     const std::size_t bytes = (end - begin) * width;
-    const void* const value = key.Spilled(*group_.heap(), rank, Array::kValue, bytes);
+    const void* const value = parts[rank];
     for (void* const out : placement.host_outs)
       std::memcpy(Advance(out, begin * width), value, bytes);
     for (const Placement::Out& out : placement.outs) {

@@ -8,8 +8,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "client/backends/device/peers.h"
 #include "client/backends/device/pipeline.h"
-#include "client/backends/device/remote_reads.h"
 
 namespace gradkv {
 
@@ -17,9 +17,8 @@ namespace gradkv {
 // wanted here or not.
 class DeviceExchange final : public Exchange {
  public:
-  DeviceExchange(ShmCoordinator& group, CallQueue& queue, std::deque<DeviceKey>& keys, Ring& ring,
-                 Schedule& schedule, DeviceRows& rows, RemoteReads& remote_reads,
-                 std::chrono::duration<double> timeout);
+  DeviceExchange(Session& session, std::deque<DeviceKey>& keys, Ring& ring, Peers& peers,
+                 DeviceRows& rows, std::chrono::duration<double> timeout);
 
   // The size of the block that buckets go through. Rank 0's counts, from its next batch.
   void set_block_bytes(std::size_t bytes) { block_bytes_ = bytes; }
@@ -32,7 +31,7 @@ class DeviceExchange final : public Exchange {
 
   bool ServesPeers() const override { return ring_.communicator != nullptr; }
   void BeginLeaving() override { schedule_.BeginLeaving(); }
-  bool MayLeave() const override { return schedule_.Ended(group_.rank()); }
+  bool MayLeave() const override { return schedule_.Ended(coordinator_.rank()); }
   Stall ExplainLeaving() const override { return {"close", schedule_.Laggards()}; }
 
  private:
@@ -42,11 +41,12 @@ class DeviceExchange final : public Exchange {
   void Finish(const std::vector<Operation*>& operations);
 
   bool End();
-  bool PullFromHost();
-  void PullFromHost(const Operation& pull);
+  Outcome PullFromHost();
+  void PullFromHost(const Operation& pull, std::span<const std::byte* const> parts);
 
   void KeepTime(std::chrono::duration<double> timeout);
 
+  Coordinator& coordinator_;
   ShmCoordinator& group_;
   CallQueue& queue_;
   std::deque<DeviceKey>& keys_;

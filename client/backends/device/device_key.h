@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "client/backends/device/offload.h"
+#include "client/backends/device/ring.h"
 #include "client/runtime/row_exchange.h"
 #include "client/runtime/shm/control_block.h"
 #include "common/engine/partition.h"
@@ -53,11 +53,17 @@ struct DeviceKey {
 
   Announcement& announcement(int rank) const { return control->at(rank, index); }
 
-  // The elements that these owners keep between them.
-  std::pair<std::size_t, std::size_t> RangeOf(int first_owner, int end_owner) const;
+  using Range = std::pair<std::size_t, std::size_t>;
+  Range RangeOf(const Ring& ring, int rank) const;  // The elements on that rank's GPUs.
 
-  // A rank's part of an array once the ring has ended. Null for state that nothing has written.
-  const std::byte* Spilled(SharedHeap& heap, int rank, Array array, std::size_t bytes) const;
+  // Once the ring has ended: the part of an array that a worker of this host has spilled. Null for
+  // state that nothing has written.
+  const std::byte* Spilled(SharedHeap& heap, int rank_on_host, Array array,
+                           std::size_t elements) const;
+
+  // Copies the runs in that part, which is `range`, to their places in `out`.
+  void ReadSpilled(SharedHeap& heap, int rank_on_host, Range range, Array array, float unwritten,
+                   const Rows& rows, void* out) const;
 };
 
 }  // namespace gradkv

@@ -195,16 +195,6 @@ void DeviceRows::Spill(const DeviceKey& key, Array array) {
   announcement.rows.arrays[static_cast<int>(array)] = group_.heap()->Locate(copy, bytes);
 }
 
-void DeviceRows::ReadSpilled(int rank, KeyId id, Array array, float unwritten, const Rows& rows,
-                             void* out) const {
-  const DeviceKey& key = keys_[id];
-  const auto [begin, end] = key.RangeOf(ring_.starts[rank], ring_.starts[rank + 1]);
-  if (begin == end) return;
-  const std::size_t width = DTypeSize(DTypeOf(array, key.dtype));
-  GatherRuns(rows, begin, end, key.Spilled(*group_.heap(), rank, array, (end - begin) * width),
-             width, unwritten, out);
-}
-
 std::vector<Norms> DeviceRows::AverageNorms(std::span<const KeyId> ids) {
   std::vector<Norms> totals(ids.size());
   const std::size_t bytes = ids.size() * sizeof(Norms);

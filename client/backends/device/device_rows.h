@@ -34,10 +34,6 @@ class DeviceRows final : public RowOwner {
   // Copies this worker's shards to shared memory, for those that stay when the ring ends.
   void Spill();
 
-  // As Read, from what another worker has spilled.
-  void ReadSpilled(int rank, KeyId id, Array array, float unwritten, const Rows& rows,
-                   void* out) const;
-
   std::vector<Norms> AverageNorms(std::span<const KeyId> ids);
 
   // One GPU's share of them, to `out` on that GPU. This one waits for nothing.

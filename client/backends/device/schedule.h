@@ -59,7 +59,7 @@ class Schedule {
   virtual void Take() = 0;
 
   virtual void BeginLeaving() = 0;
-  virtual void End() = 0;  // This worker has issued its last collective, and spilled.
+  virtual void End(bool spilled) = 0;  // This worker has issued its last collective.
   virtual bool Ended(int rank) const = 0;
 
   // The others that have not announced that round, and those that are frozen or behind in the

@@ -139,7 +139,7 @@ void ShmSchedule::BeginLeaving() {
   group_.Notify(0);
 }
 
-void ShmSchedule::End() {
+void ShmSchedule::End(bool /*spilled*/) {
   own_.ended = true;
   group_.NotifyAll();
 }

@@ -13,7 +13,7 @@
 
 namespace gradkv {
 
-// A worker's request to read rows, which needs no place in the order. See RemoteReads.
+// A worker's request to read rows, which needs no place in the order. See ShmReads.
 struct RemoteRead {
   std::size_t key = 0;
   Array array = Array::kValue;
@@ -63,7 +63,7 @@ class ShmSchedule final : public Schedule {
   std::optional<Batch> Next() const override;
   void Take() override;
   void BeginLeaving() override;
-  void End() override;
+  void End(bool spilled) override;
   bool Ended(int rank) const override { return slots_.at(rank, 0).ended; }
   std::vector<int> Missing(KeyId key, std::uint64_t round) const override;
   std::vector<int> Laggards() const override;

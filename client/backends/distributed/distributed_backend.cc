@@ -11,6 +11,7 @@
 #include "client/backends/distributed/key_admin.h"
 #include "client/backends/distributed/relay.h"
 #include "client/backends/distributed/remote_rows.h"
+#include "client/hosts/hosts.h"
 #include "client/runtime/runtime_backend.h"
 #include "proto/contract.h"
 
@@ -19,6 +20,12 @@ namespace {
 
 // Of gradients on their way, beyond which `backward` waits. It is enough to keep a network busy.
 constexpr std::size_t kMostReducingBytes = std::size_t{256} << 20;
+
+std::vector<std::size_t> WeightsOf(const Servers& servers) {
+  std::vector<std::size_t> weights;
+  for (const Endpoint& endpoint : servers.endpoints()) weights.push_back(endpoint.weight);
+  return weights;
+}
 
 RemoteKey PlaceOnServers(const TensorView& value, Partition& partition) {
   const std::size_t width = DTypeSize(value.dtype);
@@ -57,12 +64,12 @@ class Scattered final : public Pending {
 class DistributedBackend final : public RuntimeBackend {
  public:
   DistributedBackend(const StoreOptions& options, const wire::Compression& compression)
-      : RuntimeBackend(options, std::make_unique<GrpcCoordinator>(options)),
+      : RuntimeBackend(options, JoinServers(options)),
         async_(options.mode == "async"),
         memory_limit_(options.memory_limit),
         coordinator_(static_cast<GrpcCoordinator&>(session().coordinator())),
         pool_(std::make_shared<Pool>("host", group().heap(), options.memory_limit)),
-        partition_(coordinator_.servers().size()),
+        partition_(WeightsOf(coordinator_.servers())),
         stager_(*pool_, heap(), gpus(), session().queue(), keys_),
         relay_(coordinator_, remote_keys_, compression),
         exchange_(group(), session().queue(), keys_, relay_),
@@ -146,6 +153,8 @@ class DistributedBackend final : public RuntimeBackend {
     if (reduces) session().LimitReduces(kMostReducingBytes);
     return pending;
   }
+
+  void Amend(NewKey& key) override { key.keeps_value = true; }
 
   std::shared_ptr<void> Lend(KeyId key) override {
     const auto pause = session().Pause();

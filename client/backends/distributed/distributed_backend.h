@@ -6,7 +6,7 @@
 
 namespace gradkv {
 
-// `distributed`: gradkv-server processes own the shards, and gradients travel to them by gRPC.
+// `distributed`: servers own the shards, inside the workers or apart, and gradients travel by gRPC.
 std::shared_ptr<Backend> MakeDistributedBackend(const StoreOptions& options);
 
 }  // namespace gradkv

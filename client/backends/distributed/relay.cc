@@ -92,6 +92,21 @@ wire::Bytes Relay::Weights(const OpenCall& call, const RemoteKey& key,
   return {Advance(weights, offset), chunk.size * width};
 }
 
+// Where the chunk's server can write its value itself: in an out, or else in this worker's own
+// buffer. Empty if it cannot.
+wire::Bytes Relay::PlaceFor(const OpenCall& call, const RemoteKey& key,
+                            const RemoteKey::Chunk& chunk) const {
+  const std::size_t width = DTypeSize(key.dtype);
+  const auto in = [&](void* out) -> wire::Bytes {
+    return {Advance(out, (chunk.begin - key.chunks[call.first].begin) * width), chunk.size * width};
+  };
+  const auto lent = [&](void* out) { return coordinator_.Lend(chunk.server, in(out)) != 0; };
+  if (const auto out = std::ranges::find_if(call.outs, lent); out != call.outs.end())
+    return in(*out);
+  return !call.outs.empty() && key.value && lent(key.value.data()) ? in(key.value.data())
+                                                                   : wire::Bytes();
+}
+
 // Gives the part the elements [begin, begin + size) of the gradient, in as few bytes as it may.
 void Relay::Pack(const OpenCall& call, const RemoteKey& key, std::size_t begin, std::size_t size,
                  OutgoingPart& part) const {
@@ -127,6 +142,10 @@ void Relay::Launch(KeyId id, const OpenCall& call) {
     part.chunk = chunk.index;
     if (call.gradient != nullptr) {
       Pack(call, key, chunk.begin - key.chunks[call.first].begin, chunk.size, part);
+    }
+    if (operation.call->pushes()) {
+      part.gradient_at = coordinator_.Lend(chunk.server, part.tensor);
+      part.value_at = coordinator_.Lend(chunk.server, PlaceFor(call, key, chunk));
     }
     if (operation.call->options.training_step && key.is_weights_source) {
       const wire::Bytes weights = Weights(call, key, chunk);
@@ -175,7 +194,15 @@ void Relay::Land(int server, const Result& result, wire::Payload& payload, CpuBa
                                .tensor = Weights(call, key, *chunk)};
     return coordinator_.servers().link(server).Queue(std::numeric_limits<int>::max(), weights);
   }
-  if (result.kind() == Result::KIND_VALUE && call.compressor && compression_.narrow()) {
+  if (result.placed()) {
+    const wire::Bytes place = PlaceFor(call, key, *chunk);
+    if (place.empty()) throw unasked();
+    for (void* const out : call.outs) {
+      std::byte* const to =
+          Advance(out, (chunk->begin - asked.front().begin) * DTypeSize(key.dtype));
+      if (to != place.data()) batch.AddCopy(to, place.data(), place.size());
+    }
+  } else if (result.kind() == Result::KIND_VALUE && call.compressor && compression_.narrow()) {
     call.compressor->AddValue(payload, chunk->begin - asked.front().begin, chunk->size, call.outs,
                               batch);
   } else if (result.kind() == Result::KIND_VALUE || result.kind() == Result::KIND_UNROUNDED) {

@@ -52,6 +52,8 @@ class Relay final : public Owner {
             OutgoingPart& part) const;
   void Launch(KeyId id, const OpenCall& call);
   void Land(int server, const v1::Result& result, wire::Payload& payload, CpuBatch& batch);
+  wire::Bytes PlaceFor(const OpenCall& call, const RemoteKey& key,
+                       const RemoteKey::Chunk& chunk) const;
   wire::Bytes Weights(const OpenCall& call, const RemoteKey& key,
                       const RemoteKey::Chunk& chunk) const;
 

@@ -1,6 +1,5 @@
 #include "client/diagnose/live/stores.h"
 
-#include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -10,6 +9,7 @@
 #include <set>
 #include <system_error>
 
+#include "common/core/memfd.h"
 #include "common/memory/usage_file.h"
 
 namespace gradkv::diagnose {
@@ -21,28 +21,6 @@ using Trouble = Stores::Trouble;
 // Together they keep every sum within 64 bits.
 constexpr std::uint64_t kMostBytes = std::uint64_t{1} << 50;
 constexpr std::size_t kMostFiles = 4096;
-
-FileDescriptor OpenFile(const fs::path& path, int flags) {
-  return FileDescriptor::Open([&] { return open(path.c_str(), flags | O_CLOEXEC | O_NONBLOCK); });
-}
-
-bool IsUsageFile(const fs::path& link, std::error_code& error) {
-  static const std::string target = "/memfd:" + std::string(UsageRecord::kFileName) + " (deleted)";
-  return fs::read_symlink(link, error).native() == target;
-}
-
-// The process may put anything under that number at any moment, a pipe or a device included. So
-// the file is held first, looked at, and only then opened.
-FileDescriptor OpenUsageFile(const fs::path& link, struct stat& facts) {
-  const FileDescriptor held = OpenFile(link, O_PATH);
-  const fs::path own = "/proc/self/fd/" + std::to_string(held.get());
-  std::error_code error;
-  if (!held || !IsUsageFile(own, error) || fstat(held.get(), &facts) != 0 ||
-      !S_ISREG(facts.st_mode)) {
-    return {};
-  }
-  return OpenFile(own, O_RDONLY);
-}
 
 // Nothing if it is of another version, or makes no sense. `place` is the GPU's UUID.
 std::optional<MemoryUsage> ReadUsage(const FileDescriptor& file) {
@@ -82,12 +60,12 @@ Stores ReadStores(std::int64_t pid) {
   Stores stores;
   std::set<ino_t> seen;
   for (; entry != fs::directory_iterator(); entry.increment(error)) {
-    if (!IsUsageFile(entry->path(), error)) {
+    if (!IsMemfd(entry->path(), UsageRecord::kFileName, error)) {
       if (Denied(error)) return {{}, Trouble::kNoPermission};
       continue;
     }
     struct stat facts = {};
-    const FileDescriptor file = OpenUsageFile(entry->path(), facts);
+    const FileDescriptor file = OpenMemfd(entry->path(), UsageRecord::kFileName, facts);
     // It may have been closed since, or be only just made.
     if (!file || facts.st_size == 0 || !seen.insert(facts.st_ino).second) continue;
     const std::optional<MemoryUsage> usage = ReadUsage(file);

@@ -146,7 +146,7 @@ class Backend {
 
   virtual BackendMemory& memory() = 0;
   virtual std::string chosen() { return {}; }  // If it chooses among backends, the one in use.
-  virtual bool offloads() { return false; }    // See InitOptions::keeps_value.
+  virtual void Amend(NewKey& /*key*/) {}       // After Init: sets what it keeps unasked.
 
  private:
   [[noreturn]] static void Lack(const std::string& what) {

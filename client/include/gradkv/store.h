@@ -92,7 +92,7 @@ struct StoreOptions {
   std::vector<std::string> devices = {};
 
   // These are for "distributed", and the other backends refuse them. Its token and certificates
-  // come from the environment: see docs/distributed.md.
+  // come from the environment: see docs/distributed.md. With no servers, each host runs its own.
   std::vector<std::string> servers = {};             // "host:port"; defaults to GRADKV_SERVERS.
   std::string mode = "sync";                         // "async" applies each push on arrival.
   std::string compression = {};                      // "fp16", "bf16" or "2bit", on the wire.
@@ -102,7 +102,8 @@ struct StoreOptions {
   std::optional<int> staleness = {};
 
   // Whether the workers of a host sum there first, so that it sends each gradient once. Defaults
-  // to GRADKV_HOST_SUM, then to whether the launcher put several workers on the host.
+  // to GRADKV_HOST_SUM, then to true if the hosts run servers, or the launcher put several workers
+  // on this one.
   std::optional<bool> host_sum = {};
 
   // Asked every 100 ms by a thread that waits. True fails the store with kCancelled.
@@ -116,6 +117,17 @@ struct StoreOptions {
   // Experimental: `rank` and `world_size` are those of a framework's process group, and no choice
   // of the user's. So a launcher that spread them over several hosts is still believed.
   bool process_group = false;
+
+  // For "distributed" with `servers`: the workers' hosts run one each as well, and the keys are
+  // shared out so that all links are equally busy. Defaults to GRADKV_COLOCATE.
+  std::optional<bool> colocate = {};
+
+  // Experimental, for a framework's launcher. `master` is the name or address of rank 0's host; it
+  // defaults to MASTER_ADDR. `launcher_store` sets a key that every rank can read, unless `value`
+  // is empty, and returns what the key holds. `spans_hosts` is by default the launcher's word.
+  std::string master = {};
+  std::function<std::string(const std::string& key, const std::string& value)> launcher_store = {};
+  std::optional<bool> spans_hosts = {};
 };
 
 struct CallOptions {

@@ -6,6 +6,7 @@
 #include <limits>
 #include <type_traits>
 
+#include "client/python/bindings/gil.h"
 #include "common/core/bytes.h"
 #include "common/core/error.h"
 #include "common/core/server_list.h"
@@ -262,6 +263,9 @@ StoreOptions ToStoreOptions(const nb::kwargs& arguments) {
     if (name == "servers") options.servers = ToServers(value);
     if (name == "staleness") options.staleness = ToInt(value, name);
     if (name == "host_sum") options.host_sum = ToBool(value, name);
+    if (name == "colocate") options.colocate = ToBool(value, name);
+    if (name == "master") options.master = ToText(value, name);
+    if (name == "launcher_store" && ToBool(value, name)) options.launcher_store = AskLauncherStore;
     if (name == "compression") ReadCompression(value, options);
     if (name == "memory_limit")
       options.memory_limit = ParseBytes(ToText(nb::str(value), name), name);

@@ -1,5 +1,7 @@
 #include "client/python/bindings/gil.h"
 
+#include "gradkv/error.h"
+
 namespace gradkv::python {
 
 namespace nb = nanobind;
@@ -35,6 +37,19 @@ bool OthersMayCall() {
   }
   PyGILState_Release(state);
   return may;
+}
+
+std::string AskLauncherStore(const std::string& key, const std::string& value) {
+  const nb::gil_scoped_acquire gil;
+  try {
+    const nb::object ask = nb::module_::import_("gradkv._process_group").attr("exchange");
+    const nb::bytes held(
+        ask(nb::bytes(key.data(), key.size()), nb::bytes(value.data(), value.size())));
+    return {held.c_str(), held.size()};
+  } catch (nb::python_error& error) {
+    error.restore();  // The caller gets it in place of the store's error, as after a signal.
+  }
+  throw Error(ErrorCode::kCancelled, "a rank lost the launcher's store. See its log.");
 }
 
 }  // namespace gradkv::python

@@ -6,6 +6,7 @@
 
 #include <exception>
 #include <functional>
+#include <string>
 
 namespace gradkv::python {
 
@@ -28,8 +29,9 @@ void WithoutGil(const Work& work) {
   if (error) std::rethrow_exception(error);
 }
 
-// For StoreOptions' `interrupted` and `other_threads`.
+// For StoreOptions' `interrupted`, `other_threads` and `launcher_store`.
 std::function<bool()> SignalCheck();
 bool OthersMayCall();
+std::string AskLauncherStore(const std::string& key, const std::string& value);
 
 }  // namespace gradkv::python

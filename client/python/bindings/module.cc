@@ -7,8 +7,10 @@
 #include <string_view>
 
 #include "client/python/bindings/folders.h"
+#include "client/python/bindings/gil.h"
 #include "client/python/bindings/py_store.h"
 #include "client/python/bindings/torch_module.h"
+#include "client/runtime/exit_hold.h"
 #include "common/device/device.h"
 #include "common/engine/initializer.h"
 #include "common/optim/optimizer.h"
@@ -47,6 +49,11 @@ void Define(nb::module_& module) {
   module.def("check_optimizer", [](nb::handle optimizer) { Validate(ToOptimizer(optimizer)); });
   module.def("check_initializer",
              [](nb::handle made) { Validate(ToInitializer(made), DType::kFloat64); });
+
+  module.def("await_services", [](bool haste) {
+    WithoutGil([haste, interrupted = SignalCheck()] { AwaitServices(haste, interrupted); });
+    if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  });
 
   module.def("hold_emulated", HoldEmulated);
   module.def("count_emulated", [] {

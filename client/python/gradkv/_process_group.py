@@ -1,9 +1,12 @@
 """What PyTorch knows about the job, which the launcher's variables may not say."""
 
+import contextlib
+import functools
 import os
 import secrets
 import socket
 import sys
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -28,28 +31,88 @@ def job_name() -> str | None:
 
     It is the same however ranks spell the master's address, and needs no variable at all.
     """
+    several_nodes = os.getenv("GROUP_WORLD_SIZE", "1") != "1"
+    if not (_group_store() if _initialized() else several_nodes and _agent_has_store()):
+        return None
     proposal = f"torch:{socket.gethostname()}:{secrets.token_hex(8)}"
+    with _asking("the job's name", ", or name the job with job= or GRADKV_JOB") as store:
+        name: str = store.compare_set("gradkv/job", "", proposal).decode()
+    return name
+
+
+def has_store() -> bool:
+    """Whether `exchange` has a store to use, or may start one at MASTER_ADDR."""
+    if _group_store():
+        return True
+    launched = all(map(os.getenv, ("MASTER_ADDR", "MASTER_PORT", "RANK")))
+    return launched and (_agent_has_store() or "torch" in sys.modules)
+
+
+def master() -> str | None:
+    """The host of the process group's store, which `init_method` may have named."""
+    store = _group_store()
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return getattr(store, "host", None)
+
+
+def exchange(key: bytes, value: bytes) -> bytes:
+    """Sets a key that all ranks see, unless `value` is empty, and returns what it holds."""
+    if not (value or _group_store() or _master_listens()):
+        return b""  # The caller asks again, within its own timeout.
+    name = key.decode(errors="backslashreplace")
+    with _asking("the address of rank 0's server") as store:
+        if value:
+            store.set(name, value)
+        held: bytes = store.get(name) if store.check([name]) else b""
+    return held
+
+
+@contextlib.contextmanager
+def _asking(what: str, way_out: str = "") -> Iterator[Any]:
     try:
-        store = _shared_store()
-        return store.compare_set("gradkv/job", "", proposal).decode() if store else None
-    except RuntimeError as error:
+        yield _group_store() or _store_at(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
+    except (RuntimeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise Error(
             "unavailable",
-            f"PyTorch's store did not give the job's name ({reason}). Check that rank 0 is still "
-            "running, or name the job with job= or GRADKV_JOB.",
+            f"PyTorch's store did not give {what} ({reason}). Check MASTER_ADDR and MASTER_PORT, "
+            f"and that rank 0 is still running{way_out}.",
         ) from None
 
 
-def _shared_store() -> Any:
-    if dist := _initialized():
-        has_store = dist.get_world_size() > 1 and dist.get_backend() != "mpi"
-        return dist.distributed_c10d._get_default_store() if has_store else None
-    variables = os.environ
-    several_nodes = variables.get("GROUP_WORLD_SIZE", "1") != "1"
-    if not several_nodes or variables.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return None
+def _master_listens() -> bool:
+    try:
+        socket.create_connection(
+            (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), 2
+        ).close()
+    except OSError:
+        return False
+    except (ValueError, OverflowError):
+        pass  # PyTorch says what is wrong with the port.
+    return True
+
+
+def _group_store() -> Any:
+    dist = _initialized()
+    usable = dist and dist.get_world_size() > 1 and dist.get_backend() != "mpi"
+    return dist.distributed_c10d._get_default_store() if usable else None
+
+
+def _agent_has_store() -> bool:
+    return os.getenv("TORCHELASTIC_USE_AGENT_STORE") == "True"
+
+
+@functools.cache
+def _store_at(address: str, port: str) -> Any:
+    """torchrun's, or else one in rank 0, which a later init_process_group can share."""
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-    address, port = variables["MASTER_ADDR"], int(variables["MASTER_PORT"])
-    return TCPStore(address, port, timeout=_CONNECT_TIMEOUT)
+    return TCPStore(
+        address,
+        int(port),
+        is_master=os.getenv("RANK") == "0" and not _agent_has_store(),
+        timeout=_CONNECT_TIMEOUT,
+        wait_for_workers=False,
+        multi_tenant=True,
+    )

@@ -444,6 +444,7 @@ def create(
     mode: str = "sync",
     staleness: int | None = None,
     host_sum: bool | None = None,
+    colocate: bool | None = None,
     compression: str | dict[str, Any] | None = None,
 ) -> Store:
     """Collective. Joins the other workers in a new store.
@@ -462,12 +463,16 @@ def create(
             the one that has the worker's rank. Experimental: "emu:0" is an emulated device.
         memory_limit: The most that this worker's store may hold in any one place, in bytes or
             as "512MiB".
-        servers: "host:port" for each server. By default GRADKV_SERVERS.
+        servers: "host:port" for each gradkv-server. By default GRADKV_SERVERS. With none, each
+            host runs a server inside its first worker.
         mode: "sync" waits for every worker in each round. "async" applies each push on arrival.
         staleness: Means "async", and holds back a worker that is more than this many rounds ahead
             of another.
         host_sum: Whether the workers of a host sum there first, so that it sends each gradient
-            once. By default GRADKV_HOST_SUM, else whether the launcher put several on the host.
+            once. By default GRADKV_HOST_SUM, else true if the hosts run servers or the launcher
+            put several workers on this one.
+        colocate: With `servers`, the workers' hosts run one each as well. By default
+            GRADKV_COLOCATE.
         compression: How float32 gradients travel to servers: "fp16" or "bf16", which also round
             what `pushpull` returns, or MXNet's "2bit", as in {"type": "2bit", "threshold": 0.5}.
     """
@@ -475,12 +480,15 @@ def create(
     group = _process_group.membership()
     if group and by_default:
         rank, world_size = group
-    if (by_default or (group and group[1] == world_size)) and not (job or os.getenv("GRADKV_JOB")):
+    whole_job = by_default or bool(group and group[1] == world_size)
+    if whole_job and not (job or os.getenv("GRADKV_JOB")):
         job = _process_group.job_name()
     store = Store(
         _core.Store(
             type,
             process_group=bool(group and by_default),
+            launcher_store=whole_job and _process_group.has_store(),
+            master=_process_group.master(),
             rank=rank,
             world_size=world_size,
             job=job,
@@ -492,6 +500,7 @@ def create(
             mode=mode,
             staleness=staleness,
             host_sum=host_sum,
+            colocate=colocate,
             compression=compression,
         )
     )
@@ -520,6 +529,7 @@ def _close_at_exit() -> None:
     haste = _is_failure(sys.exc_info()[1] or getattr(sys, "last_value", None))
     for store in list(_open_stores):
         store._native.close_and_log(haste)
+    _core.await_services(haste)
 
 
 def _close_after_threads() -> None:

@@ -41,11 +41,6 @@ std::shared_ptr<grpc::ChannelCredentials> Credentials() {
                                     : grpc::SslCredentials(tls);
 }
 
-std::chrono::duration<double> Keepalive() {
-  const std::optional<std::string> text = GetEnv("GRADKV_KEEPALIVE");
-  return text ? wire::ParseKeepalive(*text, "GRADKV_KEEPALIVE") : wire::kDefaultKeepalive;
-}
-
 bool Mentions(const grpc::Status& status, std::string_view phrase) {
   return Lower(status.error_message()).find(phrase) != std::string::npos;
 }
@@ -77,9 +72,15 @@ void StartGrpc() {
               R"(fork. Start workers with the "spawn" method, or fork before making any store.)");
 }
 
-Channel::Channel(const wire::Address& server)
-    : server_("server " + server.text()),
-      token_(wire::FindToken()),
+std::chrono::duration<double> Keepalive() {
+  const std::optional<std::string> text = GetEnv("GRADKV_KEEPALIVE");
+  return text ? wire::ParseKeepalive(*text, "GRADKV_KEEPALIVE") : wire::kDefaultKeepalive;
+}
+
+Channel::Channel(const Endpoint& server)
+    : server_("server " + server.address.text()),
+      host_rank_(server.in_worker() ? std::optional(server.ranks.front()) : std::nullopt),
+      token_(server.secret ? server.secret : wire::FindToken()),
       keepalive_(Keepalive()),
       tls_(GetEnv("GRADKV_TLS_CA")) {
   StartGrpc();
@@ -88,7 +89,9 @@ Channel::Channel(const wire::Address& server)
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // Gradients are not for the web proxy.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);     // It would hold on to what was sent.
-  channel_ = grpc::CreateCustomChannel("dns:///" + server.text(), Credentials(), arguments);
+  channel_ = grpc::CreateCustomChannel(
+      "dns:///" + server.address.text(),
+      server.secret ? grpc::InsecureChannelCredentials() : Credentials(), arguments);
 }
 
 // The user's own token is looked for only now, since a server that starts late may just have made
@@ -106,12 +109,35 @@ bool Channel::MayComeLater(const grpc::Status& status) {
          std::ranges::any_of(kSigns, [&](const char* sign) { return Mentions(status, sign); });
 }
 
+Error Channel::ExplainWorker(const grpc::Status& status, bool reached) const {
+  const int rank = host_rank_.value_or(0);
+  if (status.error_code() == grpc::UNAUTHENTICATED) {
+    return MakeError(ErrorCode::kPermissionDenied,
+                     "rank {}'s {} refused the connection: {}. Give every rank the same "
+                     "GRADKV_TOKEN, and each job its own MASTER_PORT.",
+                     rank, server_, CauseOf(status));
+  }
+  if (reached) {
+    return MakeError(ErrorCode::kUnavailable,
+                     "rank {} died, froze or was cut off: lost its {} ({}). See its log, or its "
+                     "kernel's for an out-of-memory kill, then restart the job.",
+                     rank, server_, CauseOf(status));
+  }
+  return MakeError(ErrorCode::kUnavailable, "cannot reach rank {}'s {}: {}. {}", rank, server_,
+                   CauseOf(status), kHowToReachWorker);
+}
+
 Error Channel::Explain(const grpc::Status& status, bool reached) const {
   const grpc::StatusCode code = status.error_code();
   if (status.error_details() == wire::kOwnStatus) {
     return {wire::DecodeCode(code), Printable(status.error_message())};
   }
   const std::string cause = CauseOf(status);
+  if (code == grpc::INVALID_ARGUMENT || code == grpc::FAILED_PRECONDITION ||
+      code == grpc::RESOURCE_EXHAUSTED) {
+    return MakeError(wire::DecodeCode(code), "{} turned this worker away: {}", server_, cause);
+  }
+  if (host_rank_) return ExplainWorker(status, reached);
   if (code == grpc::UNAUTHENTICATED) {
     return MakeError(
         ErrorCode::kPermissionDenied,
@@ -119,10 +145,6 @@ Error Channel::Explain(const grpc::Status& status, bool reached) const {
         "that GRADKV_TOKEN_FILE names. A server that was given none has it in its user's "
         "~/.config/gradkv/token.",
         server_, cause);
-  }
-  if (code == grpc::INVALID_ARGUMENT || code == grpc::FAILED_PRECONDITION ||
-      code == grpc::RESOURCE_EXHAUSTED) {
-    return MakeError(wire::DecodeCode(code), "{} turned this worker away: {}", server_, cause);
   }
   if (reached && (Mentions(status, "keepalive") || Mentions(status, "timed out"))) {
     return MakeError(

@@ -5,9 +5,9 @@
 #include <optional>
 #include <string>
 
+#include "client/runtime/grpc/endpoint.h"
 #include "client/runtime/grpc/sockets.h"
 #include "gradkv/error.h"
-#include "proto/access.h"
 
 namespace grpc {
 class Channel;
@@ -19,10 +19,12 @@ namespace gradkv {
 // Call it before any other use of gRPC. Throws in the child of a process that has used it.
 void StartGrpc();
 
+std::chrono::duration<double> Keepalive();  // GRADKV_KEEPALIVE.
+
 // A connection of its own to one server, with the token and certificates from the environment.
 class Channel {
  public:
-  explicit Channel(const wire::Address& server);
+  explicit Channel(const Endpoint& server);
 
   const std::shared_ptr<grpc::Channel>& get() const { return channel_; }
   const ChannelSockets& sockets() const { return sockets_; }
@@ -37,7 +39,10 @@ class Channel {
   static bool MayComeLater(const grpc::Status& status);
 
  private:
+  Error ExplainWorker(const grpc::Status& status, bool reached) const;
+
   std::string server_;
+  std::optional<int> host_rank_;  // The worker that it runs in.
   std::optional<std::string> token_;
   std::chrono::duration<double> keepalive_;
   bool tls_;

@@ -9,15 +9,21 @@
 
 namespace gradkv {
 
-GrpcCoordinator::GrpcCoordinator(const StoreOptions& options)
+GrpcCoordinator::GrpcCoordinator(const StoreOptions& options, std::vector<Endpoint> endpoints)
     : rank_(options.rank.value_or(0)),
       size_(options.world_size.value_or(1)),
-      servers_(options),
+      servers_(options, std::move(endpoints)),
       source_(servers_.source()),
       group_(JoinHost(options)),
+      mail_(rank_, servers_, *group_),
       stalls_(static_cast<std::size_t>(servers_.size())) {
   servers_.Listen({std::bind_front(&GrpcCoordinator::OnMessage, this),
                    [this](const Error& cause) { group_->Fail(cause); }});
+}
+
+GrpcCoordinator::~GrpcCoordinator() {
+  stays_ = false;
+  GrpcCoordinator::Leave();
 }
 
 std::unique_ptr<ShmCoordinator> GrpcCoordinator::JoinHost(const StoreOptions& options) try {
@@ -38,6 +44,7 @@ std::unique_ptr<ShmCoordinator> GrpcCoordinator::JoinHost(const StoreOptions& op
 }
 
 void GrpcCoordinator::OnMessage(int server, v1::ServerMessage message, wire::Payload payload) {
+  if (message.has_post()) return mail_.OnPiece(message.post(), payload);
   bool wakes = false;
   if (const std::scoped_lock lock(mu_); message.has_results()) {
     results_.push_back({server, std::move(message), std::move(payload)});
@@ -225,7 +232,17 @@ void GrpcCoordinator::Halt() noexcept {
 void GrpcCoordinator::Leave() {
   if (group_->failed()) servers_.Fail(group_->failure());
   group_->Leave();
-  servers_.Leave();
+  stays_ && !group_->failed() ? servers_.Depart() : servers_.Leave();
+}
+
+void GrpcCoordinator::NoteDeparture(int rank) {
+  const std::scoped_lock lock(mu_);
+  departed_.insert(std::ranges::lower_bound(departed_, rank), rank);
+}
+
+std::vector<int> GrpcCoordinator::Departed() const {
+  const std::scoped_lock lock(mu_);
+  return departed_.empty() ? group_->Departed() : departed_;
 }
 
 }  // namespace gradkv

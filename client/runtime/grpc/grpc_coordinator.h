@@ -11,6 +11,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "client/runtime/grpc/mail.h"
 #include "client/runtime/grpc/servers.h"
 #include "client/runtime/session.h"
 
@@ -18,7 +19,7 @@ namespace gradkv {
 
 // A store's workers as seen through its servers, with a group for those that sum on this host. It
 // sorts what the servers send, and notifies the worker of whatever may end a wait.
-class GrpcCoordinator final : public Coordinator {
+class GrpcCoordinator : public Coordinator {
  public:
   // A request on its way. The reply's fields may be read once it is answered.
   struct Ticket {
@@ -38,10 +39,18 @@ class GrpcCoordinator final : public Coordinator {
   };
 
   // Collective.
-  explicit GrpcCoordinator(const StoreOptions& options);
-  ~GrpcCoordinator() override { Leave(); }
+  GrpcCoordinator(const StoreOptions& options, std::vector<Endpoint> endpoints);
+  ~GrpcCoordinator() override;
 
   Servers& servers() { return servers_; }
+  Mail& mail() { return mail_; }
+
+  // An address by which that server can reach these bytes without the network. Zero if it cannot.
+  virtual std::uint64_t Lend(int /*server*/, wire::Bytes /*bytes*/) const { return 0; }
+
+  // Makes Leave keep the links open for mail, until this is destroyed.
+  void StayAfterLeaving() { stays_ = true; }
+  void NoteDeparture(int rank);
 
   std::shared_ptr<const Ticket> Ask(int server, v1::Request request,
                                     std::vector<wire::Piece> payload = {});
@@ -64,6 +73,7 @@ class GrpcCoordinator final : public Coordinator {
   std::size_t best_message_bytes() const override;
   void ReportBlocked(std::uint32_t seen, std::string_view waits_for) override;
   void Leave() override;
+  std::vector<int> Departed() const override;
 
  private:
   // One server's latest Stalls, in words.
@@ -95,12 +105,15 @@ class GrpcCoordinator final : public Coordinator {
   Servers servers_;
   const std::vector<int> source_;
   const std::unique_ptr<ShmCoordinator> group_;
+  Mail mail_;
+  std::atomic<bool> stays_ = false;
 
   mutable std::mutex mu_;  // Taken after the servers' lock, and before a link's.
   std::deque<Arrival> results_;
   std::uint64_t next_request_ = 0;
   std::unordered_map<std::uint64_t, std::shared_ptr<Ticket>> tickets_;
   std::vector<Stalls> stalls_;  // By server.
+  std::vector<int> departed_;
   std::uint64_t sweep_ = 0;
   std::optional<Probe> probe_;
 

@@ -36,8 +36,9 @@ struct Formation {
 
 class GrpcLink final : public ServerLink, public std::enable_shared_from_this<GrpcLink> {
  public:
-  GrpcLink(const wire::Address& server, Listener listener, std::shared_ptr<Formation> formation)
-      : address_(server.text()),
+  GrpcLink(const Endpoint& server, Listener listener, std::shared_ptr<Formation> formation)
+      : address_(server.address.text()),
+        weight_(server.weight),
         channel_(server),
         listener_(std::move(listener)),
         formation_(std::move(formation)),
@@ -235,9 +236,11 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
       part.set_wants_value(outgoing.wants_value);
       if (outgoing.round > 0) part.set_optimizer(parts.optimizers_size() - 1);
       if (outgoing.weights_hash) part.set_weights_hash(*outgoing.weights_hash);
-      payload.push_back({outgoing.tensor, loan_});
+      part.set_gradient_at(outgoing.gradient_at);
+      part.set_value_at(outgoing.value_at);
+      if (outgoing.gradient_at == 0) payload.push_back({outgoing.tensor, loan_});
       bytes += outgoing.tensor.size();
-      position_ += outgoing.tensor.size();
+      position_ += outgoing.tensor.size() / weight_;
       sizer_.Count(outgoing.tensor.size());
       queued_bytes_ -= outgoing.tensor.size();
       first.pop_front();
@@ -247,6 +250,7 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   }
 
   const std::string address_;
+  const std::size_t weight_;
   const Channel channel_;
   const Listener listener_;
   trace::Track* const track_ = trace::Current();
@@ -266,7 +270,8 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   std::deque<grpc::ByteBuffer> ahead_;
   std::map<int, std::deque<OutgoingPart>, std::greater<>> queued_;  // By priority.
   std::size_t queued_bytes_ = 0;
-  std::size_t position_ = 0;  // In bytes sent. After a pause it starts level with the rear.
+  std::size_t position_ =
+      0;  // Bytes sent, over its weight. After a pause it starts level with the rear.
   MessageSizer sizer_;
   int unsent_ = 0;
   std::deque<grpc::ByteBuffer> behind_;
@@ -291,7 +296,7 @@ Network::Network() {
 
 Network::~Network() { queue_->Shutdown(); }
 
-std::shared_ptr<ServerLink> Network::Connect(const wire::Address& server,
+std::shared_ptr<ServerLink> Network::Connect(const Endpoint& server,
                                              ServerLink::Listener listener) {
   auto link = std::make_shared<GrpcLink>(server, std::move(listener), queue_->formation);
   link->Start(*queue_);

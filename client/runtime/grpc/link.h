@@ -7,9 +7,9 @@
 #include <thread>
 #include <vector>
 
+#include "client/runtime/grpc/endpoint.h"
 #include "gradkv/optimizer.h"
 #include "gradkv/v1/store.pb.h"
-#include "proto/access.h"
 #include "proto/payload.h"
 
 namespace gradkv {
@@ -26,6 +26,8 @@ struct OutgoingPart {
   bool wants_value = false;
   std::optional<std::uint64_t> weights_hash = {};
   wire::Bytes tensor = {};  // Borrowed until its result has come, or the link has been cut.
+  std::uint64_t gradient_at = 0;
+  std::uint64_t value_at = 0;
 };
 
 // The stream to one server. Parts wait here and not in gRPC, so that a later one of higher
@@ -71,7 +73,7 @@ class Network {
   Network();
   ~Network();
 
-  std::shared_ptr<ServerLink> Connect(const wire::Address& server, ServerLink::Listener listener);
+  std::shared_ptr<ServerLink> Connect(const Endpoint& server, ServerLink::Listener listener);
 
  private:
   struct Queue;

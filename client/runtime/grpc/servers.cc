@@ -36,7 +36,7 @@ class Servers::Join {
       : servers_(servers),
         streams_(servers.streams_),
         options_(options),
-        host_(FindHost(options)),
+        host_(WantsHostSum(options, servers.endpoints_.front().in_worker()) ? HostId() : ""),
         store_(fmt::format("store {} of job {}", Quote(options.name), Quote(options.job))),
         timer_(options.timeout),
         lock_(servers.mu_) {}
@@ -55,13 +55,14 @@ class Servers::Join {
  private:
   void Reach(int server) {
     ServerStream& stream = streams_[server];
+    const Endpoint& endpoint = servers_.endpoints_[server];
     const std::string name = servers_.Name({&server, 1});
     std::optional<Error> last;
     while (!stream.greeting) {
       if (stream.end) {
         const Error cause = stream.end->failure.value_or(
             MakeError(ErrorCode::kUnavailable, "{} is not a gradkv-server.", name));
-        if (!stream.end->may_come_later) throw Error(cause);
+        if (!stream.end->may_come_later || endpoint.in_worker()) throw Error(cause);
         if (!last) Log().info("waiting for {}, which does not answer yet", name);
         last = cause;
         Reconnect(server);
@@ -69,10 +70,8 @@ class Servers::Join {
       Pause();
       if (!stream.greeting && (timer_.expired() || timer_.waited() >= reach_wait_)) {
         const Error cause = last.value_or(
-            MakeError(ErrorCode::kUnavailable,
-                      "cannot reach {}: it did not answer in {:.0f} s. Check that it runs and is "
-                      "not frozen, its address, and any firewall.",
-                      name, timer_.waited().count()));
+            NoAnswerFrom(endpoint, fmt::format("in {:.0f} s", timer_.waited().count())));
+        if (endpoint.in_worker()) throw Error(cause);  // It is known to have started.
         throw MakeError(cause.code(),
                         "{} If it starts late, raise GRADKV_JOIN_WAIT, which allows it {:g} s "
                         "within the timeout.",
@@ -152,8 +151,8 @@ class Servers::Join {
   void SearchForAbsent() {
     const int rank = options_.rank.value_or(0);
     const auto below = [rank](int other) { return other < rank; };
-    if (servers_.size() == 1 || timer_.waited() < next_search_ ||
-        std::ranges::count_if(streams_[0].absent, below) < rank) {
+    if (servers_.size() == 1 || servers_.endpoints_[0].in_worker() ||
+        timer_.waited() < next_search_ || std::ranges::count_if(streams_[0].absent, below) < rank) {
       return;
     }
     const int server = 1 + (searches_++ % (servers_.size() - 1));
@@ -174,7 +173,7 @@ class Servers::Join {
     v1::StatusReply status;
     lock_.unlock();
     try {
-      status = FetchStatus(servers_.addresses_[server], kSearchEvery);
+      status = FetchStatus(servers_.endpoints_[server], kSearchEvery);
     } catch (const Error& error) {
       Log().debug("{}", error.what());  // Its link reports what is wrong with it.
     }
@@ -237,8 +236,8 @@ class Servers::Join {
   std::unique_lock<std::mutex> lock_;
 };
 
-Servers::Servers(const StoreOptions& options)
-    : addresses_(FindServers(options)), streams_(addresses_.size()) {
+Servers::Servers(const StoreOptions& options, std::vector<Endpoint> endpoints)
+    : endpoints_(std::move(endpoints)), streams_(endpoints_.size()) {
   try {
     Join(*this, options).Run();
   } catch (const std::exception& problem) {
@@ -251,7 +250,7 @@ Servers::Servers(const StoreOptions& options)
 
 void Servers::Connect(int server) {
   streams_[server].link =
-      network_.Connect(addresses_[server], {std::bind_front(&Servers::OnMessage, this, server),
+      network_.Connect(endpoints_[server], {std::bind_front(&Servers::OnMessage, this, server),
                                             std::bind_front(&Servers::OnEnd, this, server)});
   streams_[server].end.reset();
 }
@@ -293,7 +292,7 @@ void Servers::OnEnd(int server, const ServerLink::End& end) {
   const std::scoped_lock lock(mu_);
   streams_[server].end = end;
   changed_.notify_all();
-  if (leaving_ || !streams_[server].greeting) return;
+  if (leaving_ || !streams_[server].greeting || (departed_ && !end.failure)) return;
   FailLocked(end.failure.value_or(
       wire::FromServer(address(server), wire::Malformed("it ended the stream unasked"))));
 }
@@ -317,6 +316,19 @@ void Servers::FailLocked(const Error& cause) {
 std::optional<Error> Servers::failure() const {
   const std::scoped_lock lock(mu_);
   return failure_;
+}
+
+void Servers::Depart() {
+  const std::scoped_lock lock(mu_);
+  if (std::exchange(departed_, true)) return;
+  v1::WorkerMessage goodbye;
+  goodbye.mutable_goodbye()->set_stays(true);
+  for (const ServerStream& stream : streams_) stream.link->Send(goodbye, {});
+}
+
+bool Servers::dismissed() const {
+  const std::scoped_lock lock(mu_);
+  return std::ranges::any_of(streams_, [](const ServerStream& stream) { return !!stream.end; });
 }
 
 void Servers::Leave() {

@@ -26,15 +26,16 @@ class Servers {
   };
 
   // Collective. Returns once every rank has joined on every server.
-  explicit Servers(const StoreOptions& options);
+  Servers(const StoreOptions& options, std::vector<Endpoint> endpoints);
   ~Servers() { Leave(); }
 
   // Gets what has come since the join, and all that follows.
   void Listen(Listener listener);
 
-  int size() const { return static_cast<int>(addresses_.size()); }
+  int size() const { return static_cast<int>(endpoints_.size()); }
+  const std::vector<Endpoint>& endpoints() const { return endpoints_; }
   ServerLink& link(int server) const { return *streams_[server].link; }
-  std::string address(int server) const { return addresses_[server].text(); }
+  std::string address(int server) const { return endpoints_[server].address.text(); }
   std::string Name(std::span<const int> servers) const;  // "server a:1", or "servers a:1, b:2".
 
   std::uint64_t attempt() const { return welcome_.attempt(); }
@@ -46,6 +47,11 @@ class Servers {
 
   // Says goodbye unless the store has failed, and cuts the links. May be repeated.
   void Leave();
+
+  // Says a goodbye that leaves the links open. They end once every rank has left, or one has
+  // failed.
+  void Depart();
+  bool dismissed() const;
 
  private:
   struct ServerStream {
@@ -69,7 +75,7 @@ class Servers {
   void OnEnd(int server, const ServerLink::End& end);
   void FailLocked(const Error& cause);
 
-  const std::vector<wire::Address> addresses_;
+  const std::vector<Endpoint> endpoints_;
   Network network_;
   v1::Welcome welcome_;  // The first server's.
 
@@ -79,6 +85,7 @@ class Servers {
   std::optional<Listener> listener_;
   std::vector<Early> early_;
   std::optional<Error> failure_;
+  bool departed_ = false;
   bool leaving_ = false;
 };
 

@@ -16,14 +16,10 @@ namespace {
 
 // MXNet's root is a scheduler, which tells workers where the servers are. There is none here, so
 // the root can only stand for a lone server.
-std::string DmlcServer() {
+std::optional<std::string> DmlcServer() {
   const std::optional<std::string> host = GetEnv("DMLC_PS_ROOT_URI");
   const std::optional<std::string> port = GetEnv("DMLC_PS_ROOT_PORT");
-  if (!host || !port) {
-    throw Error(ErrorCode::kInvalidArgument,
-                R"(the "distributed" backend needs servers. Start gradkv-server, and pass )"
-                "servers or set GRADKV_SERVERS=host:port,host:port.");
-  }
+  if (!host || !port) return std::nullopt;
   if (const int count = GetEnvInt("DMLC_NUM_SERVER").value_or(1); count != 1) {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "DMLC_NUM_SERVER is {}, and gradkv has no scheduler to find them. Set "
@@ -41,7 +37,22 @@ bool LauncherSharesHosts() {
   return GetEnvInt("SLURM_STEP_NUM_TASKS") > GetEnvInt("SLURM_STEP_NUM_NODES");
 }
 
-bool WantsHostSum(const StoreOptions& options) {
+std::optional<bool> GetEnvFlag(const char* variable) {
+  const std::optional<std::string> text = GetEnv(variable);
+  if (!text) return std::nullopt;
+  const std::string word = Lower(Trim(*text));
+  if (word == "1" || word == "true" || word == "on") return true;
+  if (word == "0" || word == "false" || word == "off") return false;
+  throw MakeError(ErrorCode::kInvalidArgument, "{} is {}. Use 0 or 1.", variable, Quote(*text));
+}
+
+}  // namespace
+
+bool WantsColocation(const StoreOptions& options) {
+  return options.colocate ? *options.colocate : GetEnvFlag("GRADKV_COLOCATE").value_or(false);
+}
+
+bool WantsHostSum(const StoreOptions& options, bool hosts_run_servers) {
   if (options.mode == "async") {
     if (!options.host_sum.value_or(false)) return false;
     throw Error(ErrorCode::kInvalidArgument,
@@ -49,33 +60,27 @@ bool WantsHostSum(const StoreOptions& options) {
                 "Leave one out.");
   }
   if (options.host_sum) return *options.host_sum;
-  const std::optional<std::string> text = GetEnv("GRADKV_HOST_SUM");
-  if (!text) return LauncherSharesHosts();
-  const std::string word = Lower(Trim(*text));
-  if (word == "1" || word == "true" || word == "on") return true;
-  if (word == "0" || word == "false" || word == "off") return false;
-  throw MakeError(ErrorCode::kInvalidArgument, "GRADKV_HOST_SUM is {}. Use 0 or 1.", Quote(*text));
+  if (const std::optional<bool> wanted = GetEnvFlag("GRADKV_HOST_SUM")) return *wanted;
+  return hosts_run_servers || LauncherSharesHosts();
 }
-
-}  // namespace
 
 const char* NameServerList(const StoreOptions& options) {
   return options.servers.empty() ? kServersVariable : "servers";
 }
 
-std::vector<wire::Address> FindServers(const StoreOptions& options) {
+std::vector<Endpoint> NamedServers(const StoreOptions& options) {
   const std::vector<std::string> texts =
       options.servers.empty() ? ServersInEnvironment() : options.servers;
   if (texts.size() > wire::kMaxServers) {
     throw MakeError(ErrorCode::kResourceExhausted, "{} has {} entries, and the limit is {}.",
                     NameServerList(options), texts.size(), wire::kMaxServers);
   }
-  std::vector<wire::Address> servers;
+  std::vector<Endpoint> servers;
   for (const std::string& text : texts) {
-    servers.push_back(wire::Address::Parse(text, NameServerList(options)));
+    servers.push_back({wire::Address::Parse(text, NameServerList(options))});
   }
-  if (servers.empty()) {
-    servers.push_back(wire::Address::Parse(DmlcServer(), "DMLC_PS_ROOT_URI:DMLC_PS_ROOT_PORT"));
+  if (const std::optional<std::string> root = servers.empty() ? DmlcServer() : std::nullopt) {
+    servers.push_back({wire::Address::Parse(*root, "DMLC_PS_ROOT_URI:DMLC_PS_ROOT_PORT")});
   }
   return servers;
 }
@@ -83,8 +88,7 @@ std::vector<wire::Address> FindServers(const StoreOptions& options) {
 // It has all that workers must share for a rendezvous on a Unix socket, so ranks that the launcher
 // counts together but that are in separate containers send alone, instead of waiting for each
 // other.
-std::string FindHost(const StoreOptions& options) {
-  if (!WantsHostSum(options)) return {};
+std::string HostId() {
   std::string boot;
   std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
   std::error_code unknown;

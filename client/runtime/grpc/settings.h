@@ -1,18 +1,22 @@
-// What `distributed` makes of its options and the environment. What it cannot use throws.
+// What a store that uses servers makes of its options and the environment. What it cannot use
+// throws.
 #pragma once
 
 #include <string>
 #include <vector>
 
+#include "client/runtime/grpc/endpoint.h"
 #include "gradkv/store.h"
-#include "proto/access.h"
 
 namespace gradkv {
 
-std::vector<wire::Address> FindServers(const StoreOptions& options);
+std::vector<Endpoint> NamedServers(const StoreOptions& options);
 const char* NameServerList(const StoreOptions& options);  // Where they came from, for errors.
 
-// Equal for the workers that will sum through shared memory. Empty for one that sends alone.
-std::string FindHost(const StoreOptions& options);
+bool WantsColocation(const StoreOptions& options);
+bool WantsHostSum(const StoreOptions& options, bool hosts_run_servers);
+
+// Equal for the workers that can share memory.
+std::string HostId();
 
 }  // namespace gradkv

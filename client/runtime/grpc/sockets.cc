@@ -73,7 +73,9 @@ std::function<void(int)> ChannelSockets::Watcher() const {
     Registry& registry = TheRegistry();
     const std::scoped_lock lock(registry.mu);
     const auto sockets = registry.by_channel.find(id);
-    if (sockets != registry.by_channel.end()) sockets->second.push_back({fd, InodeOf(fd)});
+    if (sockets == registry.by_channel.end()) return;
+    std::erase_if(sockets->second, [fd](const Socket& closed) { return closed.fd == fd; });
+    sockets->second.push_back({fd, InodeOf(fd)});
   };
 }
 

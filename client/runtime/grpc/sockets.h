@@ -5,7 +5,8 @@
 
 namespace gradkv {
 
-// Keeps track of the sockets that gRPC opens for one channel, for what gRPC cannot do to them.
+// Keeps track of the sockets that gRPC opens for one channel or server, for what gRPC cannot do to
+// them.
 //
 // A forked child, such as a DataLoader's, closes them. Otherwise it would hide this worker's death
 // from the server until the keepalive ran out.

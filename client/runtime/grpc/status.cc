@@ -9,7 +9,7 @@
 
 namespace gradkv {
 
-v1::StatusReply FetchStatus(const wire::Address& server, std::chrono::duration<double> timeout) {
+v1::StatusReply FetchStatus(const Endpoint& server, std::chrono::duration<double> timeout) {
   const auto deadline = std::chrono::steady_clock::now() + timeout;
   std::mutex mu;
   std::condition_variable changed;
@@ -25,11 +25,8 @@ v1::StatusReply FetchStatus(const wire::Address& server, std::chrono::duration<d
     changed.wait_until(lock, deadline, [&] { return latest || end; });
     if (latest && latest->kind_case() == kind) return *std::exchange(latest, {});
     if (end && end->failure) throw Error(*end->failure);
-    if (latest || end) throw wire::FromServer(server.text(), wire::Malformed("it is no status"));
-    throw MakeError(ErrorCode::kUnavailable,
-                    "cannot reach server {}: it did not answer in time. Check that it runs and is "
-                    "not frozen, its address, and any firewall.",
-                    server.text());
+    if (!latest && !end) throw NoAnswerFrom(server, "in time");
+    throw wire::FromServer(server.address.text(), wire::Malformed("it is no status"));
   };
 
   Network network;

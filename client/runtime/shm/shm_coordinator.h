@@ -73,7 +73,7 @@ class ShmCoordinator final : public Coordinator {
   std::vector<MemoryUsage> UsageOf(int rank) const;
 
   void Leave() override;
-  std::vector<int> Departed() const;  // Their ranks in the job, in order.
+  std::vector<int> Departed() const override;
 
  private:
   struct Control;

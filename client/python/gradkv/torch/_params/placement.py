@@ -118,8 +118,8 @@ def _init_narrow(store: Store, slots: list[Slot], stored: list[bool]) -> None:
     """One call for all, because "auto" chooses from what its first one holds."""
     in_step = collectives.are_in_step(store)
     shared = [in_step and s and _may_move(slot) for slot, s in zip(slots, stored, strict=True)]
-    keys, on_servers = [slot.key for slot in slots], store.type == "distributed"
-    views = store._native.init(keys, list(map(weight_of, slots)), in_step, on_servers, shared)
+    keys, weights = [slot.key for slot in slots], list(map(weight_of, slots))
+    views = store._native.init(keys, weights, in_step, False, shared)
     if in_step and not store._gpus() and store.rank == 0:
         _warn_of_copies(pick(slots, mask(stored) & ~mask(shared)))
     for slot, view in zip(slots, views, strict=True):
