@@ -102,6 +102,8 @@ def take_turns(workers, ways, repeats):
         for way in ways:
             if way == "all-reduce":
                 perform(workers, "refill")
+            if way.endswith("step"):  # A training loop leaves TCP no pause in which to slow down.
+                perform(workers, way)
             times[way].append(perform(workers[:1] if way == "update" else workers, way))
     return {way: taken[WARM_UP:] for way, taken in times.items()}
 
