@@ -1,4 +1,4 @@
-// The only file that knows all the backends.
+// The backends that every program has.
 #include "client/backends/auto/auto_backend.h"
 #include "client/backends/distributed/distributed_backend.h"
 #include "client/store/registry.h"

@@ -117,6 +117,10 @@ void SetUpTransport(grpc::ChannelArguments& arguments, std::chrono::duration<dou
       // gRPC would inflate a message whole before it looked at its size, or at the token.
       {GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE},
       {GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0},
+      // Left to itself the window grows to a whole round, which a busy receiver then takes into
+      // fresh memory. This much fills 60 Gbit/s at a round trip of 1 ms.
+      {GRPC_ARG_HTTP2_BDP_PROBE, 0},
+      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},
       {GRPC_ARG_KEEPALIVE_TIME_MS, third_ms},
       {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * third_ms},
       {"grpc.http2.ping_timeout_ms",

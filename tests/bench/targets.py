@@ -5,6 +5,7 @@ import operator
 IN_TORCH = ("gloo", "zero")  # Either may be PyTorch's best, so both are held to its target.
 OVER_TORCH = {"RMSprop": 8, "SGD": 6, "AdamW": 5}
 OF_BARE_LOOP = 1.1
+OF_TCP = 2
 BYTES_A_PARAMETER = 18
 OF_PEERS_ADDED_TIME = 0.25
 TABLE_OVER_DDP = 3
@@ -74,6 +75,8 @@ def _claims(result, way):
         yield faster, "at least", OVER_TORCH[result["rule"]], speed_up
     elif work in ("resnet50", "gpt2") and name == "bare":
         yield "times the bare loop's time", "at most", OF_BARE_LOOP, of_its_time
+    elif work == "resnet50" and name == "distributed":
+        yield "through a server, times TCP's time", "at most", OF_TCP, lambda s: s[name] / s["tcp"]
     elif work == "tiny" and is_peer:
         yield f"DistributedOptimizer's {added}", "under", 1, optimizers_time
     elif work == "embedding" and name == "gradkv":

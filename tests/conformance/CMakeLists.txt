@@ -49,7 +49,8 @@ endif()
 add_test(NAME conformance_large COMMAND conformance_test --gtest_brief=1 --gtest_filter=${large})
 foreach(part ${parts})
   string(REPLACE "*" "" name ${part})
-  add_test(NAME conformance_${name} COMMAND conformance_test --gtest_brief=1 --gtest_filter=*/${part})
+  add_test(NAME conformance_${name} COMMAND conformance_test --gtest_brief=1
+    --gtest_filter=*/${part}-*AFullQueue*/device_hosts*)  # Four ranks spin through 4,096 rounds.
   string(APPEND named :*/${part})
 endforeach()
 sample(one_gpu device_cuda_2x1_one_gpu device_hosts_cuda*)

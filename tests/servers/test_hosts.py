@@ -92,7 +92,7 @@ def test_spare_servers_take_the_share_that_evens_out_the_links(job, start_server
     servers = [start_server(env=TOKEN) for _ in range(spares)]
     workers = job.spawn_hosts([1, 1, 1], GRADKV_SERVERS=",".join(s.address for s in servers))
     job.train(workers, colocate=True)
-    held = job.servers() or [server.status()["jobs"][0] for server in servers]
+    held = job.servers() if spares < 3 else [server.status()["jobs"][0] for server in servers]
     expected = [4 * LENGTH * share / sum(shares) for share in shares]
     assert [server["memory"]["weights"] for server in held] == pytest.approx(expected, 0.01)
 

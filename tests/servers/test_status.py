@@ -214,10 +214,10 @@ def test_servers_that_do_not_answer_are_named_and_the_rest_shown(
     assert alive["memory_limit"] == 128 << 20
 
 
-def test_bad_input_is_named(dead_address):
+def test_bad_input_is_named(dead_address, private_network):
     assert "Usage: gradkv" in refusal(GRADKV)
     assert "stats" in refusal(GRADKV, "stats")
-    assert "set GRADKV_SERVERS" in refusal(GRADKV, "status")
+    assert "set GRADKV_SERVERS" in refusal(*private_network, GRADKV, "status")
     assert 'GRADKV_SERVERS has "node"' in refusal(GRADKV, "status", env={"GRADKV_SERVERS": "node"})
     assert f"{dead_address} twice" in refusal(GRADKV, "status", dead_address, dead_address)
     assert refusal(GRADKV, "status", dead_address).count(dead_address) == 1
