@@ -100,8 +100,8 @@ void PrepareProcess() {
   grpc_init();  // For good: shutting gRPC down can wait 10 s for one of its pollers.
 }
 
-void SetUpTransport(grpc::ChannelArguments& arguments, std::chrono::duration<double> keepalive,
-                    std::function<void(int)> on_socket) {
+void SetUpTransport(grpc::ChannelArguments& arguments, const Address& server,
+                    std::chrono::duration<double> keepalive, std::function<void(int)> on_socket) {
   const auto body = [chosen = ChosenCongestionControl(), on_socket = std::move(on_socket)](int fd) {
     chosen ? static_cast<void>(SetCongestionControl(fd, *chosen)) : AvoidBbr(fd);
     if (on_socket) on_socket(fd);
@@ -117,10 +117,6 @@ void SetUpTransport(grpc::ChannelArguments& arguments, std::chrono::duration<dou
       // gRPC would inflate a message whole before it looked at its size, or at the token.
       {GRPC_COMPRESSION_CHANNEL_ENABLED_ALGORITHMS_BITSET, 1 << GRPC_COMPRESS_NONE},
       {GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 0},
-      // Left to itself the window grows to a whole round, which a busy receiver then takes into
-      // fresh memory. This much fills 60 Gbit/s at a round trip of 1 ms.
-      {GRPC_ARG_HTTP2_BDP_PROBE, 0},
-      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},
       {GRPC_ARG_KEEPALIVE_TIME_MS, third_ms},
       {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * third_ms},
       {"grpc.http2.ping_timeout_ms",
@@ -131,6 +127,13 @@ void SetUpTransport(grpc::ChannelArguments& arguments, std::chrono::duration<dou
       {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},
   };
   for (const auto& [name, value] : settings) arguments.SetInt(name, value);
+
+  // gRPC sizes its window to the link, which across hosts beats a fixed one. On loopback it grows
+  // to a whole round, which a busy receiver then takes into fresh memory.
+  if (server.loopback()) {
+    arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+    arguments.SetInt(GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20);
+  }
 }
 
 }  // namespace gradkv::wire

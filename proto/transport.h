@@ -4,6 +4,8 @@
 #include <chrono>
 #include <functional>
 
+#include "proto/access.h"
+
 namespace grpc {
 class ChannelArguments;
 }
@@ -14,7 +16,8 @@ void PrepareProcess();  // Before its first use of gRPC.
 
 // A peer that is silent for `keepalive` is given up. `on_socket` sees each socket as it opens.
 // Throws kInvalidArgument if GRADKV_TCP_CONGESTION names what this process may not use.
-void SetUpTransport(grpc::ChannelArguments& arguments, std::chrono::duration<double> keepalive,
+void SetUpTransport(grpc::ChannelArguments& arguments, const Address& server,
+                    std::chrono::duration<double> keepalive,
                     std::function<void(int fd)> on_socket = {});
 
 }  // namespace gradkv::wire

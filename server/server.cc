@@ -32,15 +32,16 @@ std::shared_ptr<grpc::ServerCredentials> Credentials(const std::optional<Tls>& t
 class Transport final : public grpc::ServerBuilderOption {
  public:
   explicit Transport(const ServerOptions& options)
-      : keepalive_(options.keepalive), on_socket_(options.on_socket) {}
+      : address_(options.listen), keepalive_(options.keepalive), on_socket_(options.on_socket) {}
 
   void UpdateArguments(grpc::ChannelArguments* arguments) override {
-    wire::SetUpTransport(*arguments, keepalive_, on_socket_);
+    wire::SetUpTransport(*arguments, address_, keepalive_, on_socket_);
   }
   void UpdatePlugins(
       std::vector<std::unique_ptr<grpc::ServerBuilderPlugin>>* /*plugins*/) override {}
 
  private:
+  wire::Address address_;
   std::chrono::duration<double> keepalive_;
   std::function<void(int)> on_socket_;
 };

@@ -85,7 +85,7 @@ Channel::Channel(const Endpoint& server)
       tls_(GetEnv("GRADKV_TLS_CA")) {
   StartGrpc();
   grpc::ChannelArguments arguments;
-  wire::SetUpTransport(arguments, keepalive_, sockets_.Watcher());
+  wire::SetUpTransport(arguments, server.address, keepalive_, sockets_.Watcher());
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);  // Gradients are not for the web proxy.
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);     // It would hold on to what was sent.
