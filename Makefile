@@ -137,6 +137,7 @@ soak: build sanitize fuzz
 	  $(BUILD)/tests/conformance/conformance_test --gtest_brief=1
 	GRADKV_TEST_SEEDS=100 GRADKV_LOG=error $(BUILD)/tests/conformance/conformance_test \
 	  --gtest_brief=1 --gtest_filter='*.ARandomSequence*'
+	GRADKV_TEST_ALL_RECIPES=1 $(BIN)/pytest -q tests/python/test_torch_recipes.py -k hosts
 	$(BIN)/pytest -s tests/soak
 
 # Without MXNet or DeepSpeed, the results say that it did not run. MXNet is imported dozens of

@@ -1,8 +1,10 @@
 """Each recipe gives DistributedDataParallel's results on every backend, or names the fix."""
 
 import functools
+import os
 import re
 import uuid
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,9 +30,19 @@ class Setup(NamedTuple):
     backend: str
     workers: int
     eager: bool = False
+    hosts: bool = False
+
+    def __str__(self):
+        return f"{self.backend}-{self.workers}{'-eager' * self.eager}{'-hosts' * self.hosts}"
 
 
-def setups_of(recipe):
+def runs_across_hosts(name, recipe):
+    """They find each other by the process group. `make soak` runs all, and `make test` a sample."""
+    sampled = zlib.crc32(name.encode()) % 10 == 0 or os.getenv("GRADKV_TEST_ALL_RECIPES")
+    return sampled and "without a process group" not in recipe.row
+
+
+def setups_of(name, recipe):
     """Three workers make uneven shards and an inexact mean."""
     workers, kinds = recipe.workers or 3, [False, True][: 1 + recipe.eager]
     setups = [Setup(backend, workers, eager) for backend in BACKENDS for eager in kinds]
@@ -38,13 +50,15 @@ def setups_of(recipe):
         setups.append(Setup("scatter", workers))
     if recipe.alone and not recipe.workers and isinstance(recipe.outcome, Same):
         setups += [Setup("local", 1), Setup("offload", 1)]
+    if runs_across_hosts(name, recipe):
+        setups += [Setup(backend, workers, hosts=True) for backend in ("distributed", "device")]
     return setups
 
 
 MATRIX = [
-    pytest.param(name, setup, id=f"{name}-{setup.backend}-{setup.workers}{'-eager' * setup.eager}")
+    pytest.param(name, setup, id=f"{name}-{setup}")
     for name, recipe in RECIPES.items()
-    for setup in setups_of(recipe)
+    for setup in setups_of(name, recipe)
 ]
 
 
@@ -72,7 +86,7 @@ def run_legs(name, workers, store=None, average_grads=False):
         if not under_ddp:
             options = store | {"job": uuid.uuid4().hex}
             arguments["gradkv_options"] = {"store_options": options, "average_grads": average_grads}
-        process_group = under_ddp or recipe.process_group
+        process_group = under_ddp or recipe.process_group or store["hosts"]
         legs.append(
             run_on_workers(leg.workers or workers, ways.run, arguments, process_group=process_group)
         )
@@ -113,8 +127,8 @@ def test_recipe(name, setup, servers):
         pytest.skip("this PyTorch cannot run it under DDP")
     recipe = RECIPES[name]
     outcome = recipe.outcome
-    store = {"type": setup.backend}
-    if setup.backend in ("distributed", "scatter"):
+    store = {"type": setup.backend, "hosts": setup.hosts}
+    if setup.backend in ("distributed", "scatter") and not setup.hosts:
         store |= {"servers": servers, "host_sum": setup.workers == 2}
     legs = run_legs(name, setup.workers, store, average_grads=setup.eager)
 

@@ -1,6 +1,8 @@
 #include "common/engine/partition.h"
 
 #include <algorithm>
+#include <functional>
+#include <utility>
 #include <vector>
 
 #include "property.h"
@@ -53,6 +55,25 @@ TEST(Partition, OwnersNeverDifferByMoreThanOneSmallKey) {
       const std::size_t elements = DrawElements();
       partition.Place(elements, DrawElementBytes());
       RC_ASSERT(Spread(partition) <= kSmallKeyBytes);
+    }
+  });
+}
+
+TEST(Partition, BytesOverWeightNeverDifferByMoreThanOneSmallKey) {
+  ExpectProperty([] {
+    std::vector<std::size_t> weights(Draw<std::size_t>(1, 20));
+    for (std::size_t& weight : weights) weight = Draw<std::size_t>(1, 40);
+    Partition partition(weights);
+    for (int keys = Draw(1, 40); keys > 0; --keys) {
+      const std::size_t elements = DrawElements();
+      std::size_t end = 0;
+      for (const Slice& slice : partition.Place(elements, DrawElementBytes())) {
+        RC_ASSERT(std::exchange(end, slice.end()) == slice.begin);
+      }
+      RC_ASSERT(end == elements);
+      std::vector<std::size_t> loads(weights.size());
+      std::ranges::transform(partition.bytes_by_owner(), weights, loads.begin(), std::divides());
+      RC_ASSERT(std::ranges::max(loads) - std::ranges::min(loads) <= kSmallKeyBytes);
     }
   });
 }
