@@ -128,8 +128,8 @@ def shaped(repeats):
             times = take_turns(workers, ways, repeats)
 
     medians = report(
-        f"{SHAPED_WORKERS} workers and up to {SHAPED_WORKERS} spare hosts on {MEGABITS} Mbit/s links, "
-        f"{size >> 20} MiB in {len(sizes)} keys",
+        f"{SHAPED_WORKERS} workers and up to {SHAPED_WORKERS} spare hosts "
+        f"on {MEGABITS} Mbit/s links, {size >> 20} MiB in {len(sizes)} keys",
         times,
     )
     for (way, peer), target in HOSTED_TARGETS.items():
@@ -142,7 +142,8 @@ def shaped(repeats):
     share, speed_up = once / medians["round"], medians["all-reduce"] / medians["round"]
     gain = medians["round"] / medians["bf16"]
     print(
-        f"  on servers, a round reaches {share:.1%} of the link's rate, at which it would take {once:.0f} ms "
+        f"  on servers, a round reaches {share:.1%} of the link's rate, "
+        f"at which it would take {once:.0f} ms "
         f"(target: at least {LINK_TARGET:.0%}, {VERDICT[share >= LINK_TARGET]})\n"
         f"  a round is {speed_up:.2f}x as fast as gloo's all-reduce "
         f"(target: at least {GLOO_TARGET}x, {VERDICT[speed_up >= GLOO_TARGET]})\n"
