@@ -5,6 +5,7 @@ add_library(gradkv_common STATIC
   core/error.cc
   core/file_descriptor.cc
   core/hash.cc
+  core/host_id.cc
   core/log.cc
   core/tensor.cc
   core/text.cc

@@ -71,10 +71,10 @@ std::optional<std::string> ChosenCongestionControl() {
 // gRPC does not install. The fault tests would show a change.
 struct Mutator {
   struct Methods {
-    bool (*on_socket)(int fd, Mutator* self);
+    void* on_socket_unless_accepted;
     int (*compare)(Mutator* a, Mutator* b);
     void (*destroy)(Mutator* self);
-    void* on_socket_with_usage;
+    bool (*on_socket)(const int* fd, Mutator* self);  // It begins a larger record.
   };
 
   const Methods* methods;
@@ -83,13 +83,13 @@ struct Mutator {
 };
 
 constexpr Mutator::Methods kMethods = {
-    [](int fd, Mutator* self) {
-      self->body(fd);
-      return true;
-    },
+    nullptr,
     [](Mutator* a, Mutator* b) { return std::less()(a, b) ? -1 : static_cast<int>(a != b); },
     [](Mutator* self) { delete self; },
-    nullptr,
+    [](const int* fd, Mutator* self) {
+      self->body(*fd);
+      return true;
+    },
 };
 
 }  // namespace

@@ -85,11 +85,13 @@ def print_memory(store: gradkv.Store) -> None:
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--store", default="auto", help="the backend (default: %(default)s)")
-    parser.add_argument("--mode", choices=["sync", "async"], help="async needs servers")
+    parser.add_argument("--mode", choices=["sync", "async"], help="async needs --store distributed")
     parser.add_argument(
         "--staleness", type=int, metavar="K", help="async, with no worker over K steps ahead"
     )
-    parser.add_argument("--compression", choices=["fp16", "bf16", "2bit"], help="needs servers")
+    parser.add_argument(
+        "--compression", choices=["fp16", "bf16", "2bit"], help="needs --store distributed"
+    )
     parser.add_argument(
         "--lockstep",
         action="store_true",

@@ -9,6 +9,7 @@
 #include "client/hosts/master.h"
 #include "client/runtime/collectives.h"
 #include "client/runtime/grpc/settings.h"
+#include "common/core/host_id.h"
 #include "proto/contract.h"
 
 namespace gradkv {

@@ -140,7 +140,12 @@ void Master::Find() {
     std::istringstream(options_.launcher_store("gradkv/server/" + options_.job, "")) >>
         description >> name >> secret;
     if (named.empty()) host_ = name;
-    if (!has_token || !secret.empty()) secret_ = secret;
+    if (has_token && !secret.empty()) {  // Anyone may have read or written that one.
+      throw MakeError(ErrorCode::kInvalidArgument,
+                      "rank {} has a token, and rank 0 has none. Set GRADKV_TOKEN on every rank.",
+                      options_.rank.value_or(0));
+    }
+    if (!has_token) secret_ = secret;
     return description;
   };
 

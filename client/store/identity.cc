@@ -26,12 +26,15 @@ void AddHostIfLoopback(std::string& run) {
   }
 }
 
-Identity FindRank(const StoreOptions& options, bool on_servers) {
+Identity FindRank(const StoreOptions& options, bool on_servers, bool local) {
   if (options.rank && options.world_size) {
-    Identity identity{*options.rank, *options.world_size, "", std::nullopt};
+    const Identity identity{*options.rank, *options.world_size, "", std::nullopt};
     CheckRange(identity, "rank", "world_size");
-    if (options.process_group) AskLaunchersAboutHosts(identity);
-    return identity;
+    Identity launched = identity;
+    AskLaunchersAboutHosts(launched);
+    // To `local`, numbers that are given by hand say that the ranks share a host.
+    const bool whole_job = !local && (launched.spans_hosts || options.launcher_store);
+    return options.process_group || whole_job ? launched : identity;
   }
   if (options.rank || options.world_size) {
     throw Error(ErrorCode::kInvalidArgument, "pass rank and world_size together, or neither.");
@@ -77,14 +80,14 @@ void CheckRange(const Identity& identity, const char* rank_name, const char* siz
   }
 }
 
-Identity FindIdentity(const StoreOptions& options, bool on_servers) {
+Identity FindIdentity(const StoreOptions& options, bool on_servers, bool local) {
   if (const std::string role = GetEnv("DMLC_ROLE").value_or("worker"); role != "worker") {
     throw MakeError(ErrorCode::kInvalidArgument,
                     "DMLC_ROLE is {}, and only a worker makes a store. Run gradkv-server for the "
                     "server's role; there is no scheduler.",
                     Quote(role));
   }
-  Identity identity = FindRank(options, on_servers);
+  Identity identity = FindRank(options, on_servers, local);
   identity.job = options.job.empty() ? GetEnv("GRADKV_JOB").value_or(identity.job) : options.job;
   if (identity.job.empty()) identity.job = LauncherRunName();
   if (on_servers && options.job.empty() && !GetEnv("GRADKV_JOB")) AddHostIfLoopback(identity.job);

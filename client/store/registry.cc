@@ -131,7 +131,7 @@ Joined JoinBackend(std::string_view type, StoreOptions options) {
   const std::string backend = Choose(type, options);
   const BackendFactory factory = FindFactory(backend, type);
   const bool on_servers = backend == "distributed" && NamesServers(options);
-  const Identity identity = FindIdentity(options, on_servers);
+  const Identity identity = FindIdentity(options, on_servers, backend == "local");
   if (identity.spans_hosts && backend == "local") {
     throw MakeError(ErrorCode::kInvalidArgument,
                     R"(the "local" backend serves one host, but this job spans several: {}. Use )"

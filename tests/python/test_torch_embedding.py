@@ -14,7 +14,7 @@ import gradkv
 from gradkv.torch import Embedding
 from support.servers import Server
 from support.torch_training import assert_close, assert_ranks_agree, refused, wrap
-from support.torch_workers import on_workers, rank
+from support.torch_workers import on_workers, rank, two_hosts
 
 ROWS, WIDTH = 2503, 7  # Large enough to be cut.
 IDS = torch.tensor([[1, 2], [2, 9]])
@@ -103,6 +103,17 @@ def test_it_trains_as_a_sparse_embedding_under_ddp(backend, own, address):
             assert_close(optimizer.state_dict()["state"], expected.state_dict()["state"])
             with torch.no_grad():
                 assert_close(model(IDS), ddp.module(IDS))
+
+
+@on_workers(3)
+def test_beside_device_across_hosts_the_table_is_on_the_hosts_servers():
+    model, ddp = twins()
+    with two_hosts():
+        optimizer = wrap(model, adagrad(model), store_of("device"))
+    train(model, optimizer)
+    train(ddp, adagrad(ddp))
+    assert model.table.store.type == "distributed"
+    assert_close(model.state_dict(), ddp.module.state_dict())
 
 
 @on_workers(1, 2)

@@ -120,6 +120,22 @@ def test_a_worker_that_has_finished_serves_its_shards_until_all_have(job, backen
     assert first.process.wait(HANG_TIMEOUT_S) == 0
 
 
+@both_backends
+def test_a_worker_that_exits_with_a_failure_does_not_wait_for_the_others(job, backend):
+    first, _ = job.train(job.spawn_hosts([1, 1]), backend)
+    first.send("exit", status=3)
+    assert first.process.wait(HANG_TIMEOUT_S) == 3
+
+
+def test_a_forked_child_does_not_hide_the_death_of_a_worker_that_only_serves(job):
+    first, last = job.train(job.spawn_hosts([1, 1]))
+    last.call("fork_sleeper")
+    last.call("close")
+    deadline = last.kill()
+    first.send("pull")
+    first.expect_error("unavailable", "rank 1 died", by=deadline)
+
+
 def test_ctrl_c_ends_a_worker_that_only_serves(job):
     first, _ = job.train(job.spawn_hosts([1, 1]))
     first.process.stdin.close()

@@ -185,6 +185,9 @@ class Commands:
     def crash(self):
         raise ValueError("a bug in the training loop")
 
+    def exit(self, status):
+        sys.exit(status)
+
     def drop_store(self):
         del self.kv
 

@@ -12,6 +12,7 @@ import sys
 import tempfile
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -127,3 +128,16 @@ def rank():
 
 def world_size():
     return int(os.environ["WORLD_SIZE"])
+
+
+def two_hosts(**variables):
+    """Stores made inside it see two torchrun agents. The second has the last rank alone."""
+    last = rank() == world_size() - 1
+    return mock.patch.dict(
+        os.environ,
+        GROUP_RANK=str(int(last)),
+        LOCAL_WORLD_SIZE=str(1 if last else world_size() - 1),
+        MASTER_ADDR="127.0.0.1",
+        GRADKV_SOCKET_IFNAME="lo",
+        **variables,
+    )

@@ -141,9 +141,12 @@ class ChoosingBackend final : public Backend {
         current_(first_.get()) {
     if (!automatic) return;
     const bool may_use_gpus = !options.devices.empty() || CudaMayExist();
-    if (const std::optional<std::string_view> option = OptionForServers(options)) {
+    const std::string_view own = OptionForServers(options).value_or(may_use_gpus ? "yes" : "no");
+    const std::vector<std::string> answers = AllGather("create", own);
+    const auto is_option = [](const std::string& each) { return each != "yes" && each != "no"; };
+    if (const auto option = std::ranges::find_if(answers, is_option); option != answers.end()) {
       Settle({false, fmt::format("{} needs servers", *option)});
-    } else if (std::ranges::count(AllGather("create", may_use_gpus ? "yes" : "no"), "no") > 0) {
+    } else if (std::ranges::count(answers, "no") > 0) {
       Settle({false, fmt::format("there is no GPU to use, so the CPU sums ({})", CpuTargetName())});
     }
   }

@@ -344,7 +344,8 @@ class DeviceBackend final : public RuntimeBackend {
       key.control->Abandon();
       key.own.clear();
     }
-    peers_->Leave(std::exchange(keys_, {}));
+    peers_->Leave(keys_);
+    keys_.clear();
     rows_.Clear();
     for (const Member& member : ring_.members) {
       if (member.aborted) member.aborted->FreeOnGpu();

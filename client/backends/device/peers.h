@@ -50,8 +50,8 @@ class Peers {
   virtual Exchange& row_exchange() = 0;
 
   // The store has closed, and these keys have no shards on the GPUs any more. What was spilled must
-  // stay readable for the others.
-  virtual void Leave(std::deque<DeviceKey> /*keys*/) {}
+  // stay readable for the others, so it may take the keys.
+  virtual void Leave(std::deque<DeviceKey>& /*keys*/) {}
 };
 
 // A store's workers, and how to make their Peers, which is collective.

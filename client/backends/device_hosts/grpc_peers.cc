@@ -25,12 +25,12 @@ class GrpcPeers final : public Peers, private Exchange {
   RemoteReads& reads() override { return reads_; }
   Exchange& row_exchange() override { return *this; }
 
-  void Leave(std::deque<DeviceKey> keys) override {
+  void Leave(std::deque<DeviceKey>& keys) override {
     if (!schedule_.spilled() || coordinator_.host().failed() || std::exchange(left_, true)) return;
     v1::PeerMessage message;
     message.mutable_left();
     coordinator_.mail().PostToAll(message);
-    reads_.ServeAfterLeaving(std::move(keys));
+    reads_.ServeAfterLeaving(std::exchange(keys, {}));
   }
 
  private:

@@ -156,16 +156,18 @@ void GrpcReads::ServeAfterLeaving(std::deque<DeviceKey> keys) {
   }
   StartThread([remains, &coordinator = coordinator_] {
     ShmCoordinator& group = coordinator.host();
-    while (!group.failed() && !coordinator.servers().dismissed()) {
-      const std::uint32_t seen = group.wakeups();
-      std::ranges::move(coordinator.mail().Take(), std::back_inserter(remains->letters));
-      for (const Mail::Letter& letter : std::exchange(remains->letters, {})) {
-        if (!letter.message.has_read()) continue;
-        AnswerFromHost(coordinator, letter, remains->keys.at(KeyOf(letter)),
-                       remains->ranges.at(KeyOf(letter)));
+    while (!group.failed() && !coordinator.servers().dismissed()) try {
+        const std::uint32_t seen = group.wakeups();
+        std::ranges::move(coordinator.mail().Take(), std::back_inserter(remains->letters));
+        for (const Mail::Letter& letter : std::exchange(remains->letters, {})) {
+          if (!letter.message.has_read()) continue;
+          AnswerFromHost(coordinator, letter, remains->keys.at(KeyOf(letter)),
+                         remains->ranges.at(KeyOf(letter)));
+        }
+        group.Sleep(seen, kWaitTick);
+      } catch (const std::exception& problem) {
+        coordinator.Fail(Error(ErrorCode::kInternal, problem.what()));
       }
-      group.Sleep(seen, kWaitTick);
-    }
     coordinator.servers().Leave();
   }).detach();
   HoldExitFor(remains);

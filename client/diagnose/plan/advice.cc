@@ -120,9 +120,8 @@ std::vector<std::string> Notes(const Plan& plan) {
   }
   if (plan.job.gpus > 1) {
     notes.emplace_back(
-        "The GPUs are taken to be on one host, with a worker for each. Across hosts only "
-        "replicated and distributed work, and the servers need 4 more bytes a parameter for each "
-        "further host.");
+        "The GPUs are taken to be on one host, with a worker for each. Across hosts, "
+        "the servers of distributed need 4 more bytes a parameter for each further host.");
     notes.emplace_back(
         "Under single-gpu, GPU 0 keeps the sum, the stored weights and the state, as in MXNet's "
         "nccl store. DataParallel uses GPU 0's own weights and gradients for the first two.");

@@ -11,6 +11,7 @@
 #include "client/python/bindings/py_store.h"
 #include "client/python/bindings/torch_module.h"
 #include "client/runtime/exit_hold.h"
+#include "common/core/host_id.h"
 #include "common/device/device.h"
 #include "common/engine/initializer.h"
 #include "common/optim/optimizer.h"
@@ -50,6 +51,7 @@ void Define(nb::module_& module) {
   module.def("check_initializer",
              [](nb::handle made) { Validate(ToInitializer(made), DType::kFloat64); });
 
+  module.def("host_id", HostId);
   module.def("await_services", [](bool haste) {
     WithoutGil([haste, interrupted = SignalCheck()] { AwaitServices(haste, interrupted); });
     if (PyErr_Occurred() != nullptr) throw nb::python_error();

@@ -26,6 +26,13 @@ def membership() -> tuple[int, int] | None:
     return (dist.get_rank(), dist.get_world_size()) if (dist := _initialized()) else None
 
 
+def is_whole_job(rank: int | None, world_size: int | None) -> bool:
+    """Whether numbers that were given by hand are for all of the launcher's workers."""
+    if group := membership():
+        return group[1] == world_size
+    return (os.getenv("RANK"), os.getenv("WORLD_SIZE")) == (str(rank), str(world_size))
+
+
 def job_name() -> str | None:
     """A name that the first rank to ask leaves in PyTorch's store, where there is one.
 
@@ -44,7 +51,7 @@ def has_store() -> bool:
     """Whether `exchange` has a store to use, or may start one at MASTER_ADDR."""
     if _group_store():
         return True
-    launched = all(map(os.getenv, ("MASTER_ADDR", "MASTER_PORT", "RANK")))
+    launched = all(map(os.getenv, ("MASTER_ADDR", "MASTER_PORT")))
     return launched and (_agent_has_store() or "torch" in sys.modules)
 
 
@@ -57,11 +64,11 @@ def master() -> str | None:
 
 
 def exchange(key: bytes, value: bytes) -> bytes:
-    """Sets a key that all ranks see, unless `value` is empty, and returns what it holds."""
+    """Returns what a key holds for all ranks. Rank 0 alone gives a `value`, which sets it."""
     if not (value or _group_store() or _master_listens()):
         return b""  # The caller asks again, within its own timeout.
     name = key.decode(errors="backslashreplace")
-    with _asking("the address of rank 0's server") as store:
+    with _asking("the address of rank 0's server", is_first=bool(value)) as store:
         if value:
             store.set(name, value)
         held: bytes = store.get(name) if store.check([name]) else b""
@@ -69,9 +76,12 @@ def exchange(key: bytes, value: bytes) -> bytes:
 
 
 @contextlib.contextmanager
-def _asking(what: str, way_out: str = "") -> Iterator[Any]:
+def _asking(what: str, way_out: str = "", *, is_first: bool = False) -> Iterator[Any]:
     try:
-        yield _group_store() or _store_at(os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"])
+        serves = is_first and not _agent_has_store()
+        yield _group_store() or _store_at(
+            os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"], serves
+        )
     except (RuntimeError, ValueError) as error:
         reason = str(error).partition("\n")[0]
         raise Error(
@@ -104,14 +114,14 @@ def _agent_has_store() -> bool:
 
 
 @functools.cache
-def _store_at(address: str, port: str) -> Any:
+def _store_at(address: str, port: str, serves: bool) -> Any:
     """torchrun's, or else one in rank 0, which a later init_process_group can share."""
     from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
     return TCPStore(
         address,
         int(port),
-        is_master=os.getenv("RANK") == "0" and not _agent_has_store(),
+        is_master=serves,
         timeout=_CONNECT_TIMEOUT,
         wait_for_workers=False,
         multi_tenant=True,

@@ -32,6 +32,8 @@ One key takes a tensor, or a list with one tensor per device. A list of keys tak
 same length of either.
 """
 
+_DEFAULT_TIMEOUT = 600.0
+
 
 class MemoryUsage(TypedDict):
     """The bytes that one worker's store holds in one place."""
@@ -82,6 +84,7 @@ class Store:
         self._native = native
         self._compression = ""
         self._sized_by_default = False
+        self._timeout = _DEFAULT_TIMEOUT
         self._closed = False
         self._before_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         # A framework that keeps part of a run outside the store puts its own save and load here.
@@ -437,7 +440,7 @@ def create(
     world_size: int | None = None,
     job: str | None = None,
     name: str | None = None,
-    timeout: float = 600.0,
+    timeout: float = _DEFAULT_TIMEOUT,
     devices: Sequence[Any] | None = None,
     memory_limit: int | str | None = None,
     servers: str | Sequence[str] | None = None,
@@ -480,7 +483,7 @@ def create(
     group = _process_group.membership()
     if group and by_default:
         rank, world_size = group
-    whole_job = by_default or bool(group and group[1] == world_size)
+    whole_job = by_default or _process_group.is_whole_job(rank, world_size)
     if whole_job and not (job or os.getenv("GRADKV_JOB")):
         job = _process_group.job_name()
     store = Store(
@@ -506,6 +509,7 @@ def create(
     )
     kind = compression["type"] if isinstance(compression, dict) else compression
     store._compression, store._sized_by_default = kind or "", by_default
+    store._timeout = timeout
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _close_after_threads, exitpriority=0)
     return store
@@ -520,16 +524,19 @@ def _is_failure(exception: BaseException | None) -> bool:
     return exception is not None
 
 
+def _is_failing() -> bool:
+    return _is_failure(sys.exc_info()[1] or getattr(sys, "last_value", None))
+
+
 @atexit.register
 def _close_at_exit() -> None:
     """Says goodbye, so that the other workers do not take a normal exit for a death.
 
     After an uncaught exception it does so in haste, or the launcher would not see the failure.
+    A worker that holds shards waits later, in C's `exit`, which alone sees `sys.exit`'s status.
     """
-    haste = _is_failure(sys.exc_info()[1] or getattr(sys, "last_value", None))
     for store in list(_open_stores):
-        store._native.close_and_log(haste)
-    _core.await_services(haste)
+        store._native.close_and_log(_is_failing())
 
 
 def _close_after_threads() -> None:
@@ -539,3 +546,4 @@ def _close_after_threads() -> None:
     """
     threading._shutdown()  # type: ignore[attr-defined]
     _close_at_exit()
+    _core.await_services(_is_failing())

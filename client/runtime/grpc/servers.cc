@@ -7,6 +7,7 @@
 
 #include "client/runtime/grpc/settings.h"
 #include "client/runtime/grpc/status.h"
+#include "common/core/host_id.h"
 #include "common/core/text.h"
 #include "common/core/wait_timer.h"
 #include "proto/contract.h"
@@ -126,18 +127,20 @@ class Servers::Join {
   v1::Welcome AwaitWelcome(int server) {
     const ServerStream& stream = streams_[server];
     const std::string name = servers_.Name({&server, 1});
+    const bool in_worker = servers_.endpoints_[server].in_worker();
     while (!stream.welcome) {
       const std::string missing = stream.absent.empty() ? "the ranks" : NameRanks(stream.absent);
       if (timer_.expired()) {
         throw MakeError(ErrorCode::kDeadlineExceeded,
                         "{} had not joined {} on {} after the timeout of {:g} s. Start all {} "
-                        "ranks with the same job, name and servers, in the same order.",
+                        "ranks with the same job, name, colocate and servers, in the same order.{}",
                         missing, store_, name, options_.timeout.count(),
-                        options_.world_size.value_or(1));
+                        options_.world_size.value_or(1),
+                        in_worker ? fmt::format(" {}", kHowToReachWorker) : "");
       }
       timer_.WarnNowAndThen([&] {
         return fmt::format("{} to join {} on {}{}", missing, store_, name,
-                           server == 0 ? ", which every rank must list first," : "");
+                           server == 0 && !in_worker ? ", which every rank must list first," : "");
       });
       Pause();
       if (server == 0 && !stream.welcome) SearchForAbsent();

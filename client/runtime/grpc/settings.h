@@ -16,7 +16,4 @@ const char* NameServerList(const StoreOptions& options);  // Where they came fro
 bool WantsColocation(const StoreOptions& options);
 bool WantsHostSum(const StoreOptions& options, bool hosts_run_servers);
 
-// Equal for the workers that can share memory.
-std::string HostId();
-
 }  // namespace gradkv

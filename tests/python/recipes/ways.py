@@ -4,7 +4,6 @@ import contextlib
 import copy
 import logging
 import logging.handlers
-import os
 import warnings
 import zlib
 from dataclasses import dataclass, field, replace
@@ -19,7 +18,7 @@ from gradkv.torch import DistributedOptimizer
 from gradkv.torch._sync.reducer import BUCKET_BYTES
 from recipes.book import RECIPES
 from support.torch_training import Job, bits, sgd
-from support.torch_workers import rank, world_size
+from support.torch_workers import rank, two_hosts
 
 TIMEOUT_SECONDS = 20  # Only a failing test waits this long.
 ON_GPUS = {"device": "device", "offload": "local", "scatter": "distributed"}
@@ -108,17 +107,6 @@ class Ddp(Way):
         return Job(model, wrapper, inner, inner, wrapper.no_sync, wrapper.join)
 
 
-def _two_hosts():
-    """As two torchrun agents would have it, if the second had the last rank alone."""
-    last = rank() == world_size() - 1
-    return {
-        "GROUP_RANK": str(int(last)),
-        "LOCAL_WORLD_SIZE": str(1 if last else world_size() - 1),
-        "MASTER_ADDR": "127.0.0.1",
-        "GRADKV_SOCKET_IFNAME": "lo",
-    }
-
-
 class Gradkv(Way):
     """A script's optimizers have a store each, unless it passes `store=`."""
 
@@ -134,7 +122,7 @@ class Gradkv(Way):
         options = self._store_options | {"name": str(len(self._stores))}
         if options["type"] in ON_GPUS:
             options |= {"type": ON_GPUS[options["type"]], "devices": [f"emu:{rank()}"]}
-        with mock.patch.dict(os.environ, _two_hosts() if options.pop("hosts", False) else {}):
+        with two_hosts() if options.pop("hosts", False) else contextlib.nullcontext():
             store = gradkv.create(timeout=TIMEOUT_SECONDS, **options)
         self._stores.append(store)
         reduce, read = store._reduce, store._read

@@ -33,8 +33,8 @@ class Embedding(nn.Module):
         rows: How many ids there are.
         width: The length of a row.
         store: A backend's name or a store, which makes construction collective. By default the
-            table is made when the optimizer is wrapped: in its store, or in a "local" one if that
-            is "device".
+            table is made when the optimizer is wrapped: in its store, or in host memory if that
+            is on GPUs.
         initializer: `gradkv.Normal`, `Uniform` or `Constant`. By default N(0, 1), with a seed that
             rank 0 draws from PyTorch's generator.
         dtype: float32, float16 or bfloat16.

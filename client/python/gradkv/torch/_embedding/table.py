@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import gradkv
+from gradkv import _core
 from gradkv._errors import Error
 from gradkv._store import Store
 from gradkv.torch._embedding.placeholder import Gradient, Weight
@@ -16,7 +17,7 @@ from gradkv.torch._embedding.placeholder import Gradient, Weight
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OFFER = struct.Struct("<Q?")  # A rank's seed, and whether it has loaded rows.
 
-# For each `device` store, the `local` one that keeps its models' tables off the GPUs.
+# For each store on GPUs, the one that keeps its models' tables off the GPUs.
 _host_stores: weakref.WeakKeyDictionary[Store, Store] = weakref.WeakKeyDictionary()
 
 
@@ -200,10 +201,17 @@ def tables_of(model: nn.Module) -> dict[int, Table]:
 
 
 def _host_store(store: Store) -> Store:
-    """Collective. A `local` store of the same workers, however they came by their ranks."""
+    """Collective. A store in host memory for the same workers, however they came by their ranks."""
     if store not in _host_stores:
         job = store._all_gather("Embedding", uuid.uuid4().hex.encode())[0].decode()
+        one_host = len(set(store._all_gather("Embedding", _core.host_id().encode()))) == 1
+        by_hand = one_host or not store._sized_by_default  # Hosts meet through their launcher.
         _host_stores[store] = gradkv.create(
-            "local", rank=store.rank, world_size=store.num_workers, job=job, name="embeddings"
+            "local" if one_host else "distributed",
+            rank=store.rank if by_hand else None,
+            world_size=store.num_workers if by_hand else None,
+            job=job,
+            name="embeddings",
+            timeout=store._timeout,
         )
     return _host_stores[store]
