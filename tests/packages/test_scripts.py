@@ -30,8 +30,19 @@ def test_the_slurm_script_signals_its_own_task_alone(tmp_path, array, named):
         "scancel": 'echo "$@" >>"$LOG"',
     }
     command = ["bash", DEPLOY / "slurm/train.sbatch", "true"]
-    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node"}
+    job = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "node", "SERVERS": "1"}
     assert run(tmp_path, command, stubs, **job, **array) == [f"--signal=INT {named}"]
+
+
+def test_the_slurm_script_starts_no_server_unless_asked(tmp_path):
+    stubs = {
+        "scontrol": "echo a; echo b",
+        "srun": 'echo "$MASTER_ADDR [$GRADKV_SERVERS] ${#GRADKV_TOKEN} $*" >>"$LOG"',
+    }
+    command = ["bash", DEPLOY / "slurm/train.sbatch", "train"]
+    (step,) = run(tmp_path, command, stubs, SLURM_JOB_ID="7", SLURM_JOB_NODELIST="a,b")
+    assert step.startswith("a [] 64 ")
+    assert step.endswith("--nodelist=a,b --ntasks=4 --ntasks-per-node=2 train")
 
 
 @pytest.mark.parametrize(("offered", "chosen"), [("14 18 20 19", 20), ("19 22 23", 22)])
