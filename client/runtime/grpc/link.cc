@@ -270,8 +270,8 @@ class GrpcLink final : public ServerLink, public std::enable_shared_from_this<Gr
   std::deque<grpc::ByteBuffer> ahead_;
   std::map<int, std::deque<OutgoingPart>, std::greater<>> queued_;  // By priority.
   std::size_t queued_bytes_ = 0;
-  std::size_t position_ =
-      0;  // Bytes sent, over its weight. After a pause it starts level with the rear.
+  // Bytes sent, over its weight. After a pause it starts level with the rear.
+  std::size_t position_ = 0;
   MessageSizer sizer_;
   int unsent_ = 0;
   std::deque<grpc::ByteBuffer> behind_;

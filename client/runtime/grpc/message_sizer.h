@@ -33,14 +33,14 @@ class MessageSizer {
 
   // What the kernel may hold back. On a slow link it is little, so that the order of service
   // holds; on a fast one that would cost a wake-up for every few packets.
-  int unsent_bytes() const { return size_ < kLargest / 2 ? 32 << 10 : 4 << 20; }
+  int unsent_bytes() const { return size_ < kLargest / 4 ? 32 << 10 : 4 << 20; }
 
  private:
   static constexpr std::chrono::duration<double, std::milli> kMessageTime{4};
-  static constexpr std::size_t kMeasureFrom = std::size_t{4}
-                                              << 20;               // Buffers swallow less at once.
+  // Buffers swallow less than this at once.
+  static constexpr std::size_t kMeasureFrom = std::size_t{4} << 20;
   static constexpr std::size_t kSmallest = wire::kChunkBytes / 2;  // A chunk in 16 bits.
-  static constexpr std::size_t kLargest = wire::kMaxPayloadBytes / 2;  // More outgrows the cache.
+  static constexpr std::size_t kLargest = wire::kMaxPayloadBytes;
 
   Clock::time_point since_;
   std::size_t sent_ = 0;
