@@ -116,8 +116,7 @@ void Connection::Join(const v1::WorkerMessage& message) {
 }
 
 void Connection::TurnAway(const std::exception& problem) {
-  const auto* const known = dynamic_cast<const Error*>(&problem);
-  Error error = known != nullptr ? *known : Error(ErrorCode::kInternal, problem.what());
+  Error error = AsError(problem);
   if (error.code() == ErrorCode::kInvalidArgument) {
     error = MakeError(error.code(), "it got a malformed message: {}.", error.what());
   }

@@ -57,6 +57,11 @@ Error SystemError(std::string_view action) {
   return MakeError(ErrorCode::kInternal, "could not {}: {}.", action, cause);
 }
 
+Error AsError(const std::exception& problem) {
+  const auto* const error = dynamic_cast<const Error*>(&problem);
+  return error != nullptr ? *error : Error(ErrorCode::kInternal, problem.what());
+}
+
 Error StoreClosed() {
   return {ErrorCode::kFailedPrecondition, "the store is closed. Create a new one."};
 }

@@ -3,6 +3,7 @@
 
 #include <spdlog/fmt/fmt.h>
 
+#include <exception>
 #include <span>
 #include <string>
 #include <string_view>
@@ -21,6 +22,9 @@ Error MakeError(ErrorCode code, fmt::format_string<Args...> format, Args&&... ar
 Error SystemError(std::string_view action);
 
 Error StoreClosed();
+
+// The problem itself if it is an Error, and otherwise an internal one with its message.
+Error AsError(const std::exception& problem);
 
 // Users' text in double quotes, escaped so that it cannot forge a log line or drive a terminal.
 std::string Quote(std::string_view text);

@@ -156,7 +156,8 @@ void GrpcReads::ServeAfterLeaving(std::deque<DeviceKey> keys) {
   }
   StartThread([remains, &coordinator = coordinator_] {
     ShmCoordinator& group = coordinator.host();
-    while (!group.failed() && !coordinator.servers().dismissed()) try {
+    try {
+      while (!group.failed() && !coordinator.servers().dismissed()) {
         const std::uint32_t seen = group.wakeups();
         std::ranges::move(coordinator.mail().Take(), std::back_inserter(remains->letters));
         for (const Mail::Letter& letter : std::exchange(remains->letters, {})) {
@@ -165,9 +166,10 @@ void GrpcReads::ServeAfterLeaving(std::deque<DeviceKey> keys) {
                          remains->ranges.at(KeyOf(letter)));
         }
         group.Sleep(seen, kWaitTick);
-      } catch (const std::exception& problem) {
-        coordinator.Fail(Error(ErrorCode::kInternal, problem.what()));
       }
+    } catch (const std::exception& problem) {
+      coordinator.Fail(AsError(problem));
+    }
     coordinator.servers().Leave();
   }).detach();
   HoldExitFor(remains);

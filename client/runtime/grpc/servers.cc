@@ -244,8 +244,7 @@ Servers::Servers(const StoreOptions& options, std::vector<Endpoint> endpoints)
   try {
     Join(*this, options).Run();
   } catch (const std::exception& problem) {
-    const auto* const error = dynamic_cast<const Error*>(&problem);
-    Fail(error != nullptr ? *error : Error(ErrorCode::kInternal, problem.what()));
+    Fail(AsError(problem));
     Leave();
     throw;
   }
