@@ -73,6 +73,10 @@ void Fence::Synchronize() const noexcept try {
   Log().debug("{}", error.what());  // A GPU that has failed runs nothing more.
 }
 
+std::string NcclIdentity(const Gpu& gpu) {
+  return gpu.uuid() + Quote(GetEnv("NCCL_HOSTID").value_or(""));
+}
+
 void Quiesce(std::span<Stream* const> streams) noexcept {
   Fence fence;
   for (Stream* const stream : streams) {

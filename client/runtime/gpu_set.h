@@ -68,6 +68,10 @@ class GpuSet {
   std::map<int, std::shared_ptr<Gpu>> cuda_;  // By index.
 };
 
+// Two ranks with the same one cannot share a communicator. NCCL lets them share a GPU if their
+// NCCL_HOSTID says that they are on two hosts.
+std::string NcclIdentity(const Gpu& gpu);
+
 // Waits for what the streams hold, but not for ever: they may be behind the caller's own hung work.
 void Quiesce(std::span<Stream* const> streams) noexcept;
 

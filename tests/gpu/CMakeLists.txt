@@ -17,8 +17,9 @@ install(TARGETS ${programs} RUNTIME_DEPENDENCY_SET libraries DESTINATION bin ${c
 install(TARGETS _core RUNTIME_DEPENDENCY_SET libraries DESTINATION gradkv ${component})
 install(DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/ ${PROJECT_SOURCE_DIR}/client/python/gradkv
   DESTINATION . ${component} FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)
-# For ResNet-50's sizes.
-install(FILES ../support/__init__.py ../support/shapes.py DESTINATION support ${component})
+install(DIRECTORY ../support ../python/recipes
+  DESTINATION . ${component} FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE)
+install(FILES ../python/test_torch_recipes.py DESTINATION . ${component})
 
 # The C and C++ runtimes stay the machine's own, which its driver and PyTorch were built for.
 install(RUNTIME_DEPENDENCY_SET libraries DESTINATION lib ${component}

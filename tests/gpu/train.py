@@ -151,9 +151,9 @@ def train(store, case, device):
     optimizer = DistributedOptimizer(inner, model, store, overlap_forward=True)
     scaler = torch.amp.GradScaler(device.type, enabled=case.scales_loss)
     with optimizer.store as kv:
-        queues = on_gpu and len(kv._gpus()) == 1  # Ranks that share a GPU have no ring on "local".
+        assert len(kv._gpus()) == 1
         for number, step in enumerate(batches):
-            if case.never_waits and queues:
+            if case.never_waits and on_gpu:
                 torch.cuda.set_sync_debug_mode("error" if number == STEPS - 1 else "default")
             for _ in range(case.passes):
                 loss = loss_of(model, step[RANK], side_stream=side, in_backward=hook)
@@ -211,7 +211,7 @@ def main():
         dist.init_process_group("nccl", rendezvous, rank=RANK, world_size=WORKERS)
 
     runs = [(name, name, case) for name in ("device", "local") for case in cases]
-    runs.append(("auto", "device" if gpus >= WORKERS else "local", cases[0]))
+    runs.append(("auto", "device", cases[0]))
     failures = 0
     for name, backend, case in runs:
         try:

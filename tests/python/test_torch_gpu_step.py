@@ -31,9 +31,6 @@ BLOCK, BUCKET = 1 << 20, (25 << 20) // 32
 WIDTH, LAYERS = 256, 12
 
 routes = pytest.mark.parametrize("backend", ["device", "local"])
-overlaps = pytest.mark.skipif(
-    not gather._hears_of_replays(), reason="this PyTorch tells nobody of a CUDA graph's replay"
-)
 Counts = collections.namedtuple("Counts", "collectives host_waits bytes_down bytes_up")
 
 
@@ -198,7 +195,6 @@ def peeker(parameter):
     return lambda: ctypes.string_at(address, size)
 
 
-@overlaps
 @routes
 @on_workers(2, process_group=False)
 def test_the_forward_pass_waits_bucket_by_bucket(backend):
@@ -242,8 +238,8 @@ class Hiding(torch.Tensor):
 
 
 def replay_a_graph(layer):
-    for hook in torch.cuda.graphs._global_replay_start_hooks.values():
-        hook(None)
+    with pytest.raises(TypeError, match="super"):  # Where the Python part of a replay ends.
+        torch.cuda.CUDAGraph.replay(mock.MagicMock(**{"_retained.sync_before_fire": False}))
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         return layer.weight.clone()
 
@@ -295,7 +291,6 @@ def with_a_bare_head():
     return network().append(nn.Linear(WIDTH, WIDTH, bias=False))
 
 
-@overlaps
 @pytest.mark.parametrize("use", USES)
 @on_workers(2, process_group=False)
 def test_any_use_after_the_step_sees_the_new_weight(use):

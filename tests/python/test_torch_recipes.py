@@ -19,6 +19,7 @@ from support.torch_workers import run_on_workers
 
 ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = ("local", "distributed", "device", "offload")
+NEED_CPU_TENSORS = r":numpy$|^forked_"
 NO_REFERENCE_IN_2_8 = {
     "wide_dtypes:complex64",
     "wide_dtypes:complex128",
@@ -55,10 +56,20 @@ def setups_of(name, recipe):
     return setups
 
 
+def setups_on_cuda(name, recipe):
+    """Of this shard's recipes. The workers take turns on one GPU, so there are fewer."""
+    shard, shards = map(int, os.environ["GRADKV_TEST_CUDA_SHARD"].split("/"))
+    if zlib.crc32(name.encode()) % shards != shard or re.search(NEED_CPU_TENSORS, name):
+        return []
+    workers = recipe.workers or 3
+    setups = [Setup(backend, workers) for backend in BACKENDS]
+    return setups + [s for s in setups_of(name, recipe) if s.backend == "scatter" or s.workers == 1]
+
+
 MATRIX = [
     pytest.param(name, setup, id=f"{name}-{setup}")
     for name, recipe in RECIPES.items()
-    for setup in setups_of(name, recipe)
+    for setup in (setups_on_cuda if ways.CUDA else setups_of)(name, recipe)
 ]
 
 

@@ -135,7 +135,7 @@ def assert_close(actual, expected):
 
 def bits(tensors):
     flat = (t.detach().contiguous().as_strided([t.numel()], [1]) for t in tensors)
-    return [t.view(torch.uint8).numpy().tobytes() for t in flat]
+    return [t.view(torch.uint8).cpu().numpy().tobytes() for t in flat]
 
 
 def assert_ranks_agree(tensors):

@@ -70,7 +70,7 @@ std::string Offer(const StoreOptions& options, std::span<const NewKey> keys) try
   for (const std::shared_ptr<Gpu>& gpu : gpus.named()) {
     gpu->LoadKernels();
     room = std::min(room, RoomOn(*gpu, with_nccl));
-    uuids += '\n' + gpu->uuid();
+    uuids += '\n' + NcclIdentity(*gpu);
   }
   return std::to_string(room) + uuids;
 } catch (const Error& error) {

@@ -43,7 +43,7 @@ std::unique_ptr<HostRing> HostRing::Form(Session& session, GpuSet& gpus,
                                          std::optional<std::size_t> limit) {
   Collectives host(session, session.group());
   const std::shared_ptr<Gpu> gpu = OnlyGpuOf(gpus, keys);
-  const std::vector<std::string> uuids = host.AllGather("init", gpu ? gpu->uuid() : "");
+  const std::vector<std::string> uuids = host.AllGather("init", gpu ? NcclIdentity(*gpu) : "");
   const std::set distinct(uuids.begin(), uuids.end());
   if (distinct.size() < uuids.size() || distinct.contains("")) return nullptr;
   return std::make_unique<HostRing>(session, gpus, host, gpu, limit);

@@ -14,6 +14,7 @@ from recipes.parts import (
     ON_SHARDS,
     WIDE,
     backward,
+    device_type,
     gentle_sgd,
     step_with_max_grad_norm,
     steps,
@@ -369,7 +370,7 @@ def wide_max_grad_norm(way):
 @recipe("`GradScaler`", cases=["plain", "clipped", "max_grad_norm"], **ON_SHARDS)
 def rank_0_overflows(way, case):
     job = way.start(net(), max_grad_norm=LIMIT if case == "max_grad_norm" else None)
-    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    scaler = torch.amp.GradScaler(device_type(), growth_interval=2)
     for step in range(5):
         job.optimizer.zero_grad()
         factor = float("inf") if (step, rank()) == (1, 0) else 1

@@ -6,7 +6,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from recipes.book import recipe, refused
-from recipes.parts import backward, gentle_sgd, nadam, step_with_max_grad_norm, steps, wide_net
+from recipes.parts import (
+    backward,
+    device_type,
+    gentle_sgd,
+    nadam,
+    same_on_every_rank,
+    step_with_max_grad_norm,
+    steps,
+    wide_net,
+)
 from support.torch_training import Centered, adamw, loss_of, net
 from support.torch_workers import rank, world_size
 
@@ -19,7 +28,7 @@ def train_on(job, batches):
 
 
 def shared_data():
-    return torch.randn(24, 6, generator=torch.Generator().manual_seed(0))
+    return same_on_every_rank(24, 6)
 
 
 @recipe("With or without a process group")
@@ -126,7 +135,7 @@ def weights_are_clamped_through_data_while_one_rank_goes_on(way, case):
 @recipe("`GradScaler` over several `join()` blocks", refused("the same scaler state"), workers=2)
 def a_finished_rank_misses_a_new_scale(way):
     job = way.start(net())
-    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    scaler = torch.amp.GradScaler(device_type(), growth_interval=2)
     for _ in range(2):
         with job.join():
             for _ in range(1 + rank()):

@@ -18,6 +18,7 @@ from recipes.parts import (
     WIDE,
     WIDTH,
     backward,
+    device_type,
     gentle_sgd,
     step_with_max_grad_norm,
     steps,
@@ -36,7 +37,7 @@ def autocast(way):
     job = way.start(net())
     for _ in range(3):
         job.optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(device_type(), torch.bfloat16):
             loss = loss_of(job.forward)
         loss.backward()
         job.optimizer.step()

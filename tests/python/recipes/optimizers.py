@@ -16,6 +16,7 @@ from recipes.parts import (
     backward,
     gentle_sgd,
     nadam,
+    same_on_every_rank,
     step_with_max_grad_norm,
     steps,
     wide_net,
@@ -61,7 +62,7 @@ def no_rule_with_max_grad_norm(way):
 def lbfgs(way):
     """Its decisions go by the loss, which must therefore be the same on every rank."""
     job = way.start(net(), lambda p: torch.optim.LBFGS(p, 0.5, 4, line_search_fn="strong_wolfe"))
-    batches = torch.randn(world_size(), 5, 6, generator=torch.Generator().manual_seed(0))
+    batches = same_on_every_rank(world_size(), 5, 6)
 
     def closure():
         job.optimizer.zero_grad()

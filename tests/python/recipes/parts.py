@@ -22,6 +22,14 @@ RULES = {
 }
 
 
+def device_type():
+    return torch.get_default_device().type
+
+
+def same_on_every_rank(*shape):
+    return torch.randn(shape, generator=torch.Generator(device_type()).manual_seed(0))
+
+
 def nadam(parameters):
     """The store has no rule for it."""
     return torch.optim.NAdam(parameters, lr=0.02, eps=1e-3)

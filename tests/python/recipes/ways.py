@@ -4,6 +4,7 @@ import contextlib
 import copy
 import logging
 import logging.handlers
+import os
 import warnings
 import zlib
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,7 @@ from unittest import mock
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 import gradkv
 from gradkv.torch import DistributedOptimizer
@@ -22,6 +23,7 @@ from support.torch_workers import rank, two_hosts
 
 TIMEOUT_SECONDS = 20  # Only a failing test waits this long.
 ON_GPUS = {"device": "device", "offload": "local", "scatter": "distributed"}
+CUDA = bool(os.getenv("GRADKV_TEST_CUDA_SHARD"))  # All tensors are on the first real GPU.
 
 
 @dataclass
@@ -89,7 +91,8 @@ class Way:
         tensors = [leaf.to_dense() for leaf in tree_leaves(checkpoint) if torch.is_tensor(leaf)]
         checksums = list(map(zlib.crc32, bits(tensors)))
         mine = copy.deepcopy(checkpoint) if rank() == 0 else None
-        return Result(None, mine, checksums, self.notes, self.sent_early, self.gathered)
+        mine, notes = tree_map_only(torch.Tensor, torch.Tensor.cpu, (mine, self.notes))
+        return Result(None, mine, checksums, notes, self.sent_early, self.gathered)
 
     def close(self):
         self._jobs.clear()
@@ -121,7 +124,8 @@ class Gradkv(Way):
     def _new_store(self):
         options = self._store_options | {"name": str(len(self._stores))}
         if options["type"] in ON_GPUS:
-            options |= {"type": ON_GPUS[options["type"]], "devices": [f"emu:{rank()}"]}
+            gpu = "cuda:0" if CUDA else f"emu:{rank()}"
+            options |= {"type": ON_GPUS[options["type"]], "devices": [gpu]}
         with two_hosts() if options.pop("hosts", False) else contextlib.nullcontext():
             store = gradkv.create(timeout=TIMEOUT_SECONDS, **options)
         self._stores.append(store)
@@ -162,8 +166,19 @@ def _logged_lines():
         logger.removeHandler(handler)
 
 
+def _use_cuda(gradkv_options):
+    """Ranks that seem to be on different hosts may form a ring on one GPU. Others are staged."""
+    torch.set_default_device("cuda")
+    torch.backends.cudnn.enabled = False  # It need not repeat itself.
+    ring = gradkv_options and gradkv_options["store_options"]["type"] in ON_GPUS
+    os.environ["NCCL_HOSTID"] = f"rank-{rank()}" if ring else ""
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
 def run(name, leg, checkpoint, gradkv_options=None):
     """Runs one leg of a recipe on this rank, under DDP unless `gradkv_options` are given."""
+    if CUDA:
+        _use_cuda(gradkv_options)
     torch.manual_seed(100 * leg + rank())
     way = Gradkv(checkpoint, **gradkv_options) if gradkv_options else Ddp(checkpoint)
     buckets = mock.patch.dict(BUCKET_BYTES, dict.fromkeys(BUCKET_BYTES, 1 << 20))

@@ -173,20 +173,29 @@ def _sees_every_use() -> bool:
     scripts: Any = torch.jit._state._python_cu
     if release_all not in dynamo.callback_handler.start_callbacks:  # A reset clears them.
         dynamo.callback_handler.register_start_callback(release_all)
+    _release_before_replays_and_forks()
     return (
-        _hears_of_replays()
-        and not dynamo.convert_frame.input_codes.seen
+        not dynamo.convert_frame.input_codes.seen
         and not scripts.get_functions()
         and all(map(_is_torchs, _core.tensor_libraries()))
     )
 
 
 @functools.cache
-def _hears_of_replays() -> bool:
+def _release_before_replays_and_forks() -> None:
+    os.register_at_fork(before=release_all)
     if register := getattr(torch.cuda.graphs, "register_graph_replay_start_hook", None):
         register(release_all)
-        os.register_at_fork(before=release_all)
-    return register is not None
+        return
+    graph: Any = torch.cuda.CUDAGraph  # This PyTorch has no such hook.
+    replay = graph.replay
+
+    @functools.wraps(replay)
+    def release_and_replay(self: Any) -> None:
+        release_all()
+        replay(self)
+
+    graph.replay = release_and_replay
 
 
 @functools.cache
