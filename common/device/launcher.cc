@@ -93,8 +93,10 @@ void Launcher::AddFromWire(void* to, const void* from, std::size_t size, DType d
   AddMove({from, to, size, Lane::kBits32, TwoByteLane(dtype), false});
 }
 
-void Launcher::AddNorms(Norms* total, const float* values, std::size_t size) {
-  Add(*moves_, MoveTask{values, total, size, Lane::kBits32, Lane::kNorms, false});
+void Launcher::AddNorms(Norms* total, const void* values, std::size_t size, DType dtype) {
+  const Lane lane = dtype == DType::kFloat32 ? Lane::kBits32 : TwoByteLane(dtype);
+  const bool aligned = AllowsVectors(values, LaneSize(lane));
+  Add(*moves_, MoveTask{values, total, size, lane, Lane::kNorms, aligned});
 }
 
 void Launcher::AddDigest(std::uint64_t* total, const void* data, std::size_t bytes) {

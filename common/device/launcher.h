@@ -34,7 +34,7 @@ class Launcher {
   void AddFromWire(void* to, const void* from, std::size_t size, DType dtype);
 
   // Both add to what `total` holds. Equal bytes give equal digests, if aligned alike.
-  void AddNorms(Norms* total, const float* values, std::size_t size);
+  void AddNorms(Norms* total, const void* values, std::size_t size, DType dtype);
   void AddDigest(std::uint64_t* total, const void* data, std::size_t bytes);
 
   void Flush();

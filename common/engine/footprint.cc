@@ -21,7 +21,7 @@ KeyCost KeyCost::WithRoomForAdam() const {
   return {size, dtype, Adam{}, holds_average, keeps_value};
 }
 
-// Near the 25 MiB of DistributedDataParallel's buckets. It has not been tuned on GPUs.
+// Near the 25 MiB of DistributedDataParallel's buckets. It has not been tuned on NVLink.
 std::size_t MostBlockBytes(std::size_t room) { return std::min(room / 16, std::size_t{32} << 20); }
 
 std::size_t BucketGrowth(DType dtype) { return BucketBytesPerElement(dtype) / DTypeSize(dtype); }

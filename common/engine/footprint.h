@@ -14,8 +14,8 @@ namespace gradkv {
 // What a worker keeps in shared memory for each key of a round on the CPU.
 inline constexpr std::size_t kDescriptorBytes = 1088;
 
-// What an owner keeps for each key when its shards are offloaded: two digests on its GPU.
-inline constexpr std::size_t kDigestBytes = 16;
+// What an owner keeps on its GPU for each key whose shard is offloaded: two digests and the norms.
+inline constexpr std::size_t kOffloadRecordBytes = 40;
 
 struct KeyCost {
   std::size_t size;

@@ -32,7 +32,12 @@ Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimiz
   if (value) value_ = std::move(*value);
   if (!value) EnsureValue();
   state_ = Reserve(optimizer);
-  if (holds_average) average_ = pool.Allocate(size * sizeof(float), Purpose::kStaging);
+  if (holds_average) MakeRoomForAverage(DType::kFloat32);
+}
+
+void Shard::MakeRoomForAverage(DType dtype) {
+  average_ = pool_->Allocate(size_ * DTypeSize(dtype), Purpose::kStaging);
+  average_dtype_ = dtype;
 }
 
 void Shard::EnsureValue() {
@@ -149,7 +154,7 @@ std::optional<Pass> Shard::BeginRound(std::string_view key, Decision decision,
     const bool had_one =
         std::exchange(held_, decision.holds() ? average_.data() : nullptr) != nullptr;
     if (decision.action == kDrop) return std::nullopt;
-    Pass pass = PassTo(average_.data(), DType::kFloat32);
+    Pass pass = PassTo(average_.data(), average_dtype_);
     pass.gradient_dtype = dtype_;
     pass.step = AveragingStep(workers, had_one ? decision.carry : 0);
     return pass;
@@ -160,7 +165,7 @@ std::optional<Pass> Shard::BeginRound(std::string_view key, Decision decision,
   }
   Pass pass = fill ? BeginRowRound({optimizer}, fill) : CountStep(optimizer);
   if (decision.action == kApplyHeld) {
-    pass.gradient_dtype = DType::kFloat32;
+    pass.gradient_dtype = average_dtype_;
     pass.gradients = &held_;
     pass.num_gradients = 1;
   }

@@ -35,6 +35,8 @@ class Shard {
 
   std::byte* value() const { return value_.data(); }
   void EnsureValue();
+  void MakeRoomForAverage(DType dtype);  // The constructor's is for float32.
+  DType average_dtype() const { return average_dtype_; }
   std::byte* room_for_average() const { return average_.data(); }
   std::size_t size() const { return size_; }
 
@@ -64,7 +66,7 @@ class Shard {
   // Null for state that nothing has written.
   const std::byte* Find(Array array) const;
 
-  const float* average() const { return static_cast<const float*>(held_); }
+  const void* average() const { return held_; }
   Norms& norms() { return norms_; }  // Of the average. A pass on the CPU fills them in.
 
   // Leaves the arrays in place for the other workers when the shard goes.
@@ -82,6 +84,7 @@ class Shard {
   Buffer value_;
   State state_;
   Buffer average_;
+  DType average_dtype_ = DType::kFloat32;
   const void* held_ = nullptr;  // In `average_`, while that has one.
   Norms norms_;
   std::bitset<kNumArrays> written_;

@@ -26,7 +26,7 @@ def test_float32_with_adam():
         "single-gpu": [24 * GIB, 8 * GIB, 8 * GIB, 8 * GIB],
         "replicated": [16 * GIB] * 4,
         "device": [7 * GIB + BUCKETS] * 4,
-        "local": [4 * GIB + BUCKETS + 16] * 4,
+        "local": [4 * GIB + BUCKETS + 40] * 4,
         "distributed": [4 * GIB + BUCKETS] * 4,
     }
     assert [found["fits"] for found in answer["placements"].values()] == [None] * 5
@@ -100,7 +100,7 @@ def test_the_number_of_gpus_that_it_advises_is_the_least_that_fits():
 
 
 def test_if_nothing_fits_each_way_out_does():
-    options = (*MODEL, "--gpu-memory", 8 * GIB + BUCKETS + 16, "--activations")
+    options = (*MODEL, "--gpu-memory", 8 * GIB + BUCKETS + 40, "--activations")
     reason = plan(*options, "5GiB")["reason"]
     for way in ("2.0 GiB more", "at most 3.0 GiB of activations", "bfloat16 --master-weights"):
         assert way in reason

@@ -214,6 +214,30 @@ TEST_P(Conformance, TheSharesOfAnAveragesNormsAddUp) {
   });
 }
 
+TEST_P(Buckets, AnAverageOfSeveralBucketsIsCarriedAndMeasured) {
+  const auto limit = [](StoreOptions& options) { options.memory_limit = 1 << 20; };
+  OnEachWorker(limit, [](Worker& w) {
+    constexpr std::int64_t kLength = 40'001;  // Blocks are of 64 KiB.
+    for (const DType dtype : {kFloat32, kBFloat16}) {
+      const int key = static_cast<int>(dtype);
+      InitForReduce(w, key, kLength, dtype);
+      const Buffer out = w.New({kLength}, dtype);
+      Reduce(w, key, w.Gradient(1, kLength, dtype));
+      Reduce(w, key, w.Gradient(2, kLength, dtype), 1, out);
+      Values expected = Average(w, 1, kLength);
+      std::ranges::transform(expected, Average(w, 2, kLength), expected.begin(), std::plus());
+      const Values held = Read(w, key, kAverage, kLength);
+      EXPECT_TRUE(Near(held, expected, dtype));
+      EXPECT_TRUE(Near(out.Read(), expected, dtype));
+      double squares = 0;
+      for (const Values& share : w.Gather({w.kv.AverageNorms({key}).at(0).squares})) {
+        squares += share[0];
+      }
+      EXPECT_TRUE(Near({squares}, {Squares(held)}));
+    }
+  });
+}
+
 TEST_P(EachKind, StagesNeedRoomForAnAverageAndAnAverageInIt) {
   OnEachWorker([](Worker& w) {
     const Buffer weights = w.Holding(InitForReduce(w, "w", kLarge));

@@ -205,19 +205,21 @@ Total ReadTotal(Bench& bench, const std::byte* placed) {
 
 TEST_P(Kernels, NormsEqualThePlainLoops) {
   OnAGpu([](Bench& bench) {
-    for (const std::size_t length : kLengths) {
-      for (const std::size_t shift : {0, 4}) {
-        const Bytes values = Inexact(length, length, kFloat32);
-        Norms expected;
-        for (const double x : Decode(values, kFloat32)) {
-          expected.Add({std::abs(x), x * x, std::abs(x)});
+    for (const DType dtype : {kFloat32, DType::kFloat16, DType::kBFloat16}) {
+      for (const std::size_t length : kLengths) {
+        for (const std::size_t shift : {0, 4}) {
+          const Bytes values = Inexact(length, length, dtype);
+          Norms expected;
+          for (const double x : Decode(values, dtype)) {
+            expected.Add({std::abs(x), x * x, std::abs(x)});
+          }
+          std::byte* const total = bench.Place(Bytes(sizeof(Norms)), 0);
+          bench.launcher.AddNorms(reinterpret_cast<Norms*>(total), bench.Place(values, shift),
+                                  length, dtype);
+          const auto found = ReadTotal<Norms>(bench, total);
+          EXPECT_TRUE(Near({found.magnitudes, found.squares, found.largest},
+                           {expected.magnitudes, expected.squares, expected.largest}));
         }
-        std::byte* const total = bench.Place(Bytes(sizeof(Norms)), 0);
-        bench.launcher.AddNorms(reinterpret_cast<Norms*>(total),
-                                reinterpret_cast<float*>(bench.Place(values, shift)), length);
-        const auto found = ReadTotal<Norms>(bench, total);
-        EXPECT_TRUE(Near({found.magnitudes, found.squares, found.largest},
-                         {expected.magnitudes, expected.squares, expected.largest}));
       }
     }
   });

@@ -62,6 +62,7 @@ void Resolve(MoveTask& task) {
   if (task.from_lane != Lane::kZero) Resolve(task, task.from, LaneSize(task.from_lane));
   if (task.to_lane < Lane::kNorms) return Resolve(task, task.to, LaneSize(task.to_lane));
   MoveTask total = task;
+  total.aligned = false;
   total.size = task.to_lane == Lane::kNorms ? sizeof(Norms) / sizeof(double) : 1;
   Resolve(total, task.to, sizeof(double));
 }

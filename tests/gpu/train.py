@@ -95,6 +95,9 @@ class Model(nn.Module):
         if side_stream is None:
             return self.branch(x) + self.head(x)
         side_stream.wait_stream(torch.cuda.current_stream())
+        x.record_stream(
+            side_stream
+        )  # Its backward pass reads x there, after the host has freed it.
         with torch.cuda.stream(side_stream):
             branch = self.branch(x.detach())
             branch.register_hook(delay)
@@ -151,7 +154,6 @@ def train(store, case, device):
     optimizer = DistributedOptimizer(inner, model, store, overlap_forward=True)
     scaler = torch.amp.GradScaler(device.type, enabled=case.scales_loss)
     with optimizer.store as kv:
-        assert len(kv._gpus()) == 1
         for number, step in enumerate(batches):
             if case.never_waits and on_gpu:
                 torch.cuda.set_sync_debug_mode("error" if number == STEPS - 1 else "default")

@@ -31,6 +31,9 @@ BLOCK, BUCKET = 1 << 20, (25 << 20) // 32
 WIDTH, LAYERS = 256, 12
 
 routes = pytest.mark.parametrize("backend", ["device", "local"])
+overlaps = pytest.mark.skipif(
+    torch.__version__.startswith("2.8."), reason="there a call in progress holds a view of a weight"
+)
 Counts = collections.namedtuple("Counts", "collectives host_waits bytes_down bytes_up")
 
 
@@ -176,6 +179,15 @@ def test_only_16_bits_of_a_bfloat16_model_cross_the_bus():
 
 
 @on_workers(1, 2, process_group=False)
+def test_a_second_pass_brings_the_offloaded_average_up_once():
+    with steady("local") as run:
+        backward = lambda: run.model(torch.randn(4, WIDTH)).sum().backward()  # noqa: E731
+        share = 4 * run.size / world_size()
+        counts = run.count(lambda: (backward(), run.optimizer.step()))
+        assert (counts.bytes_down, counts.bytes_up) == pytest.approx((share, 2 * share), 0.02)
+
+
+@on_workers(1, 2, process_group=False)
 def test_a_weight_goes_down_again_only_if_it_was_edited():
     model = nn.Sequential(nn.Linear(WIDTH, 3000), nn.Linear(3000, 8))  # The first is three buckets.
     with steady("local", model) as run:
@@ -195,6 +207,7 @@ def peeker(parameter):
     return lambda: ctypes.string_at(address, size)
 
 
+@overlaps
 @routes
 @on_workers(2, process_group=False)
 def test_the_forward_pass_waits_bucket_by_bucket(backend):
@@ -291,6 +304,7 @@ def with_a_bare_head():
     return network().append(nn.Linear(WIDTH, WIDTH, bias=False))
 
 
+@overlaps
 @pytest.mark.parametrize("use", USES)
 @on_workers(2, process_group=False)
 def test_any_use_after_the_step_sees_the_new_weight(use):

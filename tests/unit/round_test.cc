@@ -84,10 +84,10 @@ TEST_F(ShardRounds, OnlyAnUpdateMovesTheWeightAndCountsAStep) {
 
 TEST_F(ShardRounds, ACarryAddsTheLastAverageOnlyIfThereIsOne) {
   Play({Action::kHold, 2}, 6);  // Its memory starts as NaN.
-  EXPECT_EQ(*shard.average(), 3);
+  EXPECT_EQ(*static_cast<const float*>(shard.average()), 3);
   Play({Action::kSkip, 2});
   Play({Action::kHold, 2}, 2);
-  EXPECT_EQ(*shard.average(), 4);
+  EXPECT_EQ(*static_cast<const float*>(shard.average()), 4);
 }
 
 TEST_F(ShardRounds, ADroppedAverageCannotBeApplied) {

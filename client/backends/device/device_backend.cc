@@ -235,16 +235,19 @@ class DeviceBackend final : public RuntimeBackend {
         continue;
       }
       NewKey on_host = new_key;
-      on_host.holds_average |= IsTrainable(key.dtype) && !new_key.keeps_value;
-      on_host.keeps_value |= IsTrainable(key.dtype);  // See Offload::Notes.
-      key.own.push_back(
-          {gpu, slice, MakeShard(ring_.offload->memory().pool(), on_host, slice.size)});
+      on_host.holds_average = false;
+      on_host.keeps_value |= IsTrainable(key.dtype);  // See Offload::Record.
+      Shard shard = MakeShard(ring_.offload->memory().pool(), on_host, slice.size);
+      // In the key's own dtype, as DistributedDataParallel's is, so 16 bits cross the bus.
+      if (new_key.holds_average || (IsTrainable(key.dtype) && !new_key.keeps_value))
+        shard.MakeRoomForAverage(key.dtype);
+      key.own.push_back({gpu, slice, std::move(shard)});
     }
     return key;
   }
 
   void AddNotes(std::vector<DeviceKey>& keys, std::span<const NewKey> new_keys) {
-    const auto notes = ring_.offload->MakeNotes(keys.size(), ring_.members[0].memory->pool());
+    const auto notes = Offload::MakeNotes(keys.size(), ring_.members[0].memory->pool());
     for (DeviceKey& key : keys) {
       for (DeviceKey::Own& own : key.own) {
         own.notes = notes[key.index];

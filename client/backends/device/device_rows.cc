@@ -14,6 +14,24 @@ namespace {
 constexpr std::size_t kWindowBytes = std::size_t{1} << 20;
 constexpr std::size_t kLeastWindowBytes = 256;
 
+// Copies some elements of an array to the host. An offloaded average of 16 bits is read as float32.
+void ReadRun(const Member& member, const Shard& shard, Array array, std::size_t width,
+             const Run& run, void* out) {
+  void* const to = Advance(out, run.position * width);
+  if (array == Array::kAverage && shard.average_dtype() != DType::kFloat32) {
+    const void* const from = shard.Find(array) + (run.begin * DTypeSize(shard.average_dtype()));
+    const Pass widening{.step = {},
+                        .gradient_dtype = shard.average_dtype(),
+                        .gradients = &from,
+                        .num_gradients = 1,
+                        .value = to};
+    RunPassOnCpu(widening, 0, run.size);
+    return;
+  }
+  member.side->Copy(to, shard.Find(array) + (run.begin * width), run.size * width);
+  member.side->Synchronize();
+}
+
 }  // namespace
 
 // A block of a GPU's memory and its twin on the host, so that many small runs cost one copy.
@@ -134,12 +152,10 @@ void DeviceRows::Read(KeyId id, Array array, float unwritten, const Rows& rows, 
       continue;
     }
     const Member& member = ring_.members[own.gpu];
-    if (rows.ids.size() == 1) {  // As for a whole array, which then takes no GPU memory.
-      ForEachRun(rows, own.slice.begin, own.slice.end(), [&](const Run& run) {
-        member.side->Copy(Advance(out, run.position * width), shard + (run.begin * width),
-                          run.size * width);
-        member.side->Synchronize();
-      });
+    // One run is a whole array, which then takes no GPU memory.
+    if (rows.ids.size() == 1 || array == Array::kAverage) {
+      ForEachRun(rows, own.slice.begin, own.slice.end(),
+                 [&](const Run& run) { ReadRun(member, own.shard, array, width, run, out); });
       continue;
     }
     Window window = WindowOn(own.gpu);
@@ -187,10 +203,8 @@ void DeviceRows::Spill(const DeviceKey& key, Array array) {
   announcement.lost[static_cast<int>(array)] = copy == nullptr;
   if (copy == nullptr) return;
   for (const DeviceKey::Own& own : key.own) {
-    Stream& side = *ring_.members[own.gpu].side;
-    side.Copy(Advance(copy, (own.slice.begin - begin) * width), own.shard.Find(array),
-              own.slice.size * width);
-    side.Synchronize();
+    const Run whole{0, own.slice.size, own.slice.begin - begin};
+    ReadRun(ring_.members[own.gpu], own.shard, array, width, whole, copy);
   }
   announcement.rows.arrays[static_cast<int>(array)] = group_.heap()->Locate(copy, bytes);
 }
@@ -219,11 +233,11 @@ void DeviceRows::QueueNorms(std::span<const KeyId> ids, std::size_t gpu, Stream&
   launcher_.Flush();
   for (std::size_t i = 0; i < ids.size(); ++i) {
     for (const DeviceKey::Own& own : keys_[ids[i]].own) {
-      if (own.gpu != gpu || own.shard.average() == nullptr) continue;
+      if (own.gpu != gpu || own.shard.average() == nullptr || own.slice.size == 0) continue;
       if (ring_.offload) {
-        launcher_.AddCopy(out + i, own.notes.norms, sizeof(Norms));
+        launcher_.AddCopy(out + i, &own.notes.on_gpu->norms, sizeof(Norms));
       } else {
-        launcher_.AddNorms(out + i, own.shard.average(), own.slice.size);
+        launcher_.AddNorms(out + i, own.shard.average(), own.slice.size, DType::kFloat32);
       }
     }
   }

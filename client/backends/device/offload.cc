@@ -14,14 +14,22 @@ std::size_t ShardBytes(const Offload::Part& part) {
   return part.pass->size * DTypeSize(part.pass->dtype);
 }
 
+std::size_t PieceBytes(const Offload::Part& part) {
+  return part.piece->size * DTypeSize(part.pass->dtype);
+}
+
+void* OnHost(const Offload::Part& part) {
+  return PartOf(*part.pass, part.piece->in_slice, part.piece->size).value;
+}
+
 // The first flush zeroes each total, and the second adds to it.
 void Digest(const std::vector<const Offload::Part*>& parts, std::size_t which, Launcher& launcher) {
   for (const Offload::Part* const part : parts) {
-    launcher.AddCopy(part->notes->digests + which, nullptr, sizeof(std::uint64_t));
+    launcher.AddCopy(&part->notes->on_gpu->digests[which], nullptr, sizeof(std::uint64_t));
   }
   launcher.Flush();
   for (const Offload::Part* const part : parts) {
-    launcher.AddDigest(part->notes->digests + which, part->weights, ShardBytes(*part));
+    launcher.AddDigest(&part->notes->on_gpu->digests[which], part->weights, ShardBytes(*part));
   }
   launcher.Flush();
 }
@@ -41,17 +49,37 @@ void Offload::Halt() noexcept {
 }
 
 std::vector<Offload::Notes> Offload::MakeNotes(std::size_t count, Pool& gpu_pool) {
-  const auto on_gpu =
-      std::make_shared<Buffer>(gpu_pool.Allocate(count * kDigestBytes, Purpose::kStaging));
-  const auto on_host =
-      std::make_shared<Buffer>(memory_.pool().Allocate(count * sizeof(Norms), Purpose::kStaging));
-  std::vector<Notes> notes;
+  static_assert(sizeof(Record) == kOffloadRecordBytes);
+  const auto records =
+      std::make_shared<Buffer>(gpu_pool.Allocate(count * sizeof(Record), Purpose::kStaging));
+  std::vector<Notes> notes(count, {records});
   for (std::size_t i = 0; i < count; ++i) {
-    notes.push_back({on_gpu, on_host,
-                     reinterpret_cast<std::uint64_t*>(on_gpu->data() + (i * kDigestBytes)),
-                     new (on_host->data() + (i * sizeof(Norms))) Norms});
+    notes[i].on_gpu = reinterpret_cast<Record*>(records->data()) + i;
   }
   return notes;
+}
+
+void Offload::MakeAverages(std::span<const Part> parts, bool carries, Stream& stream,
+                           Launcher& launcher) {
+  for (const Part& part : parts) {
+    if (carries) stream.Copy(part.result, OnHost(part), PieceBytes(part));
+    Pass pass = *part.pass;
+    pass.weights = pass.value = part.result;
+    if (part.gradient != part.result || pass.step.rescale != 1) {
+      launcher.AddUpdate(pass, 0, part.piece->size, part.gradient, nullptr);
+    }
+    if (part.piece->in_slice == 0)
+      launcher.AddCopy(&part.notes->on_gpu->norms, nullptr, sizeof(Norms));
+  }
+  launcher.Flush();
+}
+
+void Offload::KeepAverages(std::span<const Part> parts, Stream& stream, Launcher& launcher) {
+  for (const Part& part : parts) {
+    launcher.AddNorms(&part.notes->on_gpu->norms, part.result, part.piece->size, part.pass->dtype);
+  }
+  launcher.Flush();
+  for (const Part& part : parts) stream.Copy(OnHost(part), part.result, PieceBytes(part));
 }
 
 void Offload::FetchEdits(std::span<const Part> parts, Launcher& launcher) {
@@ -66,21 +94,16 @@ void Offload::FetchEdits(std::span<const Part> parts, Launcher& launcher) {
   }
   Digest(mirrored, 1, launcher);
   for (const Part* const part : mirrored) {
-    launcher.AddCopy(part->pass->value, part->weights, ShardBytes(*part), part->notes->digests);
+    launcher.AddCopy(part->pass->value, part->weights, ShardBytes(*part),
+                     part->notes->on_gpu->digests);
   }
   launcher.Flush();
 }
 
 void Offload::Update(std::span<const Part> parts, std::size_t column_bytes, Stream& stream) {
   if (parts.empty()) return;
-  struct HostPass {
-    Pass pass;
-    const void* gradient;
-    std::shared_ptr<Norms> norms;
-    Norms* published;
-  };
-  std::vector<HostPass> passes;
-  Buffer staging = memory_.Borrow(column_bytes, &stream);
+  std::vector<std::pair<Pass, const void*>> passes;  // Each with its gradient.
+  Buffer staging;
   for (const Part& part : parts) {
     const auto& [key, owner, in_key, in_slice, in_column, size] = *part.piece;
     const std::size_t width = DTypeSize(part.pass->gradient_dtype);
@@ -88,29 +111,23 @@ void Offload::Update(std::span<const Part> parts, std::size_t column_bytes, Stre
     if (part.gradient == nullptr) {
       gradient = static_cast<const std::byte*>(part.pass->gradients[0]) + (in_slice * width);
     } else {
+      if (!staging) staging = memory_.Borrow(column_bytes, &stream);
       std::byte* const staged = staging.data() + (in_column * sizeof(float));
       stream.Copy(staged, part.gradient, size * width);
       gradient = staged;
     }
-    passes.push_back({PartOf(*part.pass, in_slice, size), gradient, part.norms, part.notes->norms});
+    passes.emplace_back(PartOf(*part.pass, in_slice, size), gradient);
   }
-  stream.Call([passes, cpu = cpu_, track = trace::Current()] {
+  stream.Call([passes = std::move(passes), cpu = cpu_, track = trace::Current()] {
     const trace::Scope scope(track);
     const std::scoped_lock lock(cpu->mu);
     if (cpu->halted) return;
-    for (const HostPass& each : passes) {
-      cpu->batch.AddPass(each.pass, {&each.gradient, 1}, {}, each.norms.get());
-    }
+    for (const auto& [pass, gradient] : passes) cpu->batch.AddPass(pass, {&gradient, 1}, {});
     cpu->batch.Run();
-    for (const HostPass& each : passes) {
-      if (each.norms) *each.published = *each.norms;  // Whichever part comes last has the total.
-    }
   });
-  memory_.Return(std::move(staging), &stream);
-  for (std::size_t i = 0; i < parts.size(); ++i) {
-    const Pass& pass = passes[i].pass;
-    if (parts[i].result == nullptr) continue;
-    stream.Copy(parts[i].result, pass.value, pass.size * DTypeSize(pass.dtype));
+  if (staging) memory_.Return(std::move(staging), &stream);
+  for (const Part& part : parts) {
+    if (part.result != nullptr) stream.Copy(part.result, OnHost(part), PieceBytes(part));
   }
 }
 

@@ -16,6 +16,10 @@ namespace {
 // stream-ordered call has no such limit, as the caller's own launches have none.
 constexpr std::size_t kMostRunning = 8;
 
+// The driver queues about a thousand calls, and then blocks. An offloaded step that stays under
+// that lets the next forward pass be queued at once.
+constexpr std::size_t kBucketsInPlace = 32;
+
 const Placement& PlacementOf(const Job& job) {
   static const Placement nothing;
   return job.operation == nullptr ? nothing
@@ -48,6 +52,13 @@ trace::Kind KindOfPass(const auto& current) {
 bool AllReduces(const auto& run) {
   return run.task.reduces() && run.task.gathers() && !IsTrainable(run.dtype) &&
          WireSize(WireOf(run.dtype)) == DTypeSize(run.dtype);
+}
+
+// It updates the caller's one copy of the weights with the average that its owners hold.
+bool StepsByAverage(const Job& job) {
+  const Placement& placement = PlacementOf(job);
+  return job.task.decision.action == Decision::Action::kApplyHeld && placement.outs.size() == 1 &&
+         placement.host_outs.empty();
 }
 
 // Null unless the job's caller can be ordered by stream.
@@ -94,27 +105,29 @@ void Pipeline::Add(std::vector<Job> jobs, std::size_t block_bytes) {
 void Pipeline::AddRun(std::vector<Job> jobs, std::size_t block_bytes) {
   const DType dtype = jobs[0].key->dtype;
   const bool offloaded = ring_.offload && jobs[0].task.runs_pass() && IsTrainable(dtype);
-  auto run = std::make_shared<Run>(Run{jobs[0].task, dtype, block_bytes, offloaded, {}, {}});
+  auto run = std::make_shared<Run>(Run{jobs[0].task, dtype, block_bytes, offloaded, {}});
   run->jobs = std::move(jobs);
+  run->in_place =
+      offloaded && !ring_.communicator && std::ranges::all_of(run->jobs, StepsByAverage);
   std::vector<std::span<const Slice>> slices;
+  std::size_t elements = 0;
   for (const Job& job : run->jobs) {
     slices.emplace_back(job.key->slices);
+    elements += job.key->size;
     run->work.push_back(StartRound(job, offloaded));
+    run->carries |= offloaded && job.task.holds() && job.task.decision.carry != 0;
   }
-  const std::size_t most_column =
-      ring_.has_buckets() ? block_bytes / ring_.size() / BucketBytesPerElement(run->dtype)
-                          : std::numeric_limits<std::size_t>::max();
+  run->element_bytes =
+      run->carries ? sizeof(float) + DTypeSize(dtype) : BucketBytesPerElement(dtype);
+  std::size_t most_column = block_bytes / ring_.size() / run->element_bytes;
+  if (run->in_place) most_column = std::max(most_column, elements / kBucketsInPlace);
+  if (!ring_.has_buckets()) most_column = std::numeric_limits<std::size_t>::max();
   for (Bucket& bucket : PlanBuckets(slices, ring_.size(), most_column, UpdateLaunch::kCapacity)) {
     waiting_.push_back({run, std::move(bucket)});
   }
 }
 
 std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job, bool offloaded) const {
-  // Only 16 bits of such an average cross the bus, so the GPU divides, and the CPU then does not.
-  const bool narrows = offloaded && job.task.holds() && job.key->dtype != DType::kFloat32;
-  Decision decision = job.task.decision;
-  if (narrows) decision.carry /= ring_.workers();
-
   std::vector<Work> works(ring_.members.size());
   for (DeviceKey::Own& own : job.key->own) {
     Work& work = works[own.gpu];
@@ -123,19 +136,17 @@ std::vector<Pipeline::Work> Pipeline::StartRound(const Job& job, bool offloaded)
     if (!job.task.runs_pass()) continue;
 
     const std::size_t offset = own.slice.begin * DTypeSize(job.key->dtype);
-    pass = own.shard
-               .BeginRound(job.key->name, decision, job.operation->transfer.optimizer,
-                           narrows ? 1 : ring_.workers())
+    const Optimizer& optimizer = job.operation->transfer.optimizer;
+    pass = own.shard.BeginRound(job.key->name, job.task.decision, optimizer, ring_.workers())
                .value_or(pass);
     if (pass.num_gradients > 0) {
       if (!offloaded) work.gradient = pass.gradients[0];
     } else if (!job.task.reduces() || !ring_.has_buckets()) {
       work.gradient = At(PlacementOf(job).gradients[own.gpu], offset);
-    } else if (!narrows) {
+    } else {
       pass.gradient_dtype = DType::kFloat32;
     }
     work.notes = &own.notes;
-    if (offloaded && job.task.holds()) work.norms = std::make_shared<Norms>();
     if (!job.operation->call->options.training_step) continue;
     const auto weights = std::ranges::find(PlacementOf(job).outs, own.gpu, &Placement::Out::gpu);
     work.weights = At(weights->data, offset);
@@ -203,7 +214,7 @@ void Pipeline::Start(BucketRun& current) {
       if (fence != nullptr && fence != std::exchange(last, fence))
         fence->Order(member.gpu.get(), *stream);
     }
-    if (ring_.has_buckets())
+    if (ring_.has_buckets() && !current.run->in_place)
       current.held.push_back(member.memory->Borrow(current.run->block_bytes, stream));
     current.blocks.push_back({stream, current.held.empty() ? nullptr : current.held.back().data()});
   }
@@ -287,33 +298,26 @@ void Pipeline::UpdateOnGpus(const BucketRun& current) {
 void Pipeline::UpdateOnHost(BucketRun& current) {
   const Run& run = *current.run;
   Stream& stream = *current.blocks[0].stream;
-  if (edits_fetched_) stream.Wait(*std::exchange(edits_fetched_, nullptr));
+  if (key_begun_) stream.Wait(*std::exchange(key_begun_, nullptr));
   ForEachPiece(current, [&](std::size_t gpu, const Bucket::Piece& piece) {
     if (!Owns(gpu, piece)) return;
     const Work& work = run.work[piece.key][gpu];
-    const void* gradient = GradientOf(current, gpu, piece);
-    void* const result = ResultOf(current, gpu, piece);
-    if (run.task.holds() && run.dtype != DType::kFloat32) {
-      const Pass narrowing{.step = AveragingStep(ring_.workers(), 0),
-                           .dtype = run.dtype,
-                           .weights = result,
-                           .value = result};
-      launcher_.AddUpdate(narrowing, 0, piece.size, std::exchange(gradient, result), nullptr);
-    }
-    const bool uploads = run.task.gathers() && !run.task.holds();
-    current.parts.push_back({&piece, &work.pass, work.notes, work.weights, gradient,
-                             uploads ? result : nullptr, work.norms});
+    const bool has_result = run.task.gathers() || run.task.holds();
+    current.parts.push_back({&piece, &work.pass, work.notes, work.weights,
+                             GradientOf(current, gpu, piece),
+                             has_result ? ResultOf(current, gpu, piece) : nullptr});
   });
-  Offload::FetchEdits(current.parts, launcher_);
-  if (current.bucket.last_key_goes_on) edits_fetched_ = stream.Record();
-  ring_.offload->Update(current.parts, run.block_bytes / ring_.size(), stream);
-  if (!run.task.holds() || !run.task.gathers()) return;
-  for (const Offload::Part& part : current.parts) {
-    launcher_.AddFromWire(ResultOf(current, 0, *part.piece),
-                          At(part.pass->value, part.piece->in_slice * sizeof(float)),
-                          part.piece->size, run.dtype);
+  if (run.task.holds()) {
+    Offload::MakeAverages(current.parts, run.carries, stream, launcher_);
+  } else {
+    Offload::FetchEdits(current.parts, launcher_);
   }
-  launcher_.Flush();
+  if (current.bucket.last_key_goes_on) key_begun_ = stream.Record();
+  if (run.task.holds()) {
+    Offload::KeepAverages(current.parts, stream, launcher_);
+  } else {
+    ring_.offload->Update(current.parts, run.block_bytes / ring_.size(), stream);
+  }
 }
 
 void Pipeline::Unpack(BucketRun& current) {
@@ -429,7 +433,7 @@ bool Pipeline::Reap(std::vector<Operation*>& finished) {
 void Pipeline::Clear() {
   waiting_.clear();
   running_.clear();
-  edits_fetched_.reset();
+  key_begun_.reset();
 }
 
 bool Pipeline::Owns(std::size_t gpu, const Bucket::Piece& piece) const {
@@ -449,17 +453,19 @@ std::byte* Pipeline::SumOf(const BucketRun& current, std::size_t gpu,
   return Advance(current.blocks[gpu].buffer, element * WireSize(WireOf(current.run->dtype)));
 }
 
-// The results replace the sums. If they are narrower, they follow them in the block.
+// The results replace the sums, or else follow them in the block.
 std::byte* Pipeline::Results(const BucketRun& current, std::size_t gpu) const {
-  const std::size_t before =
-      BucketBytesPerElement(current.run->dtype) - DTypeSize(current.run->dtype);
+  const std::size_t before = current.run->element_bytes - DTypeSize(current.run->dtype);
   return Advance(current.blocks[gpu].buffer, ring_.size() * current.bucket.column * before);
 }
 
 std::byte* Pipeline::ResultOf(const BucketRun& current, std::size_t gpu,
                               const Bucket::Piece& piece) const {
+  const std::size_t width = DTypeSize(current.run->dtype);
+  if (current.run->in_place)
+    return Advance(PlacementOf(current.run->jobs[piece.key]).outs[0].data, piece.in_key * width);
   const std::size_t element = (piece.owner * current.bucket.column) + piece.in_column;
-  return Results(current, gpu) + (element * DTypeSize(current.run->dtype));
+  return Results(current, gpu) + (element * width);
 }
 
 }  // namespace gradkv

@@ -57,9 +57,8 @@ class Pipeline {
   struct Work {
     Pass pass;
     const void* gradient = nullptr;  // For its slice, unless that comes from the bucket.
-    const void* weights = nullptr;   // These three are for Offload::Part.
+    const void* weights = nullptr;   // These two are for Offload::Part.
     Offload::Notes* notes = nullptr;
-    std::shared_ptr<Norms> norms = nullptr;
   };
 
   // Jobs of one kind and dtype, which can share buckets.
@@ -69,7 +68,10 @@ class Pipeline {
     std::size_t block_bytes;
     bool offloaded;
     std::vector<Job> jobs;
-    std::vector<std::vector<Work>> work;  // By job, then by GPU.
+    std::vector<std::vector<Work>> work = {};  // By job, then by GPU.
+    std::size_t element_bytes = 0;             // In a block.
+    bool carries = false;                      // Offloaded averages come up, to be added to.
+    bool in_place = false;  // The results go straight to the caller's weights, with no block.
   };
 
   struct HostCopy {
@@ -120,8 +122,8 @@ class Pipeline {
   std::deque<BucketRun> waiting_;
   std::deque<BucketRun> running_;
   std::uint64_t issued_ = 0;
-  std::uint64_t joined_ = 0;              // Both streams come after this many buckets.
-  std::shared_ptr<Event> edits_fetched_;  // By the last bucket, if its last key goes on.
+  std::uint64_t joined_ = 0;          // Both streams come after this many buckets.
+  std::shared_ptr<Event> key_begun_;  // By the last offloaded bucket, if its last key goes on.
 };
 
 }  // namespace gradkv

@@ -123,14 +123,14 @@ std::size_t AllShards(Keys keys) {
   return bytes;
 }
 
-// Owners keep a copy of the weights, and an average even for one GPU. Each of a GPU's blocks has a
-// column on the host.
+// Owners keep a copy of the weights, and an average of their dtype even for one GPU. Each of a
+// GPU's blocks has a column on the host.
 PlacementPlan OnHost(Keys keys, const TrainingJob& job) {
   const std::size_t block = BlockOf(keys, job);
-  const StoreBytes on_gpu{.staging = (kBlocks * block) + (keys.size() * kDigestBytes)};
-  std::size_t on_host = job.gpus * ((kBlocks * (block / job.gpus)) + (keys.size() * sizeof(Norms)));
+  const StoreBytes on_gpu{.staging = (kBlocks * block) + (keys.size() * kOffloadRecordBytes)};
+  std::size_t on_host = job.gpus * kBlocks * (block / job.gpus);
   for (const KeyCost& key : keys) {
-    on_host += key.size * Shard::BytesPerElement(key.dtype, key.optimizer, /*holds_average=*/true);
+    on_host += key.size * (Shard::BytesPerElement(key.dtype, key.optimizer) + DTypeSize(key.dtype));
   }
   return {"local", std::vector(job.gpus, on_gpu), on_host};
 }

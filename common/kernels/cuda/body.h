@@ -178,6 +178,11 @@ GRADKV_RULE_FN void RunFour(const UpdateTask& task, Cursor<kVector> at) {
   if (task.out != nullptr) at.StoreFloats(result, task.out, task.dtype);
 }
 
+GRADKV_RULE_FN DType FloatsOf(Lane lane) {
+  if (lane == Lane::kBits32) return DType::kFloat32;
+  return lane == Lane::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+}
+
 template <bool kVector>
 GRADKV_RULE_FN void RunFour(const MoveTask& task, Cursor<kVector> at) {
   const auto same = [](std::uint32_t bits) { return bits; };
@@ -189,7 +194,7 @@ GRADKV_RULE_FN void RunFour(const MoveTask& task, Cursor<kVector> at) {
   } else if (task.from_lane == Lane::kBits8) {
     bits = Map<std::uint32_t>(at.template Load<std::uint8_t>(task.from), same);
   } else if (task.from_lane != Lane::kZero) {
-    const DType dtype = task.from_lane == Lane::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+    const DType dtype = FloatsOf(task.from_lane);
     bits = Map<std::uint32_t>(at.LoadFloats(task.from, dtype), [](float v) { return BitsOf(v); });
   }
   if (task.to_lane == Lane::kBits32) {
@@ -199,7 +204,7 @@ GRADKV_RULE_FN void RunFour(const MoveTask& task, Cursor<kVector> at) {
   } else if (task.to_lane == Lane::kBits8) {
     at.Store(Map<std::uint8_t>(bits, same), task.to);
   } else {
-    const DType dtype = task.to_lane == Lane::kFloat16 ? DType::kFloat16 : DType::kBFloat16;
+    const DType dtype = FloatsOf(task.to_lane);
     at.StoreFloats(Map<float>(bits, [](std::uint32_t b) { return FloatOf(b); }), task.to, dtype);
   }
 }
@@ -219,24 +224,44 @@ GRADKV_RULE_FN unsigned FindTask(const Launch<Task, kTasks>& launch, unsigned bl
   return low;
 }
 
-// Every thread of a block must call the next two. A warp joins its threads' results, and adds them
-// to the task's in one step. That order varies on a GPU, which only the norms' last bits show.
+// Every thread of a block must call the next two. They join their threads' results, and add those
+// to the task's in few steps. That order varies on a GPU, which only the norms' last bits show.
 GRADKV_RULE_FN void AddNorms(const MoveTask& task, std::uint64_t first, std::uint64_t end) {
+  const DType dtype = FloatsOf(task.from_lane);
   Norms mine;
-  for (std::uint64_t i = first; i < end; i += kBlockThreads) {
-    const double magnitude = fabsf(static_cast<const float*>(task.from)[i]);
-    mine.magnitudes += magnitude;
-    mine.squares += magnitude * magnitude;
-    mine.largest = fmax(mine.largest, magnitude);
+  for (std::uint64_t i = first; i < end; i += 4 * kBlockThreads) {
+    const Four<float> four = task.aligned && i + 4 <= end
+                                 ? Cursor<true>{i, 4}.LoadFloats(task.from, dtype)
+                                 : Cursor<false>{i, end - i}.LoadFloats(task.from, dtype);
+    GRADKV_UNROLL
+    for (const float value : four.lane) {
+      const double magnitude = fabsf(value);
+      mine.magnitudes += magnitude;
+      mine.squares += magnitude * magnitude;
+      mine.largest = fmax(mine.largest, magnitude);
+    }
   }
   auto* const total = static_cast<Norms*>(task.to);
 #ifdef __CUDACC__
-  for (unsigned apart = 16; apart > 0; apart /= 2) {
-    mine.magnitudes += __shfl_down_sync(~0U, mine.magnitudes, apart);
-    mine.squares += __shfl_down_sync(~0U, mine.squares, apart);
-    mine.largest = fmax(mine.largest, __shfl_down_sync(~0U, mine.largest, apart));
+  const auto join = [&](unsigned threads) {
+    for (unsigned apart = threads / 2; apart > 0; apart /= 2) {
+      mine.magnitudes += __shfl_down_sync(~0U, mine.magnitudes, apart);
+      mine.squares += __shfl_down_sync(~0U, mine.squares, apart);
+      mine.largest = fmax(mine.largest, __shfl_down_sync(~0U, mine.largest, apart));
+    }
+  };
+  constexpr unsigned kWarps = kBlockThreads / 32;
+  __shared__ double3 of_warps[kWarps];
+  join(32);
+  if (threadIdx.x % 32 == 0) {
+    of_warps[threadIdx.x / 32] = {mine.magnitudes, mine.squares, mine.largest};
   }
-  if (threadIdx.x % 32 != 0) return;
+  __syncthreads();
+  if (threadIdx.x >= 32) return;
+  const double3 theirs = of_warps[threadIdx.x % kWarps];
+  mine = {theirs.x, theirs.y, theirs.z};
+  join(kWarps);
+  if (threadIdx.x != 0) return;
   atomicAdd(&total->magnitudes, mine.magnitudes);
   atomicAdd(&total->squares, mine.squares);
   // Positive doubles are in the order of their bits.
@@ -279,7 +304,7 @@ GRADKV_RULE_FN void RunTile(const Task& task, unsigned tile, unsigned thread) {
   const std::uint64_t end = begin + kTileElements < task.size ? begin + kTileElements : task.size;
   if constexpr (std::is_same_v<Task, MoveTask>) {
     if (IsNeedless(task)) return;
-    if (task.to_lane == Lane::kNorms) return AddNorms(task, begin + thread, end);
+    if (task.to_lane == Lane::kNorms) return AddNorms(task, begin + (4 * thread), end);
     if (task.to_lane == Lane::kDigest) return AddDigest(task, begin + thread, end);
   }
   for (std::uint64_t i = begin + (4 * thread); i < end; i += 4 * kBlockThreads) {

@@ -36,7 +36,7 @@ def without_a_process_group(way):
     job = way.start(net())
     assert dist.is_initialized() == way.is_ddp
     data = shared_data()
-    sampler = DistributedSampler(data, num_replicas=world_size(), rank=rank())
+    sampler = DistributedSampler(data, world_size(), rank(), shuffle=False)
     train_on(job, DataLoader(data, 4, sampler=sampler))
 
 
@@ -44,7 +44,7 @@ def without_a_process_group(way):
 def with_a_process_group(way):
     job = way.start(Centered())
     data = shared_data()
-    for batch in DataLoader(data, 4, sampler=DistributedSampler(data)):
+    for batch in DataLoader(data, 4, sampler=DistributedSampler(data, shuffle=False)):
         job.optimizer.zero_grad()
         loss = job.forward(batch).square().mean()
         loss.backward()
