@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include <future>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -24,6 +25,17 @@ std::jthread StartThread(Body body) {
                     "container's limit on processes.",
                     error.code().message());
   }
+}
+
+// For a library's call that starts threads and gives them no name. They inherit this one's.
+template <typename Body>
+auto CallOnOwnThread(Body body) {
+  std::packaged_task task(std::move(body));
+  StartThread([&task] {
+    pthread_setname_np(pthread_self(), kThreadName);
+    task();
+  }).join();
+  return task.get_future().get();
 }
 
 // Whether the process has a thread besides this one, apart from gradkv's, gRPC's and CUDA's.

@@ -3,6 +3,7 @@
 #include <chrono>
 #include <thread>
 
+#include "gpu_factories.h"
 #include "harness.h"
 
 namespace gradkv::conformance {
@@ -163,7 +164,8 @@ TEST_P(SeveralWorkers, AThreadWhoseFirstCallIsLateIsNotADeadlock) {
 
 TEST_P(SeveralWorkers, ATimeoutNamesTheKeyTheRoundAndTheMissingRank) {
   const auto impatient = [](StoreOptions& options) {
-    if (options.rank == 0) options.timeout = 1s;
+    // It holds for NCCL's start too, which takes seconds.
+    if (options.rank == 0) options.timeout = UsesRealGpus(GetParam()) ? 15s : 1s;
   };
   OnEachWorker(impatient, [](Worker& w) {
     w.Init("w", kLarge);

@@ -12,6 +12,7 @@
 #include <string_view>
 
 #include "client/backends/device/device_backend.h"
+#include "common/core/text.h"
 #include "common/device/device.h"
 #include "harness.h"
 #include "tests/fake_nvidia/census.h"
@@ -21,6 +22,7 @@ namespace {
 
 struct Inventory {
   int gpus = 0;
+  bool real = false;
   std::array<char, 512> why_none = {};
 };
 
@@ -32,6 +34,7 @@ const Inventory& CudaGpus() {
     InAChild([shared] {
       try {
         shared->gpus = OpenCuda()->Count();
+        shared->real = !fake::TakeCensus();
       } catch (const Error& error) {
         std::string_view(error.what()).copy(shared->why_none.data(), shared->why_none.size() - 1);
       }
@@ -153,15 +156,14 @@ Factory OnCuda(const std::string& type, int workers, int devices, bool share_one
 
 void NeedCudaGpus(int count) {
   if (count == 0 || CudaGpus().gpus >= count) return;
-  if (CudaGpus().gpus > 0) {
-    GTEST_SKIP() << "it needs " << count << " GPUs, and there are " << CudaGpus().gpus;
-  }
-  const char* const required = std::getenv("GRADKV_REQUIRE_GPU");
-  if (required != nullptr && std::string_view(required) == "1") {
-    FAIL() << "GRADKV_REQUIRE_GPU is set, and " << CudaGpus().why_none.data();
-  }
-  GTEST_SKIP() << CudaGpus().why_none.data();
+  const std::string why = CudaGpus().gpus == 0
+                              ? CudaGpus().why_none.data()
+                              : "it needs " + std::to_string(count) + " GPUs, and there are fewer";
+  if (GetEnv("GRADKV_REQUIRE_GPU") == "1") FAIL() << "GRADKV_REQUIRE_GPU is set, and " << why;
+  GTEST_SKIP() << why;
 }
+
+bool UsesRealGpus(const Factory& factory) { return factory.cuda_gpus > 0 && CudaGpus().real; }
 
 // The fake driver needs no ballast: it runs nothing until somebody waits.
 void CopyLate(const TensorView& to, const TensorView& from) {

@@ -14,9 +14,11 @@ Factory OnEmulated(const std::string& type, int workers, int devices, bool proce
 // Its ranks are processes, so that the suite's own never starts the driver and can still fork.
 Factory OnCuda(const std::string& type, int workers, int devices, bool share_one_gpu = false);
 
-// From SetUp. Skips the test, with the reason, on a machine with too few. With none at all,
+// From SetUp. Skips the test, with the reason, on a machine with too few.
 // GRADKV_REQUIRE_GPU=1 fails it instead.
 void NeedCudaGpus(int count);
+
+bool UsesRealGpus(const Factory& factory);  // And not the fake driver's.
 
 // The handles of the two streams that every GPU has: the legacy one, and this thread's.
 inline constexpr std::size_t kDefaultStreams[] = {0, 2};

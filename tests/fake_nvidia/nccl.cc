@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <condition_variable>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -38,6 +39,12 @@ struct Clique {
   Wire swapped_wire = Wire::kUInt8;
 };
 
+void Idle(const std::stop_token& stop) {
+  std::mutex mu;
+  std::unique_lock lock(mu);
+  std::condition_variable_any().wait(lock, stop, [] { return false; });
+}
+
 struct Comm {
   Card* card;
   int rank;
@@ -47,6 +54,7 @@ struct Comm {
   bool in_progress = false;
   bool finalized = false;
   Queue* borrowed = nullptr;
+  std::jthread proxy = std::jthread(Idle);  // NCCL's have no name of their own either.
 };
 
 enum class Kind : std::uint8_t {

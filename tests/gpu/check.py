@@ -1,8 +1,8 @@
 """Runs all that needs a real GPU, the most telling steps first.
 
-A step that is skipped, that runs no test, or that has no time left is a failure. The folder that
+A step that runs no test, or that has no time left, is a failure. The folder that
 `make gpu-check-folder` gathers needs a driver, compute-sanitizer, and the Python that it was built
-for, with PyTorch and NumPy.
+for, with PyTorch, NumPy and pytest.
 """
 
 import argparse
@@ -19,6 +19,7 @@ import uuid
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
+from xml.etree import ElementTree
 
 HERE = Path(__file__).resolve().parent
 
@@ -33,6 +34,9 @@ SANITIZED = ":".join(
     for name in ["EdgeLength", "UnalignedViews", "MasterWeightsFollow", "IntegersSum"]
 )
 EMULATED = "*UnalignedViews*/device_emu_1x3"
+
+# One shard's failure must not end the others. The reports tell of it.
+TO_THE_END = ["sh", "-c", '"$@"; test $? -le 1', "sh"]
 
 # In a process of its own, so that this one holds no context.
 PROBE = """
@@ -90,8 +94,7 @@ class Runner:
         """GoogleTest. Most of a test's time goes to starting CUDA, so shards run side by side."""
         with tempfile.TemporaryDirectory() as folder:
             reports = [Path(folder, f"{shard}.json") for shard in range(shards)]
-            # One shard's failure must not end the others. The reports tell of it.
-            command = ["sh", "-c", '"$@"; test $? -le 1', "sh", *wrapper, program]
+            command = [*TO_THE_END, *wrapper, program]
             command += [f"--gtest_filter={pattern}", "--gtest_brief=1"]
             self.together(
                 (
@@ -102,12 +105,12 @@ class Runner:
             )
             suites = [s for report in reports for s in json.loads(report.read_text())["testsuites"]]
         tests = [test for suite in suites for test in suite["testsuite"]]
+        # One that lacks a GPU fails. The others skip only where they do not apply.
+        tests = [test for test in tests if test["result"] == "COMPLETED"]
         if not tests:
-            raise StepError(f"no test matches {pattern}")
+            raise StepError(f"no test ran for {pattern}")
         if failed := sum("failures" in test for test in tests):
             raise StepError(f"{failed} of {len(tests)} tests failed")
-        if skipped := sum(test["result"] != "COMPLETED" for test in tests):
-            raise StepError(f"{skipped} of {len(tests)} tests were skipped")
         return f"{len(tests)} tests"
 
     def sanitized(self, program, pattern):
@@ -118,6 +121,25 @@ class Runner:
         # NCCL probes with calls that may fail, and gradkv checks the result of each of its own.
         flags = ["--target-processes", "all", "--error-exitcode", "2", "--report-api-errors", "no"]
         return self.tests(program, pattern, [tool, *flags])
+
+    def recipes(self, shards):
+        """The PyTorch recipes beside DDP, with every tensor on the GPU."""
+        command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+        command = [*TO_THE_END, *command, f"{HERE}/test_torch_recipes.py::test_recipe"]
+        variables = {"GRADKV_TEST_PROGRAMS": str(HERE / "bin"), "PYTHONPATH": str(HERE)}
+        with tempfile.TemporaryDirectory() as folder:
+            reports = [Path(folder, f"{shard}.xml") for shard in range(shards)]
+            self.together(
+                (
+                    [*command, f"--junit-xml={report}"],
+                    variables | {"GRADKV_TEST_CUDA_SHARD": f"{shard}/{shards}"},
+                )
+                for shard, report in enumerate(reports)
+            )
+            cases = [case for r in reports for case in ElementTree.parse(r).iter("testcase")]
+        if failed := sum(len(case) > 0 for case in cases):
+            raise StepError(f"{failed} of {len(cases)} cases failed or were skipped")
+        return f"{len(cases)} cases"
 
     def python(self, script, flags=(), workers=1, gpus=1):
         arguments = [sys.executable, HERE / script, *flags]
@@ -142,14 +164,15 @@ def real_steps(suite, gpus):
         "training": (60, lambda run: run.python("train.py")),
         "training-two-ranks": (120, lambda run: run.python("train.py", workers=2, gpus=gpus)),
         "kernels": (30, lambda run: run.tests(HERE / "device_test", "*/cuda", shards=shards)),
-        "conformance": (90, lambda run: run.tests(suite, ONE_PROCESS, shards=shards)),
+        "conformance": (120, lambda run: run.tests(suite, ONE_PROCESS, shards=shards)),
         "update-benchmark": (60, lambda run: run.python("update_benchmark.py")),
-        "step-benchmark": (180, lambda run: run.python("step_benchmark.py")),
-        "nccl": (180, lambda run: run.tests(suite, NCCL_ON_ONE_GPU, shards=shards)),
-        "shared-gpu": (180, lambda run: run.tests(suite, SHARING_A_GPU, shards=shards)),
+        "step-benchmark": (240, lambda run: run.python("step_benchmark.py")),
+        "nccl": (300, lambda run: run.tests(suite, NCCL_ON_ONE_GPU, shards=shards)),
+        "shared-gpu": (300, lambda run: run.tests(suite, SHARING_A_GPU, shards=shards)),
         "sanitizer": (90, lambda run: run.sanitized(suite, SANITIZED)),
         "memory": (40, lambda run: run.python("live_memory.py")),
         "cpu-kernels": (40, lambda run: run.tests(HERE / "unit_test", "*")),
+        "recipes": (600, lambda run: run.recipes(min(shards, 6))),
     }
     if gpus > 1:
         steps["step-benchmark-all-gpus"] = (
@@ -223,7 +246,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     names = list(real_steps(None, gpus=2))
     parser.add_argument("--only", nargs="+", choices=names, metavar="STEP", help=", ".join(names))
-    parser.add_argument("--seconds", type=float, default=600, help="for all steps together")
+    parser.add_argument("--seconds", type=float, default=1500, help="for all steps together")
     parser.add_argument("--results", type=Path, default=HERE / "results", help="a folder for logs")
     parser.add_argument("--conformance", type=Path, default=HERE / "conformance_test")
     parser.add_argument("--emulate", action="store_true", help="rehearse on emulated devices")

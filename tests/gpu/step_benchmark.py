@@ -7,9 +7,11 @@ from plain PyTorch's fails the run.
 import argparse
 import gc
 import importlib.util
+import itertools
 import os
 import tempfile
 import time
+import timeit
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -27,7 +29,7 @@ RANK = int(os.environ.get("RANK", "0"))
 WORKERS = int(os.environ.get("WORLD_SIZE", "1"))
 ADAMW = {"lr": 1e-4, "weight_decay": 0.1}
 MAX_NORM = 1.0
-WARM_UP, TIMED = 3, 5
+WARM_UP, TIMED = 3, 8
 
 
 class Block(nn.Module):
@@ -86,12 +88,12 @@ def torchao_offload(model, _):
     return model, CPUOffloadOptimizer(model.parameters(), torch.optim.AdamW, **options, **ADAMW)
 
 
-def in_store(model, exits, backend):
+def in_store(model, exits, backend, overlap):
     device = next(model.parameters()).device
     devices = [f"emu:{RANK}" if device.type == "cpu" else device]
     store = exits.enter_context(gradkv.create(backend, devices=devices))
     inner = torch.optim.AdamW(model.parameters(), **ADAMW)
-    return model, DistributedOptimizer(inner, model, store, overlap_forward=True)
+    return model, DistributedOptimizer(inner, model, store, overlap_forward=overlap)
 
 
 def measure(wrap, clips, make_model, tokens):
@@ -125,6 +127,18 @@ def measure(wrap, clips, make_model, tokens):
     return loss.item(), seconds, peak
 
 
+def bounds(device):
+    """What limits any offload: the host's memory on all cores, and the bus."""
+    first, second = (torch.ones(1 << 28, pin_memory=True) for _ in range(2))
+    on_gpu = first.to(device)
+    works = [(lambda: first.add_(second), 3), (lambda: first.copy_(on_gpu), 1)]
+    memory, bus = (
+        arrays * first.nbytes / min(timeit.repeat(work, number=1, repeat=5)) / 1e9
+        for work, arrays in works
+    )
+    return f"the host's memory moves {memory:.0f} GB/s, and the bus {bus:.0f} GB/s"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--emulate", action="store_true", help="a small model, and no timings")
@@ -147,7 +161,9 @@ def main():
 
     # By title: how to make the optimizer, and whether the loop clips. torchao's cannot.
     ways = {"torch fused AdamW": (plain, True)} if WORKERS == 1 else {"DDP": (ddp, True)}
-    ways |= {f"gradkv {n}": (partial(in_store, backend=n), True) for n in ("device", "local")}
+    for backend, overlap in itertools.product(["device", "local"], [False, True]):
+        wrap = partial(in_store, backend=backend, overlap=overlap)
+        ways[f"gradkv {backend}{', overlapped' * overlap}"] = (wrap, True)
     if not emulate:
         ways["FSDP2 offload"] = (partial(fsdp2, offload=True), True)
         if WORKERS > 1:
@@ -161,6 +177,8 @@ def main():
     tokens = torch.randint(words // 10, (WARM_UP + TIMED, arguments.batch, length + 1)).to(device)
     say = print if RANK == 0 else str
     say(f"{sum(p.numel() for p in make_model().parameters()):,} parameters, {WORKERS} workers")
+    if WORKERS == 1 and not emulate:
+        say(bounds(device))
     losses = []
     for title, (wrap, clips) in ways.items():
         if losses and arguments.ways not in title:

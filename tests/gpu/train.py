@@ -48,6 +48,7 @@ class Case:
     process_group: bool = False
     never_waits: bool = False
     edits_weights: bool = False
+    graphed: bool = False
 
 
 CASES = [
@@ -61,6 +62,7 @@ CASES = [
     Case("edits of the weights through .data", edits_weights=True),
     Case("a loop on a side stream", loop_on_side_stream=True),
     Case("a branch on a side stream", branch_on_side_stream=True, max_norm=0.5),
+    Case("a layer replayed from a CUDA graph, on its stream", graphed=True, max_norm=0.5),
     Case("NCCL calls of the script's own in backward", process_group=True, max_norm=0.5),
     Case("SyncBatchNorm", process_group=True, sync_batch_norm=True),
 ]
@@ -150,6 +152,9 @@ def train(store, case, device):
 
     if case.sync_batch_norm:
         model = nn.SyncBatchNorm.convert_sync_batchnorm(model)
+    if case.graphed:
+        example = torch.randn(16, 3001, device=device, requires_grad=True)
+        torch.cuda.make_graphed_callables(model.layers[1], (example,))
     inner = make_optimizer(case.rule, model)
     optimizer = DistributedOptimizer(inner, model, store, overlap_forward=True)
     scaler = torch.amp.GradScaler(device.type, enabled=case.scales_loss)

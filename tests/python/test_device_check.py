@@ -49,7 +49,8 @@ def test_the_step_benchmark_on_emulated_devices_prints_no_timings():
         return
     titles, losses = zip(*(line.split("emulated") for line in lines), strict=True)
     peer = "DDP" if world_size() > 1 else "torch fused AdamW"
-    assert list(map(str.strip, titles)) == [peer, "gradkv device", "gradkv local"]
+    ours = [f"gradkv {name}{how}" for name in ("device", "local") for how in ("", ", overlapped")]
+    assert list(map(str.strip, titles)) == [peer, *ours]
     assert len(set(losses)) == 1
 
 
@@ -103,7 +104,7 @@ def test_a_step_that_runs_no_test_fails_and_the_next_finds_that_written(load, tm
         60,
         none=lambda run: run.tests(CONFORMANCE, "NoSuchTest"),
         next=lambda run: (tmp_path / "results.txt").read_text()[:6],
-    ) == ["FAILED  none: no test matches NoSuchTest", "passed  next: FAILED"]
+    ) == ["FAILED  none: no test ran for NoSuchTest", "passed  next: FAILED"]
 
 
 def test_the_budget_ends_a_step_and_fails_those_after_it(load, tmp_path):
@@ -118,9 +119,12 @@ def test_the_budget_ends_a_step_and_fails_those_after_it(load, tmp_path):
 
 @pytest.mark.parametrize(
     ("test", "verdict"),
-    [({"result": "SKIPPED"}, "were skipped"), ({"result": "COMPLETED", "failures": []}, "failed")],
+    [
+        ({"result": "SKIPPED"}, "passed  step: 2 tests"),
+        ({"result": "COMPLETED", "failures": []}, "FAILED  step: 1 of 3 tests failed"),
+    ],
 )
-def test_a_skipped_or_failed_test_of_any_shard_fails_its_step(load, tmp_path, test, verdict):
+def test_a_step_counts_the_tests_that_ran_in_all_shards(load, tmp_path, test, verdict):
     program = f"""
 import json, os, sys
 test = {test} if os.environ["GTEST_SHARD_INDEX"] == "1" else {{"result": "COMPLETED"}}
@@ -130,7 +134,7 @@ with open(sys.argv[4].partition("json:")[2], "w") as report:
     wrapper = [sys.executable, "-c", program]
     assert results_of(
         load("check"), tmp_path, 60, step=lambda run: run.tests("suite", "*", wrapper, shards=3)
-    ) == [f"FAILED  step: 1 of 3 tests {verdict}"]
+    ) == [verdict]
 
 
 def test_a_worker_that_fails_ends_its_peer(load, tmp_path):

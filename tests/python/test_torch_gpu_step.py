@@ -144,7 +144,7 @@ def test_under_distributed_a_hosts_gpus_sum_first(servers):
     total = Counts(*np.sum(everyones, axis=0))
     assert total.bytes_down == 2 * 4 * run.size  # The sum and the weights.
     assert total.bytes_up == pytest.approx(4 * run.size, abs=100)
-    assert alive <= BUCKET + 4 * WIDTH * (WIDTH + 1)
+    assert alive <= 2 * (BUCKET + 4 * WIDTH * (WIDTH + 1))
 
 
 def most_gradients_alive(run):
@@ -162,10 +162,10 @@ def most_gradients_alive(run):
 
 @pytest.mark.parametrize(("backend", "least"), [("device", 2), ("local", 1)])
 @on_workers(1, 2, process_group=False)
-def test_no_more_than_a_bucket_of_gradients_is_alive(backend, least):
+def test_no_more_than_two_buckets_of_gradients_are_alive(backend, least):
     with steady(backend) as run:
         if world_size() >= least:
-            assert most_gradients_alive(run) <= 1.2 * BUCKET
+            assert most_gradients_alive(run) <= 2.4 * BUCKET
         else:  # A lone GPU that keeps the state would only trade its gradients for an average.
             assert most_gradients_alive(run) == 4 * run.size
 

@@ -16,9 +16,9 @@ namespace {
 // stream-ordered call has no such limit, as the caller's own launches have none.
 constexpr std::size_t kMostRunning = 8;
 
-// The driver queues about a thousand calls, and then blocks. An offloaded step that stays under
-// that lets the next forward pass be queued at once.
-constexpr std::size_t kBucketsInPlace = 32;
+// The driver blocks once a stream has about 40 offloaded buckets waiting. A step that stays under
+// that on both streams lets the next forward pass be queued at once.
+constexpr std::size_t kBucketsInPlace = 64;
 
 const Placement& PlacementOf(const Job& job) {
   static const Placement nothing;
@@ -120,7 +120,8 @@ void Pipeline::AddRun(std::vector<Job> jobs, std::size_t block_bytes) {
   run->element_bytes =
       run->carries ? sizeof(float) + DTypeSize(dtype) : BucketBytesPerElement(dtype);
   std::size_t most_column = block_bytes / ring_.size() / run->element_bytes;
-  if (run->in_place) most_column = std::max(most_column, elements / kBucketsInPlace);
+  if (run->in_place)
+    most_column = std::max(most_column, elements / kBucketsInPlace);
   if (!ring_.has_buckets()) most_column = std::numeric_limits<std::size_t>::max();
   for (Bucket& bucket : PlanBuckets(slices, ring_.size(), most_column, UpdateLaunch::kCapacity)) {
     waiting_.push_back({run, std::move(bucket)});

@@ -7,6 +7,7 @@
 
 #include "common/core/tensor.h"
 #include "common/core/text.h"
+#include "common/core/thread.h"
 #include "common/device/cuda/collectives.h"
 #include "common/device/cuda/gpu.h"
 
@@ -234,7 +235,7 @@ void LoadNccl() { TheNccl(); }
 
 std::string NewNcclId() {
   ncclUniqueId id = {};
-  Check(TheNccl().ncclGetUniqueId(&id));
+  CallOnOwnThread([&] { Check(TheNccl().ncclGetUniqueId(&id)); });
   return {id.internal, sizeof(id.internal)};
 }
 
@@ -244,7 +245,8 @@ std::unique_ptr<Communicator> ConnectNccl(std::string_view id,
   ncclUniqueId unique = {};
   id.copy(unique.internal, sizeof(unique.internal));
   auto communicator = std::make_unique<NcclCommunicator>(gpus, first, size);
-  communicator->Connect(unique);
+  // Or NCCL's threads would count as the program's, and no deadlock would be reported.
+  CallOnOwnThread([&] { communicator->Connect(unique); });
   return communicator;
 }
 

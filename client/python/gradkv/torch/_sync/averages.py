@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradkv._store import Handle, Store
 from gradkv.torch._params.masks import Mask
+from gradkv.torch._sync import streams
 
 ZEROS = -1  # In the place of a slot: an average whose norms are 0.
 
@@ -21,21 +22,34 @@ class Averages:
         self.store = store
         self.in_flight: set[int] = set()  # The slots that the round under way has sent.
         self._handles: list[Handle] = []
+        self._unreleased: tuple[Handle, Tensor, Any] | None = None
         self.set_norms(np.zeros(0, np.bool_), torch.from_numpy(np.zeros((1, 0, 3))))
 
     def start(
         self, keys: list[str], gradients: Any, outs: Any, carries: Any, on_stream: Tensor | None
     ) -> None:
-        self._handles.append(self.store._reduce(keys, gradients, outs, carries))
+        self._handles.append(handle := self.store._reduce(keys, gradients, outs, carries))
+        self._release()
         if on_stream is not None:
-            self._handles[-1]._native.release_gradients(on_stream)
+            self._unreleased = handle, on_stream, streams.current(on_stream.device)
         while self._handles and self._handles[0].done():  # That frees its gradients.
             self._handles.pop(0)
 
     def wait(self, on_stream: Tensor | None = None) -> None:
+        self._release()
         while self._handles:
             handle = self._handles.pop(0)
             handle.wait() if on_stream is None else handle._order(on_stream)
+
+    def _release(self) -> None:
+        """Frees a bucket's gradients, for which their stream must wait until they are packed.
+
+        It comes a bucket late, or `backward` would stand still whenever the bus was busy.
+        """
+        if self._unreleased:
+            (handle, on_stream, stream), self._unreleased = self._unreleased, None
+            with streams.using(stream):
+                handle._native.release_gradients(on_stream)
 
     def set_norms(self, slots: Mask, shares: Tensor) -> None:
         """`shares` has what `Store._average_norms` gives for those slots, for each rank."""

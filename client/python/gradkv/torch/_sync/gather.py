@@ -31,6 +31,7 @@ from gradkv._store import Handle
 from gradkv.torch._params import layout
 from gradkv.torch._params.masks import exist, get_each, mask, pick, set_each, take, where
 from gradkv.torch._params.plan import Plan
+from gradkv.torch._sync import streams
 
 # These read no element, and loops use them between the step and the next pass.
 _METADATA = {
@@ -50,7 +51,7 @@ class Gather:
     def __init__(self, handle: Handle, plan: Plan, indices: list[int], overlap: bool) -> None:
         """`indices` are the slots of the call's keys."""
         self._handle, self._on_stream = handle, plan.on_stream
-        self._stream = torch.cuda.current_stream(plan.gpu) if plan.gpu.type == "cuda" else None  # type: ignore[union-attr]
+        self._stream = streams.current(plan.gpu)
         self._parameters = take(plan.parameters, indices)
         self._entries: dict[int, int] = {}
         _gathers.add(self)
@@ -90,10 +91,8 @@ class Gather:
     def order(self, entry: int | None = None) -> None:
         """Orders the current stream and the step's after one key, or after all."""
         self._handle._order(self._on_stream, entry)
-        stream = self._stream
-        if stream is not None and stream != torch.cuda.current_stream(stream.device):
-            with torch.cuda.device(stream.device), torch.cuda.stream(stream):
-                self._handle._order(self._on_stream, entry)
+        with streams.using(self._stream):
+            self._handle._order(self._on_stream, entry)
 
     def release(self) -> None:
         try:

@@ -18,6 +18,7 @@ from gradkv._store import Store
 from gradkv.torch._params import checks
 from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, put, set_each, take, where
 from gradkv.torch._params.plan import Plan
+from gradkv.torch._sync import streams
 from gradkv.torch._sync.averages import Averages
 from gradkv.torch._sync.gradient import UNEDITED, ZEROED, Gradient
 
@@ -59,8 +60,10 @@ class Rounds:
         checks.check_layouts(plan, gradients, givers)
         self._remember(pick(dense, given & replaced), pick(indices, given & replaced))
         put(dense, where(given), flat := plan.flatten(gradients, givers))
-        if plan.gpu is not None and plan.gpu.type == "cuda":  # They are freed before they are read.
-            any(map(Tensor.record_stream, flat, repeat(torch.cuda.current_stream(plan.gpu))))
+        if (
+            stream := streams.current(plan.gpu)
+        ) is not None:  # They are freed before they are read.
+            any(map(Tensor.record_stream, flat, repeat(stream)))
         outs = self._make_outs(plan, pick(indices, (eager & ~plan.away)[indices]))
         keys = take(plan.keys, indices)
         averages.start(keys, dense, list(map(outs.get, indices)), carries, plan.on_stream)
