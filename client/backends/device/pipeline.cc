@@ -120,8 +120,7 @@ void Pipeline::AddRun(std::vector<Job> jobs, std::size_t block_bytes) {
   run->element_bytes =
       run->carries ? sizeof(float) + DTypeSize(dtype) : BucketBytesPerElement(dtype);
   std::size_t most_column = block_bytes / ring_.size() / run->element_bytes;
-  if (run->in_place)
-    most_column = std::max(most_column, elements / kBucketsInPlace);
+  if (run->in_place) most_column = std::max(most_column, elements / kBucketsInPlace);
   if (!ring_.has_buckets()) most_column = std::numeric_limits<std::size_t>::max();
   for (Bucket& bucket : PlanBuckets(slices, ring_.size(), most_column, UpdateLaunch::kCapacity)) {
     waiting_.push_back({run, std::move(bucket)});

@@ -19,7 +19,7 @@ void GradientHook::Watch(Table table, Counts missing, nb::list stream_getters) {
 void GradientHook::AfterAccumulation(std::size_t index, nb::handle /*parameter*/) {
   if (!table_.is_valid() || index >= table_.shape(1) || table_(kOwned, index) == 0) return;
   table_(kFresh, index) = 1;
-  if (paused > 0) return;
+  if (paused) return;
 
   const auto task = nb::cast<std::int64_t>(current_task_());
   if (std::exchange(task_, task) != task) on_task_();

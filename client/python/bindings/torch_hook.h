@@ -29,7 +29,7 @@ class GradientHook {
 
   void AfterAccumulation(std::size_t index, nb::handle parameter);
 
-  int paused = 0;  // Above zero, a gradient is only marked as fresh.
+  bool paused = false;  // Then a gradient is only marked as fresh.
   std::int64_t buckets_sent = 0;
 
  private:

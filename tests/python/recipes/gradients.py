@@ -4,10 +4,12 @@ import contextlib
 import copy
 import math
 import pickle
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from recipes.book import Same, recipe, refused
 from recipes.parts import (
@@ -72,6 +74,39 @@ def an_edit_between_passes_is_kept(way, case):
                 nn.utils.clip_grad_norm_(job.model.parameters(), LIMIT)
             else:
                 job.model[0].weight.grad /= -3
+        job.optimizer.step()
+
+
+@recipe("Accumulation, `no_sync()`", cases=["plain", "loss inside", "checkpointed"], **ON_SHARDS)
+def only_backward_is_under_no_sync(way, case):
+    """DDP looks at the context in the forward pass, so it averages."""
+    model = net()
+    if case == "checkpointed":
+        model.forward = partial(checkpoint, model.forward, use_reentrant=True)
+    job = way.start(model)
+    for _ in range(3):
+        job.optimizer.zero_grad()
+        output = job.forward(torch.randn(5, 6, requires_grad=True))
+        loss = output.square().mean()
+        with job.no_sync():
+            (loss if case == "plain" else output.square().mean()).backward()
+            way.note(nn.utils.clip_grad_norm_(job.model.parameters(), 0.1))
+        job.optimizer.step()
+
+
+@recipe("A pass on one rank alone, under `no_sync()`", cases=["plain", "checkpointed"], workers=2)
+def an_older_graph_feeds_a_pass_under_no_sync(way, case):
+    model, source = net(), nn.Linear(6, 6)
+    if case == "checkpointed":
+        model.forward = partial(checkpoint, model.forward, use_reentrant=True)
+    job = way.start(model)
+    for _ in range(2):
+        job.optimizer.zero_grad()
+        batch = source(torch.randn(5, 6))
+        if rank() == 1:
+            with job.no_sync():
+                job.forward(batch).square().mean().backward()
+        job.forward(source(torch.randn(5, 6))).square().mean().backward()
         job.optimizer.step()
 
 

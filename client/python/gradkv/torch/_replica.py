@@ -135,6 +135,7 @@ class Replica:
                     args = (self._synced(closure), *args[1:])
                 loss = self.wrapped.step(*args, **kwargs)
             self._sync.edits.settle(self.registry.plan)
+            self.reducer.no_sync.forget_graphs()
         except Exception:
             self._stepping = False
             raise

@@ -8,7 +8,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from gradkv.torch._sync.buckets import Buckets
 from gradkv.torch._sync.buffers import Buffers
 from gradkv.torch._sync.collectives import Event, Words, exchange
 from gradkv.torch._sync.gpu_status import GpuStatus
+from gradkv.torch._sync.no_sync import NoSync
 from gradkv.torch._sync.rounds import Rounds
 
 # A network is kept busy from the first layer on. Elsewhere each call costs more than it hides.
@@ -59,6 +60,7 @@ class Reducer:
         self._average_grads = average_grads
         self._in_step = collectives.are_in_step(store)
         self._buckets = Buckets(weakly(self._on_task), weakly(self._on_progress))
+        self.no_sync = NoSync(self._buckets.hook)
         self._related: weakref.WeakSet[Reducer] = weakref.WeakSet([self])
         self._anchors: weakref.WeakValueDictionary[int, _Anchor] = weakref.WeakValueDictionary()
         self._owned = 0
@@ -114,14 +116,10 @@ class Reducer:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        hooks = [reducer._buckets.hook for reducer in self._related]
-        for hook in hooks:
-            hook.paused += 1
-        try:
+        with ExitStack() as stack:
+            for reducer in list(self._related):
+                stack.enter_context(reducer.no_sync.entered())
             yield
-        finally:
-            for hook in hooks:
-                hook.paused -= 1
 
     def unsent(self, plan: Plan) -> Mask:
         """The gradients to which this rank has added since they were averaged."""
@@ -140,6 +138,9 @@ class Reducer:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _on_task(self, *_: object) -> None:
         """Ranks may reach different parts of one model, so all of its reducers have the pass."""
+        if self.no_sync.holds_back():
+            self._sends_early = False  # An earlier pass may have failed, and be open.
+            return
         task = torch._C._current_graph_task_id()
         for reducer in [each for each in self._related if each._owned]:
             with reducer._lock:
