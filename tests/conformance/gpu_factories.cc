@@ -124,7 +124,8 @@ Factory OnCuda(const std::string& type, int workers, int devices, bool share_one
   factory.cuda_gpus = share_one_gpu ? 1 : workers * devices;
   factory.create = [=, create = factory.create](const StoreOptions& options) {
     const int rank = options.rank.value_or(0);
-    if (share_one_gpu) {  // NCCL accepts it from ranks that seem to be on different hosts.
+    // NCCL accepts it from ranks that seem to be on different hosts.
+    if (share_one_gpu && type == "device") {
       setenv("NCCL_HOSTID", ("rank-" + std::to_string(rank)).c_str(), 1);
       setenv("NCCL_SOCKET_IFNAME", "lo", 1);
       setenv("NCCL_IB_DISABLE", "1", 1);

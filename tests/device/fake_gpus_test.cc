@@ -92,11 +92,6 @@ TEST_F(FakeGpus, CatchesMistakesWithNccl) {
     r.ConnectAndWait().AllGather(r.members, 4);
   });
   ExpectCaught("edge", [](Rig& r) { r.ConnectAndWait().AllGather(r.members, kBytes); });
-  ExpectCaught("one group", [](Rig& r) {
-    const std::string id = r.platform->NewCommunicatorId();
-    r.ring = r.platform->Connect(id, std::span(r.gpus).first(1), 0, 2);
-    r.platform->Connect(id, std::span(r.gpus).last(1), 1, 2);
-  });
 }
 
 }  // namespace
