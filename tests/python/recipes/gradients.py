@@ -329,7 +329,7 @@ def gradients_are_views_of_one_tensor(way):
 
 READS = {
     "clone": torch.clone,
-    "numpy": lambda g: g.numpy().copy(),
+    "numpy": lambda g: g.cpu().numpy().copy(),
     "asarray": lambda g: np.asarray(g).copy(),
     "tolist": lambda g: g.tolist(),
     "pickle": lambda g: pickle.loads(pickle.dumps(g)),

@@ -25,7 +25,7 @@ from recipes.parts import (
     wide_layer,
     wide_net,
 )
-from support.torch_training import Centered, Heads, adamw, bits, loss_of, net, normalized_net, sgd
+from support.torch_training import Centered, Heads, adamw, bits, loss_of, net, normalized_net
 from support.torch_workers import rank
 
 UNUSED = {"find_unused_parameters": True}
@@ -86,9 +86,11 @@ def aliased_parameters(way, case):
     model = net()
     if case == "overlap":
         model[2].bias = nn.Parameter(model[0].bias.data[2:5])
+    # On a GPU the foreach kernels would race with each other.
+    rule = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.05, foreach=False)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*duplicate parameters")
-        steps(way.start(model, lambda p: sgd(p + p[:1] * (case != "overlap"))), 3)
+        steps(way.start(model, lambda p: rule(p + p[:1] * (case != "overlap"))), 3)
 
 
 @recipe("float64 and complex parameters", cases=["float64", "complex64", "complex128"], eager=True)
