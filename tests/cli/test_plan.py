@@ -8,7 +8,7 @@ from plan_support import plan, refusal, text
 MIB, GIB = 1 << 20, 1 << 30
 COUNT = 1 << 30  # So that a byte for each parameter is 1 GiB.
 MODEL = ("--params", COUNT)
-BUCKETS = (2 + 1) * 32 * MIB  # Two blocks, and the gradients that will fill the next.
+BUCKETS = (2 + 2) * 32 * MIB  # Two blocks, and the gradients of two buckets.
 MIXED = ("--dtype", "bf16", "--master-weights")
 
 

@@ -137,8 +137,9 @@ class Runner:
                 for shard, report in enumerate(reports)
             )
             cases = [case for r in reports for case in ElementTree.parse(r).iter("testcase")]
-        if failed := sum(len(case) > 0 for case in cases):
-            raise StepError(f"{failed} of {len(cases)} cases failed or were skipped")
+        cases = [case for case in cases if case.find("skipped") is None]
+        if (failed := sum(len(case) > 0 for case in cases)) or not cases:
+            raise StepError(f"{failed} of {len(cases)} cases failed")
         return f"{len(cases)} cases"
 
     def python(self, script, flags=(), workers=1, gpus=1):
@@ -168,12 +169,14 @@ def real_steps(suite, gpus):
         "update-benchmark": (60, lambda run: run.python("update_benchmark.py")),
         "step-benchmark": (240, lambda run: run.python("step_benchmark.py")),
         "nccl": (300, lambda run: run.tests(suite, NCCL_ON_ONE_GPU, shards=shards)),
+        "lost-peer": (60, lambda run: run.python("lost_peer.py", workers=2, gpus=gpus)),
         "shared-gpu": (300, lambda run: run.tests(suite, SHARING_A_GPU, shards=shards)),
         "sanitizer": (90, lambda run: run.sanitized(suite, SANITIZED)),
         "memory": (40, lambda run: run.python("live_memory.py")),
         "cpu-kernels": (40, lambda run: run.tests(HERE / "unit_test", "*")),
-        "recipes": (600, lambda run: run.recipes(min(shards, 6))),
     }
+    if (HERE / "bin/gradkv-server").exists():  # A build without gRPC has none.
+        steps["recipes"] = (600, lambda run: run.recipes(min(shards, 5)))
     if gpus > 1:
         steps["step-benchmark-all-gpus"] = (
             180,

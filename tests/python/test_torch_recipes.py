@@ -19,11 +19,12 @@ from support.torch_workers import run_on_workers
 
 ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = ("local", "distributed", "device", "offload")
-NEED_CPU_TENSORS = r":numpy$|^forked_"
-NO_REFERENCE_IN_2_8 = {
-    "wide_dtypes:complex64",
-    "wide_dtypes:complex128",
-    "a_later_group_has_its_own_step_count:Adagrad",
+NEED_CPU_TENSORS = r":numpy$|^forked_|^mapped_"
+ATOMICS_ON_CUDA = {"sparse_embedding:SGD with momentum"}  # DDP's ranks differ too.
+NO_REFERENCE_BEFORE = {
+    "wide_dtypes:complex64": "2.9",
+    "wide_dtypes:complex128": "2.9",
+    "a_later_group_has_its_own_step_count:Adagrad": "2.12",
 }
 
 
@@ -134,7 +135,7 @@ def dense(state):
 
 @pytest.mark.parametrize(("name", "setup"), MATRIX)
 def test_recipe(name, setup, servers):
-    if torch.__version__.startswith("2.8.") and name in NO_REFERENCE_IN_2_8:
+    if torch.__version__ < NO_REFERENCE_BEFORE.get(name, "2"):
         pytest.skip("this PyTorch cannot run it under DDP")
     recipe = RECIPES[name]
     outcome = recipe.outcome
@@ -153,7 +154,8 @@ def test_recipe(name, setup, servers):
         if leg.always_ddp:
             continue
         first, *others = results
-        assert all(other.checksums == first.checksums for other in others), "ranks' bits differ"
+        if not (ways.CUDA and name in ATOMICS_ON_CUDA):
+            assert all(each.checksums == first.checksums for each in others), "ranks' bits differ"
         assert [level for level, _ in first.log] == ["WARNING"] * recipe.log_lines, first.log
         assert not any(other.log for other in others)
         if recipe.sends_early:

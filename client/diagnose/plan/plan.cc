@@ -93,12 +93,14 @@ std::size_t BlockOf(Keys keys, const TrainingJob& job) {
   return BlockBytes(partition, growth, MostBlock(job));
 }
 
-// Those of a bucket that is filling, and one more: a tied weight's lasts for the whole pass. A bare
-// count has no tensor to go by.
+// Those of two buckets, and one more: a tied weight's lasts for the whole pass. A large tensor is a
+// bucket by itself, and a bare count has no tensor to go by.
 std::size_t GradientsInBuckets(Keys keys, const TrainingJob& job, const Replica& replica) {
   const bool is_count = job.tensors.front().name.empty();
-  const std::size_t largest = is_count ? 0 : Bytes(std::ranges::max(keys, {}, Bytes));
-  return std::min(replica.gradients, MostBlockBytes(kNoLimit) + largest);
+  std::vector<std::size_t> sizes = {MostBlockBytes(kNoLimit), MostBlockBytes(kNoLimit), 0};
+  if (!is_count) std::ranges::transform(keys, std::back_inserter(sizes), Bytes);
+  std::ranges::partial_sort(sizes, sizes.begin() + 3, std::greater());
+  return std::min(replica.gradients, sizes[0] + sizes[1] + sizes[2]);
 }
 
 PlacementPlan OnDevices(Keys keys, const TrainingJob& job) {

@@ -330,7 +330,7 @@ def gradients_are_views_of_one_tensor(way):
 READS = {
     "clone": torch.clone,
     "numpy": lambda g: g.cpu().numpy().copy(),
-    "asarray": lambda g: np.asarray(g).copy(),
+    "asarray": lambda g: np.asarray(g.cpu()).copy(),
     "tolist": lambda g: g.tolist(),
     "pickle": lambda g: pickle.loads(pickle.dumps(g)),
     "deepcopy": copy.deepcopy,

@@ -87,7 +87,9 @@ def aliased_parameters(way, case):
     if case == "overlap":
         model[2].bias = nn.Parameter(model[0].bias.data[2:5])
     # On a GPU the foreach kernels would race with each other.
-    rule = functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.05, foreach=False)
+    rule = functools.partial(
+        torch.optim.SGD, lr=0.1, momentum=0.9, weight_decay=0.05, foreach=False
+    )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*duplicate parameters")
         steps(way.start(model, lambda p: rule(p + p[:1] * (case != "overlap"))), 3)
