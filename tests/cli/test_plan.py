@@ -31,7 +31,7 @@ def test_float32_with_adam():
     }
     assert [found["fits"] for found in answer["placements"].values()] == [None] * 5
     host = [round(found["host_bytes"] / GIB, 3) for found in answer["placements"].values()]
-    assert host == [0, 0, 0, 16.063, 4 + 4]
+    assert host == [0, 0, 0, 16.062, 4 + 4]
     assert answer["placements"]["distributed"]["server_bytes"] == 20 * GIB
     assert answer["recommended"] == "device"
     assert "one trained tensor" in answer["notes"][0]

@@ -1,9 +1,9 @@
-"""Rank 1 dies while rank 0's GPU waits for it in NCCL. Rank 0 must hear of it, and get its GPU back."""
+"""Rank 1 dies while rank 0's GPU waits for it in NCCL. Rank 0 must get an error, and its GPU."""
 
 import os
-import sys
 import time
 
+import pytest
 import torch
 from torch import nn
 
@@ -34,17 +34,12 @@ def main():
         os._exit(0)
 
     start = time.monotonic()
-    try:
-        step()
-        torch.cuda.synchronize()
-        step()
-    except gradkv.Error as error:
-        print(f"after {time.monotonic() - start:.2f} s: {error}")
-        assert "rank 1" in error.message
-        assert time.monotonic() - start < NOTICE_SECONDS + 1  # And the time of its last step.
-        assert all(each.isfinite().all() for each in model.parameters())
-    else:
-        sys.exit("rank 0 went on without rank 1")
+    with pytest.raises(gradkv.Error, match="rank 1") as caught:
+        step(), torch.cuda.synchronize(), step()
+    seconds = time.monotonic() - start
+    print(f"after {seconds:.2f} s: {caught.value}")
+    assert seconds < NOTICE_SECONDS + 1  # And the time of rank 1's last step.
+    assert all(each.isfinite().all() for each in model.parameters())
 
 
 if __name__ == "__main__":
