@@ -15,7 +15,7 @@ TEST_PYTHON := PYTHONPATH="$(CURDIR)/tests" $(BIN)/python
 OLDEST_TORCH := 2.8.0
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
-.PHONY: build demo demo-gpt2 test test-mxnet bench bench-chart bench-embedding bench-network deploy-check gpu-check lint format clean
+.PHONY: build demo demo-gpt2 test test-mxnet bench bench-chart bench-elastic bench-embedding bench-network deploy-check gpu-check lint format clean
 .PHONY: sanitize sanitize-quick fuzz soak
 .PHONY: wheel test-cc test-oldest-torch test-newest-grpc gpu-check-folder
 
@@ -169,6 +169,15 @@ bench-embedding: build
 
 bench-network: build
 	$(TEST_PYTHON) tests/bench/network.py
+
+bench-elastic: build build/torchft/ready
+	PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/build/torchft" $(BIN)/python tests/bench/elastic.py
+
+build/torchft/ready: tests/bench/requirements-torchft.txt | .venv/ready
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --target $(@D) opentelemetry-sdk opentelemetry-exporter-otlp-proto-http
+	$(BIN)/pip install --quiet --no-deps --target $(@D) -r $<
+	touch $@
 
 # Its tools have their own environment. `python` is still .venv's, which has gradkv and PyTorch.
 deploy-check: build

@@ -63,6 +63,7 @@ if(GRADKV_WITH_GRPC)
     backends/device_hosts/grpc_schedule.cc
     backends/distributed/compressor.cc
     backends/distributed/distributed_backend.cc
+    backends/distributed/elastic_backend.cc
     backends/distributed/host_ring.cc
     backends/distributed/key_admin.cc
     backends/distributed/relay.cc

@@ -8,7 +8,9 @@ add_library(gradkv_server STATIC
   shards/budget.cc
   shards/key_set.cc
   shards/rounding.cc
+  shards/scale.cc
   shards/served_key.cc
+  shards/served_key_commits.cc
   shards/served_rows.cc
   sockets.cc)
 target_compile_definitions(gradkv_server PRIVATE GRADKV_VERSION="${PROJECT_VERSION}")

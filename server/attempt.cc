@@ -39,15 +39,22 @@ Attempt::Attempt(std::uint64_t id, const v1::Hello& first, std::shared_ptr<Budge
       all_gather_(*members_) {}
 
 Attempt::Admission Attempt::Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer) {
+  const auto rank = static_cast<int>(hello.rank());
+  const bool elastic = members_->elastic() && rank < members_->size();
+  std::unique_lock<std::mutex> stream;  // So the rank's last stream has no message under way.
+  if (elastic) stream = std::unique_lock(members_->stream(rank).mu);
   const std::scoped_lock lock(mu_);
   if (over_) return Admission::kOver;
-  if (members_->full()) return Admission::kRunning;
+  const bool late = members_->full() || (elastic && !members_->decides());
+  if (late && (!elastic || (members_->decides() && members_->is_taken(rank))))
+    return Admission::kRunning;
   try {
     members_->Admit(hello, peer);
     announced_.clear();
-    if (members_->full()) Welcome();
+    if (late) WelcomeAlone(rank);
+    if (!late && members_->full()) Welcome();
   } catch (const Error& error) {
-    FailLocked(error);
+    if (!late) FailLocked(error);
     peer->End(error);
   }
   return Admission::kAdmitted;
@@ -70,14 +77,34 @@ void Attempt::Welcome() {
   }
 }
 
+void Attempt::WelcomeAlone(int rank) {
+  v1::ServerMessage message;
+  message.mutable_welcome()->set_attempt(id_);
+  message.mutable_welcome()->add_source(rank);
+  message.mutable_welcome()->set_joining(!members_->is_member(rank));
+  members_->Send(rank, message);
+}
+
 std::unique_lock<std::mutex> Attempt::LockRunning() {
   std::unique_lock lock(mu_);
   if (over_ || !members_->full()) throw Malformed("it came before the Welcome");
   return lock;
 }
 
-void Attempt::Handle(int rank, const WorkerMessage& message, wire::Payload& payload) try {
+void Attempt::Handle(int rank, const Peer& from, const WorkerMessage& message,
+                     wire::Payload& payload) try {
   members_->CountReceived(payload.left());
+  std::unique_lock<std::mutex> stream;
+  if (members_->elastic()) {
+    stream = std::unique_lock(members_->stream(rank).mu);
+    if (members_->stream(rank).peer != &from) return;
+    if (message.has_commit()) return HandleCommit(rank, message.commit());
+    if (message.has_failure() || message.has_goodbye()) {
+      const std::scoped_lock lock(mu_);
+      if (message.has_goodbye()) return Drop(rank, from, "left", std::nullopt);
+      return Drop(rank, from, "failed", wire::Decode(message.failure()));
+    }
+  }
   if (message.has_failure()) return Fail(wire::Decode(message.failure()));
   members_->CheckReading(rank, keys_.num_chunks());
   if (message.has_parts()) {
@@ -101,7 +128,28 @@ void Attempt::Handle(int rank, const WorkerMessage& message, wire::Payload& payl
   }
   payload.ExpectEnd();
 } catch (const std::exception& problem) {
-  Blame(rank, problem);
+  Blame(rank, from, problem);
+}
+
+void Attempt::HandleCommit(int rank, const v1::Commit& commit) {
+  const auto& ranks = commit.contributors();
+  if (std::ranges::adjacent_find(ranks, std::greater_equal()) != ranks.end() ||
+      (!ranks.empty() && std::cmp_greater_equal(*ranks.rbegin(), members_->size()))) {
+    throw Malformed("its contributors are not ranks in order");
+  }
+  members_->stream(rank).commit = commit;
+}
+
+void Attempt::Drop(int rank, const Peer& from, const char* what,
+                   const std::optional<Error>& cause) {
+  if (over_ || members_->stream(rank).peer != &from) return;
+  members_->Drop(rank, what, cause);
+  if (members_->CountMembers() > 0) return all_gather_.Forget(rank);
+  if (cause) return FailLocked(*cause);
+  Note(spdlog::level::info, "finished");
+  members_->EndAll(MakeError(ErrorCode::kAborted, "{} finished before this worker could join it.",
+                             members_->store()));
+  End();
 }
 
 void Attempt::HandleParts(int rank, const v1::Parts& parts, wire::Payload& payload) {
@@ -153,7 +201,7 @@ void Attempt::HandleRequest(int rank, const Request& request, wire::Payload& pay
   if (request.has_pull_rows() || request.has_measure() || request.has_inspect()) {
     return HandleRead(rank, request);
   }
-  if (rank != 0 && !request.has_ping() && !request.has_extend_rule()) {
+  if (rank != 0 && !members_->elastic() && !request.has_ping() && !request.has_extend_rule()) {
     throw Malformed("only rank 0 may make that request");
   }
   v1::ServerMessage message;
@@ -295,27 +343,32 @@ void Attempt::RefuseAbandonedGather() const {
   if (wait && !members_->left(wait->waiter)) RefuseIfAbandoned(wait);
 }
 
-void Attempt::Lose(int rank) {
+void Attempt::Lose(int rank, const Peer& from) {
   const std::scoped_lock lock(mu_);
-  if (members_->left(rank) && !members_->stays(rank)) return;
+  if (rank >= members_->size() || (members_->left(rank) && !members_->stays(rank))) return;
   const std::string& address = members_->address(rank);
-  FailLocked(MakeError(ErrorCode::kUnavailable,
-                       "rank {} died, froze or was cut off: its connection from {} to {} ended "
-                       "without closing the store. See its log, or its kernel's for an "
-                       "out-of-memory kill, then restart the job.",
-                       rank, address.substr(0, address.rfind(':')), members_->server()));
+  const Error cause =
+      MakeError(ErrorCode::kUnavailable,
+                "rank {} died, froze or was cut off: its connection from {} to {} ended "
+                "without closing the store. See its log, or its kernel's for an "
+                "out-of-memory kill, then restart the job.",
+                rank, address.substr(0, address.rfind(':')), members_->server());
+  members_->elastic() ? Drop(rank, from, "was lost", cause) : FailLocked(cause);
 }
 
-void Attempt::Blame(int rank, const std::exception& problem) {
+void Attempt::Blame(int rank, const Peer& from, const std::exception& problem) {
   const auto* const error = dynamic_cast<const Error*>(&problem);
   if (error == nullptr) {
     Fail(MakeError(ErrorCode::kInternal, "{} failed on a message from rank {}: {}.",
                    members_->server(), rank, problem.what()));
   } else if (error->code() == ErrorCode::kInvalidArgument) {
-    Fail(MakeError(error->code(),
-                   "{} got a malformed message from rank {}: {}. Install the same version of "
-                   "gradkv everywhere.",
-                   members_->server(), rank, error->what()));
+    const Error cause =
+        MakeError(error->code(),
+                  "{} got a malformed message from rank {}: {}. Install the same version of "
+                  "gradkv everywhere.",
+                  members_->server(), rank, error->what());
+    const std::scoped_lock lock(mu_);
+    members_->elastic() ? Drop(rank, from, "failed", cause) : FailLocked(cause);
   } else {
     Fail(*error);
   }
@@ -391,7 +444,7 @@ void Attempt::AnnounceStalls() try {
       stall->add_keys(*wait.key);
       stall->add_rounds(wait.number);
     } else {
-      stall->set_gather(wait.number);
+      stall->set_gather(members_->elastic() ? 1 : wait.number);
     }
   }
   next_announcement_ = start + (50 * (Clock::now() - start));  // So it takes 2% of a core at most.

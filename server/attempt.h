@@ -15,7 +15,8 @@
 namespace gradkv::server {
 
 // One start of a store's workers, from the first Hello to the last Goodbye or the first failure.
-// Whatever goes wrong in it fails it, and nothing else. It knows nothing of gRPC. Thread-safe; one
+// Whatever goes wrong in it fails it, and nothing else. An elastic one loses only the rank, if the
+// fault is that rank's, and ends with its last member. It knows nothing of gRPC. Thread-safe; one
 // rank's calls come one at a time.
 class Attempt {
  public:
@@ -29,11 +30,11 @@ class Attempt {
   enum class Admission : std::uint8_t { kAdmitted, kRunning, kOver };
   Admission Join(const v1::Hello& hello, const std::shared_ptr<Peer>& peer);
 
-  void Handle(int rank, const v1::WorkerMessage& message, wire::Payload& payload);
+  void Handle(int rank, const Peer& from, const v1::WorkerMessage& message, wire::Payload& payload);
 
   // The rank's stream has ended, or has brought something that is no message.
-  void Lose(int rank);
-  void Blame(int rank, const std::exception& problem);
+  void Lose(int rank, const Peer& from);
+  void Blame(int rank, const Peer& from, const std::exception& problem);
 
   void Stop();  // The server is shutting down.
 
@@ -47,6 +48,7 @@ class Attempt {
  private:
   void HandleParts(int rank, const v1::Parts& parts, wire::Payload& payload);
   void HandlePost(int rank, const v1::Post& post, wire::Payload& payload);
+  void HandleCommit(int rank, const v1::Commit& commit);
   void HandleFill(const v1::Fill& fill, wire::Payload& payload);
   void HandlePushRows(int rank, const v1::Request& request, wire::Payload& payload);
   void HandleRead(int rank, const v1::Request& request);
@@ -62,6 +64,8 @@ class Attempt {
 
   // These need mu_.
   void Welcome();
+  void WelcomeAlone(int rank);
+  void Drop(int rank, const Peer& from, const char* what, const std::optional<Error>& cause);
   void Goodbye(int rank, bool stays);
   void RefuseIfAbandoned(const std::optional<Wait>& wait) const;
   void RefuseAbandonedGather() const;

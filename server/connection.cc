@@ -66,7 +66,7 @@ void Connection::Read() {
 
 void Connection::OnRead(bool ok) {
   if (!ok) {
-    if (attempt_) attempt_->Lose(rank_);
+    if (attempt_) attempt_->Lose(rank_, *this);
     return End(std::nullopt);
   }
   MessagesSent().load(std::memory_order_acquire);
@@ -77,9 +77,9 @@ void Connection::OnRead(bool ok) {
     wire::Payload payload = wire::Unframe(
         incoming_, message, challenge_.empty() ? wire::kMaxWorkerHeaderBytes : kMaxStrangerBytes);
     incoming_.Clear();
-    attempt_ ? attempt_->Handle(rank_, message, payload) : Join(message);
+    attempt_ ? attempt_->Handle(rank_, *this, message, payload) : Join(message);
   } catch (const std::exception& problem) {
-    attempt_ ? attempt_->Blame(rank_, problem) : TurnAway(problem);
+    attempt_ ? attempt_->Blame(rank_, *this, problem) : TurnAway(problem);
   }
   if (const std::scoped_lock lock(mu_); end_) return;
   Read();

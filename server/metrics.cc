@@ -73,10 +73,24 @@ void AddServer(Page& page, const v1::StatusReply& status) {
 }
 
 void AddJob(Page& page, const Job& job, const Labels& labels) {
-  const auto present = [](const v1::StatusReply::Worker& worker) { return !worker.left(); };
+  const auto present = [](const v1::StatusReply::Worker& worker) {
+    return !worker.left() && !worker.joining();
+  };
   page.Add("gradkv_job_workers", "Workers that have joined and not left.",
            std::ranges::count_if(job.workers(), present), labels);
   page.Add("gradkv_job_world_size", "Workers that the job needs.", job.world_size(), labels);
+  if (job.min_workers() > 0 && job.server_index() == 0) {
+    page.Add("gradkv_job_min_workers", "Members that an elastic job needs.", job.min_workers(),
+             labels);
+    page.Add("gradkv_job_departures_total", "Members that have gone.", job.departures(), labels);
+    page.Add("gradkv_job_joins_total", "Workers that have joined it late.", job.joins(), labels);
+    for (const v1::StatusReply::Worker& worker : job.workers()) {
+      Labels ranked = labels;
+      ranked.push_back({"rank", std::to_string(worker.rank())});
+      page.Add("gradkv_job_member", "1 while that rank is a member.", present(worker) ? 1 : 0,
+               ranked);
+    }
+  }
   page.Add("gradkv_job_rounds_total", "The most rounds that one key has finished here.",
            job.rounds(), labels);
   page.AddMemory("gradkv_job_memory_bytes", job.memory(), labels);

@@ -46,6 +46,12 @@ void Add(Job& whole, const Job& part) {
     whole.set_running(false);
     *whole.mutable_workers() = part.workers();
   }
+  if (part.min_workers() > 0 && part.server_index() == 0) {  // It alone knows the members.
+    *whole.mutable_workers() = part.workers();
+    *whole.mutable_changes() = part.changes();
+    whole.set_departures(part.departures());
+    whole.set_joins(part.joins());
+  }
   MergeWaits(whole, part);
 }
 

@@ -81,6 +81,7 @@ std::string MemoryTable(const Survey& survey) {
 }
 
 std::string NameMode(const Job& job) {
+  if (job.min_workers() > 0) return fmt::format("elastic down to {}", job.min_workers());
   if (job.mode() != "async") return "sync";
   return job.has_staleness() ? fmt::format("async with staleness {}", job.staleness()) : "async";
 }
@@ -91,7 +92,11 @@ std::string Line(std::string_view label, std::string_view value) {
 }
 
 std::string WorkerLines(const Job& job) {
-  std::string joined = fmt::format("{} of {}", job.workers_size(), job.world_size());
+  const auto counts = [&](const v1::StatusReply::Worker& worker) {
+    return job.min_workers() == 0 || !(worker.left() || worker.joining());
+  };
+  std::string joined =
+      fmt::format("{} of {}", std::ranges::count_if(job.workers(), counts), job.world_size());
   if (job.running() && job.sources() != job.world_size()) {
     joined += fmt::format(", as {} source{}", job.sources(), job.sources() == 1 ? "" : "s");
   }
@@ -102,11 +107,19 @@ std::string WorkerLines(const Job& job) {
   for (const Wait& wait : job.waits()) awaited.insert(wait.missing().begin(), wait.missing().end());
   int shown = 0;
   for (const v1::StatusReply::Worker& worker : job.workers()) {
-    const bool notable = worker.left() || awaited.contains(worker.rank());
+    const bool notable = worker.left() || worker.joining() || awaited.contains(worker.rank());
     if (!notable && job.workers_size() > kMostWorkers) continue;
     if (++shown > kMostWorkers) break;
-    text += Line("", fmt::format("rank {} at {}{}", worker.rank(), Printable(worker.address()),
-                                 worker.left() ? " has left" : ""));
+    text += Line(
+        "", fmt::format("rank {} at {}{}{}", worker.rank(), Printable(worker.address()),
+                        worker.left() ? " has left" : "", worker.joining() ? " is joining" : ""));
+  }
+  const int first = std::max(0, job.changes_size() - kMostWorkers);
+  for (int i = first; i < job.changes_size(); ++i) {
+    const v1::StatusReply::Change& change = job.changes(i);
+    text += Line(i == first ? "changes" : "",
+                 fmt::format("rank {} {} {} ago", change.rank(), Printable(change.what()),
+                             FormatSeconds(change.seconds_ago())));
   }
   return text;
 }

@@ -70,14 +70,21 @@ std::vector<std::string> Collectives::Agree(std::string_view call,
 void Collectives::Broadcast(std::string_view call, std::span<const std::size_t> sizes,
                             const std::function<void(const Part&, void*)>& read,
                             const std::function<void(const Part&, const void*)>& write) try {
+  const auto windows = Windows(sizes, coordinator_.best_message_bytes());
   std::string window;
-  for (const std::vector<Part>& parts : Windows(sizes, coordinator_.best_message_bytes())) {
+  for (std::size_t done = 0; done < windows.size();) {
+    const std::vector<Part>& parts = windows[done++];
+    const int leader = coordinator_.leader();
     window.clear();
-    for (std::size_t i = 0; coordinator_.rank() == 0 && i < parts.size(); ++i) {
+    for (std::size_t i = 0; coordinator_.rank() == leader && i < parts.size(); ++i) {
       window.resize(window.size() + parts[i].size);
       read(parts[i], window.data() + window.size() - parts[i].size);
     }
     const char* next = coordinator_.Read(0, Gather(call, window)).data();
+    if (coordinator_.leader() != leader) {
+      done = 0;
+      continue;
+    }
     for (const Part& part : parts) {
       write(part, next);
       next += part.size;

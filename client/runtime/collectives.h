@@ -26,8 +26,9 @@ class Collectives {
   std::vector<std::string> Agree(std::string_view call,
                                  const std::function<std::string()>& attempt);
 
-  // Sends blocks of these sizes from rank 0 to all, part by part. Rank 0 calls `read` to fill the
-  // window with a part, and every worker then calls `write` to take it.
+  // Sends blocks of these sizes from the leader to all, part by part. It calls `read` to fill the
+  // window with a part, and every worker then calls `write` to take it. If it is lost, the next
+  // begins again.
   struct Part {
     std::size_t block;
     std::size_t offset;

@@ -32,6 +32,8 @@ class Coordinator {
   virtual int rank() const = 0;
   virtual int size() const = 0;
 
+  virtual int leader() const { return 0; }  // See Elastic. It changes only in a gather.
+
   // Those that share memory with this worker. Its wakeups and the store's failure are there.
   virtual ShmCoordinator& host() = 0;
 

@@ -131,12 +131,13 @@ std::shared_ptr<Pending> RuntimeBackend::Submit(Request request) {
   return WithRoomForCopies(*session_, keys, [&] { return TrySubmit(request); });
 }
 
-void RuntimeBackend::GiveAgreedOnce(Request& request) const {
+void RuntimeBackend::GiveAgreedOnce(Request& request, bool everyone) const {
   if (request.options.stage != Stage::kApplyAgreed) return;
   request.options.stage = Stage::kWhole;
   const Coordinator& coordinator = session_->coordinator();
   for (Transfer& transfer : request.transfers) {
-    const bool gives = std::cmp_equal(transfer.key % coordinator.size(), coordinator.rank());
+    const bool gives =
+        everyone || std::cmp_equal(transfer.key % coordinator.size(), coordinator.rank());
     Tensors& gradients = transfer.gradients;
     gradients = gives && !gradients.empty() ? Tensors(gradients.front()) : Tensors();
   }
@@ -210,7 +211,7 @@ void RuntimeBackend::Broadcast(std::span<const Entry> entries) {
   const auto write = [&](const Collectives::Part& part, const void* window) {
     const Entry& entry = entries[part.block];
     for (const TensorView& out : entry.out) {
-      if (session_->coordinator().rank() == 0 && out.data == entry.value.front().data) continue;
+      if (leads() && out.data == entry.value.front().data) continue;
       gpus_.Write(out, part.offset, window, part.size);
     }
   };

@@ -70,8 +70,8 @@ class RuntimeBackend : public Backend, public BackendMemory {
                         void* out) = 0;
 
   // For a backend that has no better way with Stage::kApplyAgreed: makes it a whole round, to
-  // which one worker gives the gradient. They take turns by key.
-  void GiveAgreedOnce(Request& request) const;
+  // which one worker gives the gradient. They take turns by key, unless the servers choose.
+  void GiveAgreedOnce(Request& request, bool everyone = false) const;
 
   // The next three are called with submit_mu held, on a store that is open.
 
@@ -94,6 +94,7 @@ class RuntimeBackend : public Backend, public BackendMemory {
   // the others may read in shared memory must stay there.
   virtual void FreeKeys(bool last) = 0;
 
+  bool leads() const { return session_->coordinator().rank() == session_->coordinator().leader(); }
   Session& session() const { return *session_; }
   ShmCoordinator& group() const { return session_->group(); }
   SharedHeap& heap() const { return *group().heap(); }

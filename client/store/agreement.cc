@@ -53,9 +53,10 @@ std::vector<std::string> RequireAgreement(Backend& backend, int rank, std::strin
     for (std::string& each : digests) each.erase(0, digest.size());
     return digests;
   }
+  const int leader = backend.elastic() != nullptr ? backend.elastic()->leader() : 0;
   const auto other_rank = static_cast<int>(other - digests.begin()) + 1;
   const std::vector<std::string> messages =
-      backend.AllGather(call, rank == 0 || rank == other_rank ? message : "");
+      backend.AllGather(call, rank == leader || rank == other_rank ? message : "");
   throw Disagreement(messages[0], messages[other_rank], other_rank);
 }
 

@@ -12,6 +12,7 @@
 #include "common/core/limits.h"
 #include "common/core/log.h"
 #include "common/core/rank_result.h"
+#include "common/engine/waits.h"
 
 namespace gradkv {
 namespace {
@@ -30,16 +31,19 @@ void CheckInterrupt(const Joined& store, std::string_view call) {
       MakeError(ErrorCode::kCancelled, "rank {} was interrupted in {}.", store.rank, call));
 }
 
-// Rank 0 does `work`, and every rank gets its result or its error. Whenever it reports progress
+// The leader does `work`, and every rank gets its result or its error. Whenever it reports progress
 // the others' wait starts afresh, so their timeout counts only time without any.
 std::string Lead(const Joined& store, std::string_view call,
                  const std::function<std::string(const std::function<void()>& progress)>& work) {
+  const int leader = store.leader();
   const auto share = [&](std::string_view message) {
     CheckInterrupt(store, call);
-    return std::move(store.backend->AllGather(call, message).front());
+    std::string leaders = std::move(store.backend->AllGather(call, message).front());
+    if (store.leader() != leader) throw LeaderLost(leader, call);
+    return leaders;
   };
   std::string message;
-  if (store.rank == 0) {
+  if (store.rank == leader) {
     Clock::time_point last = Clock::now();
     const auto progress = [&] {
       if (Clock::now() - last < kWaitTick / 2) return;
@@ -215,7 +219,7 @@ void WarnOfLacking(std::vector<Key> wanted, const Manifest& loaded) {
 
 CheckpointLoader::CheckpointLoader(const Joined& store, const std::filesystem::path& folder,
                                    const CheckpointScope& scope)
-    : store_(store), scope_(scope) {
+    : store_(store), scope_(scope), leader_(store.leader()) {
   const std::string size = Lead(store, "load", [&](const std::function<void()>& progress) {
     CheckAdapter(folder, saved_.emplace(folder).manifest(), scope);
     saved_->Verify(progress);
@@ -224,6 +228,7 @@ CheckpointLoader::CheckpointLoader(const Joined& store, const std::filesystem::p
   std::string text = saved_ ? saved_->text() : std::string(std::stoull(size), '\0');
   const TensorView view = View(text);
   store.backend->Broadcast(std::array{Entry{"manifest", view, view}});
+  store.RequireLeader(leader_, "load");
   manifest_ = saved_ ? saved_->manifest() : ParseManifest(text);
   if (!scope.only) return;
   std::unordered_set<std::string_view> wanted;
@@ -263,6 +268,7 @@ void CheckpointLoader::WriteArrays(const KeyTable::LoadPlan& plan) {
     open_bytes = 0;
     CheckInterrupt(store_, "load");
     backend.AllGather("load", {});  // In async mode a write waits for no other rank.
+    store_.RequireLeader(leader_, "load");
   };
   std::vector<std::byte> buffer;
   for (int array = 0; array < kNumArrays; ++array) {

@@ -52,7 +52,8 @@ class CheckpointLoader {
 
   const Joined& store_;
   const CheckpointScope& scope_;
-  std::optional<SavedCheckpoint> saved_;  // On rank 0.
+  const int leader_;
+  std::optional<SavedCheckpoint> saved_;  // On the leader.
   Manifest manifest_;
 };
 

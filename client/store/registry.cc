@@ -17,6 +17,7 @@
 #include "common/core/tensor.h"
 #include "common/core/text.h"
 #include "common/core/wait_timer.h"
+#include "common/engine/waits.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
@@ -126,11 +127,16 @@ void RegisterBackend(std::string_view name, BackendFactory factory) {
   }
 }
 
+void Joined::RequireLeader(int expected, std::string_view call) const {
+  if (leader() != expected) backend->Fail(LeaderLost(expected, call));
+}
+
 Joined JoinBackend(std::string_view type, StoreOptions options) {
   CheckOptions(options);
   const std::string backend = Choose(type, options);
   const BackendFactory factory = FindFactory(backend, type);
   const bool on_servers = backend == "distributed" && NamesServers(options);
+  if (options.min_workers && !on_servers) throw WorkersHoldShards();
   const Identity identity = FindIdentity(options, on_servers, backend == "local");
   if (identity.spans_hosts && backend == "local") {
     throw MakeError(ErrorCode::kInvalidArgument,

@@ -16,6 +16,14 @@ struct Joined {
   int world_size = 1;
   std::shared_ptr<Backend> backend;
   std::function<bool()> interrupted;
+
+  // It does a collective call's work: rank 0, unless the store is elastic.
+  int leader() const { return backend->elastic() != nullptr ? backend->elastic()->leader() : 0; }
+  bool leads() const { return rank == leader(); }
+  bool sits_out() const { return backend->elastic() != nullptr && backend->elastic()->sits_out(); }
+
+  // For a call that has changed the store by halves if that rank has gone.
+  void RequireLeader(int expected, std::string_view call) const;
 };
 
 // By name. It is defined in client/builtin.cc, so that the front knows of no backend.

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <atomic>
 #include <mutex>
+#include <numeric>
 #include <tuple>
 
 #include "client/store/agreement.h"
@@ -190,7 +191,7 @@ class Store::Impl {
     Agree(call, terms);
     AwaitOtherThreads(joined_, call, gate_, Gate::Kind::kSubmit);
     const std::vector<std::string> counts = Table()->PushCounts();
-    if (joined_.mode != "async") Agree(call, counts);
+    if (joined_.mode != "async" && backend().elastic() == nullptr) Agree(call, counts);
     backend().Drain();
     AwaitOtherThreads(joined_, call, gate_, Gate::Kind::kRead);
   }
@@ -280,6 +281,21 @@ Store::Impl& Store::impl() const {
 int Store::rank() const { return impl().joined().rank; }
 
 int Store::num_workers() const { return impl().joined().world_size; }
+
+std::vector<int> Store::members() const {
+  if (const Elastic* const membership = elastic()) return membership->members();
+  std::vector<int> all(static_cast<std::size_t>(num_workers()));
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+std::uint64_t Store::StepNumber() {
+  if (Elastic* const membership = impl().backend().elastic()) return membership->StepNumber();
+  throw Error(ErrorCode::kFailedPrecondition,
+              "only a store with min_workers counts its steps. Count them in the loop.");
+}
+
+Elastic* Store::elastic() const { return impl().open_or_closed().elastic(); }
 
 std::string Store::type() const {
   const std::string chosen = impl().joined().backend->chosen();
@@ -423,10 +439,18 @@ Handle Store::PushPullAsync(std::vector<Entry> entries, CallOptions options) {
 }
 
 void Store::PushRows(const Key& key, Tensors ids, Tensors rows) {
+  PushRows(key, std::move(ids), std::move(rows), Stage::kWhole);
+}
+
+void Store::PushRows(const Key& key, Tensors ids, Tensors rows, Stage stage) {
   Impl& self = impl();
+  if (stage != Stage::kWhole && elastic() == nullptr) {
+    throw Error(ErrorCode::kUnimplemented, "rows go in stages only under min_workers.");
+  }
   trace::Call call(self.track(), "push_rows");
   const Gate::Passage passage(self.gate());
-  const RowRequest request = self.Table()->PlanRows(true, key, std::move(ids), std::move(rows));
+  RowRequest request = self.Table()->PlanRows(true, key, std::move(ids), std::move(rows));
+  request.stage = stage;
   if (call) call.Describe(key.name(), 1, BytesOf(request.rows));
   self.backend().PushRows(request);
   self.CountPushes({&request.key, 1});
@@ -480,7 +504,8 @@ void Store::Write(const Key& key, Array array, const Tensors& value,
                   std::optional<std::uint64_t> steps) {
   Impl& self = impl();
   const auto call = self.BeginCollective("write");
-  const bool leads = rank() == 0;
+  const int leader = self.joined().leader();
+  const bool leads = rank() == leader;
   if (leads) CheckAlike({"write", key.name(), Argument::Role::kValue}, value);
   RowRequest whole = self.Table()->PlanArray(true, key, array, leads ? value : Tensors());
   whole.steps = steps;
@@ -490,6 +515,7 @@ void Store::Write(const Key& key, Array array, const Tensors& value,
   self.DrainIfAsync();
   self.Agree("write", {term});
   ForEachPart(whole, [&](const RowRequest& window) { self.backend().PushRows(window)->Wait(); });
+  self.joined().RequireLeader(leader, "a write");
   if (mode() == "async") self.backend().AllGather("write", {});  // Its rounds wait for nobody.
 }
 
@@ -523,6 +549,7 @@ void Store::Save(const std::filesystem::path& folder, std::string_view metadata,
                  const CheckpointScope& scope) {
   Impl& self = impl();
   const auto call = self.BeginCollective("save");
+  if (self.joined().sits_out()) return;
   const std::vector<Key> keys = scope.only ? *scope.only : self.Table()->Keys();
   const std::vector<KeyId> ids = self.Find("save", keys);
   self.Table()->RefuseRepeats("save", ids);
@@ -552,7 +579,7 @@ std::string Store::Load(const std::filesystem::path& folder, const CheckpointSco
   const KeyTable::LoadPlan plan = self.Table()->PlanLoad(loader.manifest());
   loader.Apply(plan);
   self.Table()->Commit(plan, loader.manifest());
-  if (rank() == 0)
+  if (self.joined().leads())
     WarnOfLacking(scope.only ? *scope.only : self.Table()->Keys(), loader.manifest());
   return loader.manifest().metadata;
 }

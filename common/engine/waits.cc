@@ -49,4 +49,18 @@ bool DeadlockDetector::EndSweep(int ranks) {
                   report);
 }
 
+Error WorkersHoldShards() {
+  return {ErrorCode::kInvalidArgument,
+          "min_workers cannot be used here: the workers would hold the shards, and a lost one's "
+          "would be gone. Run gradkv-server on other hosts, set GRADKV_SERVERS, and use "
+          R"("distributed" without colocate.)"};
+}
+
+Error LeaderLost(int rank, std::string_view call) {
+  return MakeError(ErrorCode::kUnavailable,
+                   "rank {} was lost while it did {} for all the members. Do that again, after a "
+                   "restart of the job unless it was a save.",
+                   rank, call);
+}
+
 }  // namespace gradkv

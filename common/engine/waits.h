@@ -37,4 +37,8 @@ class DeadlockDetector {
   std::map<int, std::string> waits_;
 };
 
+// What `min_workers` cannot go with, and what it cannot outlive.
+Error WorkersHoldShards();
+Error LeaderLost(int rank, std::string_view call);
+
 }  // namespace gradkv

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 
 #include "server/coordinator/membership.h"
@@ -19,17 +20,22 @@ class AllGather {
   std::optional<Wait> Waiting() const;  // Its waiter has left only if all that came have.
   void Clear();
 
+  void Forget(int rank);  // It has been dropped from an elastic attempt.
+
  private:
   struct Message {
     std::string text;
     bool whole = false;
+    bool admits = false;
   };
 
-  void Finish();
+  void FinishIfWhole();
+  void Finish(v1::Gathered gathered);
 
   Membership& members_;
   std::uint64_t number_ = 1;
   std::map<int, Message> messages_;
+  std::set<int> joiners_;  // They wait for a gather that admits.
   int whole_ = 0;
   std::size_t bytes_ = 0;
   std::string call_;

@@ -6,16 +6,20 @@
 #include <map>
 
 #include "common/core/limits.h"
+#include "common/core/log.h"
 #include "common/core/text.h"
+#include "common/trace/trace.h"
 #include "proto/contract.h"
 
 namespace gradkv::server {
 namespace {
 
 constexpr std::size_t kSpareItems = 1024;  // For replies and notices.
+constexpr std::size_t kChangesKept = 32;
 
 std::string DescribeMode(const v1::Hello& hello) {
   if (hello.has_staleness()) return fmt::format("staleness {}", hello.staleness());
+  if (hello.min_workers() > 0) return fmt::format("min_workers {}", hello.min_workers());
   return "mode " + hello.mode();
 }
 
@@ -52,6 +56,9 @@ void Membership::Check(const v1::Hello& hello) {
   if (!async && hello.mode() != "sync") throw wire::Malformed("its mode is unknown");
   if (hello.has_staleness() && !async) throw wire::Malformed("staleness needs async");
   if (async && !hello.host().empty()) throw wire::Malformed("async has no sources");
+  if (hello.min_workers() > (async || !hello.host().empty() ? 0 : hello.world_size())) {
+    throw wire::Malformed("its min_workers does not fit its mode, host or world_size");
+  }
   std::size_t longest = std::max({hello.job().size(), hello.name().size(), hello.host().size()});
   for (const auto& server : hello.servers()) longest = std::max(longest, server.address().size());
   if (longest > 2 * kMaxNameBytes) throw wire::Malformed("it has a name of {} bytes", longest);
@@ -98,6 +105,10 @@ void Membership::CheckTerms(const v1::Hello& hello) const {
 void Membership::Admit(const v1::Hello& hello, const std::shared_ptr<Peer>& peer) {
   CheckTerms(hello);
   Member& member = by_rank_[hello.rank()];
+  if (elastic() && !decides() && member.taken) {  // The first server has given that one up.
+    Drop(static_cast<int>(hello.rank()), "was lost",
+         MakeError(ErrorCode::kAborted, "another worker has taken rank {}.", hello.rank()));
+  }
   if (member.taken) {
     throw MakeError(ErrorCode::kAlreadyExists,
                     "two workers joined {} as rank {}, from {} and {}. Give each worker its own "
@@ -108,7 +119,44 @@ void Membership::Admit(const v1::Hello& hello, const std::shared_ptr<Peer>& peer
   member.peer = peer;
   member.address = peer->address();
   member.host = hello.host();
-  if (++admitted_ == size()) FormSources();
+  member.left = false;
+  member.joining = full() && decides();
+  member.stream.peer = peer.get();
+  member.stream.commit.Clear();
+  ++member.stream.number;
+  if ((++admitted_ == size() || (elastic() && !decides())) && !full()) FormSources();
+}
+
+int Membership::CountMembers() const {
+  return static_cast<int>(std::ranges::count_if(
+      by_rank_, [](const Member& member) { return member.taken && !member.joining; }));
+}
+
+void Membership::Promote(int rank) {
+  by_rank_[rank].joining = false;
+  ++joins_;
+  Note(rank, "joined");
+}
+
+void Membership::Drop(int rank, const char* what, const std::optional<Error>& cause) {
+  Member& member = by_rank_[rank];
+  if (full() && decides() && is_member(rank)) {
+    ++drops_;
+    Note(rank, what);
+  }
+  if (const auto peer = member.peer.lock()) peer->End(cause);
+  member.taken = member.joining = false;
+  member.left = full();
+  member.stream.peer = nullptr;
+  --admitted_;
+}
+
+void Membership::Note(int rank, const char* what) {
+  if (changes_.size() == kChangesKept) changes_.pop_front();
+  changes_.push_back({rank, what, Clock::now()});
+  const std::string name = fmt::format("rank {}", rank);
+  Log().info("{}: {} {}", store_, name, what);
+  const trace::Span span(trace::Kind::kCall, {.key = name}, what);
 }
 
 void Membership::FormSources() {
@@ -154,7 +202,9 @@ void Membership::Send(int rank, const v1::ServerMessage& message,
 }
 
 void Membership::SendToAll(const v1::ServerMessage& message, std::span<const wire::Piece> payload) {
-  for (int rank = 0; rank < size(); ++rank) Send(rank, message, payload);
+  for (int rank = 0; rank < size(); ++rank) {
+    if (is_member(rank)) Send(rank, message, payload);
+  }
 }
 
 void Membership::EndAll(const std::optional<Error>& failure) const {
@@ -187,11 +237,21 @@ void Membership::Describe(v1::StatusReply::Job& job) const {
   job.set_received_bytes(received_bytes_);
   job.set_sent_bytes(sent_bytes_);
   for (int rank = 0; rank < size(); ++rank) {
-    if (!by_rank_[rank].taken) continue;
+    if (!by_rank_[rank].taken && !by_rank_[rank].left) continue;
     v1::StatusReply::Worker& worker = *job.add_workers();
     worker.set_rank(rank);
     worker.set_address(by_rank_[rank].address);
     worker.set_left(by_rank_[rank].left);
+    worker.set_joining(by_rank_[rank].joining);
+  }
+  job.set_min_workers(terms_.min_workers());
+  job.set_departures(drops_);
+  job.set_joins(joins_);
+  for (const auto& [rank, what, when] : changes_) {
+    v1::StatusReply::Change& change = *job.add_changes();
+    change.set_rank(rank);
+    change.set_what(what);
+    change.set_seconds_ago(std::chrono::duration<double>(Clock::now() - when).count());
   }
 }
 

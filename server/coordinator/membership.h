@@ -3,7 +3,9 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <deque>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -13,11 +15,13 @@
 #include "proto/compression.h"
 #include "server/coordinator/loans.h"
 #include "server/coordinator/peer.h"
+#include "server/coordinator/wait.h"
 
 namespace gradkv::server {
 
 // Who takes part in an attempt, and on what terms. Its owner locks while ranks are still being
-// admitted. After that only departures change it, and threads may share it.
+// admitted. After that only departures change it, and threads may share it. In an elastic attempt
+// ranks also come back, under the owner's lock and that of the rank's stream.
 class Membership {
  public:
   // Throws for a Hello that makes no sense by itself.
@@ -28,6 +32,25 @@ class Membership {
   // Throws, and admits nobody, if the rank is taken or its terms differ from the first's.
   void Admit(const v1::Hello& hello, const std::shared_ptr<Peer>& peer);
   void Remove(int rank, bool stays);  // It has said goodbye. See v1::Goodbye.
+
+  // For an elastic attempt, whose first server alone knows who the members are.
+  bool elastic() const { return terms_.min_workers() > 0; }
+  bool decides() const { return terms_.server_index() == 0; }
+  bool is_member(int rank) const { return by_rank_[rank].taken && !by_rank_[rank].joining; }
+  bool is_taken(int rank) const { return by_rank_[rank].taken; }
+  int CountMembers() const;
+  void Promote(int rank);  // From joining to member.
+  void Drop(int rank, const char* what, const std::optional<Error>& cause);  // It frees the rank.
+
+  // What belongs to one stream of a rank. Its lock is held for each of that stream's messages.
+  struct Stream {
+    std::mutex mu;
+    std::atomic<const Peer*> peer = nullptr;
+    std::uint64_t number = 0;  // Among the rank's.
+    v1::Commit commit;
+  };
+  Stream& stream(int rank) { return by_rank_[rank].stream; }
+  const Stream& stream(int rank) const { return by_rank_[rank].stream; }
 
   const v1::Hello& terms() const { return terms_; }
   bool in_worker() const { return in_worker_; }
@@ -82,10 +105,19 @@ class Membership {
     std::string address;
     std::string host;
     int source = 0;
+    bool joining = false;
+    Stream stream;
+  };
+
+  struct Change {
+    int rank;
+    const char* what;
+    Clock::time_point when;
   };
 
   void CheckTerms(const v1::Hello& hello) const;
   void FormSources();
+  void Note(int rank, const char* what);
 
   const v1::Hello terms_;
   const bool in_worker_;
@@ -98,6 +130,9 @@ class Membership {
   int admitted_ = 0;
   std::vector<std::vector<int>> sources_;
   std::atomic<int> departures_ = 0;
+  std::deque<Change> changes_;
+  std::uint64_t drops_ = 0;
+  std::uint64_t joins_ = 0;
   std::atomic<std::uint64_t> received_bytes_ = 0;
   std::atomic<std::uint64_t> sent_bytes_ = 0;
 };

@@ -166,6 +166,7 @@ void ServedKey::Take(int rank, const Part& part, std::span<const Optimizer> opti
   const auto hold = members_->loans().Hold();
   const auto lock = LockFilled(chunk);
   if (part.kind() == Part::KIND_PULL) return SendValue(chunk, rank, std::nullopt, answers);
+  if (members_->elastic()) return TakeElastic(chunk, rank, part, optimizers, payload, answers);
 
   if (part.kind() == Part::KIND_WEIGHTS) {
     if (!chunk.awaits_weights || chunk.weights_source != rank) {
@@ -191,7 +192,7 @@ void ServedKey::Accept(Chunk& chunk, int rank, const Part& part, const Optimizer
                        wire::Payload& payload) {
   const int source = members_->source_of(rank);
   LatestPush& latest = chunk.pushes[source];
-  if (latest.open || part.round() != latest.round + 1) {
+  if (!members_->elastic() && (latest.open || part.round() != latest.round + 1)) {
     throw Malformed("it pushes {} after round {}{}", DescribeRound(layout_.name, part.round()),
                     latest.round, latest.open ? ", which is still open" : "");
   }
@@ -320,15 +321,16 @@ void ServedKey::CountRowSteps(Chunk& chunk, std::uint64_t row_steps) {
   chunk.row_steps = row_steps;
 }
 
-void ServedKey::RunRound(Chunk& chunk, Decision decision, std::size_t first, std::size_t count) {
+void ServedKey::RunRound(Chunk& chunk, Decision decision, const Optimizer& optimizer, int workers,
+                         std::size_t first, std::size_t count) {
   if (decision.updates()) {
     chunk.sent_rounded = false;
     CountRowSteps(chunk, row_steps_);
   }
   // SGD's momentum begins once for the whole key, even in a chunk that rows have missed.
-  std::optional<Pass> pass = chunk.shard->BeginRound(
-      layout_.name, decision, chunk.pushes[first].optimizer, members_->size(),
-      rows_had_momentum_ ? Shard::FillOnCpu : Shard::Fill());
+  std::optional<Pass> pass =
+      chunk.shard->BeginRound(layout_.name, decision, optimizer, workers,
+                              rows_had_momentum_ ? Shard::FillOnCpu : Shard::Fill());
   if (!pass) return;
   if (pass->num_gradients == 0) {
     const bool wide = std::ranges::count(chunk.pushes.subspan(first, count),
@@ -349,7 +351,7 @@ void ServedKey::RunRound(Chunk& chunk, Decision decision, std::size_t first, std
 }
 
 Norms ServedKey::AverageNorms() {
-  Norms total;
+  Norms total = rows_.HeldNorms();
   for (Chunk& chunk : chunks_) {
     const std::scoped_lock lock(chunk.mu);
     total.Add(chunk.shard->norms());
@@ -428,7 +430,7 @@ void ServedKey::CloseRound(Chunk& chunk, Answers& answers) {
     answers.push_back({*chunk.weights_source, Result::KIND_SEND_WEIGHTS, layout_.id, chunk.index});
     return;
   }
-  RunRound(chunk, decision, 0, chunk.pushes.size());
+  RunRound(chunk, decision, chunk.pushes[0].optimizer, members_->size(), 0, chunk.pushes.size());
   chunk.weights_source.reset();
   RaiseTo(rounds_, ++chunk.version);
   for (LatestPush& latest : chunk.pushes) Answer(chunk, latest, decision.skips(), answers);
@@ -437,7 +439,7 @@ void ServedKey::CloseRound(Chunk& chunk, Answers& answers) {
 void ServedKey::ApplyAlone(Chunk& chunk, std::size_t source) {
   LatestPush& latest = chunk.pushes[source];
   if (latest.kind == Part::KIND_PUSH_NOTHING) return;
-  RunRound(chunk, {Decision::Action::kApplySum}, source, 1);
+  RunRound(chunk, {Decision::Action::kApplySum}, latest.optimizer, members_->size(), source, 1);
   RaiseTo(max_staleness_, chunk.version++ - latest.version_seen++);
 }
 

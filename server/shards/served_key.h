@@ -45,6 +45,8 @@ using Answers = std::vector<Answer>;
 // slot.
 //
 // Inside a worker, that host's gradient is read where it lies, and its value is written in place.
+//
+// In an elastic attempt the slots are summed by a v1::Commit, and not by the last arrival.
 class ServedKey : public std::enable_shared_from_this<ServedKey> {
  public:
   struct Layout {
@@ -111,6 +113,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     bool open = false;              // Not yet answered.
     std::uint64_t gradient_at = 0;  // If the gradient is lent, and so not in its slot.
     std::uint64_t value_at = 0;
+    bool staged = false;  // A commit may take it.
   };
 
   struct Chunk {
@@ -129,6 +132,9 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     std::optional<int> weights_source;  // The rank whose weights this round starts from.
     std::uint64_t weights_hash = 0;
     bool awaits_weights = false;
+
+    std::uint64_t committed = 0;  // The number of its last commit,
+    bool skipped = false;         // and what came of that.
   };
 
   static std::size_t RecordBytes(std::size_t chunks, std::size_t sources);
@@ -152,13 +158,22 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
               wire::Payload& payload);
   void Answer(Chunk& chunk, LatestPush& latest, bool skipped, Answers& answers);
 
-  // Its gradients are in the slots of `count` sources, from `first` on.
-  void RunRound(Chunk& chunk, Decision decision, std::size_t first, std::size_t count);
+  // Its gradients are in the slots of `count` sources, from `first` on. An average is over
+  // `workers`.
+  void RunRound(Chunk& chunk, Decision decision, const Optimizer& optimizer, int workers,
+                std::size_t first, std::size_t count);
   void Widen(Chunk& chunk, std::size_t source);
   static void CountRowSteps(Chunk& chunk, std::uint64_t row_steps);
   void CloseRound(Chunk& chunk, Answers& answers);
   void ApplyAlone(Chunk& chunk, std::size_t source);
   void ReleaseHeld(Chunk& chunk, Answers& answers);
+
+  // In served_key_commits.cc.
+  void TakeElastic(Chunk& chunk, int rank, const v1::Part& part,
+                   std::span<const Optimizer> optimizers, wire::Payload& payload, Answers& answers);
+  Decision DecideCommit(const Chunk& chunk, const LatestPush& asked,
+                        const v1::Commit& commit) const;
+  void CloseCommit(Chunk& chunk, const LatestPush& asked, const v1::Commit& commit);
 
   const Layout layout_;
   const std::shared_ptr<Pool> pool_;

@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "common/kernels/cpu/fused_pass.h"
+#include "common/optim/optimizer.h"
 #include "common/trace/trace.h"
 #include "proto/contract.h"
 #include "proto/convert.h"
+#include "server/shards/scale.h"
 #include "server/shards/served_key.h"
 
 namespace gradkv::server {
@@ -70,6 +73,10 @@ std::vector<ServedRows::Done> ServedRows::Push(int rank, std::uint64_t request,
     records_ = Allocate(members_.size() * sizeof(LatestPush));
     pushes_.resize(static_cast<std::size_t>(members_.size()));
   }
+  if (members_.elastic()) {
+    StageOrCommit(rank, terms, std::move(piece), push.more());
+    return {{rank, request}};
+  }
   LatestPush& latest = pushes_[rank];
   if (latest.request || push.round() != latest.round + 1 ||
       (!latest.pieces.empty() && terms != latest.terms) || (push.more() && count == 0)) {
@@ -84,26 +91,59 @@ std::vector<ServedRows::Done> ServedRows::Push(int rank, std::uint64_t request,
   last_push_ = Clock::now();
   ++open_pushes_;
   if (members_.async()) {
-    Apply({&latest, 1});
+    Apply({&latest, 1}, terms);
+    latest.pieces.clear();
   } else if (arrivals_.Arrive(latest.round, members_.size())) {
     for (int other = 1; other < members_.size(); ++other) {
       RequireSameTerms(key_.layout().name, latest.round, pushes_[0].terms, other,
                        pushes_[other].terms);
     }
-    Apply(pushes_);
+    Apply(pushes_, terms);
+    for (LatestPush& each : pushes_) each.pieces.clear();
   }
   std::vector<Done> done;
   Answer(done);
   return done;
 }
 
-void ServedRows::Apply(std::span<LatestPush> pushes) {
-  const RowTerms& terms = pushes.front().terms;
-  const std::size_t width = DTypeSize(DTypeOf(terms.array(), key_.layout().dtype));
-  const bool sums = std::holds_alternative<Sum>(terms.optimizer);
-  const trace::Span span(sums ? trace::Kind::kSum : trace::Kind::kSumUpdate,
-                         {.key = key_.layout().name, .round = pushes.front().round});
-  RunMerger merger;
+void ServedRows::StageOrCommit(int rank, const RowTerms& terms, Piece piece, bool more) {
+  const Membership::Stream& stream = members_.stream(rank);
+  const v1::Commit& commit = stream.commit;
+  if (commit.number() == 0) {
+    LatestPush& latest = pushes_[rank];
+    const bool goes_on = std::exchange(latest.begun_by, more ? stream.number : 0) == stream.number;
+    if (!goes_on || terms != latest.terms) latest.pieces.clear();
+    latest.terms = terms;
+    latest.pieces.push_back(std::move(piece));
+    return;
+  }
+  if (commit.number() <= committed_) return;
+  const auto fits = [&](const LatestPush& push) {
+    return push.terms.array() == terms.array() && push.begun_by == 0;
+  };
+  const auto theirs = [&](std::uint32_t other) -> LatestPush& { return pushes_[other]; };
+  if (commit.contributors().empty() ? !fits(held_)
+                                    : !std::ranges::all_of(commit.contributors(), fits, theirs)) {
+    throw Malformed("it commits other rows of {} than were pushed", Quote(key_.layout().name));
+  }
+  committed_ = commit.number();
+  if (!commit.contributors().empty()) held_ = {.request = {}, .terms = terms, .pieces = {}};
+  const DType dtype = DTypeOf(terms.array(), key_.layout().dtype);
+  for (const std::uint32_t other : commit.contributors()) {
+    for (Piece& each : std::exchange(theirs(other).pieces, {})) {
+      std::size_t size = 0;
+      for (const Span& span : each.spans()) size += span.size;
+      if (!terms.overwrites) Scale(each.data(), dtype, size, commit.scale());
+      held_.pieces.push_back(std::move(each));
+    }
+  }
+  if (commit.holds_rows()) return;
+  held_.round = ++rounds_;
+  Apply({&held_, 1}, terms);
+  if (!commit.contributors().empty()) held_.pieces.clear();
+}
+
+void ServedRows::Merge(std::span<const LatestPush> pushes, std::size_t width, RunMerger& merger) {
   for (const LatestPush& latest : pushes) {
     for (const Piece& piece : latest.pieces) {
       const std::byte* next = piece.data();
@@ -112,8 +152,36 @@ void ServedRows::Apply(std::span<LatestPush> pushes) {
       }
     }
   }
+}
+
+void ServedRows::Apply(std::span<const LatestPush> pushes, const RowTerms& terms) {
+  const bool sums = std::holds_alternative<Sum>(terms.optimizer);
+  const trace::Span span(sums ? trace::Kind::kSum : trace::Kind::kSumUpdate,
+                         {.key = key_.layout().name, .round = pushes.front().round});
+  RunMerger merger;
+  Merge(pushes, DTypeSize(DTypeOf(terms.array(), key_.layout().dtype)), merger);
   key_.ApplyRuns(terms, merger.Take());
-  for (LatestPush& latest : pushes) latest.pieces.clear();
+}
+
+Norms ServedRows::HeldNorms() {
+  const std::scoped_lock lock(mu_);
+  const DType dtype = DTypeOf(held_.terms.array(), key_.layout().dtype);
+  Norms total;
+  if (!IsTrainable(dtype)) return total;
+  RunMerger merger;
+  Merge({&held_, 1}, DTypeSize(dtype), merger);
+  std::vector<float> sum;
+  for (const auto& [begin, size, gradients] : merger.Take()) {
+    sum.resize(size);
+    const Pass pass{.step = AveragingStep(1, 0),
+                    .gradient_dtype = dtype,
+                    .gradients = gradients.data(),
+                    .num_gradients = gradients.size(),
+                    .weights = sum.data(),
+                    .value = sum.data()};
+    total.Add(RunPassOnCpu(pass, 0, size));
+  }
+  return total;
 }
 
 void ServedRows::Answer(std::vector<Done>& done) {

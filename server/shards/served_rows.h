@@ -35,6 +35,8 @@ class ServedRows {
                          wire::Payload& payload);
   std::string Pull(const v1::Runs& runs);
 
+  Norms HeldNorms();  // Of the sum of the rows that a v1::Commit has left.
+
   std::vector<Done> Release();  // What was held back only for a rank that has since left.
 
   std::optional<Clock::time_point> waiting_since() const;
@@ -61,12 +63,15 @@ class ServedRows {
     std::optional<std::uint64_t> request;  // Until that is answered.
     RowTerms terms;
     std::vector<Piece> pieces;
+    std::uint64_t begun_by = 0;  // In an elastic attempt: the stream, while pieces are to come.
   };
 
   Buffer Allocate(std::size_t bytes);
   std::size_t CheckRuns(const v1::Runs& runs) const;
   RowTerms TermsOf(const v1::PushRows& push) const;
-  void Apply(std::span<LatestPush> pushes);
+  static void Merge(std::span<const LatestPush> pushes, std::size_t width, RunMerger& merger);
+  void Apply(std::span<const LatestPush> pushes, const RowTerms& terms);
+  void StageOrCommit(int rank, const RowTerms& terms, Piece piece, bool more);
   void Answer(std::vector<Done>& done);
 
   ServedKey& key_;
@@ -77,6 +82,8 @@ class ServedRows {
   Buffer records_;                  // Stands for the pushes in the ledger.
   std::vector<LatestPush> pushes_;  // By rank, from the first push on.
   Arrivals arrivals_;               // In sync mode.
+  LatestPush held_;                 // The contributors' pieces, from the last commit.
+  std::uint64_t committed_ = 0;
   std::atomic<int> open_pushes_ = 0;
   std::atomic<Clock::time_point> last_push_;
   std::atomic<std::uint64_t> rounds_ = 0;

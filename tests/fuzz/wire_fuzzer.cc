@@ -65,7 +65,7 @@ class Stream final : public server::Peer, public std::enable_shared_from_this<St
     v1::WorkerMessage message;
     wire::Payload payload = wire::Unframe(
         wire::Frame(sent, std::array{wire::Piece::Owning(std::move(values))}), message);
-    if (attempt_) return attempt_->Handle(rank_, message, payload);
+    if (attempt_) return attempt_->Handle(rank_, *this, message, payload);
     if (!message.has_hello()) return End(std::nullopt);
     try {
       attempt_ = jobs.Join(message.hello(), shared_from_this());
@@ -76,7 +76,7 @@ class Stream final : public server::Peer, public std::enable_shared_from_this<St
   }
 
   void HangUp() {
-    if (attempt_ && !ended_) attempt_->Lose(rank_);
+    if (attempt_ && !ended_) attempt_->Lose(rank_, *this);
     attempt_.reset();
     ended_ = true;
   }

@@ -7,12 +7,14 @@
 
 #include "client/backends/cpu_round/local_exchange.h"
 #include "client/backends/cpu_round/shared_values.h"
+#include "client/backends/distributed/elastic_backend.h"
 #include "client/backends/distributed/host_ring.h"
 #include "client/backends/distributed/key_admin.h"
 #include "client/backends/distributed/relay.h"
 #include "client/backends/distributed/remote_rows.h"
 #include "client/hosts/hosts.h"
 #include "client/runtime/runtime_backend.h"
+#include "common/engine/waits.h"
 #include "proto/contract.h"
 
 namespace gradkv {
@@ -81,7 +83,8 @@ class DistributedBackend final : public RuntimeBackend {
 
   void Init(std::span<const NewKey> new_keys) override {
     const KeyId first = keys_.size();
-    const bool leads = coordinator_.rank() == 0;
+    const int leader = coordinator_.leader();
+    const bool leads = changes_servers();
     KeyAdmin admin(coordinator_, session(), "init");
     Partition partition = partition_;
     std::vector<LocalKey> keys;
@@ -114,6 +117,7 @@ class DistributedBackend final : public RuntimeBackend {
         admin.Fill(first, new_keys, remote_keys, gpus());
       }
       collectives().Barrier("init");
+      if (coordinator_.leader() != leader) throw LeaderLost(leader, "init");
     } catch (const Error& error) {
       session().Fail(error);
     }
@@ -130,16 +134,19 @@ class DistributedBackend final : public RuntimeBackend {
                RuleChange change) override {
     session().Enter();
     KeyAdmin admin(coordinator_, session(), "set_optimizer");
+    if (coordinator_.sits_out()) return;
     if (change == RuleChange::kExtend) return admin.ExtendRule(keys, optimizer, SlicesByKey());
+    const int leader = coordinator_.leader();
     session().Drain({keys.begin(), keys.end()});
     if (async_)
       collectives().Barrier("set_optimizer");  // Others' pushes may still be on their way.
     collectives().Agree("set_optimizer", [&] {
-      if (coordinator_.rank() != 0) return "";
+      if (!leads()) return "";
       admin.ResetRule(keys, optimizer, SlicesByKey());
       admin.Conclude(/*commit=*/true);
       return "";
     });
+    if (coordinator_.leader() != leader) Fail(LeaderLost(leader, "set_optimizer"));
   }
 
   std::shared_ptr<Pending> Submit(Request request) override {
@@ -182,11 +189,15 @@ class DistributedBackend final : public RuntimeBackend {
 
   std::vector<KeyProgress> Progress(std::span<const KeyId> keys) override {
     session().Enter();
-    if (coordinator_.rank() != 0) return std::vector<KeyProgress>(keys.size());
+    if (!leads() && !coordinator_.elastic()) return std::vector<KeyProgress>(keys.size());
     return KeyAdmin(coordinator_, session(), "save").Progress(keys, SlicesByKey());
   }
 
+  GrpcCoordinator& coordinator() { return coordinator_; }
+
  private:
+  bool changes_servers() { return leads() && !coordinator_.sits_out(); }
+
   // Collective. The first keys that can be reduced decide.
   void FormRing(std::span<const NewKey> keys) {
     const std::scoped_lock lock(ring_mu_);
@@ -241,7 +252,7 @@ class DistributedBackend final : public RuntimeBackend {
 
   Attachments Attach(Request& request) override {
     const Stage stage = request.options.stage;
-    GiveAgreedOnce(request);
+    GiveAgreedOnce(request, /*everyone=*/coordinator_.elastic());
     for (const Transfer& transfer : request.transfers) {
       if (request.kind == Request::Kind::kPull) break;
       const LocalKey& key = keys_[transfer.key];
@@ -292,6 +303,7 @@ class DistributedBackend final : public RuntimeBackend {
       remote.first = first;
       remote.end = end;
     }
+    remote.is_weights_source = coordinator_.elastic();  // Whichever rank closes the round.
     for (int rank = 0; rank < group().size(); ++rank) {
       remote.is_weights_source |=
           !async_ && std::cmp_equal(group().JobRank(rank), id % coordinator_.size());
@@ -335,7 +347,10 @@ std::shared_ptr<Backend> MakeDistributedBackend(const StoreOptions& options) {
   const wire::Compression compression(options.compression, options.compression_threshold);
   GpuSet::CheckNames(options.devices);
   ThreadsPerWorker(1);  // A bad GRADKV_THREADS is refused before the others count on this rank.
-  return std::make_shared<DistributedBackend>(options, compression);
+  if (options.min_workers) CheckElasticOptions(options);
+  const auto backend = std::make_shared<DistributedBackend>(options, compression);
+  if (!options.min_workers) return backend;
+  return MakeElasticBackend(backend, backend->coordinator());
 }
 
 }  // namespace gradkv

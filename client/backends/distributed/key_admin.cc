@@ -123,7 +123,8 @@ std::vector<Answer> KeyAdmin::AskAbout(std::span<const KeyId> keys, const Slices
 
 std::vector<Norms> KeyAdmin::AverageNorms(std::span<const KeyId> keys, const Slices& slices) {
   const auto mine = [this](int server) {
-    return server % coordinator_.size() == coordinator_.rank();
+    return coordinator_.elastic() ||  // No other rank can be counted on.
+           server % coordinator_.size() == coordinator_.rank();
   };
   return AskAbout(keys, slices, mine, &v1::Request::mutable_measure,
                   &GrpcCoordinator::Ticket::norms);

@@ -74,6 +74,7 @@ struct RowRequest {
   bool overwrites = false;
   std::optional<std::uint64_t> steps = {};
   bool restores = false;  // It begins a key's load, so nothing of earlier pushes may be left over.
+  Stage stage = Stage::kWhole;
 };
 
 // What a Handle points to. It may outlive its backend.
@@ -108,6 +109,33 @@ class BackendMemory {
 enum class RuleChange : std::uint8_t {
   kReplace,  // Collective. The state starts afresh.
   kExtend,   // Not collective. The rule will keep more state, as when momentum is turned on.
+};
+
+// The membership of a store that has `min_workers`. In a collective call the *leader* does what
+// rank 0 would, and its message stands in for that of each absent rank.
+class Elastic {
+ public:
+  virtual ~Elastic() = default;
+
+  virtual std::vector<int> members() const = 0;
+  virtual std::vector<int> contributors() const = 0;  // To the last push of gradients.
+  virtual int leader() const = 0;
+  virtual std::uint64_t StepNumber() = 0;
+
+  // A worker that has come late *sits out* the calls that the members have made already: they
+  // involve nobody else and change nothing, and a push only reads.
+  virtual bool sits_out() const = 0;
+  virtual void set_sits_out(bool sits_out) = 0;
+
+  // The store admits workers before the first push of a step. After this call its caller does.
+  virtual void LeaveAdmissionToCaller() = 0;
+
+  // As of the last collective call: a worker waits to join, or the members are too few.
+  virtual bool wants_admission() const = 0;
+
+  // Collective, and free unless that is so. Returns the ranks that it has admitted, and these take
+  // part from then on.
+  virtual std::vector<int> Admit() = 0;
 };
 
 class Backend {
@@ -145,6 +173,7 @@ class Backend {
   virtual void Close(bool haste) = 0;  // In haste it gives the open calls a moment only.
 
   virtual BackendMemory& memory() = 0;
+  virtual Elastic* elastic() { return nullptr; }
   virtual std::string chosen() { return {}; }  // If it chooses among backends, the one in use.
   virtual void Amend(NewKey& /*key*/) {}       // After Init: sets what it keeps unasked.
 

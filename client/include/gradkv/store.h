@@ -128,6 +128,10 @@ struct StoreOptions {
   std::string master = {};
   std::function<std::string(const std::string& key, const std::string& value)> launcher_store = {};
   std::optional<bool> spans_hosts = {};
+
+  // For "distributed" with `servers`: the store goes on without a lost worker, which may join
+  // again, and waits for joiners while it has fewer than this. See docs/elastic.md.
+  std::optional<int> min_workers = {};
 };
 
 struct CallOptions {
@@ -184,6 +188,7 @@ struct CheckpointScope {
   std::map<std::string, TensorView> values = {};
 };
 
+class Elastic;
 class Pending;
 
 // A call in flight. Copies share it, and dropping them all does not cancel it.
@@ -224,6 +229,14 @@ class Store {
 
   int rank() const;
   int num_workers() const;
+
+  // The ranks that took part in this worker's last collective call. Only under `min_workers` are
+  // they ever fewer than all.
+  std::vector<int> members() const;
+
+  // Under `min_workers`: how many steps the job has taken. A worker that joins late waits here
+  // for the start of the next, as it would in its first pull.
+  std::uint64_t StepNumber();
 
   // The backend's own name, whichever spelling chose it. "auto" may change it at the first Init.
   std::string type() const;
@@ -331,6 +344,12 @@ class Store {
   // The same where one GPU of each worker runs the rounds. It writes three float64 for each key to
   // `out` on that GPU, in the order of its stream, which must come after those reduces.
   void QueueAverageNorms(const std::vector<Key>& keys, const TensorView& out);
+
+  Elastic* elastic() const;  // Null without `min_workers`.
+
+  // For an elastic store. Under Stage::kReduce the servers hold the rows from the next collective
+  // call on, and AverageNorms measures their sum. Stage::kApplyHeld applies them.
+  void PushRows(const Key& key, Tensors ids, Tensors rows, Stage stage);
 
   // One of a key's arrays, whole. Not collective, and the other workers may have left.
   void Read(const Key& key, Array array, const TensorView& out);

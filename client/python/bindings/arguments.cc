@@ -262,6 +262,7 @@ StoreOptions ToStoreOptions(const nb::kwargs& arguments) {
     if (name == "devices") options.devices = ToDeviceNames(value);
     if (name == "servers") options.servers = ToServers(value);
     if (name == "staleness") options.staleness = ToInt(value, name);
+    if (name == "min_workers") options.min_workers = ToInt(value, name);
     if (name == "host_sum") options.host_sum = ToBool(value, name);
     if (name == "colocate") options.colocate = ToBool(value, name);
     if (name == "master") options.master = ToText(value, name);

@@ -15,6 +15,7 @@
 #include "common/device/device.h"
 #include "common/engine/initializer.h"
 #include "common/optim/optimizer.h"
+#include "gradkv/backend.h"
 
 namespace gradkv::python {
 namespace {
@@ -70,12 +71,34 @@ void Define(nb::module_& module) {
       .def("order", &PyHandle::Order, nb::arg("user"), nb::arg("entry") = nb::none())
       .def("release_gradients", &PyHandle::ReleaseGradients);
 
+  nb::class_<Elastic>(module, "Elastic")
+      .def_prop_ro("leader", &Elastic::leader)
+      .def_prop_ro("wants_admission", &Elastic::wants_admission)
+      .def_prop_ro("sits_out", &Elastic::sits_out)
+      .def("set_sits_out",
+           [](Elastic& self, bool on) { WithoutGil([&] { self.set_sits_out(on); }); })
+      .def("leave_admission_to_caller", &Elastic::LeaveAdmissionToCaller)
+      .def("contributors",
+           [](const Elastic& self) {
+             std::vector<int> ranks;
+             WithoutGil([&] { ranks = self.contributors(); });
+             return ranks;
+           })
+      .def("admit", [](Elastic& self) {
+        std::vector<int> joiners;
+        WithoutGil([&] { joiners = self.Admit(); });
+        return joiners;
+      });
+
   nb::class_<PyStore>(module, "Store")
       .def(nb::init<nb::handle, const nb::kwargs&>(), Any("type"), nb::arg("options"))
       .def_prop_ro("rank", [](const PyStore& self) { return self.store().rank(); })
       .def_prop_ro("num_workers", [](const PyStore& self) { return self.store().num_workers(); })
       .def_prop_ro("type", [](const PyStore& self) { return self.store().type(); })
       .def_prop_ro("mode", [](const PyStore& self) { return self.store().mode(); })
+      .def_prop_ro("members", [](const PyStore& self) { return self.store().members(); })
+      .def_prop_ro("elastic", [](const PyStore& self) { return self.store().elastic(); })
+      .def("step_number", &PyStore::StepNumber)
       .def("init", &PyStore::Init, Any("key"), Any("value"), nb::arg("holds_average") = false,
            nb::arg("keeps_value") = true, nb::arg("shared") = std::vector<bool>())
       .def("init_shared", &PyStore::InitShared, Any("key"), Any("value"))
@@ -90,7 +113,8 @@ void Define(nb::module_& module) {
       .def("reduce", &PyStore::Reduce, Any("key"), Any("gradients"), Any("outs"),
            nb::arg("carries"))
       .def("build", &PyStore::Build, Any("key"), Any("shape"), Any("dtype"), Any("initializer"))
-      .def("push_rows", &PyStore::PushRows, Any("key"), Any("row_ids"), Any("rows"))
+      .def("push_rows", &PyStore::PushRows, Any("key"), Any("row_ids"), Any("rows"),
+           nb::arg("stage") = "whole")
       .def("pull_rows", &PyStore::PullRows, Any("key"), Any("row_ids"), Any("out"))
       .def("average_norms", &PyStore::AverageNorms, Any("key"))
       .def("queue_average_norms", &PyStore::QueueAverageNorms, Any("key"), Any("out"))

@@ -211,12 +211,13 @@ std::shared_ptr<PyHandle> PyStore::Exchange(std::vector<Entry> entries, CallOpti
   return started;
 }
 
-void PyStore::PushRows(nb::handle key, nb::handle ids, nb::handle rows) {
+void PyStore::PushRows(nb::handle key, nb::handle ids, nb::handle rows, nb::handle stage) {
+  const Stage which_stage = ToStage(stage);
   const Keys keys = ToOneKey(key, "push_rows");
   Loan loan("push_rows");
   const Tensors which = loan.Borrow(keys, ids, "row_ids").front();
   const Tensors values = loan.Borrow(keys, rows, "rows").front();
-  WithoutGil([&] { store_.PushRows(keys.keys.front(), which, values); });
+  WithoutGil([&] { store_.PushRows(keys.keys.front(), which, values, which_stage); });
 }
 
 nb::object PyStore::PullRows(nb::handle key, nb::handle ids, nb::handle out) {
@@ -372,6 +373,12 @@ nb::bytes PyStore::Load(nb::handle folder, nb::handle only, nb::handle adapter,
   WithoutGil([&] { metadata = store_.Load(path, scope); });
   ReturnFinishedLoans();
   return nb::bytes(metadata.data(), metadata.size());
+}
+
+std::uint64_t PyStore::StepNumber() {
+  std::uint64_t steps = 0;
+  WithoutGil([&] { steps = store_.StepNumber(); });
+  return steps;
 }
 
 void PyStore::Barrier() {

@@ -59,7 +59,7 @@ class PyStore {
   nb::object Pull(nb::handle key, nb::handle out, nb::handle priority);
   std::shared_ptr<PyHandle> PushPull(nb::handle key, nb::handle value, nb::handle out,
                                      nb::handle priority, nb::handle wait);
-  void PushRows(nb::handle key, nb::handle ids, nb::handle rows);
+  void PushRows(nb::handle key, nb::handle ids, nb::handle rows, nb::handle stage);
   nb::object PullRows(nb::handle key, nb::handle ids, nb::handle out);
   std::shared_ptr<PyHandle> TrainingStep(nb::handle key, nb::handle gradients, nb::handle weights,
                                          nb::handle stage, nb::handle priority, nb::handle wait,
@@ -78,6 +78,7 @@ class PyStore {
   void Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::handle adapter,
             const nb::dict& values);
   nb::bytes Load(nb::handle folder, nb::handle only, nb::handle adapter, const nb::dict& values);
+  std::uint64_t StepNumber();
   void Barrier();
   nb::object Empty(nb::handle shape, nb::handle dtype, nb::handle device);
   nb::list Memory() const;

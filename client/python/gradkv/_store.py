@@ -82,6 +82,7 @@ class Store:
 
     def __init__(self, native: _core.Store) -> None:
         self._native = native
+        self._elastic = native.elastic if native.num_workers > 1 else None
         self._compression = ""
         self._sized_by_default = False
         self._timeout = _DEFAULT_TIMEOUT
@@ -100,6 +101,23 @@ class Store:
     def num_workers(self) -> int:
         """How many workers share the store."""
         return self._native.num_workers
+
+    @property
+    def members(self) -> list[int]:
+        """The ranks that took part in this worker's last collective call.
+
+        Only under `min_workers` are they ever fewer than all.
+        """
+        return self._native.members
+
+    @property
+    def step_number(self) -> int:
+        """Under `min_workers`: how many steps the job has taken.
+
+        A worker that joins late waits here for the start of the next, as it would in its first
+        pull. Under DistributedOptimizer, ask the optimizer.
+        """
+        return self._native.step_number()
 
     @property
     def type(self) -> str:
@@ -219,9 +237,7 @@ class Store:
         worker's n-th `push_rows` of a key, which may be empty, is one round: duplicates add up,
         and only those rows and their state change.
         """
-        if isinstance(rows, list | tuple) and not rows:
-            rows = np.empty(0, np.float32)  # The store takes no rows in any shape and dtype.
-        self._native.push_rows(key, _as_ids(row_ids), rows)
+        self._push_rows(key, row_ids, rows, "whole")
 
     def pull_rows(self, key: Key, row_ids: Tensors, out: Tensors | None = None) -> Any:
         """Gets those rows as of this worker's latest push, in the order asked.
@@ -244,7 +260,14 @@ class Store:
         is. Rank 0's `metadata`, anything that `json` writes, is saved with it. In sync mode all
         workers must have pushed equally often. After a disk's fault, training may go on.
         """
-        self._adapter(self).save(folder, _as_json(metadata))
+        while not self._sits_out:
+            leader = self._leader
+            try:
+                self._adapter(self).save(folder, _as_json(metadata))
+                return
+            except Error:
+                if self._leader == leader:  # Otherwise it was lost, and the next takes over.
+                    raise
 
     def load(self, folder: Folder) -> Any:
         """Collective. Makes or overwrites the checkpoint's keys, and returns its metadata.
@@ -294,6 +317,19 @@ class Store:
 
     # The rest are for the framework adapters. gradkv/experimental.h has the stages and arrays.
 
+    @property
+    def _leader(self) -> int:
+        """It does rank 0's work in collective calls. See Elastic in gradkv/backend.h."""
+        return self._elastic.leader if self._elastic else 0
+
+    @property
+    def _leads(self) -> bool:
+        return self.rank == self._leader
+
+    @property
+    def _sits_out(self) -> bool:
+        return bool(self._elastic and self._elastic.sits_out)
+
     def _training_step(
         self,
         keys: Sequence[Key],
@@ -320,6 +356,11 @@ class Store:
     ) -> Handle:
         """Starts the stage "reduce". Any gradient or out may be None."""
         return Handle(self._native.reduce(keys, gradients, outs, carries), self)
+
+    def _push_rows(self, key: Key, row_ids: Tensors, rows: Tensors, stage: str) -> None:
+        if isinstance(rows, list | tuple) and not rows:
+            rows = np.empty(0, np.float32)  # The store takes no rows in any shape and dtype.
+        self._native.push_rows(key, _as_ids(row_ids), rows, stage)
 
     def _average_norms(self, keys: Sequence[Key]) -> Any:
         """This worker's share of each held average's sum of magnitudes and squares, and largest."""
@@ -449,6 +490,7 @@ def create(
     host_sum: bool | None = None,
     colocate: bool | None = None,
     compression: str | dict[str, Any] | None = None,
+    min_workers: int | None = None,
 ) -> Store:
     """Collective. Joins the other workers in a new store.
 
@@ -478,6 +520,8 @@ def create(
             GRADKV_COLOCATE.
         compression: How float32 gradients travel to servers: "fp16" or "bf16", which also round
             what `pushpull` returns, or MXNet's "2bit", as in {"type": "2bit", "threshold": 0.5}.
+        min_workers: With `servers`, the store goes on without a lost worker, which may join again.
+            While it has fewer than this it waits for joiners. Every push is then collective.
     """
     by_default = rank is None and world_size is None
     group = _process_group.membership()
@@ -505,6 +549,7 @@ def create(
             host_sum=host_sum,
             colocate=colocate,
             compression=compression,
+            min_workers=min_workers,
         )
     )
     kind = compression["type"] if isinstance(compression, dict) else compression

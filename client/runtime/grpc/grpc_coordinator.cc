@@ -12,11 +12,14 @@ namespace gradkv {
 GrpcCoordinator::GrpcCoordinator(const StoreOptions& options, std::vector<Endpoint> endpoints)
     : rank_(options.rank.value_or(0)),
       size_(options.world_size.value_or(1)),
+      elastic_(options.min_workers.has_value()),
       servers_(options, std::move(endpoints)),
       source_(servers_.source()),
       group_(JoinHost(options)),
       mail_(rank_, servers_, *group_),
+      sits_out_(elastic_ && servers_.joining()),
       stalls_(static_cast<std::size_t>(servers_.size())) {
+  for (int rank = 0; !sits_out_ && rank < size_; ++rank) view_.members.push_back(rank);
   servers_.Listen({std::bind_front(&GrpcCoordinator::OnMessage, this),
                    [this](const Error& cause) { group_->Fail(cause); }});
 }
@@ -119,8 +122,14 @@ void GrpcCoordinator::Publish(std::uint64_t number, std::string_view call,
   {
     const std::scoped_lock lock(mu_);
     published_ = number;
+    if (sits_out_) {
+      by_rank_.assign(static_cast<std::size_t>(size_), messages_ = message);
+      ++gathered_;
+      return;
+    }
   }
   v1::WorkerMessage piece;
+  piece.mutable_gather()->set_admits(admits_.exchange(false));
   piece.mutable_gather()->set_number(number);
   piece.mutable_gather()->set_call(std::string(call));
   do {
@@ -137,20 +146,47 @@ bool GrpcCoordinator::OnGathered(const v1::Gathered& piece, wire::Payload& paylo
     throw wire::Malformed("nobody asked for it");
   }
   if (piece.sizes().empty()) return false;
-  starts_ = {0};
+  messages_ = std::exchange(gathering_, {});
+  by_rank_.clear();
+  std::string_view rest = messages_;
   for (const std::uint64_t size : piece.sizes()) {
-    starts_.push_back(starts_.back() + std::min<std::size_t>(size, wire::kMaxGatherBytes + 1));
+    if (size > rest.size()) break;
+    by_rank_.push_back(rest.substr(0, size));
+    rest.remove_prefix(size);
   }
-  if (piece.sizes_size() != size_ || starts_.back() != gathering_.size()) {
+  if (piece.sizes_size() != size_ || std::ssize(by_rank_) != size_ || !rest.empty()) {
     throw wire::Malformed("its sizes do not add up");
   }
-  messages_ = std::exchange(gathering_, {});
+  if (elastic_) FollowMembers(piece);
   ++gathered_;
   return true;
 }
 
+void GrpcCoordinator::FollowMembers(const v1::Gathered& last) {
+  const auto is_rank = [this](std::uint32_t rank) { return std::cmp_less(rank, size_); };
+  if (last.members().empty() || !std::ranges::all_of(last.members(), is_rank) ||
+      !std::ranges::all_of(last.joiners(), is_rank) || !std::ranges::is_sorted(last.members())) {
+    throw wire::Malformed("its members are not ranks in order");
+  }
+  leader_ = static_cast<int>(last.members(0));
+  for (int rank = 0; rank < size_; ++rank) {
+    if (!std::ranges::binary_search(last.members(), static_cast<std::uint32_t>(rank)))
+      by_rank_[rank] = by_rank_[leader_];
+  }
+  view_ = {{last.members().begin(), last.members().end()},
+           {last.joiners().begin(), last.joiners().end()},
+           last.wants_admission()};
+  view_.members.insert(view_.members.end(), view_.joiners.begin(), view_.joiners.end());
+  std::ranges::sort(view_.members);
+}
+
+GrpcCoordinator::View GrpcCoordinator::view() const {
+  const std::scoped_lock lock(mu_);
+  return view_;
+}
+
 std::string_view GrpcCoordinator::Read(int rank, std::uint64_t /*number*/) const {
-  return std::string_view(messages_).substr(starts_[rank], starts_[rank + 1] - starts_[rank]);
+  return by_rank_[rank];
 }
 
 std::size_t GrpcCoordinator::best_message_bytes() const { return wire::kMaxPayloadBytes; }
@@ -188,12 +224,13 @@ std::optional<std::string> GrpcCoordinator::RowStragglers(int server, KeyId key)
 
 Stall GrpcCoordinator::ExplainUnpublished(std::uint64_t number) const {
   const std::scoped_lock lock(mu_);
-  const auto found = stalls_[0].by_gather.find(number);
+  const auto found = stalls_[0].by_gather.find(elastic_ ? 1 : number);
   const bool known = found != stalls_[0].by_gather.end();
   return {{}, {}, known ? found->second : servers_.Name(std::array{0})};
 }
 
 void GrpcCoordinator::ReportBlocked(std::uint32_t seen, std::string_view waits_for) {
+  if (elastic_) return;  // Only gathers wait, so there is no deadlock.
   const std::scoped_lock lock(mu_);
   if (!probe_ || probe_->seen != seen || probe_->sweep != sweep_) {
     Probe& probe = probe_.emplace(Probe{seen, sweep_, {}});

@@ -38,12 +38,26 @@ class GrpcCoordinator : public Coordinator {
     wire::Payload payload;
   };
 
+  // What the last gather has said of an elastic attempt. See v1::Gathered.
+  struct View {
+    std::vector<int> members;
+    std::vector<int> joiners = {};
+    bool wants_admission = false;
+  };
+
   // Collective.
   GrpcCoordinator(const StoreOptions& options, std::vector<Endpoint> endpoints);
   ~GrpcCoordinator() override;
 
   Servers& servers() { return servers_; }
   Mail& mail() { return mail_; }
+
+  bool elastic() const { return elastic_; }
+  View view() const;
+  void AdmitInNextGather() { admits_ = true; }
+
+  // While it is set, this worker's gathers involve nobody else. See Elastic.
+  std::atomic<bool>& sits_out() { return sits_out_; }
 
   // An address by which that server can reach these bytes without the network. Zero if it cannot.
   virtual std::uint64_t Lend(int /*server*/, wire::Bytes /*bytes*/) const { return 0; }
@@ -63,6 +77,7 @@ class GrpcCoordinator : public Coordinator {
 
   int rank() const override { return rank_; }
   int size() const override { return size_; }
+  int leader() const override { return sits_out_ ? rank_ : leader_.load(); }
   ShmCoordinator& host() override { return *group_; }
   void Fail(const Error& cause) override;
   void Halt() noexcept override;
@@ -98,15 +113,20 @@ class GrpcCoordinator : public Coordinator {
   void OnMessage(int server, v1::ServerMessage message, wire::Payload payload);
   bool OnReply(int server, const v1::Reply& reply, wire::Payload payload);
   bool OnGathered(const v1::Gathered& piece, wire::Payload& payload);
+  void FollowMembers(const v1::Gathered& last);
   void OnStalls(int server, const v1::Stalls& stalls);
 
   const int rank_;
   const int size_;
+  const bool elastic_;
   Servers servers_;
   const std::vector<int> source_;
   const std::unique_ptr<ShmCoordinator> group_;
   Mail mail_;
   std::atomic<bool> stays_ = false;
+  std::atomic<bool> sits_out_;
+  std::atomic<bool> admits_ = false;
+  std::atomic<int> leader_ = 0;
 
   mutable std::mutex mu_;  // Taken after the servers' lock, and before a link's.
   std::deque<Arrival> results_;
@@ -119,8 +139,9 @@ class GrpcCoordinator : public Coordinator {
 
   std::uint64_t published_ = 0;
   std::string gathering_;
-  std::string messages_;             // Of the last gather, joined.
-  std::vector<std::size_t> starts_;  // Of each rank's in that, and then the end.
+  std::string messages_;                   // Of the last gather, joined.
+  std::vector<std::string_view> by_rank_;  // In that.
+  View view_;
   std::atomic<std::uint64_t> gathered_ = 0;
 };
 

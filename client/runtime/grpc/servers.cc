@@ -116,6 +116,7 @@ class Servers::Join {
     hello.set_attempt(servers_.attempt());
     hello.set_mode(options_.mode);
     if (options_.staleness) hello.set_staleness(*options_.staleness);
+    hello.set_min_workers(options_.min_workers.value_or(0));
     hello.set_host(host_);
     hello.set_compression(options_.compression);
     if (const std::optional<double> threshold = options_.compression_threshold) {

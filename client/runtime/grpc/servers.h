@@ -39,6 +39,7 @@ class Servers {
   std::string Name(std::span<const int> servers) const;  // "server a:1", or "servers a:1, b:2".
 
   std::uint64_t attempt() const { return welcome_.attempt(); }
+  bool joining() const { return welcome_.joining(); }
   std::vector<int> source() const { return {welcome_.source().begin(), welcome_.source().end()}; }
 
   // Tells every server, and so every rank. The first cause is kept.

@@ -47,6 +47,7 @@ bool WantsColocation(const StoreOptions& options) {
 }
 
 bool WantsHostSum(const StoreOptions& options, bool hosts_run_servers) {
+  if (options.min_workers) return false;  // One lost worker would take its host's others along.
   if (options.mode == "async") {
     if (!options.host_sum.value_or(false)) return false;
     throw Error(ErrorCode::kInvalidArgument,

@@ -177,6 +177,26 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """The last step's norm before clipping. None if that had no `max_grad_norm`."""
         return self._replica.grad_norm
 
+    @property
+    def step_number(self) -> int:
+        """How many steps have been taken. Set it after loading a checkpoint.
+
+        A worker that joins an elastic job waits here, or in its first forward pass, to be admitted.
+        """
+        if self._replica.admission:
+            self._replica.admission.catch_up()
+        return self._replica.step_number
+
+    @step_number.setter
+    def step_number(self, number: int) -> None:
+        self._replica.step_number = operator.index(number)
+
+    @property
+    def contributors(self) -> list[int]:
+        """The ranks whose gradients are in the last average: all, unless the store is elastic."""
+        elastic = self.store._elastic
+        return elastic.contributors() if elastic else self.store.members
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, *args: Any, **kwargs: Any) -> Any:
         """Collective. Takes what the wrapped optimizer's takes, such as a closure.

@@ -24,6 +24,7 @@ from gradkv.torch._params.masks import Mask, get_each, pick, set_each
 from gradkv.torch._params.plan import Slot
 from gradkv.torch._params.planner import Planner
 from gradkv.torch._sync import collectives
+from gradkv.torch._sync.admission import admission_to
 from gradkv.torch._sync.buffers import Buffers
 from gradkv.torch._sync.collectives import Event
 from gradkv.torch._sync.gather import Gather
@@ -51,6 +52,8 @@ class Replica:
         self.max_grad_norm: float | None = None
         self.grad_norm: float | None = None
         self.overlap_forward = False
+        self.step_number = 0
+        self.admission = admission_to(store)
         self.reducer = Reducer(store, self.namespace, buffers, average_grads)
         self.registry = self.reducer.registry
         self.planner = Planner(model, wrapped, store, self.reducer)
@@ -73,6 +76,13 @@ class Replica:
         self.reducer.buffers.sync_now()
         firsts = collectives.gather_json(self.store, "init", self.reducer.is_first())
         self.reducer.leads = all(firsts)
+        if self.admission:
+            self.admission.add(self)
+            self.reducer.before_pass = weakly(self._before_pass)
+
+    def _before_pass(self) -> None:
+        if self.admission:
+            self.admission.before_pass(self)
 
     def admit(self, slots: Mask) -> None:
         """Collective. Gives those that are in groups keys and rules, and every table its store."""
@@ -140,6 +150,9 @@ class Replica:
             self._stepping = False
             raise
         self._stepping = False
+        self.step_number += 1
+        if self.admission:
+            self.admission.after_step()
         return loss
 
     def _synced(self, closure: Callable[..., Any]) -> Callable[..., Any]:
@@ -233,10 +246,14 @@ class Replica:
         buffers.sync_now()
 
     def _take_weights(self, source: int) -> None:
-        plan = self.planner.plan()
+        self.planner.plan()
         collectives.broadcast(self.store, self.planner.weights, source)
+        self.settle_weights()
+
+    def settle_weights(self) -> None:
+        """After all of them have been overwritten with what the other ranks have."""
         torch.autograd.graph.increment_version(list(self.planner.weights.values()))
-        self._sync.edits.settle(plan)
+        self._sync.edits.settle(self.registry.plan)
 
     @contextmanager
     def join(self) -> Iterator[None]:
@@ -244,6 +261,12 @@ class Replica:
         if self._join or not collectives.are_in_step(self.store):
             yield
             return
+        if self.admission:
+            raise Error(
+                "unimplemented",
+                "join() does not go with min_workers. A rank that has run out of batches can close "
+                "its store, and the others go on.",
+            )
         with ExitStack() as stack:
             stack.callback(setattr, self, "_join", None)
             stack.callback(setattr, self.reducer, "announce", None)
@@ -282,8 +305,8 @@ class Replica:
                 self.wrapped.step(*[lambda: join.follow(until=Event.CLOSURE)] * has_closure)
 
     def rejoin(self, source: int) -> None:
-        heard = collectives.gather_json(self.store, "join", self._settings())
-        groups, self.max_grad_norm = heard[source]
+        heard = collectives.gather_json(self.store, "join", [*self._settings(), self.step_number])
+        groups, self.max_grad_norm, self.step_number = heard[source]
         settings.assign(self.wrapped.groups, groups)
         if self.store.rank != source:  # What it was sent for the others' steps.
             set_each(self.model.parameters(), "grad", itertools.repeat(None))

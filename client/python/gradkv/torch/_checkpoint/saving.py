@@ -47,7 +47,7 @@ class Saving:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._leads = store.rank == 0
+        self._leader, self._leads = store._leader, store._leads
         self._open = [replica for replica in _replicas if replica.is_open]
         mine = (replica for replica in self._open if replica.store is store)
         self._replicas = sorted(mine, key=lambda replica: replica.namespace)
@@ -98,6 +98,8 @@ class Saving:
         if not self._replicas:
             return store._native.load(folder)
         text = self._on_leader(lambda: parts.read_record(folder))
+        if store._sits_out:  # The members are further on, and it will take their state.
+            return store._native.load(folder, [], text)
         contents = record.parse(text)
         self._on_all(lambda: record.check(contents, self._replicas))
         saved = contents["optimizers"]
@@ -258,6 +260,8 @@ class Saving:
         except Error as error:
             mine = [error.code, error.message]
         heard = collectives.gather_json(self._store, "checkpoint", mine)
+        if self._store._leader != self._leader:
+            raise Error("unavailable", f"rank {self._leader} was lost while it led. Call it again.")
         for code, message in [each for each in heard if each[0]]:
             raise Error(code, message)
         return [result for _, result in heard]

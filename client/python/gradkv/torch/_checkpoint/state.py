@@ -117,7 +117,7 @@ class StoredState:
         self._detach_replaced(slots)
         values = {
             (slot.index, array): layout.arrange(entries.on_host(value), slot.order).contiguous()
-            for slot in (slots if self._store.rank == 0 else ())
+            for slot in (slots if self._store._leads else ())
             for array, value in changes[slot.index].arrays.items()
         }
         keys = defaultdict(list)
@@ -142,6 +142,20 @@ class StoredState:
                 self._show(slot, rules[slot.group]._rule, steps, arrays)
         others = plan.stateful & plan.keyed & ~plan.mask_of([slot.index for slot in loaded])
         self.write({slot.index: Entry(0, {}) for slot in pick(plan.slots, others)})
+
+    def progress(self) -> dict[int, tuple[str, int, list[str]]]:
+        """By slot: the rule, the step count and the arrays that the owners have."""
+        slots = self._registry.slots
+        return {
+            index: (slots[index].rule, int(self._steps[index]), pick(ARRAYS, self._has[index]))
+            for index in self._shown
+        }
+
+    def follow(self, progress: dict[int, tuple[str, int, list[str]]]) -> None:
+        """Takes another rank's `progress`."""
+        for index, each in progress.items():
+            self._show(self._registry.slots[index], *each)
+        self._settle()
 
     def count_step(self, plan: Plan, rules: list[Rule], updated: Mask) -> None:
         """Follows the owners' update of those slots."""

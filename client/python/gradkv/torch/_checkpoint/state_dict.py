@@ -84,7 +84,7 @@ class StateDict:
         """Collective. Takes over any state that the wrapped optimizer has already, from rank 0."""
         states = self._wrapped.state.values()
         used = any(each and not (rules and entries.is_initial(rules[0], each)) for each in states)
-        if any(collectives.gather_json(self._store, "state", used)):
+        if any(collectives.gather_json(self._store, "state", used)) and not self._store._sits_out:
             checks.require_sync(self._store, "taking over an optimizer's state")
             self._loaded = self._store.rank == 0
             self.spread([1] + [0] * (self._store.num_workers - 1), {})
@@ -108,8 +108,10 @@ class StateDict:
                     "differently. Give it the same state on every rank, or on one alone.",
                 )
         if not all(digests):
-            mine = self._describe(changes) if self._store.rank == source else None
-            loaded, theirs = collectives.gather_tensors(self._store, mine)[source]
+            sources = [rank for rank, digest in enumerate(digests) if digest] + self._store.members
+            loaded, theirs = collectives.from_first(
+                self._store, sources, lambda: self._describe(changes)
+            )
             if not digests[self._store.rank]:
                 changes = {index: Entry(*entry) for index, entry in theirs.items()}
                 if loaded:
@@ -118,9 +120,19 @@ class StateDict:
         if changes:
             self.stored.write(changes)
 
+    def for_joiner(self) -> Any:
+        """All that a worker cannot read from the servers."""
+        return settings.read(self._wrapped.groups), self._outside_store(), self.stored.progress()
+
+    def take_over(self, groups: settings.Settings, saved: dict[str, Any], progress: Any) -> None:
+        """From a member's `for_joiner`. Whatever this worker has loaded is older, and goes."""
+        self._follow(groups, saved)
+        self.stored.follow(progress)
+        self._loaded = False
+
     def _describe(self, changes: dict[int, Entry]) -> object:
         """The store takes the arrays from rank 0, which therefore need not send them."""
-        brief = self._store.rank == 0
+        brief = self._store._leads
         theirs = {i: (s, dict.fromkeys(a) if brief else a) for i, (s, a) in changes.items()}
         groups = settings.read(self._wrapped.groups)
         return (groups, self._outside_store()) if self._loaded else None, theirs

@@ -27,6 +27,8 @@ class Table:
     # Since the last step, counted in collective backward passes: how many there have been, and
     # in which this rank's gradient began, last grew, and last grew before it was thrown away.
     passes, _began, _grew, _lost = 0, -1, -1, -1
+    _additions = 0
+    _staged: tuple[int, bool] | None = None  # Those, and whether it had rows, when it last staged.
 
     def __init__(
         self,
@@ -75,6 +77,12 @@ class Table:
                 f"this worker is {ours} in an Embedding's store and {theirs} in the optimizer's. "
                 "Make both with the same rank and world_size, or leave out the Embedding's store=.",
             )
+        if self.store is not default_store and (self.store._elastic or default_store._elastic):
+            raise Error(
+                "invalid_argument",
+                "under min_workers an Embedding must be in the optimizer's store, so that both "
+                "have the same members. Leave out its store=.",
+            )
         if self.weight.requires_grad:
             self.check_dtype()
 
@@ -95,10 +103,10 @@ class Table:
     def _build(self, store: Store, key: str, seed: int) -> None:
         initializer = self._initializer or gradkv.Normal(1.0, seed=seed)
         store.init(key, shape=self.shape, dtype=self.dtype, initializer=initializer)
-        if self.padding_idx is None:
+        if self.padding_idx is None or store._sits_out:
             return
         # A step takes the row from itself, since async mode has no round that overwrites one.
-        ids = [self.padding_idx] if store.rank == 0 else []
+        ids = [self.padding_idx] if store._leads else []
         store.set_optimizer(gradkv.SGD(lr=1), keys=key, reset=True)
         store.push_rows(key, ids, store.pull_rows(key, ids))
         store.pull_rows(key, ids)  # Waits for the push.
@@ -146,7 +154,7 @@ class Table:
         if self._store is None:
             self._loaded = whole.detach().to("cpu", self.dtype, copy=True).contiguous()
             return
-        mine = whole.detach().to("cpu", self.dtype).contiguous() if self._store.rank == 0 else None
+        mine = whole.detach().to("cpu", self.dtype).contiguous() if self._store._leads else None
         try:
             self._store._write(self.key, "value", mine)
         except Error as error:
@@ -161,6 +169,7 @@ class Table:
         self.history()
         self._began = self.passes if self._began < 0 else self._began
         self._grew = self.passes
+        self._additions += 1
         Gradient.of(self.weight).pieces.append((ids, rows.contiguous()))
 
     def history(self) -> tuple[int, int]:
@@ -185,6 +194,29 @@ class Table:
             ids, rows = (torch.cat([piece[i].to(device) for piece in pieces]) for i in (0, 1))
             pieces[:] = [(ids, rows)]
         return pieces[0]
+
+    def apply(self) -> None:
+        """Collective. Updates the rows with the sum of the ranks' gradients."""
+        if self.store._elastic:
+            self._push_rows(None, "apply_held")
+        else:
+            self._push_rows(self.gradient(), "whole")
+
+    def stage(self) -> None:
+        """Collective. An elastic store takes the rows with the dense gradients of a pass."""
+        self._push_rows(self.gradient(), "reduce")
+        self._staged = self._version()
+
+    def is_staged(self) -> bool:
+        return self._staged == self._version()
+
+    def _version(self) -> tuple[int, bool]:
+        has_rows = self.weight.grad is not None and bool(Gradient.of(self.weight).pieces)
+        return self._additions, has_rows
+
+    def _push_rows(self, gradient: tuple[Tensor, Tensor] | None, stage: str) -> None:
+        ids, rows = gradient or ([], [])
+        self.store._push_rows(self.key, ids, rows, stage)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy cannot share the key, so it takes the rows with it, as if they were loaded."""

@@ -10,7 +10,7 @@ import io
 import json
 import pickle
 import zlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeAlias
 
@@ -43,8 +43,11 @@ def gather(store: Store, label: str, data: bytes) -> list[bytearray]:
     firsts = store._all_gather(label, len(data).to_bytes(_HEADER_BYTES, "little") + data[:window])
     longest = max(int.from_bytes(first[:_HEADER_BYTES], "little") for first in firsts)
     gathered = [bytearray(memoryview(first)[_HEADER_BYTES:]) for first in firsts]
+    members = store.members if longest > window else None
     for start in range(window, longest, window):
         pieces = store._all_gather(label, data[start : start + window])
+        if store.members != members:  # A part of the lost rank's would be of no use.
+            return gather(store, label, data)
         for whole, piece in zip(gathered, pieces, strict=True):
             whole += piece
     return gathered
@@ -73,9 +76,19 @@ def on_host(tensors: Iterable[Tensor]) -> list[Tensor]:
     return [tensor.detach().to("cpu", copy=True) for tensor in tensors]
 
 
+def from_first(store: Store, sources: Iterable[int], make: Callable[[], object]) -> Any:
+    """Collective. What `make` gives on the first of those ranks that an elastic store still has."""
+    for source in sources:
+        if source in store.members:
+            made = gather_tensors(store, make() if store.rank == source else None)[source]
+            if source in store.members:
+                return made
+    raise Error("unavailable", "every worker that had the job's state is lost. Restart the job.")
+
+
 def copies_from(store: Store, source: int, tensors: list[Tensor]) -> Any:
-    """Collective. Only that rank's `tensors` count."""
-    return gather_tensors(store, on_host(tensors if store.rank == source else ()))[source]
+    """Collective. Only that rank's `tensors` count, unless it is lost."""
+    return from_first(store, [source, *store.members], lambda: on_host(tensors))
 
 
 def broadcast(store: Store, tensors: Mapping[str, Tensor], source: int = 0) -> None:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradkv._errors import Error
 from gradkv.torch import _lazy
 from gradkv.torch._params import layout
 from gradkv.torch._params.masks import exist, mask, pick, put, take, where
@@ -34,6 +35,12 @@ class Gradient(_lazy.Lazy):
     def _open(self) -> Tensor:
         if self._dense is None:
             if self._place[0] in self._home.in_flight:
+                if self._home.store._elastic:
+                    raise Error(
+                        "unimplemented",
+                        "under min_workers a hook cannot read the .grad of another parameter, "
+                        "which has left already. Read it after backward().",
+                    )
                 self._home.wait()  # A hook looks. As under DDP, what it writes is lost.
                 return self._fetch()
             self._dense, self._own = self._settle_on(self._fetch()), None

@@ -54,6 +54,7 @@ class Reducer:
         # Brings the registry up to date, or gives None once the optimizer has gone.
         self.refresh: Callable[[], Plan | None] = type(None)
         self.announce: Callable[[Event], list[int]] | None = None  # Under join().
+        self.before_pass: Callable[[], object] = type(None)
         self.is_open = False  # A pass has begun and not ended, perhaps because it failed.
         self.leads = True  # It was first on all ranks, which may free a dropped model apart.
         self._store, self._rank = store, store.rank
@@ -127,6 +128,15 @@ class Reducer:
         fresh[fresh] = exist(get_each(pick(plan.parameters, fresh), "grad"))
         return fresh
 
+    def has_unsent(self, plan: Plan) -> bool:
+        tables = self._staged_tables(plan)
+        return bool(self.unsent(plan).any()) or not all(each.is_staged() for each in tables)
+
+    def _staged_tables(self, plan: Plan) -> list[Any]:
+        if not self._store._elastic:
+            return []
+        return get_each(pick(plan.slots, plan.tables & plan.stateful & plan.keyed), "table")
+
     def _own(self, slot: Slot, owns: bool) -> None:
         if slot.owned != owns:
             slot.owned, self._owned = owns, self._owned + (1 if owns else -1)
@@ -150,6 +160,7 @@ class Reducer:
         torch.autograd.Variable._execution_engine.queue_callback(partial(_end_task, task))
 
     def _begin(self, in_backward: bool) -> None:
+        self.before_pass()
         self.is_open, self._failure, has_optimizer = True, None, True
         try:
             has_optimizer = self.refresh() is not None
@@ -183,7 +194,9 @@ class Reducer:
         self._buckets.mark_sent(indices)
         if not self._failure:
             try:
-                return self.rounds.send(plan, indices, ~plan.stored | self._average_grads)
+                # An elastic store has no average until the pass has ended.
+                eager = (~plan.stored | self._average_grads) & (not self._store._elastic)
+                return self.rounds.send(plan, indices, eager)
             except Exception as error:  # The other ranks hear of it at the end of the pass.
                 self._failure = error
         keys, nothing = take(plan.keys, indices), [None] * len(indices)
@@ -238,10 +251,13 @@ class Reducer:
         """Returns the slots that need another, and each rank's arrivals and buffers."""
         rounds, unsent = self.rounds, self.unsent(plan)
         with collectives.expecting_everyone():
+            for table in self._staged_tables(plan):
+                table.stage()
             rounds.averages.wait(plan.on_stream)
+        elastic = self._store._elastic  # The exchange ends its round.
         try:
             keys = pick(plan.keys, plan.bucketed)
-            shares = self._store._average_norms(keys) if plan.queues_on is None else []
+            shares = [] if plan.queues_on or elastic else self._store._average_norms(keys)
             checks.check_layouts(
                 plan, get_each(pick(plan.parameters, unsent), "grad"), where(unsent)
             )
@@ -263,7 +279,10 @@ class Reducer:
                 "part of which was already in the average. Every rank gets this error: call "
                 "zero_grad() and repeat the batch on all.",
             )
-        if plan.queues_on is None:
+        if elastic:
+            totals = self._store._average_norms(keys)
+            rounds.averages.set_norms(plan.bucketed, torch.from_numpy(totals[None].copy()))
+        elif plan.queues_on is None:
             all_shares = np.stack(norms).view(np.float64).reshape(len(norms), len(keys), 3)
             rounds.averages.set_norms(plan.bucketed, torch.from_numpy(all_shares))
         rounds.settle(plan, given.any(0) & ~discarded.any(0))

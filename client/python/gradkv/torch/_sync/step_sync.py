@@ -85,7 +85,7 @@ class StepSync:
                 plan = self._planner.plan()
                 structure = (self._reducer.registry.namespace, plan.digest)
                 changed, changes = self._state.status(plan, self._wrapped.rules())
-                unsent = self._reducer.is_open or (describe and self._reducer.unsent(plan).any())
+                unsent = self._reducer.is_open or (describe and self._reducer.has_unsent(plan))
                 parts: Any = [[changed, int(bool(unsent))]]
                 parts += describe(plan) if describe and not unsent else [[]] * 5
             except Exception as error:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from gradkv._store import Store
-from gradkv.torch._params.masks import Mask, get_each, pick
+from gradkv.torch._params.masks import Mask, get_each, pick, take
 from gradkv.torch._params.placement import as_real
 from gradkv.torch._params.plan import Plan, Slot
 from gradkv.torch._sync import collectives
@@ -29,11 +29,16 @@ def average(store: Store, plan: Plan, slots: Mask) -> None:
 
 def average_rows(store: Store, slot: Slot, mine: tuple[Tensor, Tensor] | None) -> Tensor:
     """Collective. Every rank merges the same rows in the same order, and so gets the same bits."""
-    everyones = filter(None, collectives.gather_tensors(store, collectives.on_host(mine or ())))
-    ids, rows = zip(*everyones, strict=True)
+    if mine is None:
+        mine = (
+            torch.empty(0, dtype=torch.int64),
+            torch.empty(0, *slot.shape[1:], dtype=slot.parameter.dtype),
+        )
+    heard = collectives.gather_tensors(store, collectives.on_host(mine))
+    ids, rows = zip(*take(heard, store.members), strict=True)
     return torch.sparse_coo_tensor(
         torch.cat(ids)[None],
-        torch.cat(rows).div_(store.num_workers),
+        torch.cat(rows).div_(len(rows)),
         slot.shape,
         device=slot.parameter.device,
         check_invariants=False,

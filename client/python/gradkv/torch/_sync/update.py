@@ -52,10 +52,15 @@ class Update:
         if self._dense.any() or self._tables.any() or counted:
             rows = [each.coalesce() for each in pick(gradients, self._dense & plan.sparse)]
             for slot in pick(plan.slots, self._tables):
-                rows.append(unbucketed.average_rows(store, slot, slot.table.gradient()))  # type: ignore[union-attr]
+                if store._elastic:  # The servers have them, a lost worker's too.
+                    squares += (
+                        store._average_norms([slot.home(store)[1]])[0, 1] / store.num_workers**2
+                    )
+                else:
+                    rows.append(unbucketed.average_rows(store, slot, slot.table.gradient()))  # type: ignore[union-attr]
             tensors = pick(gradients, self._dense & ~plan.sparse) + list(map(Tensor.values, rows))
             # The last bits depend on a rank's threads, so one measures for all.
-            mine = _squares(tensors + counted) if store.rank == 0 else 0.0
+            mine = _squares(tensors + counted) if store.rank == 0 or store._elastic else 0.0
             squares += collectives.gather_json(store, "norm", mine)[0]
 
         if math.isnan(norm := math.sqrt(squares)):
@@ -103,7 +108,7 @@ class Update:
         """GPUs only queue it, in that `order` of slots. Dropping the result ends the overlap."""
         plan, on_stream = self._plan, self._plan.on_stream
         for table in get_each(pick(plan.slots, self._tables), "table"):
-            table.store.push_rows(table.key, *(table.gradient() or ([], [])))
+            table.apply()
 
         queues, rest = plan.queues_on is not None, where(updated & plan.stored & ~self._sharded)
         held = order(plan, updated & self._sharded) if queues else where(updated & self._sharded)

@@ -1,0 +1,137 @@
+"""Brings a worker that joins an elastic store up to the members' step.
+
+Members admit it as the first backward pass of a step begins, since only there is it known that
+both stand at the same line of the script. The joiner asks once its script first needs the job's
+state. It reads the weights from the servers, and takes all else from a member.
+"""
+
+import weakref
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gradkv import _core
+from gradkv._errors import Error
+from gradkv._store import Store
+from gradkv.torch._params import layout
+from gradkv.torch._params.masks import pick
+from gradkv.torch._sync import collectives
+from gradkv.torch._sync.join import BeforeTrainingPass
+
+if TYPE_CHECKING:
+    from gradkv.torch._replica import Replica
+
+_admissions: weakref.WeakKeyDictionary[Store, "Admission"] = weakref.WeakKeyDictionary()
+
+
+def admission_to(store: Store) -> "Admission | None":
+    if store._elastic is None:
+        return None
+    return _admissions.setdefault(store, Admission(store, store._elastic))
+
+
+class Admission:
+    """One store's, for all of its optimizers."""
+
+    def __init__(self, store: Store, elastic: _core.Elastic) -> None:
+        elastic.leave_admission_to_caller()
+        self._store: Store = weakref.proxy(store)
+        self._elastic = elastic
+        self._replicas: weakref.WeakValueDictionary[str, Replica] = weakref.WeakValueDictionary()
+        self._is_behind = elastic.sits_out
+        self._hooks = ExitStack()
+        self._opener = ""  # The optimizer that has the first pass of each step,
+        self._opened = -1  # and the step at which it last had.
+        self._buffers: dict[str, Any] = {}  # By optimizer, as the last step left them.
+
+    def add(self, replica: "Replica") -> None:
+        self._replicas[replica.namespace] = replica
+        for module in replica.model.modules() if self._is_behind else ():
+            hook = BeforeTrainingPass(self.catch_up)
+            self._hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
+
+    def after_step(self) -> None:
+        """By the time that a joiner is admitted, the members' forward pass has changed them."""
+        self._buffers = {}
+        for namespace, replica in self._replicas.items() if self._elastic.wants_admission else ():
+            buffers = dict(replica.model.named_buffers())
+            copies = collectives.on_host(buffers.values())
+            self._buffers[namespace] = dict(zip(buffers, copies, strict=True))
+
+    def before_pass(self, replica: "Replica") -> None:
+        if self._is_behind:
+            raise Error(
+                "failed_precondition",
+                "this worker joins a running job, and has made a pass at its own weights. Read "
+                "optimizer.step_number before the training loop.",
+            )
+        self._opener = self._opener or replica.namespace
+        if replica.namespace != self._opener or self._opened == replica.step_number:
+            return
+        self._opened = replica.step_number
+        if self._elastic.sits_out:
+            self._elastic.set_sits_out(False)
+        elif self._buffers and (joiners := self._elastic.admit()):
+            self._hand_over(joiners)
+
+    def catch_up(self) -> None:
+        if self._is_behind:
+            self._hand_over(self._elastic.admit())
+            self._elastic.set_sits_out(True)
+            self._is_behind = False
+            self._hooks.close()
+
+    @torch.no_grad()
+    def _hand_over(self, joiners: list[int]) -> None:
+        store, replicas = self._store, {n: r for n, r in self._replicas.items() if r.is_open}
+        elders = [rank for rank in store.members if rank not in joiners]
+
+        def describe() -> object:
+            return self._opener, {n: _summary(r, self._buffers[n]) for n, r in replicas.items()}
+
+        self._opener, summaries = collectives.from_first(store, elders, describe)
+        lacking = [
+            (namespace, name)
+            for namespace, replica in (replicas.items() if self._is_behind else ())
+            for name in _follow(replica, *summaries[namespace])
+        ]
+        heard = collectives.gather_json(store, "joining", lacking)
+        if wanted := sorted({(namespace, name) for each in heard for namespace, name in each}):
+            weights = [replicas[namespace].planner.weights[name] for namespace, name in wanted]
+            theirs = collectives.from_first(store, elders, lambda: collectives.on_host(weights))
+            for mine, copy in zip(weights, theirs, strict=True) if self._is_behind else ():
+                _overwrite(mine, copy)
+        for replica in replicas.values() if self._is_behind else ():
+            replica.settle_weights()
+
+
+def _summary(replica: "Replica", buffers: Any) -> tuple[Any, ...]:
+    replica.planner.plan()
+    state = replica.state.for_joiner()
+    return replica.step_number, replica.max_grad_norm, state, buffers, _digests(replica)
+
+
+def _follow(
+    replica: "Replica", step: int, limit: Any, state: Any, buffers: Any, digests: Any
+) -> list[str]:
+    """Returns the weights that still differ: frozen, edited, or not updated by the servers."""
+    plan = replica.planner.plan()
+    replica.step_number, replica.max_grad_norm = step, limit
+    replica.state.take_over(*state)
+    for name, buffer in replica.model.named_buffers():
+        if name in buffers and buffers[name].shape == buffer.shape:  # Otherwise it is a cache.
+            _overwrite(buffer, buffers[name])
+    if (stored := plan.stored & plan.keyed).any():
+        with plan.staged.writable() as weights:
+            replica.store.pull(pick(plan.keys, stored), [w.data for w in pick(weights, stored)])
+    return [name for name, mine in _digests(replica).items() if digests[name] != mine]
+
+
+def _digests(replica: "Replica") -> dict[str, int]:
+    weights = replica.planner.weights
+    return dict(zip(weights, collectives.digests(list(weights.values())).tolist(), strict=True))
+
+
+def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    tensor.data[layout.distinct(tensor)] = value[layout.distinct(tensor)]
