@@ -175,7 +175,7 @@ bench-elastic: build build/torchft/ready
 
 build/torchft/ready: tests/bench/requirements-torchft.txt | .venv/ready
 	rm -rf $(@D)
-	$(BIN)/pip install --quiet --target $(@D) opentelemetry-sdk opentelemetry-exporter-otlp-proto-http
+	$(BIN)/pip install --quiet --target $(@D) opentelemetry-exporter-otlp-proto-http==1.39.0
 	$(BIN)/pip install --quiet --no-deps --target $(@D) -r $<
 	touch $@
 

@@ -31,7 +31,7 @@ ENV PATH=/opt/gradkv/bin:$PATH
 RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu 'torch>=2.8' \
  && pip install --no-cache-dir scikit-learn tqdm
 WORKDIR /app
-COPY client/examples/digits.py .
+COPY client/examples/digits.py client/examples/elastic.py ./
 USER 10001:10001
 CMD ["python", "digits.py", "--store", "distributed"]
 

@@ -20,6 +20,7 @@ CHECKS = [
     ("compose.yaml", "docker compose --file {} config", "server-1: {", "server-2: {"),
     ("kubernetes/servers.yaml", KUBERNETES, "httpGet: {port", "httpget: {port"),
     ("kubernetes/workers.yaml", KUBERNETES, 'value: "2"', "value: 2"),
+    ("kubernetes/elastic.yaml", KUBERNETES, 'value: "3"', "value: 3"),
     ("kubernetes/job.yaml", KUBERNETES, 'value: "2"', "value: 2"),
     ("slurm/train.sbatch", "shellcheck", '"$@"', "$@"),
     (UNIT, VERIFY, "ProtectHome", "ProtectHomes"),

@@ -11,7 +11,8 @@ namespace {
 
 template <typename Float>
 void Multiply(void* data, std::size_t size, double factor) {
-  for (Float& value : std::span(static_cast<Float*>(data), size)) value *= static_cast<Float>(factor);
+  for (Float& value : std::span(static_cast<Float*>(data), size))
+    value *= static_cast<Float>(factor);
 }
 
 }  // namespace

@@ -83,11 +83,13 @@ def with_faults(way, seconds):
             os.kill(living[max(living)], signal.SIGKILL)
             restart(victim)
         time.sleep(start + seconds - time.monotonic())
-        events = sorted(each for _, steps in read(folder).values() for each in steps)
-    before = max(step for when, step in events if when < start)
-    events = [(when, step) for when, step in events if start <= when < start + seconds]
-    gaps = [later - earlier for (earlier, _), (later, _) in itertools.pairwise(events)]
-    return events[-1][1] - before, max(gaps)
+        events = sorted((*each, rank) for rank, steps in read(folder).values() for each in steps)
+    before = max(step for when, step, _ in events if when < start)
+    events = [each for each in events if start <= each[0] < start + seconds]
+    gaps = [later[0] - earlier[0] for earlier, later in itertools.pairwise(events)]
+    last = events[-1][1]
+    batches = {(step, rank) for _, step, rank in events if before < step <= last}
+    return last - before, len(batches), max(gaps)
 
 
 def without_faults():
@@ -113,8 +115,8 @@ def main():
     parser.add_argument("--ways", nargs="*", default=["gradkv", "torchft", "torchrun"])
     arguments = parser.parse_args()
     for way in arguments.ways:
-        steps, stall = with_faults(way, arguments.seconds)
-        print(f"{way:9}{steps:6} steps in {arguments.seconds} s, the longest of {stall:.2f} s")
+        steps, batches, stall = with_faults(way, arguments.seconds)
+        print(f"{way:9}{steps:5} steps and {batches:5} batches, with {stall:.2f} s for the longest")
     without_faults()
 
 

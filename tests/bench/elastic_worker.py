@@ -68,7 +68,8 @@ def under_torchft(_):
         hostname="127.0.0.1",
         checkpoint_transport=PGTransport(group, timedelta(seconds=10), torch.device("cpu")),
     )
-    forward = torchft.DistributedDataParallel(manager, model)
+    # With more than one bucket, a survivor fails an assertion in the hook of the second.
+    forward = torchft.DistributedDataParallel(manager, model, bucket_cap_mb=1000)
     optimizer = torchft.Optimizer(manager, inner)
     while True:
         done = manager.current_step()

@@ -1,11 +1,15 @@
 """DistributedOptimizer under min_workers, with real kills, against a replay in one process."""
 
+import contextlib
 import random
+import sys
 import time
+from pathlib import Path
 
 import pytest
 
 from support.elastic import Job, Script, assert_replays, kill_and_restart
+from support.processes import Child
 
 
 @pytest.fixture
@@ -96,3 +100,22 @@ def test_a_lost_server_fails_every_worker(servers, tmp_path):
         assert job.finish() == []
         assert [servers[1].address in error for error in job.errors()] == [True] * 3
         servers[0].wait_for(lambda status: not status["jobs"] and status["jobs_failed"] == 1)
+
+
+def test_the_example_ends_well_after_a_restart(start_server):
+    server = start_server()
+    command = [sys.executable, Path(__file__).parents[2] / "client/examples/elastic.py"]
+    variables = {"GRADKV_SERVERS": server.address, "GRADKV_JOB": "elastic", "WORLD_SIZE": "2"}
+    with contextlib.ExitStack() as workers:
+
+        def start(rank):
+            own = variables | {"RANK": str(rank), "OMP_NUM_THREADS": "1"}
+            return workers.enter_context(Child(*command, "--steps=500", "--min-workers=2", env=own))
+
+        first, second = start(0), start(1)
+        server.wait_for(lambda status: any(job["rounds"] > 20 for job in status["jobs"]))
+        first.close()
+        again = start(0)
+        assert int(again.read_line(60).split()[-1]) >= 10
+        assert float(again.read_line(60).split()[1].strip(",")) > 0.9
+        assert (again.exit(), second.exit()) == (0, 0)

@@ -83,9 +83,11 @@ class ElasticBackend final : public Backend, public Elastic {
     request.kind = Request::Kind::kPushPullAsync;
     if (stage == Stage::kApplyHeld) return ApplyHeld({.dense = {std::move(request)}});
 
-    // A reduce waits for the next collective call, so that all of a pass has one set of contributors.
+    // A reduce waits for the next collective call, so that all of a pass has one set of
+    // contributors.
     const auto has_outs = [](const Transfer& transfer) { return !transfer.outs.empty(); };
-    const bool defers = stage == Stage::kReduce && std::ranges::none_of(request.transfers, has_outs);
+    const bool defers =
+        stage == Stage::kReduce && std::ranges::none_of(request.transfers, has_outs);
     Staged own;
     Staged& staged = defers ? deferred_ : own;
     Request commit = request;
@@ -163,9 +165,10 @@ class ElasticBackend final : public Backend, public Elastic {
   void set_sits_out(bool sits_out) override {
     const std::scoped_lock lock(mu_);
     if (coordinator_.sits_out().exchange(sits_out) && !sits_out && keys_ != position_.keys) {
-      Fail(Error(ErrorCode::kFailedPrecondition,
-                 "this worker has made other keys than the job that it joins, which goes on without "
-                 "it. Make the same keys in the same order, those that the job made late too."));
+      Fail(
+          Error(ErrorCode::kFailedPrecondition,
+                "this worker has made other keys than the job that it joins, which goes on without "
+                "it. Make the same keys in the same order, those that the job made late too."));
     }
   }
 
@@ -230,7 +233,9 @@ class ElasticBackend final : public Backend, public Elastic {
   }
 
   bool IsDeferred(const Request& request) const {
-    const auto deferred = [this](const Transfer& each) { return deferred_keys_.contains(each.key); };
+    const auto deferred = [this](const Transfer& each) {
+      return deferred_keys_.contains(each.key);
+    };
     return std::ranges::any_of(request.transfers, deferred);
   }
 
