@@ -28,11 +28,10 @@ def main() -> None:
     optimizer = gradkv.torch.DistributedOptimizer(
         torch.optim.AdamW(model.parameters()), model, store
     )
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, arguments.steps)
+    optimizer.share_with_joiners(schedule)
     first = optimizer.step_number  # A worker that joins late gets the job's.
     print(f"rank {store.rank} starts at step {first}", flush=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda step: 1 - step / arguments.steps, last_epoch=first - 1
-    )
 
     for step in range(first, arguments.steps):
         seeded = torch.Generator().manual_seed(step)  # So a joiner draws what its rank would have.
@@ -45,7 +44,11 @@ def main() -> None:
         schedule.step()
 
     if store.rank == store.members[0]:
-        print(f"accuracy {accuracy(model, test):.3f}, with ranks {store.members} at the end")
+        print(
+            f"accuracy {accuracy(model, test):.3f}, with ranks {store.members} at the end",
+            flush=True,
+        )
+    store.barrier()  # Kubernetes stops the rest once enough have succeeded.
     store.close()
 
 

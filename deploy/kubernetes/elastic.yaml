@@ -8,6 +8,8 @@ spec:
   completions: 3  # Keep this, parallelism and WORLD_SIZE equal.
   parallelism: 3
   backoffLimit: 100  # For all workers together.
+  successPolicy:  # A worker that restarts after the end has no job to join.
+    rules: [{succeededCount: 2}]  # Keep it equal to --min-workers.
   template:
     metadata:
       labels: {app.kubernetes.io/name: elastic}

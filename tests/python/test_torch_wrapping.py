@@ -324,6 +324,23 @@ def test_step_hooks_run_once_on_either_optimizer():
 
 
 @on_workers(1)
+def test_a_grad_scaler_unscales_for_a_fused_optimizer_that_has_been_wrapped():
+    def train(wraps):
+        torch.manual_seed(0)
+        model, scaler = nn.Linear(3, 2), torch.amp.GradScaler("cpu")
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1, fused=True)
+        if wraps:
+            gradkv.torch.DistributedOptimizer(optimizer, model)
+        for factor in [1, float("inf"), 1]:
+            optimizer.zero_grad()
+            scaler.scale(factor * model(torch.ones(3)).square().sum()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        return model.state_dict()
+
+    torch.testing.assert_close(train(wraps=True), train(wraps=False))
+
+
 def test_a_lone_worker_may_clip_and_use_a_grad_scaler():
     def loop(job):
         scaler = torch.amp.GradScaler("cpu")

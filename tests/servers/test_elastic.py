@@ -126,6 +126,7 @@ def step(kv):
 def test_a_worker_joins_at_the_start_of_a_step_and_nobody_waits_before(start, servers):
     job = start()
     job.each(set_up)
+    assert job.each(lambda kv: kv.step_number) == [0] * 3
     job.lose(0)
     job.each(step)
     late = job.create(0)
@@ -162,6 +163,26 @@ def test_a_joiner_with_other_keys_or_terms_fails_alone(start):
         job.each(step)
     assert "other keys" in str(joined.exception())
     assert job.each(step)[0][1] == [0, 1]
+
+
+def test_a_joiner_with_an_outdated_rule_fails_alone_and_adds_nothing(start):
+    job = start()
+    job.each(set_up)
+    job.lose(0)
+    job.each(lambda kv: kv.set_optimizer(gradkv.SGD(lr=0.5), keys=["w", "v"]))
+    job.each(step)
+
+    def join():
+        with job.create(0) as late:
+            set_up(late)
+            late.pull("w")
+            late.pushpull("w", full(1000))
+
+    joined, steps = job.pool.submit(join), 1
+    while not joined.done():
+        steps += 1
+        assert job.each(step) == [(-1.5 * steps, [1, 2])] * 2
+    assert "the rule that the job has" in str(joined.exception())
 
 
 def test_a_joiner_hears_that_the_job_has_finished(start, servers):

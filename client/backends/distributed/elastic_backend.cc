@@ -149,6 +149,7 @@ class ElasticBackend final : public Backend, public Elastic {
   int leader() const override { return coordinator_.leader(); }
   bool sits_out() const override { return coordinator_.sits_out(); }
   bool wants_admission() const override { return coordinator_.view().wants_admission; }
+  std::uint64_t joined_at() const override { return joined_at_; }
   void LeaveAdmissionToCaller() override { left_to_caller_ = true; }
 
   std::vector<int> contributors() const override {
@@ -159,6 +160,8 @@ class ElasticBackend final : public Backend, public Elastic {
   std::uint64_t StepNumber() override {
     const std::scoped_lock lock(mu_);
     JoinUnlessLeftToCaller();
+    // It is first read before the loop, so what has been pushed until then was no step.
+    if (!std::exchange(step_was_read_, true) && position_.first_call == "-") position_.steps = 0;
     return position_.steps;
   }
 
@@ -168,14 +171,16 @@ class ElasticBackend final : public Backend, public Elastic {
       Fail(
           Error(ErrorCode::kFailedPrecondition,
                 "this worker has made other keys than the job that it joins, which goes on without "
-                "it. Make the same keys in the same order, those that the job made late too."));
+                "it. Run the same script, and make any key that the job made late with init."));
     }
   }
 
   std::vector<int> Admit() override {
     const std::scoped_lock lock(mu_);
     if (joining_) Join();
-    if (sits_out()) {
+    if (sits_out() && left_to_caller_) {
+      coordinator_.sits_out() = false;  // It may have keys to make yet.
+    } else if (sits_out()) {
       set_sits_out(false);
     } else if (wants_admission()) {
       const auto& [commits, steps, first_call, keys] = position_;
@@ -199,6 +204,7 @@ class ElasticBackend final : public Backend, public Elastic {
     coordinator_.sits_out() = joining_ = false;
     auto& [commits, steps, first_call, keys] = position_;
     std::istringstream(GatherToAdmit({})) >> commits >> steps >> first_call >> keys;
+    joined_at_ = commits + 1;
     coordinator_.sits_out() = true;
   }
 
@@ -254,13 +260,7 @@ class ElasticBackend final : public Backend, public Elastic {
       for (const auto& push : staged->pushes) push->Wait();
       for (const std::string& term : staged->terms) terms += term + '\n';
     }
-    const std::string digest = HashName(terms);
-    std::vector<std::string> heard = inner_->AllGather(call, std::string(digest).append(message));
-    NoteChanges();
-    for (std::size_t rank = 0; rank < heard.size(); ++rank) {
-      if (!heard[rank].starts_with(digest)) Fail(Disagreement(call, static_cast<int>(rank)));
-      heard[rank].erase(0, digest.size());
-    }
+    std::vector<std::string> heard = GatherOnTerms(call, message, HashName(terms));
 
     const std::vector<int> ranks = members();
     const double scale = 1.0 * coordinator_.size() / static_cast<double>(ranks.size());
@@ -274,12 +274,31 @@ class ElasticBackend final : public Backend, public Elastic {
     return heard;
   }
 
-  Error Disagreement(std::string_view call, int rank) const {
-    return MakeError(ErrorCode::kFailedPrecondition,
-                     "ranks disagree in {}: ranks {} and {} have pushed other keys, or with other "
-                     "hyperparameters. Under min_workers every push is a collective call.",
-                     call, coordinator_.rank(),
-                     std::ranges::count(members(), rank) > 0 ? rank : leader());
+  // A worker whose terms are not the eldest's fails alone if it has joined since.
+  std::vector<std::string> GatherOnTerms(std::string_view call, std::string_view message,
+                                         const std::string& digest) {
+    const std::string head = fmt::format("{:016x}{}", joined_at(), digest);
+    const auto joined = [](std::string_view each) { return each.substr(0, 16); };
+    const auto terms = [&](std::string_view each) { return each.substr(16, digest.size()); };
+    while (true) {
+      std::vector<std::string> heard = inner_->AllGather(call, std::string(head).append(message));
+      NoteChanges();
+      const std::string eldest = std::ranges::min(heard, {}, joined);
+      const auto differs = [&](std::string_view each) { return terms(each) != terms(eldest); };
+      const auto ties = [&](std::string_view each) {
+        return differs(each) && joined(each) == joined(eldest);
+      };
+      if (differs(head) || std::ranges::any_of(heard, ties)) {
+        Fail(MakeError(ErrorCode::kFailedPrecondition,
+                       "ranks disagree in {}: rank {} and another have pushed other keys, or with "
+                       "other hyperparameters. Under min_workers every push is a collective call, "
+                       "and a worker that joins must set the rule that the job has by then.",
+                       call, coordinator_.rank()));
+      }
+      if (std::ranges::any_of(heard, differs)) continue;
+      for (std::string& each : heard) each.erase(0, head.size());
+      return heard;
+    }
   }
 
   void Commit(Staged staged, const std::vector<int>& contributors, double scale) try {
@@ -331,6 +350,8 @@ class ElasticBackend final : public Backend, public Elastic {
   Position position_;
   std::string keys_ = "-";
   std::set<std::string> seen_;
+  bool step_was_read_ = false;
+  std::atomic<std::uint64_t> joined_at_ = 0;
   std::vector<int> contributors_;
   std::vector<int> noted_;
 };

@@ -133,6 +133,9 @@ class Elastic {
   // As of the last collective call: a worker waits to join, or the members are too few.
   virtual bool wants_admission() const = 0;
 
+  // Orders the members by when they were admitted. 0 for those that started the job.
+  virtual std::uint64_t joined_at() const = 0;
+
   // Collective, and free unless that is so. Returns the ranks that it has admitted, and these take
   // part from then on.
   virtual std::vector<int> Admit() = 0;

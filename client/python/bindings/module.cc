@@ -74,6 +74,7 @@ void Define(nb::module_& module) {
   nb::class_<Elastic>(module, "Elastic")
       .def_prop_ro("leader", &Elastic::leader)
       .def_prop_ro("wants_admission", &Elastic::wants_admission)
+      .def_prop_ro("joined_at", &Elastic::joined_at)
       .def_prop_ro("sits_out", &Elastic::sits_out)
       .def("set_sits_out",
            [](Elastic& self, bool on) { WithoutGil([&] { self.set_sits_out(on); }); })

@@ -133,6 +133,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         vars(step)["_wrapped_by_lr_sched"] = True  # It sets the mark that a scheduler looks for.
         if self._replica.wrapped.has_rule:  # Any other's own step is right as it is.
             vars(optimizer).update(step=step, state_dict=twin.state_dict)
+            vars(optimizer)["_step_supports_amp_scaling"] = False
         for name in ("load_state_dict", "add_param_group"):
             vars(optimizer)[name] = getattr(twin, name)
         _wrapped_before.add(optimizer)
@@ -190,6 +191,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @step_number.setter
     def step_number(self, number: int) -> None:
         self._replica.step_number = operator.index(number)
+
+    def share_with_joiners(self, *objects: Any) -> None:
+        """A worker that joins an elastic job gets their `state_dict()` from a member.
+
+        It is for schedulers and GradScaler. Call it before reading `step_number`.
+        """
+        for each in objects:
+            if not (hasattr(each, "state_dict") and hasattr(each, "load_state_dict")):
+                raise Error(
+                    "invalid_argument",
+                    f"a {type(each).__name__} cannot be shared. Give it state_dict() and "
+                    "load_state_dict().",
+                )
+        self._replica.shared += objects
 
     @property
     def contributors(self) -> list[int]:

@@ -53,9 +53,12 @@ class Replica:
         self.grad_norm: float | None = None
         self.overlap_forward = False
         self.step_number = 0
+        self.shared: list[Any] = []  # Their state_dict() goes to joiners.
         self.admission = admission_to(store)
         self.reducer = Reducer(store, self.namespace, buffers, average_grads)
         self.registry = self.reducer.registry
+        if self.admission:
+            self.registry.admitted = self.admission.admitted
         self.planner = Planner(model, wrapped, store, self.reducer)
         self.reducer.refresh = weakly(self.planner.plan)
         self.state = StateDict(store, wrapped, self.registry)
@@ -152,7 +155,7 @@ class Replica:
         self._stepping = False
         self.step_number += 1
         if self.admission:
-            self.admission.after_step()
+            self.admission.after_step(self)
         return loss
 
     def _synced(self, closure: Callable[..., Any]) -> Callable[..., Any]:

@@ -97,6 +97,7 @@ def admit(store: Store, registry: Registry, wanted: Mask) -> None:
 
     for slot in pick(plan.slots, new):
         slot.admitted_as = (slot.parameter.dtype, slot.parameter.shape)
+    registry.admitted.append((registry.namespace, {s.index: s.key for s in pick(plan.slots, new)}))
     registry.changed()
 
 

@@ -19,6 +19,9 @@ from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, take
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
+Admitted = tuple[str, dict[int, str]]
+"""Keys that were made together: their registry's namespace, and each by its slot's index."""
+
 
 @dataclass(eq=False)
 class Slot:
@@ -54,6 +57,7 @@ class Registry:
         self.namespace = namespace
         self.slots: list[Slot] = []
         self.by_id: dict[int, Slot] = {}
+        self.admitted: list[Admitted] = []  # All of an elastic store's registries share it.
         self.has_sync_batch_norm = False
         self.queues = False  # A round has no server to wait for, so a GPU can queue all of it.
         self.gpu: torch.device | None = None  # The store sums there. An emulated one is "cpu".

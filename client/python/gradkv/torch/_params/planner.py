@@ -35,12 +35,13 @@ class Planner:
         """Those of them of which each rank has its own."""
         self.outsiders: dict[int, Tensor] = {}
         """Those of them that are not in the model, by id."""
+        self.uses: Counter[str] = Counter()
+        """How many keys have had each name."""
         self._model = model
         self._wrapped = wrapped
         self._store = store
         self._reducer = reducer
         self._registry = reducer.registry
-        self._uses: Counter[str] = Counter()
         self._wrappers = checks.WrapperWatch()
 
         self.modules: list[nn.Module] = []  # Kept, so that no other takes an address.
@@ -84,8 +85,8 @@ class Planner:
 
     def new_key(self, name: str) -> str:
         """Checkpoints know a key by its name, so only a name that is reused gets a number."""
-        self._uses[name] += 1
-        number = f"#{self._uses[name]}" * (self._uses[name] > 1)
+        self.uses[name] += 1
+        number = f"#{self.uses[name]}" * (self.uses[name] > 1)
         return f"{self._registry.namespace}/{name}{number}"
 
     def _take_fingerprint(self) -> bytes:

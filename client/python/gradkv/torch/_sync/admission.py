@@ -14,8 +14,9 @@ import torch
 from gradkv import _core
 from gradkv._errors import Error
 from gradkv._store import Store
-from gradkv.torch._params import layout
+from gradkv.torch._params import history, layout
 from gradkv.torch._params.masks import pick
+from gradkv.torch._params.plan import Admitted
 from gradkv.torch._sync import collectives
 from gradkv.torch._sync.join import BeforeTrainingPass
 
@@ -36,6 +37,7 @@ class Admission:
 
     def __init__(self, store: Store, elastic: _core.Elastic) -> None:
         elastic.leave_admission_to_caller()
+        self.admitted: list[Admitted] = []
         self._store: Store = weakref.proxy(store)
         self._elastic = elastic
         self._replicas: weakref.WeakValueDictionary[str, Replica] = weakref.WeakValueDictionary()
@@ -43,6 +45,7 @@ class Admission:
         self._hooks = ExitStack()
         self._opener = ""  # The optimizer that has the first pass of each step,
         self._opened = -1  # and the step at which it last had.
+        self._stepped: set[str] = set()  # The optimizers that have stepped since.
         self._buffers: dict[str, Any] = {}  # By optimizer, as the last step left them.
 
     def add(self, replica: "Replica") -> None:
@@ -51,8 +54,11 @@ class Admission:
             hook = BeforeTrainingPass(self.catch_up)
             self._hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
 
-    def after_step(self) -> None:
-        """By the time that a joiner is admitted, the members' forward pass has changed them."""
+    def after_step(self, stepped: "Replica") -> None:
+        if stepped.namespace in self._stepped:  # The script has left the opener, at least for now.
+            self._opener, self._opened = stepped.namespace, -1
+        self._stepped.add(stepped.namespace)
+        # By the time that a joiner is admitted, the members' forward pass has changed them.
         self._buffers = {}
         for namespace, replica in self._replicas.items() if self._elastic.wants_admission else ():
             buffers = dict(replica.model.named_buffers())
@@ -69,7 +75,7 @@ class Admission:
         self._opener = self._opener or replica.namespace
         if replica.namespace != self._opener or self._opened == replica.step_number:
             return
-        self._opened = replica.step_number
+        self._opened, self._stepped = replica.step_number, set()
         if self._elastic.sits_out:
             self._elastic.set_sits_out(False)
         elif self._buffers and (joiners := self._elastic.admit()):
@@ -77,7 +83,11 @@ class Admission:
 
     def catch_up(self) -> None:
         if self._is_behind:
-            self._hand_over(self._elastic.admit())
+            try:
+                self._hand_over(self._elastic.admit())
+            except BaseException:
+                self._store._abandon()  # Or the members would wait for it.
+                raise
             self._elastic.set_sits_out(True)
             self._is_behind = False
             self._hooks.close()
@@ -88,9 +98,17 @@ class Admission:
         elders = [rank for rank in store.members if rank not in joiners]
 
         def describe() -> object:
-            return self._opener, {n: _summary(r, self._buffers[n]) for n, r in replicas.items()}
+            described = {n: history.describe(r) for n, r in replicas.items()}
+            summaries = {n: _summary(r, self._buffers.get(n, {})) for n, r in replicas.items()}
+            return self._opener, self.admitted, described, summaries
 
-        self._opener, summaries = collectives.from_first(store, elders, describe)
+        self._opener, admitted, described, summaries = collectives.from_first(
+            store, elders, describe
+        )
+        if self._is_behind:
+            self._elastic.set_sits_out(True)
+            history.replay(replicas, described, admitted[len(self.admitted) :])
+            self._elastic.set_sits_out(False)
         lacking = [
             (namespace, name)
             for namespace, replica in (replicas.items() if self._is_behind else ())
@@ -107,17 +125,24 @@ class Admission:
 
 
 def _summary(replica: "Replica", buffers: Any) -> tuple[Any, ...]:
-    replica.planner.plan()
-    state = replica.state.for_joiner()
-    return replica.step_number, replica.max_grad_norm, state, buffers, _digests(replica)
+    state, shared = replica.state.for_joiner(), [each.state_dict() for each in replica.shared]
+    return replica.step_number, replica.max_grad_norm, state, shared, buffers, _digests(replica)
 
 
 def _follow(
-    replica: "Replica", step: int, limit: Any, state: Any, buffers: Any, digests: Any
+    replica: "Replica", step: int, limit: Any, state: Any, shared: Any, buffers: Any, digests: Any
 ) -> list[str]:
     """Returns the weights that still differ: frozen, edited, or not updated by the servers."""
     plan = replica.planner.plan()
     replica.step_number, replica.max_grad_norm = step, limit
+    if len(shared) != len(replica.shared):
+        raise Error(
+            "failed_precondition",
+            "this worker has passed other objects to share_with_joiners() than the job that it "
+            "joins. Call that before reading step_number.",
+        )
+    for each, theirs in zip(replica.shared, shared, strict=True):
+        each.load_state_dict(theirs)
     replica.state.take_over(*state)
     for name, buffer in replica.model.named_buffers():
         if name in buffers and buffers[name].shape == buffer.shape:  # Otherwise it is a cache.

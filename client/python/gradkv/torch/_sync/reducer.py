@@ -152,7 +152,7 @@ class Reducer:
             self._sends_early = False  # An earlier pass may have failed, and be open.
             return
         task = torch._C._current_graph_task_id()
-        for reducer in [each for each in self._related if each._owned]:
+        for reducer in sorted((r for r in self._related if r._owned), key=lambda r: r._number):
             with reducer._lock:
                 reducer._task = task
                 if not reducer.is_open:

@@ -44,14 +44,7 @@ class StepSync:
         describe = partial(self._describe, max_grad_norm=max_grad_norm, with_buffers=with_buffers)
         settled, edited, gradients, tables, buffers = self._exchange(Event.STEP, describe)
         ranks = active if collectives.are_in_step(store) else [0]
-        for rank, theirs in enumerate(settled):
-            if theirs != settled[0]:
-                raise Error(
-                    "failed_precondition",
-                    f"ranks 0 and {rank} have different hyperparameters. Change them alike on "
-                    "every rank; give a scheduler such as ReduceLROnPlateau the same metric "
-                    "everywhere, and the steps that a rank missed under join().",
-                )
+        self._compare_hyperparameters(*np.stack(settled).T)
         plan = registry.plan
         if np.ptp(np.stack(edited)[ranks]):  # An edit may have been undone, as for EMA.
             _reconcile_weights(store, plan, active)
@@ -71,6 +64,24 @@ class StepSync:
         self._state.stored.start()
         self._reducer.offload(self._planner.modules)
         return Update(store, registry.plan, agreed, used)
+
+    def _compare_hyperparameters(self, digests: Words, joined_at: Words) -> None:
+        eldest = int(joined_at.argmin())
+        differs = digests != digests[eldest]
+        for rank in where(differs & (joined_at == joined_at[eldest])):
+            raise Error(
+                "failed_precondition",
+                f"ranks {eldest} and {rank} have different hyperparameters. Change them alike on "
+                "every rank; give a scheduler such as ReduceLROnPlateau the same metric "
+                "everywhere, and the steps that a rank missed under join().",
+            )
+        if differs.any() and differs[self._store.rank]:
+            self._store._abandon()
+            raise Error(
+                "failed_precondition",
+                "this worker has other hyperparameters than the job that it has joined, which goes "
+                "on without it. Pass the scheduler to optimizer.share_with_joiners().",
+            )
 
     def flush(self) -> None:
         """Ends a pass that has failed, and writes any state that was loaded or edited."""
@@ -113,8 +124,12 @@ class StepSync:
         for table in tables:
             if table.gradient():
                 table.check_dtype()
+        elastic = self._store._elastic
         return [
-            [collectives.digest((hyperparameters, max_grad_norm))],
+            [
+                collectives.digest((hyperparameters, max_grad_norm)),
+                elastic.joined_at if elastic else 0,
+            ],
             [self.edits.digest(plan) if in_step else 0],
             edits.describe(plan, self._reducer.rounds.averages, clips=max_grad_norm is not None),
             np.array([(bool(each.gradient()), *each.history()) for each in tables], np.int64),
