@@ -49,8 +49,8 @@ demo-gpt2: FINETUNE = OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per
   client/examples/finetune_gpt2.py
 demo-gpt2: build
 	deploy/install-deps.sh --dev
-	$(FINETUNE) --ddp --report build/gpt2-ddp.json
-	$(FINETUNE) --compare build/gpt2-ddp.json
+	$(FINETUNE) --zero --report build/gpt2-zero.json
+	$(FINETUNE) --compare build/gpt2-zero.json
 
 # Many tests only wait, so more parts run at once than there are cores. The longest start first.
 FOLDERS := $(sort $(patsubst tests/%/,%,$(dir $(wildcard tests/*/test_*.py))))

@@ -1,5 +1,6 @@
-"""Accelerate and Trainer, used as docs/from-ddp.md says, give what they give with DDP."""
+"""Accelerate and Trainer give what they give with DDP: gradkv's subclasses, and set up by hand."""
 
+import copy
 import functools
 
 import pytest
@@ -13,7 +14,7 @@ from support.torch_training import assert_close, assert_ranks_agree, refused
 from support.torch_workers import on_workers, rank
 
 MAX_GRAD_NORM = 0.3
-THE_FIX = r"prepare_model\(model, evaluation_mode=True\)"
+THE_FIX = "gradkv.transformers.Trainer or gradkv.accelerate.Accelerator"
 
 
 def blocks():
@@ -25,15 +26,26 @@ def adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
 
 
+def is_in_store(optimizer):
+    return type(optimizer.state_dict()["state"][0]["exp_avg"]) is not torch.Tensor
+
+
 @fresh_accelerate()
 def accelerate_script(way, epochs, *, load=None, save=None):
     """Returns the weights, the optimizer's state and the gradients' norms."""
     from accelerate import Accelerator
 
+    if way.startswith("subclass"):
+        from gradkv.accelerate import Accelerator
+
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=2)
     torch.manual_seed(rank())
     model = tiny_gpt2()
-    if way == "ddp":
+    if way == "subclass":
+        optimizer, model = accelerator.prepare(adamw(model), model)
+    elif way == "subclass, model first":
+        model, optimizer = accelerator.prepare(model), adamw(model)
+    elif way == "ddp":
         model, optimizer = accelerator.prepare(model), adamw(model)
         assert isinstance(model, DistributedDataParallel)
     else:
@@ -62,6 +74,7 @@ def accelerate_script(way, epochs, *, load=None, save=None):
                     norms.append(optimizer.optimizer.grad_norm)
                 scheduler.step()
                 optimizer.zero_grad()
+    assert is_in_store(optimizer) == (way != "ddp")
     if save:
         accelerator.save_state(save)
         accelerator.wait_for_everyone()
@@ -76,6 +89,8 @@ def two_epochs_under_ddp():
 @pytest.mark.parametrize(
     ("first", "second"),
     [
+        ("subclass", "ddp"),
+        ("ddp", "subclass, model first"),
         ("average_grads", "average_grads"),
         ("max_grad_norm", "max_grad_norm"),
         ("ddp", "without no_sync"),
@@ -113,12 +128,21 @@ def test_a_model_that_prepare_has_put_in_ddp_is_refused(wrapped, average_grads):
 
 
 @fresh_accelerate()
-def trainer_script(way, folder, resume=None):
+def trainer_script(way, folder, resume=None, lora=False):
     """Returns the weights, the optimizer's state and the log."""
     from transformers import Trainer, TrainingArguments
 
+    if way == "subclass":
+        from gradkv.transformers import Trainer
+
+    def with_lora():
+        from peft import LoraConfig, get_peft_model
+
+        return get_peft_model(tiny_gpt2(), LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True))
+
     torch.manual_seed(rank())
-    model = tiny_gpt2()
+    model = None if lora else tiny_gpt2()
+    best = {"load_best_model_at_end": True, "save_strategy": "epoch", "greater_is_better": True}
     arguments = TrainingArguments(
         folder,
         use_cpu=True,
@@ -134,10 +158,12 @@ def trainer_script(way, folder, resume=None):
         eval_strategy="epoch",
         save_steps=2,
         disable_tqdm=True,
+        **best if lora else {},
     )
     data = [{"input_ids": block, "labels": block} for block in blocks()]
-    trainer = Trainer(model, arguments, train_dataset=data, eval_dataset=data[:4])
-    if way != "ddp":
+    sets = {"train_dataset": data, "eval_dataset": data[:4]}
+    trainer = Trainer(model, arguments, model_init=with_lora if lora else None, **sets)
+    if way not in ("ddp", "subclass"):
         if way != "without prepare_model":
             trainer.accelerator.prepare_model(model, evaluation_mode=True)
         trainer.optimizer = DistributedOptimizer(trainer.create_optimizer(), model)
@@ -145,6 +171,10 @@ def trainer_script(way, folder, resume=None):
     trainer.train(resume_from_checkpoint=resume and str(resume))
     trainer.accelerator.wait_for_everyone()
     assert isinstance(trainer.model_wrapped, DistributedDataParallel) == (way == "ddp")
+    assert is_in_store(trainer.optimizer) == (way != "ddp")
+    model = copy.deepcopy(trainer.model).merge_and_unload() if lora else model
+    if way == "subclass" and rank() == 0:  # As under DDP, the model is the script's own again.
+        trainer.model(blocks(), labels=blocks()).loss.backward()
     figures = ("loss", "grad_norm", "learning_rate", "eval_loss")
     log = [{k: line[k] for k in figures if k in line} for line in trainer.state.log_history]
     return model.state_dict(), trainer.optimizer.state_dict()["state"], log
@@ -154,10 +184,17 @@ def trainer_script(way, folder, resume=None):
 def test_trainer_gives_ddps_run_and_resumes_from_either_checkpoint(tmp_path):
     expected = trainer_script("ddp", tmp_path / "ddp")
     assert_close(trainer_script("gradkv", tmp_path / "gradkv"), expected)
-    for way, source in [("gradkv", "gradkv"), ("gradkv", "ddp"), ("ddp", "gradkv")]:
+    assert_close(trainer_script("subclass", tmp_path / "subclass"), expected)
+    for way, source in [("gradkv", "subclass"), ("subclass", "ddp"), ("ddp", "subclass")]:
         resumed = trainer_script(way, tmp_path / "resumed", tmp_path / source / "checkpoint-2")
         assert_close(resumed, expected)
         assert_ranks_agree(resumed[0].values())
+
+
+@on_workers(2)
+def test_trainer_takes_model_init_and_lora_and_loads_the_best_model(tmp_path):
+    ours, ddps = (trainer_script(way, tmp_path / way, lora=True) for way in ("subclass", "ddp"))
+    assert_close(ours, ddps)
 
 
 @on_workers(2)

@@ -91,13 +91,22 @@ def test_bad_arguments_are_refused():
 
 
 @on_workers(2)
+def test_a_model_that_was_put_in_ddp_earlier_is_refused():
+    ddp = DistributedDataParallel(model := net())
+    with refused("invalid_argument", "put in a DistributedDataParallel"):
+        wrap(model).step()
+    del ddp
+    wrap(model).step()
+
+
+@on_workers(2)
 def test_ddp_added_after_wrapping_is_refused_until_it_is_removed():
     model, other = net(), DistributedDataParallel(net())
     optimizer = wrap(model)
     other = DistributedDataParallel(other.module)
     optimizer.step()
     ddp = DistributedDataParallel(model)
-    with refused("invalid_argument", "put in a DistributedDataParallel.*evaluation_mode=True"):
+    with refused("invalid_argument", "put in a DistributedDataParallel.*GradKVStrategy"):
         optimizer.step()
     del ddp
     gc.collect()

@@ -75,7 +75,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         overlap_forward: bool = False,
     ) -> None:
         checks.check_arguments(optimizer, model, store)
-        if isinstance(optimizer, DistributedOptimizer) or optimizer in _wrapped_before:
+        if is_wrapped(optimizer):
             raise Error(
                 "invalid_argument",
                 "this optimizer wraps another, or has been wrapped before. Use it as it is, or "
@@ -286,6 +286,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._replica.state.load(saved)
         for after in self._optimizer_load_state_dict_post_hooks.values():
             after(self)
+
+
+def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
+    return isinstance(optimizer, DistributedOptimizer) or optimizer in _wrapped_before
 
 
 class _NoSync:

@@ -1,9 +1,10 @@
 """Refuses jobs, models and parameters that would not train as under DistributedDataParallel."""
 
 import functools
+import gc
 import numbers
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Collection, Container
 from itertools import chain
 from typing import Any
 
@@ -171,28 +172,36 @@ def _wrapper_refusal(finding: str) -> Error:
     return Error(
         "invalid_argument",
         f"{finding}, which exchanges gradients itself. Remove that wrapper: DistributedOptimizer "
-        "takes its place. Under Accelerate or Trainer, call accelerator.prepare_model(model, "
-        "evaluation_mode=True), which adds no wrapper.",
+        "takes its place. A framework adds none with gradkv.lightning.GradKVStrategy, "
+        "gradkv.transformers.Trainer or gradkv.accelerate.Accelerator.",
     )
 
 
 class WrapperWatch:
-    """Notices wrappers that are made after it, of which the model inside shows no trace."""
+    """Notices wrappers around the model, of which that shows no trace."""
 
     def __init__(self) -> None:
-        self._cleared = _wrappers().copy()
+        self._cleared: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-    def check(self, parameters: Iterable[Tensor]) -> None:
+    def check(self, parameters: Collection[Tensor]) -> None:
+        if parameters and self._find(parameters):
+            gc.collect()  # The script may have dropped it.
+            if name := self._find(parameters):
+                raise _wrapper_refusal(f"the model has been put in a {name}")
+
+    def _find(self, parameters: Collection[Tensor]) -> str | None:
         for wrapper in _wrappers() - self._cleared:
             if not set(map(id, parameters)).isdisjoint(map(id, wrapper.parameters())):
-                raise _wrapper_refusal(f"the model has been put in a {_wrapper_name(wrapper)}")
+                return _wrapper_name(wrapper)
             self._cleared.add(wrapper)
+        return None
 
 
 @functools.cache
 def _wrappers() -> weakref.WeakSet[nn.Module]:
     """One hook serves the process: a finalizer could remove it while PyTorch walks the hooks."""
-    wrappers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    wrappers = weakref.WeakSet(filter(_wrapper_name, modules))
 
     def notice(parent: nn.Module, *_: object) -> None:
         if _wrapper_name(parent):

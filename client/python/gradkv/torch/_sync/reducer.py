@@ -289,6 +289,10 @@ class Reducer:
         return (late | discarded).any(0), arrivals, theirs
 
 
+def reducers_of(model: nn.Module) -> set[Reducer]:
+    return {each for module in model.modules() for each in vars(module).get("_reducers", ())}
+
+
 def _choose_owner(identity: int) -> None:
     rivals = [(r, s) for r in list(_reducers.values()) if (s := r.registry.by_id.get(identity))]
     able = [(reducer, slot) for reducer, slot in rivals if reducer._may_own(slot)]
