@@ -82,6 +82,7 @@ def steady(backend, model=None, **options):
             _core.hold_emulated(True)
             try:
                 yield run
+                run.store.barrier()  # A rank that closed would make a slower one wait, to spill.
             finally:
                 _core.hold_emulated(False)
 
@@ -112,7 +113,6 @@ def test_the_counts_of_a_step(backend, overlap):
             assert reads == []
             clipped = run.count(lambda: run.step(clips=True))
             assert reads == ["item"]
-        run.store.barrier()  # A rank that closed would make a slower one wait, to spill.
         for counts in (plain, clipped):
             assert 2 * buckets <= counts.collectives <= 2 * buckets + 2
             assert counts.host_waits == 0
