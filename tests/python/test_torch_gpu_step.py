@@ -82,7 +82,6 @@ def steady(backend, model=None, **options):
             _core.hold_emulated(True)
             try:
                 yield run
-                run.store.barrier()  # A rank that closed would make a slower one wait, to spill.
             finally:
                 _core.hold_emulated(False)
 
@@ -113,6 +112,7 @@ def test_the_counts_of_a_step(backend, overlap):
             assert reads == []
             clipped = run.count(lambda: run.step(clips=True))
             assert reads == ["item"]
+        run.store.barrier()  # A rank that closed would make a slower one wait, to spill.
         for counts in (plain, clipped):
             assert 2 * buckets <= counts.collectives <= 2 * buckets + 2
             assert counts.host_waits == 0
@@ -199,6 +199,7 @@ def test_a_weight_goes_down_again_only_if_it_was_edited():
         assert bits(model.parameters()) == expected
         assert edited.bytes_down - plain.bytes_down == model[0].weight.nbytes // world_size()
         assert run.count(run.step) == plain
+        run.store.barrier()  # A rank that closed would make a slower one wait, to spill.
 
 
 def peeker(parameter):
