@@ -323,7 +323,6 @@ def test_step_hooks_run_once_on_either_optimizer():
     assert calls == ["before", "after"]
 
 
-@on_workers(1)
 def test_a_grad_scaler_unscales_for_a_fused_optimizer_that_has_been_wrapped():
     def train(wraps):
         torch.manual_seed(0)
@@ -341,6 +340,7 @@ def test_a_grad_scaler_unscales_for_a_fused_optimizer_that_has_been_wrapped():
     torch.testing.assert_close(train(wraps=True), train(wraps=False))
 
 
+@on_workers(1)
 def test_a_lone_worker_may_clip_and_use_a_grad_scaler():
     def loop(job):
         scaler = torch.amp.GradScaler("cpu")

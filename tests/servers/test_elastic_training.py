@@ -113,9 +113,10 @@ def test_the_example_ends_well_after_a_restart(start_server):
             return workers.enter_context(Child(*command, "--steps=500", "--min-workers=2", env=own))
 
         first, second = start(0), start(1)
+        assert "starts at step 0" in first.read_line(120)  # Its imports are slow on a busy machine.
         server.wait_for(lambda status: any(job["rounds"] > 20 for job in status["jobs"]))
         first.close()
         again = start(0)
-        assert int(again.read_line(60).split()[-1]) >= 10
-        assert float(again.read_line(60).split()[1].strip(",")) > 0.9
+        assert int(again.read_line(120).split()[-1]) >= 10
+        assert float(again.read_line(120).split()[1].strip(",")) > 0.9
         assert (again.exit(), second.exit()) == (0, 0)
