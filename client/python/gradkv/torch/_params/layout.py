@@ -53,6 +53,11 @@ def raw(tensors: list[Tensor]) -> list[Tensor]:
     return data
 
 
+def overwrite(tensor: Tensor, value: Tensor) -> None:
+    """Unlike `copy_`, it takes an expanded tensor."""
+    tensor.data[distinct(tensor)] = value[distinct(tensor)]
+
+
 def distinct(tensor: Tensor) -> tuple[slice, ...]:
     """An index that has each element once, since `copy_` refuses a tensor that `expand` made."""
     return tuple(slice(None if stride else 1) for stride in tensor.stride())

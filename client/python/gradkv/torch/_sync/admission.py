@@ -119,7 +119,7 @@ class Admission:
             weights = [replicas[namespace].planner.weights[name] for namespace, name in wanted]
             theirs = collectives.from_first(store, elders, lambda: collectives.on_host(weights))
             for mine, copy in zip(weights, theirs, strict=True) if self._is_behind else ():
-                _overwrite(mine, copy)
+                layout.overwrite(mine, copy)
         for replica in replicas.values() if self._is_behind else ():
             replica.settle_weights()
 
@@ -146,7 +146,7 @@ def _follow(
     replica.state.take_over(*state)
     for name, buffer in replica.model.named_buffers():
         if name in buffers and buffers[name].shape == buffer.shape:  # Otherwise it is a cache.
-            _overwrite(buffer, buffers[name])
+            layout.overwrite(buffer, buffers[name])
     if (stored := plan.stored & plan.keyed).any():
         with plan.staged.writable() as weights:
             replica.store.pull(pick(plan.keys, stored), [w.data for w in pick(weights, stored)])
@@ -156,7 +156,3 @@ def _follow(
 def _digests(replica: "Replica") -> dict[str, int]:
     weights = replica.planner.weights
     return dict(zip(weights, collectives.digests(list(weights.values())).tolist(), strict=True))
-
-
-def _overwrite(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    tensor.data[layout.distinct(tensor)] = value[layout.distinct(tensor)]

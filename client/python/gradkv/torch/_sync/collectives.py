@@ -96,7 +96,7 @@ def broadcast(store: Store, tensors: Mapping[str, Tensor], source: int = 0) -> N
     mine = list(tensors.values())
     if source != 0:
         for tensor, theirs in zip(mine, copies_from(store, source, mine), strict=True):
-            tensor.data[layout.distinct(tensor)] = theirs[layout.distinct(tensor)]
+            layout.overwrite(tensor, theirs)
     elif tensors and store.num_workers > 1:
         with layout.Staged(mine, layout.overlapping(mine)).writable() as staged:
             store.broadcast(list(tensors), raw := layout.raw(staged), out=raw)

@@ -60,9 +60,8 @@ class Rounds:
         checks.check_layouts(plan, gradients, givers)
         self._remember(pick(dense, given & replaced), pick(indices, given & replaced))
         put(dense, where(given), flat := plan.flatten(gradients, givers))
-        if (
-            stream := streams.current(plan.gpu)
-        ) is not None:  # They are freed before they are read.
+        stream = streams.current(plan.gpu)
+        if stream is not None:  # They are freed before they are read.
             any(map(Tensor.record_stream, flat, repeat(stream)))
         outs = self._make_outs(plan, pick(indices, (eager & ~plan.away)[indices]))
         keys = take(plan.keys, indices)
