@@ -11,7 +11,7 @@
 
 namespace gradkv::wire {
 
-inline constexpr std::uint32_t kProtocol = 6;
+inline constexpr std::uint32_t kProtocol = 7;
 
 // A round ends one chunk after its last gradient has left, so on a slow link this is its overhead.
 inline constexpr std::size_t kChunkBytes = std::size_t{128} << 10;

@@ -127,7 +127,10 @@ void ServedRows::StageOrCommit(int rank, const RowTerms& terms, Piece piece, boo
     throw Malformed("it commits other rows of {} than were pushed", Quote(key_.layout().name));
   }
   committed_ = commit.number();
-  if (!commit.contributors().empty()) held_ = {.request = {}, .terms = terms, .pieces = {}};
+  const bool adds = std::ranges::count(commit.adding_rows(), key_.layout().id) > 0 && fits(held_);
+  if (!commit.contributors().empty() && !adds) {
+    held_ = {.request = {}, .terms = terms, .pieces = {}};
+  }
   const DType dtype = DTypeOf(terms.array(), key_.layout().dtype);
   for (const std::uint32_t other : commit.contributors()) {
     for (Piece& each : std::exchange(theirs(other).pieces, {})) {

@@ -82,7 +82,7 @@ class ServedRows {
   Buffer records_;                  // Stands for the pushes in the ledger.
   std::vector<LatestPush> pushes_;  // By rank, from the first push on.
   Arrivals arrivals_;               // In sync mode.
-  LatestPush held_;                 // The contributors' pieces, from the last commit.
+  LatestPush held_;                 // The contributors' pieces, as commits have left them.
   std::uint64_t committed_ = 0;
   std::atomic<int> open_pushes_ = 0;
   std::atomic<Clock::time_point> last_push_;

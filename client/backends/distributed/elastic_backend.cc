@@ -1,6 +1,7 @@
 #include "client/backends/distributed/elastic_backend.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <set>
 #include <sstream>
@@ -29,6 +30,7 @@ struct Staged {
   std::vector<Request> dense = {};
   std::vector<RowRequest> rows = {};
   std::set<std::string> terms = {};  // Ranks may stage in any order.
+  std::vector<KeyId> adding_rows = {};
 
   bool empty() const { return terms.empty(); }
 };
@@ -60,6 +62,7 @@ class ElasticBackend final : public Backend, public Elastic {
     inner_->Init(keys);
     for (const NewKey& key : keys) {
       keys_ = HashName(keys_ + key.name + Describe(key.value.dtype, key.value.shape));
+      ids_.emplace(key.name, ids_.size());
     }
   }
 
@@ -83,21 +86,17 @@ class ElasticBackend final : public Backend, public Elastic {
     request.kind = Request::Kind::kPushPullAsync;
     if (stage == Stage::kApplyHeld) return ApplyHeld({.dense = {std::move(request)}});
 
-    // A reduce waits for the next collective call, so that all of a pass has one set of
-    // contributors.
+    // A reduce waits for CommitReduces, so that all of a pass has one set of contributors.
     const auto has_outs = [](const Transfer& transfer) { return !transfer.outs.empty(); };
-    const bool defers =
-        stage == Stage::kReduce && std::ranges::none_of(request.transfers, has_outs);
+    const bool defers = Defers(stage) && std::ranges::none_of(request.transfers, has_outs);
     Staged own;
     Staged& staged = defers ? deferred_ : own;
     Request commit = request;
     for (Transfer& transfer : commit.transfers) transfer.gradients.clear();
     for (Transfer& transfer : request.transfers) transfer.outs.clear();
     request.options.training_step &= stage == Stage::kReduce;
-    if (IsDeferred(request)) AllGather("push", {});
     staged.pushes.push_back(inner_->Submit(std::move(request)));
     for (const Transfer& transfer : commit.transfers) {
-      if (defers) deferred_keys_.insert(transfer.key);
       staged.terms.insert(fmt::format("{} {} {}", transfer.key, static_cast<int>(stage),
                                       stage == Stage::kReduce ? "" : Describe(transfer.optimizer)));
     }
@@ -115,7 +114,7 @@ class ElasticBackend final : public Backend, public Elastic {
     commit.ids = commit.rows = {};
     if (request.stage == Stage::kApplyHeld) return ApplyHeld({.rows = {std::move(commit)}});
     Staged own;
-    Staged& staged = request.stage == Stage::kReduce ? deferred_ : own;
+    Staged& staged = Defers(request.stage) ? deferred_ : own;
     staged.pushes.push_back(inner_->PushRows(request));
     staged.terms.insert(request.label +
                         (request.stage == Stage::kReduce ? "" : Describe(request.optimizer)));
@@ -152,9 +151,16 @@ class ElasticBackend final : public Backend, public Elastic {
   std::uint64_t joined_at() const override { return joined_at_; }
   void LeaveAdmissionToCaller() override { left_to_caller_ = true; }
 
-  std::vector<int> contributors() const override {
+  void CommitReduces(const std::vector<std::string>& adding_rows) override {
     const std::scoped_lock lock(mu_);
-    return contributors_;
+    if (deferred_.empty()) return;
+    for (const std::string& name : adding_rows) deferred_.adding_rows.push_back(ids_.at(name));
+    CommitFromMembers(std::exchange(deferred_, {}));
+  }
+
+  void DropReduces() override {
+    const std::scoped_lock lock(mu_);
+    deferred_ = {};
   }
 
   std::uint64_t StepNumber() override {
@@ -238,12 +244,7 @@ class ElasticBackend final : public Backend, public Elastic {
     return std::make_shared<Finished>();
   }
 
-  bool IsDeferred(const Request& request) const {
-    const auto deferred = [this](const Transfer& each) {
-      return deferred_keys_.contains(each.key);
-    };
-    return std::ranges::any_of(request.transfers, deferred);
-  }
+  bool Defers(Stage stage) const { return left_to_caller_ && stage == Stage::kReduce; }
 
   // The caller has made a gather since every member last read these keys, as any step does.
   std::shared_ptr<Pending> ApplyHeld(Staged keys) {
@@ -251,27 +252,26 @@ class ElasticBackend final : public Backend, public Elastic {
     return std::make_shared<Finished>();
   }
 
-  // Commits what was deferred, and then `own`.
+  // Afterwards every server has all that each member has staged. It commits `own`.
   std::vector<std::string> Gather(std::string_view call, std::string_view message, Staged& own) {
-    Staged deferred = std::exchange(deferred_, {});
-    deferred_keys_.clear();
     std::string terms;
-    for (const Staged* const staged : {&deferred, &own}) {
+    for (const Staged* const staged : {&deferred_, &own}) {
       for (const auto& push : staged->pushes) push->Wait();
       for (const std::string& term : staged->terms) terms += term + '\n';
     }
     std::vector<std::string> heard = GatherOnTerms(call, message, HashName(terms));
-
-    const std::vector<int> ranks = members();
-    const double scale = 1.0 * coordinator_.size() / static_cast<double>(ranks.size());
-    if (!deferred.empty()) Commit(std::move(deferred), contributors_ = ranks, scale);
     if (own.empty()) return heard;
     if (own.dense.empty() || own.dense.front().options.stage != Stage::kApplyAgreed) {
-      Commit(std::move(own), contributors_ = ranks, scale);
+      CommitFromMembers(std::move(own));
     } else {
-      Commit(std::move(own), {ranks.front()}, 1);
+      Commit(std::move(own), {members().front()}, 1);
     }
     return heard;
+  }
+
+  void CommitFromMembers(Staged staged) {
+    const std::vector<int> ranks = members();
+    Commit(std::move(staged), ranks, 1.0 * coordinator_.size() / static_cast<double>(ranks.size()));
   }
 
   // A worker whose terms are not the eldest's fails alone if it has joined since.
@@ -307,6 +307,7 @@ class ElasticBackend final : public Backend, public Elastic {
     commit.set_number(++position_.commits);
     commit.mutable_contributors()->Assign(contributors.begin(), contributors.end());
     commit.set_scale(scale);
+    commit.mutable_adding_rows()->Assign(staged.adding_rows.begin(), staged.adding_rows.end());
     commit.set_holds_rows(!staged.rows.empty() && staged.rows.front().stage == Stage::kReduce);
     SendToServers(message);
     std::vector<std::shared_ptr<Pending>> open;
@@ -346,13 +347,12 @@ class ElasticBackend final : public Backend, public Elastic {
 
   mutable std::recursive_mutex mu_;  // The servers know of one commit at a time for each stream.
   Staged deferred_;
-  std::set<KeyId> deferred_keys_;
+  std::map<std::string, KeyId> ids_;
   Position position_;
   std::string keys_ = "-";
   std::set<std::string> seen_;
   bool step_was_read_ = false;
   std::atomic<std::uint64_t> joined_at_ = 0;
-  std::vector<int> contributors_;
   std::vector<int> noted_;
 };
 

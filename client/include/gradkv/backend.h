@@ -118,7 +118,6 @@ class Elastic {
   virtual ~Elastic() = default;
 
   virtual std::vector<int> members() const = 0;
-  virtual std::vector<int> contributors() const = 0;  // To the last push of gradients.
   virtual int leader() const = 0;
   virtual std::uint64_t StepNumber() = 0;
 
@@ -139,6 +138,12 @@ class Elastic {
   // Collective, and free unless that is so. Returns the ranks that it has admitted, and these take
   // part from then on.
   virtual std::vector<int> Admit() = 0;
+
+  // Collective. For a caller that admits, a reduce only stages. This ends the rounds of all of
+  // those at once, from the members of the last collective call, which must have come after them.
+  // The keys that are named add their rows to those that they hold, and others replace them.
+  virtual void CommitReduces(const std::vector<std::string>& adding_rows) = 0;
+  virtual void DropReduces() = 0;
 };
 
 class Backend {

@@ -79,12 +79,11 @@ void Define(nb::module_& module) {
       .def("set_sits_out",
            [](Elastic& self, bool on) { WithoutGil([&] { self.set_sits_out(on); }); })
       .def("leave_admission_to_caller", &Elastic::LeaveAdmissionToCaller)
-      .def("contributors",
-           [](const Elastic& self) {
-             std::vector<int> ranks;
-             WithoutGil([&] { ranks = self.contributors(); });
-             return ranks;
+      .def("commit_reduces",
+           [](Elastic& self, const std::vector<std::string>& adding_rows) {
+             WithoutGil([&] { self.CommitReduces(adding_rows); });
            })
+      .def("drop_reduces", [](Elastic& self) { WithoutGil([&] { self.DropReduces(); }); })
       .def("admit", [](Elastic& self) {
         std::vector<int> joiners;
         WithoutGil([&] { joiners = self.Admit(); });

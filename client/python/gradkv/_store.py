@@ -83,6 +83,7 @@ class Store:
     def __init__(self, native: _core.Store) -> None:
         self._native = native
         self._elastic = native.elastic if native.num_workers > 1 else None
+        self._contributors = list(range(native.num_workers))  # To the last backward pass.
         self._compression = ""
         self._sized_by_default = False
         self._timeout = _DEFAULT_TIMEOUT

@@ -21,9 +21,11 @@ from gradkv.torch._params import checks, placement
 from gradkv.torch._params.masks import set_each
 from gradkv.torch._replica import Replica
 from gradkv.torch._sync import gather
+from gradkv.torch._sync.admission import Admission
 from gradkv.torch._sync.reducer import Reducer
 from gradkv.torch._wrapped import HOOKS, Wrapped
 
+_UNSCALES = "_step_supports_amp_scaling"
 _log = logging.getLogger("gradkv")
 _wrapped_before: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
@@ -60,7 +62,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
     no_sync: _NoSync
     _optimizer: torch.optim.Optimizer
     _replica: Replica
-    _step_supports_amp_scaling = False  # A fused optimizer's own kernel would unscale.
 
     def __init__(
         self,
@@ -120,6 +121,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         vars(self).update({name: getattr(optimizer, name) for name in HOOKS})
         vars(self).update(_optimizer=optimizer, _replica=replica, _zero_grad_profile_name="")
         vars(self)["no_sync"] = _NoSync(replica.reducer)
+        vars(self)[_UNSCALES] = _LeavesUnscaling(replica.admission)
         self._patch_step_function()
 
     def _redirect(self, optimizer: torch.optim.Optimizer) -> None:
@@ -133,7 +135,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         vars(step)["_wrapped_by_lr_sched"] = True  # It sets the mark that a scheduler looks for.
         if self._replica.wrapped.has_rule:  # Any other's own step is right as it is.
             vars(optimizer).update(step=step, state_dict=twin.state_dict)
-            vars(optimizer)["_step_supports_amp_scaling"] = False
+            vars(optimizer)[_UNSCALES] = vars(self)[_UNSCALES]
         for name in ("load_state_dict", "add_param_group"):
             vars(optimizer)[name] = getattr(twin, name)
         _wrapped_before.add(optimizer)
@@ -209,8 +211,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @property
     def contributors(self) -> list[int]:
         """The ranks whose gradients are in the last average: all, unless the store is elastic."""
-        elastic = self.store._elastic
-        return elastic.contributors() if elastic else self.store.members
+        return list(self.store._contributors)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def step(self, *args: Any, **kwargs: Any) -> Any:
@@ -290,6 +291,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
 def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
     return isinstance(optimizer, DistributedOptimizer) or optimizer in _wrapped_before
+
+
+class _LeavesUnscaling:
+    """False, or a fused optimizer's own kernel would unscale. Only a GradScaler asks."""
+
+    def __init__(self, admission: Admission | None) -> None:
+        self._admission = admission
+
+    def __bool__(self) -> bool:
+        if self._admission:
+            self._admission.require_shared_scaler()
+        return False
 
 
 class _NoSync:

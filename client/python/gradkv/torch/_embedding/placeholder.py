@@ -58,7 +58,7 @@ class _Placeholder(Tensor):
         later = list(_placeholders([args[1:], *kwargs.values()]))
         if name in _ZEROING and subjects and all(isinstance(t, Gradient) for t in subjects):
             for gradient in subjects:
-                vars(gradient)["pieces"].clear()
+                vars(gradient).update(pieces=[], held=None)
         elif name not in _ALLOWED or (later and name not in _ALLOWED_LATER):
             raise (type([*subjects, *later][0]) if subjects or later else cls).refusal(name)
         with torch._C.DisableTorchFunctionSubclass():
@@ -127,6 +127,7 @@ class Gradient(_FromGradient):
     """A `Weight`'s `.grad`. It carries the real gradient, so dropping or zeroing it drops that."""
 
     pieces: list[tuple[Tensor, Tensor]]  # Ids, and their rows.
+    held: int | None = None  # How many of those an elastic store holds, with the other ranks'.
 
     @classmethod
     def of(cls, weight: Tensor) -> Gradient:

@@ -27,8 +27,6 @@ class Table:
     # Since the last step, counted in collective backward passes: how many there have been, and
     # in which this rank's gradient began, last grew, and last grew before it was thrown away.
     passes, _began, _grew, _lost = 0, -1, -1, -1
-    _additions = 0
-    _staged: tuple[int, bool] | None = None  # Those, and whether it had rows, when it last staged.
 
     def __init__(
         self,
@@ -169,7 +167,6 @@ class Table:
         self.history()
         self._began = self.passes if self._began < 0 else self._began
         self._grew = self.passes
-        self._additions += 1
         Gradient.of(self.weight).pieces.append((ids, rows.contiguous()))
 
     def history(self) -> tuple[int, int]:
@@ -203,16 +200,27 @@ class Table:
             self._push_rows(self.gradient(), "whole")
 
     def stage(self) -> None:
-        """Collective. An elastic store takes the rows with the dense gradients of a pass."""
-        self._push_rows(self.gradient(), "reduce")
-        self._staged = self._version()
+        """Collective. An elastic store takes the new rows with the dense gradients of a pass."""
+        gradient, start = self.gradient(), self.held() or 0
+        self._push_rows(gradient and (gradient[0][start:], gradient[1][start:]), "reduce")
+
+    def held(self) -> int | None:
+        """How many of this rank's rows the servers hold. None if what they hold is thrown away."""
+        return None if self.weight.grad is None else Gradient.of(self.weight).held
+
+    def mark_held(self) -> None:
+        """On every rank, so that one with no rows of its own can throw the others' away too."""
+        Gradient.of(self.weight).held = self._count()
+
+    def forget_held(self) -> None:
+        if self.weight.grad is not None:
+            Gradient.of(self.weight).held = None
 
     def is_staged(self) -> bool:
-        return self._staged == self._version()
+        return self.weight.grad is None or self.held() == self._count()
 
-    def _version(self) -> tuple[int, bool]:
-        has_rows = self.weight.grad is not None and bool(Gradient.of(self.weight).pieces)
-        return self._additions, has_rows
+    def _count(self) -> int:
+        return sum(len(ids) for ids, _ in Gradient.of(self.weight).pieces)
 
     def _push_rows(self, gradient: tuple[Tensor, Tensor] | None, stage: str) -> None:
         ids, rows = gradient or ([], [])

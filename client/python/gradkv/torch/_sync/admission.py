@@ -54,6 +54,16 @@ class Admission:
             hook = BeforeTrainingPass(self.catch_up)
             self._hooks.enter_context(module.register_forward_pre_hook(hook, prepend=True))
 
+    def require_shared_scaler(self) -> None:
+        shared = [each for replica in self._replicas.values() for each in replica.shared]
+        if not any(isinstance(each, torch.amp.GradScaler) for each in shared):
+            raise Error(
+                "failed_precondition",
+                "under min_workers a GradScaler must be shared, or a worker that joins would give "
+                "gradients of another scale. Call optimizer.share_with_joiners(scaler) before the "
+                "training loop.",
+            )
+
     def after_step(self, stepped: "Replica") -> None:
         if stepped.namespace in self._stepped:  # The script has left the opener, at least for now.
             self._opener, self._opened = stepped.namespace, -1

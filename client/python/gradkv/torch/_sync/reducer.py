@@ -7,7 +7,7 @@ parameter, and the newest that has it in a group, or else the newest of all, *ow
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -24,9 +24,10 @@ from gradkv.torch._params.plan import Plan, Registry, Slot
 from gradkv.torch._sync import collectives, unbucketed
 from gradkv.torch._sync.buckets import Buckets
 from gradkv.torch._sync.buffers import Buffers
-from gradkv.torch._sync.collectives import Event, Words, exchange
+from gradkv.torch._sync.collectives import Event, exchange
 from gradkv.torch._sync.gpu_status import GpuStatus
 from gradkv.torch._sync.no_sync import NoSync
+from gradkv.torch._sync.pass_status import PassStatus
 from gradkv.torch._sync.rounds import Rounds
 
 # A network is kept busy from the first layer on. Elsewhere each call costs more than it hides.
@@ -132,10 +133,11 @@ class Reducer:
         tables = self._staged_tables(plan)
         return bool(self.unsent(plan).any()) or not all(each.is_staged() for each in tables)
 
+    def _staged(self, plan: Plan) -> Mask:
+        return plan.tables & plan.stateful & plan.keyed & bool(self._store._elastic)
+
     def _staged_tables(self, plan: Plan) -> list[Any]:
-        if not self._store._elastic:
-            return []
-        return get_each(pick(plan.slots, plan.tables & plan.stateful & plan.keyed), "table")
+        return get_each(pick(plan.slots, self._staged(plan)), "table")
 
     def _own(self, slot: Slot, owns: bool) -> None:
         if slot.owned != owns:
@@ -208,85 +210,135 @@ class Reducer:
                 self._store._abandon()
             raise
 
-    def finish(self, active: list[int] | None = None) -> None:
-        """Collective. Ends the pass, or makes one of the gradients as they are."""
-        with self._lock, torch.no_grad():
+    def finish(self, active: list[int] | None = None, others: Sequence["Reducer"] = ()) -> None:
+        """Collective. Ends the pass, or makes one of the gradients as they are.
+
+        An elastic store's `others` end theirs with it, so that all have the same contributors.
+        """
+        reducers, store = [self, *others], self._store
+        with ExitStack() as stack, torch.no_grad():
+            for reducer in reducers:
+                stack.enter_context(reducer._ending())
+            for reducer in reducers:
+                reducer._send_rest()
+            statuses = self._end_round(reducers, with_buffers=not self.announce)
+            if store._elastic:
+                store._contributors = store.members
+            for reducer, status in zip(reducers, statuses, strict=True):
+                reducer._complete(status, active)
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        with self._lock:
             if not self.is_open:
                 self._begin(in_backward=False)
             try:
-                self._finish(active)
-            except Error:
+                yield
+            except Exception:
                 plan = self.registry.plan  # What was sent cannot be had back.
                 set_each(pick(plan.parameters, plan.owned), "grad", itertools.repeat(None))
+                for table in self._staged_tables(plan):
+                    table.forget_held()
+                if self._store._elastic:
+                    self._store._elastic.drop_reduces()
                 raise
             finally:
                 self.is_open, self._failure = False, None
                 self.rounds.restart()
 
-    def _finish(self, active: list[int] | None) -> None:
-        store, plan = self._store, self.registry.plan
+    def _send_rest(self) -> None:
         for bucket in self._buckets.ready(at_end=True):
             self._send(bucket)
-        late, arrivals, buffers = self._end_round(plan, with_buffers=not self.announce)
-        if late.any():  # They are new, or fit no bucket, or grew after their bucket had left.
-            placement.admit(store, self.registry, late)
-            plan = self.registry.plan
-            if again := where(late & plan.narrow):
-                self._send(again)
-                self._end_round(plan, with_buffers=False)
-            self._buckets.mark_sent(where(late))
-            unbucketed.average(store, plan, late)
-        on_gpu = self.buffers.sync(buffers)
-        if plan.queues_on is not None:
-            shares = self.gpu_status.exchange(
-                plan.queues_on, pick(plan.keys, plan.bucketed), on_gpu
-            )
-            self.rounds.averages.set_norms(plan.bucketed, shares)
-        self.rounds.deliver(plan, ~plan.stored | self._average_grads)
-        self._buckets.learn(plan, arrivals[active[0] if active else 0])
-        for table in get_each(pick(plan.slots, plan.tables & plan.listed), "table"):
-            table.passes += 1
-
-    def _end_round(self, plan: Plan, with_buffers: bool) -> tuple[Mask, list[Words], list[Words]]:
-        """Returns the slots that need another, and each rank's arrivals and buffers."""
-        rounds, unsent = self.rounds, self.unsent(plan)
         with collectives.expecting_everyone():
-            for table in self._staged_tables(plan):
+            for table in self._staged_tables(self.registry.plan):
                 table.stage()
+
+    def _end_round(self, reducers: list["Reducer"], with_buffers: bool) -> list[PassStatus]:
+        """An elastic store's rounds end last, with the members that are left by then."""
+        store, adding = self._store, []
+        statuses = [reducer._exchange(with_buffers) for reducer in reducers]
+        if store._elastic:
+            for reducer, status in zip(reducers, statuses, strict=True):
+                plan = reducer.registry.plan
+                status.parts = unbucketed.gather(store, plan, status.late())
+                adding += [slot.home(store)[1] for slot in pick(plan.slots, status.adding_rows())]
+            store._elastic.commit_reduces(adding)
+        for reducer, status in zip(reducers, statuses, strict=True):
+            reducer._settle(status)
+        return statuses
+
+    def _exchange(self, with_buffers: bool) -> PassStatus:
+        plan, rounds, elastic = self.registry.plan, self.rounds, self._store._elastic
+        unsent = self.unsent(plan)
+        with collectives.expecting_everyone():
             rounds.averages.wait(plan.on_stream)
-        elastic = self._store._elastic  # The exchange ends its round.
         try:
             keys = pick(plan.keys, plan.bucketed)
             shares = [] if plan.queues_on or elastic else self._store._average_norms(keys)
             checks.check_layouts(
                 plan, get_each(pick(plan.parameters, unsent), "grad"), where(unsent)
             )
-            flags = np.array([plan.mask_of(rounds.given), unsent, rounds.discarded(plan)], np.int64)
+            flags = np.zeros((4, len(plan.slots)), np.int64)
+            flags[:3] = plan.mask_of(rounds.given), unsent, rounds.discarded(plan)
+            for index, table in zip(
+                where(self._staged(plan)), self._staged_tables(plan), strict=True
+            ):
+                flags[[0, 3], index] = table.weight.grad is not None, table.held() is not None
             buffers: Any = self.buffers.status(plan.queues_on) if with_buffers else []
-            order = [int(self.is_first())], self._buckets.arrivals(plan)
-            mine = self._failure or [flags, shares, *order, buffers]
+            order = self._buckets.arrivals(plan)
+            mine = self._failure or [[int(self.is_first())], flags, shares, order, buffers]
         except Error as error:
             mine = error
         terms = (self.registry.namespace, plan.digest)
-        heard, norms, first, arrivals, theirs = exchange(self._store, Event.BACKWARD, terms, mine)
+        first, *heard = exchange(self._store, Event.BACKWARD, terms, mine)
         self.leads = bool(np.all(first))
+        return PassStatus.read(plan, *heard)
 
-        given, late, discarded = np.stack(heard).reshape(len(heard), 3, -1).swapaxes(0, 1) != 0
-        for index in where(discarded.any(0) & (given & ~discarded).any(0)):
-            raise Error(
-                "failed_precondition",
-                f"rank {discarded[:, index].argmax()} threw away a backward pass that had failed, "
-                "part of which was already in the average. Every rank gets this error: call "
-                "zero_grad() and repeat the batch on all.",
-            )
-        if elastic:
-            totals = self._store._average_norms(keys)
+    def _settle(self, status: PassStatus) -> None:
+        store, plan, rounds = self._store, self.registry.plan, self.rounds
+        keys = pick(plan.keys, plan.bucketed)
+        if store._elastic:
+            totals, renewed = store._average_norms(keys), status.renewed(store.members)
             rounds.averages.set_norms(plan.bucketed, torch.from_numpy(totals[None].copy()))
-        elif plan.queues_on is None:
-            all_shares = np.stack(norms).view(np.float64).reshape(len(norms), len(keys), 3)
-            rounds.averages.set_norms(plan.bucketed, torch.from_numpy(all_shares))
-        rounds.settle(plan, given.any(0) & ~discarded.any(0))
-        return (late | discarded).any(0), arrivals, theirs
+            rounds.settle(plan, renewed)
+            unbucketed.merge(plan, status.late(), take(status.parts, store.members))
+            for table in get_each(pick(plan.slots, renewed & plan.tables), "table"):
+                table.mark_held()
+            return
+        if plan.queues_on is None:
+            shares = np.stack(status.norms).view(np.float64).reshape(len(status.norms), -1, 3)
+            rounds.averages.set_norms(plan.bucketed, torch.from_numpy(shares))
+        rounds.settle(plan, status.renewed())
+
+    def _complete(self, status: PassStatus, active: list[int] | None) -> None:
+        store = self._store
+        if (late := status.late(store._contributors)).any():
+            self._average_late(late)
+        plan = self.registry.plan
+        on_gpu = self.buffers.sync(status.buffers)
+        if plan.queues_on is not None:
+            shares = self.gpu_status.exchange(
+                plan.queues_on, pick(plan.keys, plan.bucketed), on_gpu
+            )
+            self.rounds.averages.set_norms(plan.bucketed, shares)
+        self.rounds.deliver(plan, ~plan.stored | self._average_grads)
+        self._buckets.learn(plan, status.arrivals[active[0] if active else 0])
+        for table in get_each(pick(plan.slots, plan.tables & plan.listed), "table"):
+            table.passes += 1
+
+    def _average_late(self, late: Mask) -> None:
+        """An elastic store's ranks have the same ones by now, and only its servers lack them."""
+        store = self._store
+        placement.admit(store, self.registry, late)
+        plan = self.registry.plan
+        self._buckets.mark_sent(where(late))
+        if again := where(late & plan.narrow):
+            self._send(again)
+            self._end_round([self], with_buffers=False)
+        unbucketed.average_wide(store, plan, late)
+        if not store._elastic:
+            sparse = late & plan.sparse
+            unbucketed.merge(plan, sparse, unbucketed.gather(store, plan, sparse))
 
 
 def reducers_of(model: nn.Module) -> set[Reducer]:
@@ -317,8 +369,11 @@ def _end_task(task: int) -> None:
         for reducer in reached:
             outer.register_hook(weakly(reducer._on_task))
         return
-    for reducer in reached:
-        reducer.finish(reducer.announce(Event.BACKWARD) if reducer.announce else None)
+    while reached:
+        first, *rest = reached
+        others = [each for each in rest if first._store._elastic and each._store is first._store]
+        first.finish(first.announce(Event.BACKWARD) if first.announce else None, others)
+        reached = [each for each in rest if each not in others]
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:
