@@ -7,8 +7,9 @@ FUZZ_SECONDS ?= 600
 # The Python of the machine that has the GPU, such as python3.12.
 GPU_PYTHON ?=
 GPU_CHECK ?=  # Such as --only training. See tests/gpu/check.py --help.
+ABI3_PYTHONS ?= python3.12 python3.13
 BENCH ?=  # Such as --works gpt2 --ways bare. See tests/bench/run.py --help.
-MXNET_RUNS = $(filter True-x86_64,$(shell python3 -c 'import sys; print(sys.version_info < (3, 12))')-$(shell uname -m))
+MXNET_RUNS = $(filter True-x86_64,$(shell python3 -c 'import sys; print(sys.version_info < (3, 12))' 2>/dev/null)-$(shell uname -m))
 CLANG = $$(deploy/clang-version.sh)
 # For programs that import tests/support and do not run under pytest.
 TEST_PYTHON := PYTHONPATH="$(CURDIR)/tests" $(BIN)/python
@@ -16,32 +17,69 @@ OLDEST_TORCH := 2.8.0
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
 .PHONY: build demo demo-gpt2 test test-mxnet bench bench-chart bench-elastic bench-embedding bench-network deploy-check gpu-check lint format clean
-.PHONY: sanitize sanitize-quick fuzz soak
-.PHONY: wheel test-cc test-oldest-torch test-newest-grpc gpu-check-folder
+.PHONY: demo-build sanitize sanitize-quick fuzz soak
+.PHONY: wheel wheel-abi3 test-abi3 test-cc test-oldest-torch test-newest-grpc gpu-check-folder
 
+TESTS := ON
 PIP_BUILD = --quiet --no-build-isolation --no-deps -Cbuild-dir=$(BUILD) \
-  -Ccmake.define.GRADKV_BUILD_TESTS=ON $(CMAKE_SETTINGS:%=-Ccmake.define.%)
+  -Ccmake.define.GRADKV_BUILD_TESTS=$(TESTS) $(CMAKE_SETTINGS:%=-Ccmake.define.%)
 
 # CMake's cache would keep an earlier call's settings, and a wheel would ship with them.
-build: .venv/ready
+define install-editable
 	@mkdir -p $(BUILD) && echo '$(strip $(CMAKE_SETTINGS))' >$(BUILD)/settings.new
 	@cmp -s $(BUILD)/settings.new $(BUILD)/settings || rm -f $(BUILD)/CMakeCache.txt
 	@mv $(BUILD)/settings.new $(BUILD)/settings
 	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/pip install $(PIP_BUILD) --editable .
+endef
+
+build: .venv/ready
+	$(install-editable)
 
 wheel: build
-	rm -rf build/wheel dist/gradkv-*.whl
+	rm -rf build/wheel
 	$(BIN)/pip wheel $(PIP_BUILD) --wheel-dir build/wheel .
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python deploy/bundle.py build/wheel/*.whl dist
 
-.venv/ready: deploy/install-deps.sh deploy/requirements-dev.txt
+# One wheel for Python 3.12 and newer, whichever Python .venv has.
+wheel-abi3: BUILD := build/abi3/cmake
+wheel-abi3: TESTS := OFF
+wheel-abi3: .venv/ready
+	rm -rf build/abi3/wheel
+	$(firstword $(ABI3_PYTHONS)) -m venv build/abi3/env
+	build/abi3/env/bin/pip install --quiet -r deploy/requirements-build.txt
+	CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) build/abi3/env/bin/pip wheel $(PIP_BUILD) --wheel-dir build/abi3/wheel .
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python deploy/bundle.py build/abi3/wheel/*.whl dist
+
+test-abi3: wheel-abi3
+	GRADKV_TEST_PYTHONS="$(ABI3_PYTHONS)" $(BIN)/pytest -q tests/packages/test_abi3.py
+
+.venv/ready: deploy/install-deps.sh $(wildcard deploy/requirements-*.txt)
 	deploy/install-deps.sh
 	python3 -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip
 	$(BIN)/pip install --quiet -r deploy/requirements-dev.txt
 	touch $@
 
-demo: build
+.venv/can-build: deploy/install-deps.sh deploy/requirements-build.txt
+	deploy/install-deps.sh --build
+	python3 -m venv .venv
+	$(BIN)/pip install --quiet --upgrade pip -r deploy/requirements-build.txt
+	touch $@
+
+.venv/can-demo: deploy/requirements-demo.txt | .venv/can-build
+	$(BIN)/pip install --quiet --no-compile -r $<
+	touch $@
+
+demo-build: BUILD := build/demo
+demo-build: TESTS := OFF
+demo-build: override CMAKE_SETTINGS := GRADKV_CUDA_ARCHITECTURES=native CMAKE_UNITY_BUILD=ON \
+  CMAKE_UNITY_BUILD_BATCH_SIZE=0 $(CMAKE_SETTINGS)
+demo-build: .venv/can-build
+	$(install-editable)
+
+# PyTorch is downloaded while gradkv compiles.
+demo:
+	@$(MAKE) --no-print-directory -j 2 .venv/can-demo demo-build
 	OMP_NUM_THREADS=1 $(BIN)/torchrun --standalone --nproc-per-node 2 client/examples/digits.py
 
 # It downloads distilgpt2, 350 MB. The text comes with the --dev packages.
@@ -107,7 +145,7 @@ test-newest-grpc: build
 	GRADKV_TEST_PROGRAMS=$(GRPC)/bin $(BIN)/pytest -q \
 	  $(addprefix tests/servers/test_,$(addsuffix .py,access server_faults status wire))
 
-# Builds the targets $(2) under the preset $(1). NCCL's header comes with PyTorch.
+# Builds the targets $(2) under the preset $(1). The tests' NCCL header comes with PyTorch.
 define build-preset
 	deploy/install-deps.sh --dev
 	cmake --preset $(1) --log-level=WARNING -DCMAKE_CXX_COMPILER=clang++-$(CLANG) \

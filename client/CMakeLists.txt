@@ -91,9 +91,11 @@ add_subdirectory(diagnose)
 add_subdirectory(cli)
 
 if(GRADKV_BUILD_PYTHON)
-  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+    ${SKBUILD_SABI_COMPONENT})
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core NB_SUPPRESS_WARNINGS NOMINSIZE
+  # From Python 3.12 on it takes the stable ABI, so one wheel serves every later Python.
+  nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
     python/bindings/arguments.cc
     python/bindings/folders.cc
     python/bindings/gil.cc

@@ -7,7 +7,7 @@
 
 FROM debian:12-slim AS build
 COPY deploy/install-deps.sh /tmp/
-RUN /tmp/install-deps.sh
+RUN /tmp/install-deps.sh --build
 COPY . /src
 RUN python3 -m venv /opt/gradkv \
  && /opt/gradkv/bin/pip install --no-cache-dir --config-settings=cmake.define.GRADKV_WITH_CUDA=OFF /src

@@ -90,6 +90,9 @@ def main() -> None:
             script.write_text(LAUNCHER.format(name=script.name))
 
         options.output.mkdir(parents=True, exist_ok=True)
+        python = options.wheel.name.split("-")[2]
+        for earlier in options.output.glob(f"gradkv-*-{python}-*.whl"):
+            earlier.unlink()
         run("wheel", "pack", "--dest-dir", options.output, info.parent)
 
 

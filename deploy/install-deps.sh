@@ -1,16 +1,18 @@
 #!/bin/sh
 # Installs what building and testing gradkv needs on Debian 12 or Ubuntu 24.04, or newer.
-# With --dev, also the linters, the sanitizers, ccache and the examples' data. Does nothing, and
-# needs no root, when all is there.
+# With --build, only what building needs. With --dev, also the linters, the sanitizers, ccache and
+# the examples' data. Does nothing, and needs no root, when all is there.
 set -eu
 
 packages="g++ cmake ninja-build make python3-dev python3-venv libspdlog-dev libhwy-dev
-  libxxhash-dev libgtest-dev libgmock-dev librapidcheck-dev openmpi-bin pkgconf libgrpc++-dev
-  libprotobuf-dev protobuf-compiler protobuf-compiler-grpc libcli11-dev nlohmann-json3-dev
-  prometheus-cpp-dev libpugixml-dev iproute2 openssl libssl-dev"
-case "${1:-}" in
-  "" | --dev) mode=${1:-} ;;
-  *) echo "usage: $0 [--dev]" >&2; exit 2 ;;
+  libxxhash-dev pkgconf libgrpc++-dev libprotobuf-dev protobuf-compiler protobuf-compiler-grpc
+  libcli11-dev nlohmann-json3-dev prometheus-cpp-dev libpugixml-dev libssl-dev"
+for_tests="libgtest-dev libgmock-dev librapidcheck-dev openmpi-bin iproute2 openssl"
+mode=${1:-}
+case "$mode" in
+  --build) ;;
+  "" | --dev) packages="$packages $for_tests" ;;
+  *) echo "usage: $0 [--build | --dev]" >&2; exit 2 ;;
 esac
 
 if ! command -v apt-get >/dev/null; then

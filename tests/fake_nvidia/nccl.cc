@@ -324,8 +324,15 @@ GRADKV_FAKE_API ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 GRADKV_FAKE_API ncclResult_t ncclCommInitRankConfig(ncclComm_t* handle, int ranks, ncclUniqueId id,
                                                     int rank, ncclConfig_t* config) {
   Require(rank >= 0 && rank < ranks, "the rank must be below the number of ranks");
-  Require(config != nullptr && config->size == sizeof(*config) && config->magic == 0xcafebeef,
-          "the config must start from NCCL_CONFIG_INITIALIZER");
+  // As NCCL does, it takes a config of any earlier release.
+  const ncclConfig_t unset = NCCL_CONFIG_INITIALIZER;
+  Require(config != nullptr && config->magic == unset.magic && config->size <= unset.size &&
+              config->size >= offsetof(ncclConfig_t, splitShare) &&
+              config->version >= NCCL_VERSION(2, 17, 0),
+          "the config must start as NCCL_CONFIG_INITIALIZER does");
+  Require(config->cgaClusterSize == unset.cgaClusterSize && config->minCTAs == unset.minCTAs &&
+              config->maxCTAs == unset.maxCTAs && config->netName == unset.netName,
+          "the config must set nothing but `blocking`");
   Comm* comm = nullptr;
   {
     const std::scoped_lock lock(TheMachine().mu);

@@ -1,5 +1,7 @@
 """Fixtures for tests that use gradkv as it is installed, away from the checkout."""
 
+import sys
+
 import pytest
 
 pytest.register_assert_rewrite("installation")
@@ -9,7 +11,7 @@ from installation import ROOT, Environment  # noqa: E402
 
 @pytest.fixture(scope="session")
 def wheel():
-    wheels = list(ROOT.glob("dist/gradkv-*.whl"))
+    wheels = list(ROOT.glob(f"dist/gradkv-*-cp3{min(sys.version_info.minor, 12)}-*.whl"))
     assert len(wheels) == 1, "Run `make wheel` first."
     return wheels[0]
 

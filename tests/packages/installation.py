@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 import sysconfig
-import venv
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -42,10 +41,10 @@ def serving(folder):
 
 
 class Environment:
-    def __init__(self, folder):
+    def __init__(self, folder, python=sys.executable):
         self.folder = folder
         self.bin = folder / "bin"
-        venv.create(folder, symlinks=True)
+        run(python, "-m", "venv", "--without-pip", folder)
         (self.site,) = folder.glob("lib/python*/site-packages")
 
     def install(self, *arguments, **variables):

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from unittest import mock
 
 import lightning
 import torch
@@ -9,11 +10,13 @@ from lightning.pytorch.callbacks import StochasticWeightAveraging
 from torch import nn
 from torch.utils.data import DataLoader
 
-import gradkv.lightning
+from gradkv.lightning import GradKVStrategy
+from gradkv.torch._sync.gradient import Gradient
 
 FOLDER, ACCELERATOR = Path(sys.argv[1]), sys.argv[2]
 DEVICES = 2 if ACCELERATOR == "cpu" else torch.cuda.device_count()
 BACKEND = {"accelerator": ACCELERATOR, "devices": DEVICES}
+FETCH = mock.patch.object(Gradient, "_fetch", autospec=True, side_effect=Gradient._fetch).start()
 
 
 def batches():
@@ -32,6 +35,12 @@ class Automatic(lightning.LightningModule):
     def training_step(self, batch):
         self.figures.append((loss := self(batch)).item())
         return loss
+
+    def on_train_start(self):
+        FETCH.reset_mock()
+
+    def on_train_end(self):
+        assert not FETCH.called, "a gradient was gathered"
 
     def on_before_optimizer_step(self, optimizer):
         gradients = [each.grad for each in optimizer.param_groups[0]["params"]]
@@ -62,7 +71,8 @@ def fit(strategy, model, epochs=2, resume=None, **options):
         options |= {"accumulate_grad_batches": 2, "gradient_clip_val": 0.3}
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "logger": False}
     quiet |= {"enable_checkpointing": False}
-    trainer = lightning.Trainer(strategy=strategy, max_epochs=epochs, **BACKEND, **quiet, **options)
+    chosen = GradKVStrategy() if resume and strategy == "gradkv" else strategy
+    trainer = lightning.Trainer(strategy=chosen, max_epochs=epochs, **BACKEND, **quiet, **options)
     trainer.fit(model, batches(), ckpt_path=resume)
     state = trainer.optimizers[0].state_dict()["state"]
     assert (type(state[0]["exp_avg"]) is torch.Tensor) == (strategy == "ddp")
@@ -83,7 +93,8 @@ def resumed(strategy):
 
 
 def with_fabric(strategy, apart):
-    fabric = lightning.Fabric(strategy=strategy, **BACKEND)
+    chosen = GradKVStrategy(broadcast_buffers=False) if apart and strategy == "gradkv" else strategy
+    fabric = lightning.Fabric(strategy=chosen, **BACKEND)
     fabric.launch()
     bare = nn.Sequential(Automatic().first, nn.Tanh())
     inner = torch.optim.AdamW(bare.parameters(), 0.01, eps=1e-3)
@@ -92,6 +103,7 @@ def with_fabric(strategy, apart):
     else:
         model, optimizer = fabric.setup(bare, inner)
     norms = []
+    FETCH.reset_mock()
     for number, batch in enumerate(fabric.setup_dataloaders(batches())):
         with fabric.no_backward_sync(model, enabled=number % 2 == 1):
             fabric.backward(model(batch).square().sum())
@@ -99,6 +111,7 @@ def with_fabric(strategy, apart):
             norms.append(fabric.clip_gradients(model, optimizer, max_norm=0.3).item())
             optimizer.step()
             optimizer.zero_grad()
+    assert not FETCH.called, "a gradient was gathered"
     state = optimizer.state_dict()["state"]
     assert (type(state[0]["exp_avg"]) is torch.Tensor) == (strategy == "ddp")
     return bare.state_dict(), norms, state
@@ -115,7 +128,6 @@ RECIPES = {
     "fabric-apart": lambda s: with_fabric(s, apart=True),
 }
 
-assert gradkv.lightning.GradKVStrategy
 for name in sys.argv[3:] or RECIPES:
     ddps, ours = map(RECIPES[name], ["ddp", "gradkv"])
     torch.testing.assert_close(ours, ddps, rtol=1e-4, atol=1e-5, check_device=False)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader
 
 from gradkv.torch import DistributedOptimizer
+from gradkv.torch._sync.gradient import Gradient
 from support.torch_training import assert_close, assert_ranks_agree, refused
 from support.torch_workers import on_workers, rank
 
@@ -107,6 +109,53 @@ def test_accelerate_accumulates_clips_schedules_saves_and_resumes(first, second,
     assert min(norms) > MAX_GRAD_NORM
 
 
+@pytest.mark.parametrize("multi_device", [False, True])
+@on_workers(2)
+def test_accelerate_joins_uneven_inputs_as_ddp_does(multi_device):
+    import accelerate
+
+    import gradkv.accelerate
+
+    @fresh_accelerate()
+    def script(module, multi_device):
+        """Accelerate's own joins only on GPUs, which `multi_device` stands for."""
+        settings = accelerate.DataLoaderConfiguration(even_batches=multi_device)
+        accelerator = module.Accelerator(cpu=True, dataloader_config=settings)
+        torch.manual_seed(0)
+        model = torch.nn.Linear(8, 1)
+        loader = DataLoader(blocks()[:6] / 256, 2)
+        model, optimizer, loader = accelerator.prepare(model, adamw(model), loader)
+        with mock.patch.object(accelerate.Accelerator, "multi_device", multi_device):
+            joined = accelerator.join_uneven_inputs([model], even_batches=False)
+            with joined:
+                for count, batch in enumerate(loader, 1):  # noqa: B007
+                    optimizer.zero_grad()
+                    accelerator.backward(model(batch).square().mean())
+                    optimizer.step()
+        assert count == 2 - rank()
+        return accelerator.unwrap_model(model).state_dict()
+
+    assert_close(script(gradkv.accelerate, multi_device), script(accelerate, True))
+
+
+@fresh_accelerate()
+def test_trainer_makes_its_accelerator_as_in_transformers_5_27_and_accelerate_1_16(tmp_path):
+    """gradkv changes that object's class, and runs its optimizers' __init__ a second time."""
+    import accelerate
+    import transformers
+
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True)
+    stock = transformers.Trainer(model := tiny_gpt2(), arguments).accelerator
+    assert type(stock) is accelerate.Accelerator
+    outer = stock.prepare(inner := adamw(model))
+    before = dict(vars(outer))
+    type(outer).__init__(outer, inner, False, outer.scaler)
+    assert vars(outer) == before | {"device_placement": False} | {
+        "accelerator_state": mock.ANY,
+        "gradient_state": mock.ANY,
+    }
+
+
 @pytest.mark.parametrize("average_grads", [False, True])
 @pytest.mark.parametrize("wrapped", ["before prepare", "after prepare"])
 @on_workers(2)
@@ -132,8 +181,22 @@ def trainer_script(way, folder, resume=None, lora=False):
     """Returns the weights, the optimizer's state and the log."""
     from transformers import Trainer, TrainingArguments
 
+    class Library(Trainer):
+        """As TRL's trainers do, it has arguments and a loss of its own."""
+
+        def __init__(self, *args, factor, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.factor = factor
+
+        def compute_loss(self, *args, return_outputs=False, **kwargs):
+            result = super().compute_loss(*args, return_outputs=return_outputs, **kwargs)
+            return result if return_outputs else self.factor * result
+
+    bases = [Library] * lora or [Trainer]
     if way == "subclass":
-        from gradkv.transformers import Trainer
+        import gradkv.transformers
+
+        bases.insert(0, gradkv.transformers.Trainer)
 
     def with_lora():
         from peft import LoraConfig, get_peft_model
@@ -162,13 +225,15 @@ def trainer_script(way, folder, resume=None, lora=False):
     )
     data = [{"input_ids": block, "labels": block} for block in blocks()]
     sets = {"train_dataset": data, "eval_dataset": data[:4]}
-    trainer = Trainer(model, arguments, model_init=with_lora if lora else None, **sets)
+    more = {"model_init": with_lora, "factor": 2} if lora else {}
+    trainer = type("Mine", tuple(bases), {})(model, arguments, **sets, **more)
     if way not in ("ddp", "subclass"):
         if way != "without prepare_model":
             trainer.accelerator.prepare_model(model, evaluation_mode=True)
         trainer.optimizer = DistributedOptimizer(trainer.create_optimizer(), model)
         model.no_sync = trainer.optimizer.no_sync
-    trainer.train(resume_from_checkpoint=resume and str(resume))
+    with mock.patch.object(Gradient, "_fetch", side_effect=AssertionError("it was gathered")):
+        trainer.train(resume_from_checkpoint=resume and str(resume))
     trainer.accelerator.wait_for_everyone()
     assert isinstance(trainer.model_wrapped, DistributedDataParallel) == (way == "ddp")
     assert is_in_store(trainer.optimizer) == (way != "ddp")
@@ -192,7 +257,7 @@ def test_trainer_gives_ddps_run_and_resumes_from_either_checkpoint(tmp_path):
 
 
 @on_workers(2)
-def test_trainer_takes_model_init_and_lora_and_loads_the_best_model(tmp_path):
+def test_trainer_mixes_in_takes_model_init_and_lora_and_loads_the_best_model(tmp_path):
     ours, ddps = (trainer_script(way, tmp_path / way, lora=True) for way in ("subclass", "ddp"))
     assert_close(ours, ddps)
 

@@ -24,6 +24,17 @@ def test_lightnings_own_launcher_starts_the_workers(tmp_path):
     assert agreements(sys.executable, SCRIPT, tmp_path, "cpu", "automatic") == 2
 
 
+def test_fabric_has_the_private_names_of_lightning_2_6():
+    code = """if True:
+        import lightning
+        from gradkv.lightning import GradKVStrategy
+        assert lightning.Fabric(strategy="ddp").strategy._backward_sync_control
+        ours = lightning.Fabric(strategy=GradKVStrategy("local", start_method="fork")).strategy
+        print(type(ours).__name__, ours._options["store"], ours._start_method)
+    """
+    assert run(sys.executable, "-c", code).stdout.split() == ["_ForFabric", "local", "fork"]
+
+
 def test_importing_gradkv_imports_no_framework():
     frameworks = {"lightning", "accelerate", "transformers"}
     code = f"import sys, gradkv, gradkv.torch; print({frameworks} & sys.modules.keys())"

@@ -79,6 +79,7 @@ def test_rows_are_scaled_up_and_only_they_change(start):
 def test_what_a_lost_worker_has_pushed_of_a_pass_counts_for_nothing(start):
     job = start()
     job.each(lambda kv: kv._native.init(["a", "b"], [full(0), full(0)], holds_average=True))
+    job.each(lambda kv: kv._elastic.leave_admission_to_caller())
     job.stores[0]._reduce(["a"], [full(1000)], [None], [0]).wait()
     job.lose(0)
 
@@ -86,6 +87,7 @@ def test_what_a_lost_worker_has_pushed_of_a_pass_counts_for_nothing(start):
         for key in "ab" if kv.rank == 1 else "ba":
             kv._reduce([key], [full(kv.rank)], [None], [0])
         kv.barrier()
+        kv._elastic.commit_reduces([])
         kv._read("a", "average", out := full(0))
         return set(out.tolist())
 

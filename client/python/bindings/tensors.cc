@@ -129,8 +129,7 @@ const Element& ElementOf(DType dtype) {
 }
 
 bool IsTrue(nb::handle tensor, nb::handle method) {
-  const nb::object answer = nb::steal(PyObject_CallMethodNoArgs(tensor.ptr(), method.ptr()));
-  if (!answer.is_valid()) throw nb::python_error();
+  const nb::object answer = tensor.attr(method)();
   return answer.is(Py_True);
 }
 

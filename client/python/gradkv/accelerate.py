@@ -1,19 +1,38 @@
 """Hugging Face's Accelerator, with gradkv in place of DistributedDataParallel."""
 
-import weakref
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import accelerate
+import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
+from torch.distributed.algorithms.join import Joinable, JoinHook
+from torch.optim import Optimizer
 
 from gradkv._errors import Error
 from gradkv._store import Store
 from gradkv.torch import _frameworks
 
 __all__ = ["Accelerator"]
+
+
+class _Idle(Joinable):
+    """Accelerate sets its loaders' `even_batches` only around a Join, which needs a member."""
+
+    join_process_group = None
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+
+    def join_hook(self, **kwargs: Any) -> JoinHook:
+        return JoinHook()
+
+    @property
+    def join_device(self) -> torch.device:
+        return self._device
 
 
 class Accelerator(accelerate.Accelerator):
@@ -38,7 +57,7 @@ class Accelerator(accelerate.Accelerator):
                 'store=gradkv.create("distributed", compression="bf16").',
             )
         self._gradkv_store = store
-        self._gradkv_prepared: list[weakref.ref[Any]] = []
+        self._gradkv_prepared = _frameworks.Prepared()
         self._gradkv_is_preparing = False
 
     def prepare(self, *args: Any, **kwargs: Any) -> Any:
@@ -65,22 +84,28 @@ class Accelerator(accelerate.Accelerator):
     def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
         return _frameworks.no_sync(model)
 
-    def join_uneven_inputs(self, *args: Any, **kwargs: Any) -> Any:
-        raise Error(
-            "unimplemented",
-            "gradkv's Accelerator has no join_uneven_inputs. Keep even_batches=True, or use "
-            "DistributedOptimizer and its join().",
-        )
+    @contextmanager
+    def join_uneven_inputs(
+        self, joinables: list[Any], even_batches: bool | None = None
+    ) -> Iterator[None]:
+        is_even = self.even_batches if even_batches is None else even_batches
+        with (
+            super().join_uneven_inputs([_Idle(self.device)], even_batches)
+            if self.multi_device
+            else nullcontext(),
+            _frameworks.join([] if is_even else joinables, self._optimizers_by_inner()),
+        ):
+            yield
+
+    def _optimizers_by_inner(self) -> dict[Optimizer, Any]:
+        return {each.optimizer: each for each in self._gradkv_prepared.of(AcceleratedOptimizer)}
 
     def _distribute(self, new: Iterable[Any]) -> None:
         new = [each for each in new if isinstance(each, nn.Module | AcceleratedOptimizer)]
         if self._gradkv_is_preparing or not new:
             return
-        alive = [each for reference in self._gradkv_prepared if (each := reference()) is not None]
-        known = list(dict.fromkeys(alive + new))
-        self._gradkv_prepared = list(map(weakref.ref, known))
-        models = [each for each in known if isinstance(each, nn.Module)]
-        outer = {each.optimizer: each for each in known if isinstance(each, AcceleratedOptimizer)}
+        self._gradkv_prepared.add(new)
+        models, outer = self._gradkv_prepared.of(nn.Module), self._optimizers_by_inner()
         buffers = self.ddp_handler.broadcast_buffers if self.ddp_handler else True
         for inner in _frameworks.distribute(
             models, outer, self._gradkv_store, broadcast_buffers=buffers

@@ -1,9 +1,8 @@
-"""Lightning's DDP strategies, with gradkv in place of DistributedDataParallel.
+"""Lightning's DDP strategy, with gradkv in place of DistributedDataParallel.
 
-Importing this registers them as "gradkv", for Trainer and for Fabric.
+Importing this registers the name "gradkv", for Trainer and for Fabric.
 """
 
-import weakref
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -16,10 +15,10 @@ from gradkv._errors import Error
 from gradkv._store import Store
 from gradkv.torch import _frameworks
 
-__all__ = ["GradKVFabricStrategy", "GradKVStrategy"]
+__all__ = ["GradKVStrategy"]
 
 _OPTIONS = ("broadcast_buffers", "average_grads", "master_weights", "overlap_forward")
-_LAUNCH = {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision"}
+_LAUNCH = {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io"}
 _LAUNCH |= {"precision_plugin", "process_group_backend", "timeout", "start_method"}
 
 
@@ -35,11 +34,22 @@ def _take_options(kwargs: dict[str, Any]) -> dict[str, Any]:
 
 
 class GradKVStrategy(pytorch.strategies.DDPStrategy):
-    """For Trainer. It takes DistributedOptimizer's options, and DDPStrategy's for the launch."""
+    """For Trainer or Fabric. It has DistributedOptimizer's options, and DDPStrategy's to launch."""
 
     def __init__(self, store: str | Store = "auto", **kwargs: Any) -> None:
         self._options = _take_options(kwargs) | {"store": store}
+        self._launch = kwargs
         super().__init__(**kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        """Fabric needs another base class, and shows itself by asking for `_precision`."""
+        if name != "_precision":
+            return object.__getattribute__(self, name)
+        arguments = self._options | self._launch
+        arguments["precision"] = arguments.pop("precision_plugin", None)
+        self.__class__ = _ForFabric
+        self.__dict__ = _ForFabric(**arguments).__dict__
+        return self._precision
 
     def configure_ddp(self) -> None:
         _frameworks.resume(self.model)
@@ -73,19 +83,17 @@ class _BackwardSyncControl:
         return _frameworks.no_sync(module) if enabled else nullcontext()
 
 
-class GradKVFabricStrategy(fabric.strategies.DDPStrategy):
-    """For Fabric, with the arguments of GradKVStrategy."""
-
-    def __init__(self, store: str | Store = "auto", **kwargs: Any) -> None:
+class _ForFabric(fabric.strategies.DDPStrategy):
+    def __init__(self, store: str | Store = "auto", precision: Any = None, **kwargs: Any) -> None:
         self._options = _take_options(kwargs) | {"store": store}
-        self._modules: list[weakref.ref[nn.Module]] = []
-        super().__init__(**kwargs)
+        self._modules = _frameworks.Prepared()
+        super().__init__(precision=precision, **kwargs)
         self._backward_sync_control = _BackwardSyncControl()  # Fabric has no public way to set it.
 
     def setup_module_and_optimizers(
         self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None
     ) -> Any:
-        self._modules.append(weakref.ref(module))
+        self._modules.add([module])
         self._distribute(optimizers)
         return module, optimizers, scheduler
 
@@ -97,9 +105,9 @@ class GradKVFabricStrategy(fabric.strategies.DDPStrategy):
         return optimizer
 
     def _distribute(self, optimizers: list[Optimizer]) -> None:
-        alive = [each for reference in self._modules if (each := reference()) is not None]
-        _frameworks.distribute(list(dict.fromkeys(alive)), optimizers, **self._options)
+        _frameworks.distribute(self._modules.of(nn.Module), optimizers, **self._options)
 
 
+fabric.strategies.DDPStrategy.register(GradKVStrategy)  # Or Fabric would not get as far as asking.
 pytorch.strategies.StrategyRegistry.register("gradkv", GradKVStrategy, override=True)
-fabric.strategies.STRATEGY_REGISTRY.register("gradkv", GradKVFabricStrategy, override=True)
+fabric.strategies.STRATEGY_REGISTRY.register("gradkv", _ForFabric, override=True)

@@ -1,8 +1,8 @@
 # Adds CUDA to gradkv_common, or the files that say it is absent. Nothing of NVIDIA's is linked: the kernels are
 # embedded as a fat binary, and the driver and NCCL are opened at run time.
 set(GRADKV_WITH_CUDA AUTO CACHE STRING "ON, OFF, or AUTO to use nvcc where there is one")
-option(GRADKV_WITH_NCCL "With CUDA, let the device backend take several GPUs" ON)
-set(GRADKV_CUDA_ARCHITECTURES 75 80 86 89 90 100 120 CACHE STRING "Compute capabilities")
+set(GRADKV_CUDA_ARCHITECTURES 75 80 86 89 90 100 120 CACHE STRING
+  "Compute capabilities, or native for those of this machine's GPUs")
 
 if(GRADKV_WITH_CUDA STREQUAL "AUTO")
   find_package(CUDAToolkit 12.1 QUIET)
@@ -19,20 +19,32 @@ endif()
 
 # Machine code for each architecture that this nvcc knows, and PTX of the oldest for all others.
 execute_process(COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} --list-gpu-code OUTPUT_VARIABLE known)
+set(wanted ${GRADKV_CUDA_ARCHITECTURES})
+if(wanted STREQUAL "native")
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
+    OUTPUT_VARIABLE listed ERROR_QUIET)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" wanted "${listed}")
+  list(TRANSFORM wanted REPLACE "\\." "")
+  list(REMOVE_DUPLICATES wanted)
+endif()
 set(architectures)
 set(targets)
-foreach(architecture IN LISTS GRADKV_CUDA_ARCHITECTURES)
+foreach(architecture IN LISTS wanted)
   if(known MATCHES "sm_${architecture}\n")
     list(APPEND architectures ${architecture})
     list(APPEND targets -gencode=arch=compute_${architecture},code=sm_${architecture})
   endif()
 endforeach()
-if(NOT architectures)
+if(architectures)
+  list(SORT architectures COMPARE NATURAL)
+  list(GET architectures 0 oldest)
+  list(JOIN architectures ", " built)
+elseif(GRADKV_CUDA_ARCHITECTURES STREQUAL "native")
+  set(oldest 75)
+  set(built "75 and up, as PTX")
+else()
   message(FATAL_ERROR "nvcc knows none of GRADKV_CUDA_ARCHITECTURES. It has:\n${known}")
 endif()
-list(SORT architectures COMPARE NATURAL)
-list(GET architectures 0 oldest)
-list(JOIN architectures ", " built)
 message(STATUS "gradkv: building with CUDA ${CUDAToolkit_VERSION} for ${built}")
 
 if(NOT CMAKE_CUDA_HOST_COMPILER)
@@ -56,19 +68,11 @@ set_source_files_properties(${here}/gpu.cc PROPERTIES
   OBJECT_DEPENDS ${fatbin}
   COMPILE_DEFINITIONS "GRADKV_FATBIN=\"${fatbin}\";GRADKV_CUDA_ARCHITECTURES=\"${built}\"")
 
-# NVIDIA's headers, for the test libraries too. pip puts nccl.h beside PyTorch.
+# NVIDIA's headers, for the test libraries too.
 add_library(gradkv_cuda_headers INTERFACE)
 target_include_directories(gradkv_cuda_headers SYSTEM INTERFACE ${CUDAToolkit_INCLUDE_DIRS})
-if(Python_EXECUTABLE)  # An isolated build does not name the environment's packages.
-  cmake_path(GET Python_EXECUTABLE PARENT_PATH python_bin)
-  file(GLOB python_packages ${python_bin}/../lib/python3*/*-packages
-    ${python_bin}/../local/lib/python3*/*-packages $ENV{HOME}/.local/lib/python3*/site-packages)
-endif()
-find_path(GRADKV_NCCL_INCLUDE_DIR nccl.h
-  HINTS ${CUDAToolkit_INCLUDE_DIRS} ${CMAKE_PREFIX_PATH} ${python_packages}
-  PATH_SUFFIXES nvidia/nccl/include)
-
-target_sources(gradkv_common PRIVATE ${here}/driver.cc ${here}/gpu.cc ${here}/platform.cc)
+target_sources(gradkv_common PRIVATE
+  ${here}/driver.cc ${here}/gpu.cc ${here}/nccl.cc ${here}/platform.cc)
 target_link_libraries(gradkv_common PRIVATE $<BUILD_INTERFACE:gradkv_cuda_headers> ${CMAKE_DL_LIBS})
 find_file(GRADKV_NVTX_HEADER nvtx3/nvToolsExt.h PATHS ${CUDAToolkit_INCLUDE_DIRS} NO_DEFAULT_PATH)
 if(GRADKV_NVTX_HEADER)
@@ -76,14 +80,4 @@ if(GRADKV_NVTX_HEADER)
 else()
   message(WARNING "gradkv: no nvtx3/nvToolsExt.h, so traces will have no NVTX ranges")
   target_sources(gradkv_common PRIVATE trace/no_nvtx.cc)
-endif()
-if(NOT GRADKV_WITH_NCCL)
-  target_sources(gradkv_common PRIVATE ${here}/no_nccl.cc)
-elseif(GRADKV_NCCL_INCLUDE_DIR)
-  target_include_directories(gradkv_cuda_headers SYSTEM INTERFACE ${GRADKV_NCCL_INCLUDE_DIR})
-  target_sources(gradkv_common PRIVATE ${here}/nccl.cc)
-else()
-  message(FATAL_ERROR "gradkv found CUDA but no nccl.h, which several GPUs need. Install PyTorch "
-    "or libnccl-dev first, or name the header's folder in GRADKV_NCCL_INCLUDE_DIR. For one GPU "
-    "only, set GRADKV_WITH_NCCL=OFF (with pip: -Ccmake.define.GRADKV_WITH_NCCL=OFF).")
 endif()

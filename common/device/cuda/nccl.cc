@@ -1,5 +1,3 @@
-#include <nccl.h>
-
 #include <algorithm>
 #include <filesystem>
 #include <mutex>
@@ -10,6 +8,7 @@
 #include "common/core/thread.h"
 #include "common/device/cuda/collectives.h"
 #include "common/device/cuda/gpu.h"
+#include "common/device/cuda/nccl_abi.h"
 
 namespace gradkv::cuda {
 namespace {
@@ -63,7 +62,7 @@ Nccl Load() {
   nccl.ncclGetVersion(&version);
   // Older ones keep a non-blocking call's state in its thread, which here may exit or turn to
   // another store before the next call. Before 2.24 they also open a context on GPU 0.
-  if (version < NCCL_VERSION(2, 27, 0)) {
+  if (version < 22700) {
     throw MakeError(ErrorCode::kUnavailable, "NCCL is version {}.{}. Upgrade it to 2.27 or newer.",
                     version / 10000, version / 100 % 100);
   }
@@ -102,9 +101,7 @@ ncclDataType_t TypeOf(Wire wire) {
   return ncclUint8;
 }
 
-cudaStream_t HandleOf(const Stream* stream) {
-  return static_cast<const CudaStream*>(stream)->handle();
-}
+CUstream HandleOf(const Stream* stream) { return static_cast<const CudaStream*>(stream)->handle(); }
 
 // Non-blocking, which is the only mode in which an abort is safe. Every call is made with one of
 // our contexts current: NCCL puts back the device that it finds, and on a thread with none that
@@ -118,8 +115,7 @@ class NcclCommunicator final : public Communicator {
   ~NcclCommunicator() override { Abort(); }
 
   void Connect(const ncclUniqueId& id) {
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
+    ncclConfig_t config = {.blocking = 0};
     InGroup([&](std::size_t i) {
       return nccl_.ncclCommInitRankConfig(&comms_[i], size_, id, RankOf(i), &config);
     });

@@ -6,7 +6,7 @@ gradkv. So their checks of types, their schedulers and their checkpoints need no
 
 import weakref
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -14,10 +14,24 @@ from torch import nn
 from torch.optim import Optimizer
 
 from gradkv._store import Store
-from gradkv.torch._optimizer import DistributedOptimizer, is_wrapped
-from gradkv.torch._sync.reducer import Reducer, reducers_of
+from gradkv.torch._optimizer import DistributedOptimizer, wrapper_of
+from gradkv.torch._sync.reducer import Reducer, paused, reducers_of
 
 _suspended: weakref.WeakKeyDictionary[Reducer, ExitStack] = weakref.WeakKeyDictionary()
+
+
+class Prepared:
+    """What a script has handed to a framework, in order. Only the script keeps it alive."""
+
+    def __init__(self) -> None:
+        self._references: list[weakref.ref[Any]] = []
+
+    def add(self, new: Iterable[Any]) -> None:
+        self._references = list(map(weakref.ref, dict.fromkeys([*self.of(object), *new])))
+
+    def of(self, kind: type) -> list[Any]:
+        alive = [each for reference in self._references if (each := reference()) is not None]
+        return [each for each in alive if isinstance(each, kind)]
 
 
 def distribute(
@@ -25,9 +39,8 @@ def distribute(
 ) -> list[Optimizer]:
     """Collective. Wraps and returns the optimizers that are new and train any of the models."""
     wrapped, covered = [], set()
-    for optimizer in [each for each in optimizers if not is_wrapped(each)]:
-        listed = {id(each) for group in optimizer.param_groups for each in group["params"]}
-        if own := [model for model in models if not listed.isdisjoint(map(id, model.parameters()))]:
+    for optimizer in [each for each in optimizers if not wrapper_of(each)]:
+        if own := _trained_by(optimizer, models):
             root = own[0] if len(own) == 1 else nn.ModuleList(own)
             DistributedOptimizer(optimizer, root, store, **options)
             wrapped.append(optimizer)
@@ -39,16 +52,27 @@ def distribute(
     return wrapped
 
 
+def _trained_by(optimizer: Optimizer, models: list[nn.Module]) -> list[nn.Module]:
+    listed = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    return [model for model in models if not listed.isdisjoint(map(id, model.parameters()))]
+
+
 def _needs_averaging(model: nn.Module) -> bool:
     has_peers = torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1
     return has_peers and any(p.requires_grad for p in model.parameters()) and not reducers_of(model)
 
 
+def no_sync(model: nn.Module) -> AbstractContextManager[None]:
+    return paused(reducers_of(model))
+
+
 @contextmanager
-def no_sync(model: nn.Module) -> Iterator[None]:
+def join(models: list[nn.Module], optimizers: Iterable[Optimizer]) -> Iterator[None]:
+    """Collective. For those of the optimizers that train any of the models."""
     with ExitStack() as stack:
-        for reducer in reducers_of(model):
-            stack.enter_context(reducer.no_sync.entered())
+        for optimizer in optimizers:
+            if _trained_by(optimizer, models) and (wrapper := wrapper_of(optimizer)):
+                stack.enter_context(wrapper.join())
         yield
 
 

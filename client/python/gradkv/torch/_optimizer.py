@@ -27,7 +27,6 @@ from gradkv.torch._wrapped import HOOKS, Wrapped
 
 _UNSCALES = "_step_supports_amp_scaling"
 _log = logging.getLogger("gradkv")
-_wrapped_before: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 class DistributedOptimizer(torch.optim.Optimizer):
@@ -76,7 +75,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         overlap_forward: bool = False,
     ) -> None:
         checks.check_arguments(optimizer, model, store)
-        if is_wrapped(optimizer):
+        if wrapper_of(optimizer):
             raise Error(
                 "invalid_argument",
                 "this optimizer wraps another, or has been wrapped before. Use it as it is, or "
@@ -138,7 +137,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             vars(optimizer)[_UNSCALES] = vars(self)[_UNSCALES]
         for name in ("load_state_dict", "add_param_group"):
             vars(optimizer)[name] = getattr(twin, name)
-        _wrapped_before.add(optimizer)
+        vars(optimizer)["_wrapper"] = twin
 
     def __getattr__(self, name: str) -> Any:
         if name == "state":
@@ -289,8 +288,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
             after(self)
 
 
-def is_wrapped(optimizer: torch.optim.Optimizer) -> bool:
-    return isinstance(optimizer, DistributedOptimizer) or optimizer in _wrapped_before
+def wrapper_of(optimizer: torch.optim.Optimizer) -> DistributedOptimizer | None:
+    return (
+        optimizer
+        if isinstance(optimizer, DistributedOptimizer)
+        else vars(optimizer).get("_wrapper")
+    )
 
 
 class _LeavesUnscaling:

@@ -7,8 +7,8 @@ parameter, and the newest that has it in a group, or else the newest of all, *ow
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -116,12 +116,8 @@ class Reducer:
                 self._own(slot, False)
                 self.follow(slot)
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for reducer in list(self._related):
-                stack.enter_context(reducer.no_sync.entered())
-            yield
+    def paused(self) -> AbstractContextManager[None]:
+        return paused(list(self._related))
 
     def unsent(self, plan: Plan) -> Mask:
         """The gradients to which this rank has added since they were averaged."""
@@ -339,6 +335,14 @@ class Reducer:
         if not store._elastic:
             sparse = late & plan.sparse
             unbucketed.merge(plan, sparse, unbucketed.gather(store, plan, sparse))
+
+
+@contextmanager
+def paused(reducers: Iterable[Reducer]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for reducer in reducers:
+            stack.enter_context(reducer.no_sync.entered())
+        yield
 
 
 def reducers_of(model: nn.Module) -> set[Reducer]:

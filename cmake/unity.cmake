@@ -1,4 +1,4 @@
-# CI and the sanitizer presets compile each target as one unit, which is far quicker. These files
+# The demo, CI and the sanitizers compile each target as one unit, which is far quicker. These files
 # use a private name that a neighbour uses too, so they are compiled alone.
 function(compile_alone target)
   if(TARGET ${target})
