@@ -139,7 +139,7 @@ Enum ToEnum(nb::handle object, std::string_view what,
 
 std::string TypeOf(nb::handle object) {
   if (object.is_none()) return "None";
-  const std::string_view name = Py_TYPE(object.ptr())->tp_name;
+  const std::string name = nb::str(object.type().attr("__name__")).c_str();
   const bool vowel = std::string_view("aeiouAEIOU").find(name.front()) != std::string_view::npos;
   return fmt::format("{} {}", vowel ? "an" : "a", name);
 }
