@@ -26,6 +26,7 @@ add_library(gradkv_common STATIC
   engine/round.cc
   engine/rows.cc
   engine/shard.cc
+  engine/stored_array.cc
   engine/waits.cc
   kernels/cpu/batch.cc
   kernels/cpu/fused_pass.cc

@@ -61,6 +61,10 @@ Optimizer Decode(const v1::Optimizer& message) {
     bool known = false;
     const auto set = [&]<typename Field>(std::string_view name, Field& field) {
       if (name != setting.name()) return;
+      if constexpr (std::is_enum_v<Field>) {
+        if (!(setting.value() >= 0 && setting.value() <= static_cast<int>(StateDType::k8Bit)))
+          return;
+      }
       field = static_cast<Field>(setting.value());
       known = true;
     };

@@ -104,13 +104,18 @@ bool HasTooManyValues(std::string_view text) {
   return values > kMostValues;
 }
 
-// Every setting is written, so that no later change of a default can change a saved run.
+// Every setting is written, so that no later change of a default can change a saved run. The files
+// have float32 state, so that state_dtype needs no word.
 Json ToJson(const Optimizer& optimizer) {
   Json json = {{"rule", RuleName(optimizer)}};
   std::visit(
       [&](const auto& rule) {
         ForEachField(rule, [&](std::string_view name, auto value) {
-          json[name] = std::isinf(static_cast<double>(value)) ? Json() : Json(value);
+          if constexpr (std::is_enum_v<decltype(value)>) {
+            if (value != StateDType::kFloat32) json[name] = StateDTypeName(value);
+          } else {
+            json[name] = std::isinf(static_cast<double>(value)) ? Json() : Json(value);
+          }
         });
       },
       optimizer);
@@ -157,6 +162,8 @@ Optimizer ReadOptimizer(const Json& json) {
     ++known;
     if constexpr (std::is_same_v<T, bool>) {
       field = Flag(json, name);
+    } else if constexpr (std::is_enum_v<T>) {
+      field = ParseStateDType(Text(json, name), name);
     } else if (found->is_number() || found->is_null()) {
       field = found->is_null() ? kNoClip : found->get<double>();
     } else {

@@ -311,7 +311,7 @@ std::size_t Workload::key_size() const { return RoundUp(CeilDiv(parameters, kKey
 std::size_t Workload::keys() const { return CeilDiv(parameters, key_size()); }
 
 std::size_t Workload::state_arrays() const {
-  return (Shard::BytesPerElement(DType::kFloat32, optimizer) / sizeof(float)) - 1;
+  return Shard::StateBytes(optimizer, 1) / sizeof(float);
 }
 
 std::vector<Replica> MakeOrdinaryReplicas(const Workload& work) {

@@ -64,6 +64,7 @@ void AddPlan(CLI::App& app, ExitStatus& result) {
   add("--dtype", options->dtype, "T", "fp32, fp16 or bf16. Default: the file's own, or fp32");
   command.add_flag("--master-weights", options->master_weights,
                    "Keep an fp32 copy of 16-bit weights");
+  add("--state-dtype", options->state_dtype, "T", "fp32, bf16 or 8bit. Default: fp32");
   add("--activations", options->activations, "SIZE", "On each GPU, such as 6GiB");
   add("--gpu-memory", options->gpu_memory, "SIZE", "Of each GPU, to see what fits");
   add("--overhead", options->overhead, "SIZE", "For CUDA and NCCL on each GPU. Default: 1GiB");

@@ -39,7 +39,17 @@ diagnose::TrainingJob ReadJob(const PlanOptions& options) {
   };
   diagnose::TrainingJob job;
   job.gpus = options.gpus;
-  job.optimizer = diagnose::ParseOptimizerName(options.optimizer, options.master_weights);
+  job.assigned = diagnose::FindAssignedOptimizer(options.optimizer);
+  job.optimizer = diagnose::ParseOptimizerName(
+      job.assigned == nullptr ? options.optimizer : "adamw", options.master_weights);
+  SetStateDType(job.optimizer, ParseStateDType(Lower(Trim(options.state_dtype)), "--state-dtype"));
+  if (job.assigned != nullptr && job.assigned->name != "Muon" &&
+      job.optimizer != Optimizer(AdamW())) {
+    throw MakeError(
+        ErrorCode::kInvalidArgument,
+        "{} keeps its state as torch.optim does. Leave out --master-weights and --state-dtype.",
+        job.assigned->name);
+  }
   if (options.dtype) job.dtype = diagnose::ParseTrainingDType(*options.dtype);
   job.activations = size(options.activations, "--activations");
   job.overhead = size(options.overhead, "--overhead").value_or(kDefaultOverhead);
@@ -145,15 +155,18 @@ std::string Wrap(std::string_view lead, const std::string& text) {
 
 std::string Heading(const Plan& plan, bool from_file) {
   const auto* const sgd = std::get_if<SGD>(&plan.job.optimizer);
+  const StateDType state = StateDTypeOf(plan.job.optimizer);
   return Wrap(
       "",
-      fmt::format("{}{}, {}{}, {}{}, on {}{}", Counted(plan.parameters, "parameter"),
-                  from_file ? " in " + Counted(plan.keys.size(), "tensor") : "", plan.DTypeNames(),
-                  HasMasterWeights(plan.job.optimizer) ? " with master weights" : "",
-                  RuleName(plan.job.optimizer),
-                  sgd != nullptr && sgd->momentum != 0 ? " with momentum" : "",
-                  Counted(plan.job.gpus, "GPU"),
-                  plan.job.gpu_memory ? " of " + FormatBytes(*plan.job.gpu_memory) : ""));
+      fmt::format(
+          "{}{}, {}{}, {}{}{}, on {}{}", Counted(plan.parameters, "parameter"),
+          from_file ? " in " + Counted(plan.keys.size(), "tensor") : "", plan.DTypeNames(),
+          HasMasterWeights(plan.job.optimizer) ? " with master weights" : "",
+          plan.job.assigned == nullptr ? RuleName(plan.job.optimizer) : plan.job.assigned->name,
+          sgd != nullptr && sgd->momentum != 0 ? " with momentum" : "",
+          state == StateDType::kFloat32 ? "" : fmt::format(", state in {}", StateDTypeName(state)),
+          Counted(plan.job.gpus, "GPU"),
+          plan.job.gpu_memory ? " of " + FormatBytes(*plan.job.gpu_memory) : ""));
 }
 
 std::string ReplicaTable(const Plan& plan) {

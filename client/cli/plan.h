@@ -15,6 +15,7 @@ struct PlanOptions {
   std::string optimizer;
   std::optional<std::string> dtype;
   bool master_weights = false;
+  std::string state_dtype = "fp32";
   std::optional<std::string> activations;
   std::optional<std::string> gpu_memory;
   std::optional<std::string> overhead;

@@ -42,10 +42,15 @@ void CheckHostOptions(std::string_view backend, const StoreOptions& options) {
   GpuSet::CheckNames(options.devices);
 }
 
-Shard MakeShard(Pool& pool, const NewKey& key, std::size_t size, Buffer value) {
+Shard MakeShard(Pool& pool, const NewKey& key, const Slice& slice, Buffer value) {
   std::optional<Buffer> given;
   if (value || !key.keeps_value) given = std::move(value);
-  return {pool, key.value.dtype, size, key.optimizer, key.holds_average, std::move(given)};
+  return {pool,
+          key.value.dtype,
+          slice.size,
+          key.optimizer,
+          {slice.begin, key.holds_average, key.is_state},
+          std::move(given)};
 }
 
 RuntimeBackend::RuntimeBackend(const StoreOptions& options,

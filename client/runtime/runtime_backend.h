@@ -13,6 +13,7 @@
 #include "client/runtime/row_stager.h"
 #include "client/runtime/session.h"
 #include "client/runtime/shm/control_block.h"
+#include "common/engine/partition.h"
 #include "common/engine/shard.h"
 #include "gradkv/backend.h"
 
@@ -22,7 +23,7 @@ namespace gradkv {
 void CheckHostOptions(std::string_view backend, const StoreOptions& options);
 
 // `value` is memory for it, if the key has a value that is not the shard's own.
-Shard MakeShard(Pool& pool, const NewKey& key, std::size_t size, Buffer value = {});
+Shard MakeShard(Pool& pool, const NewKey& key, const Slice& slice, Buffer value = {});
 
 // What is the same for every built-in backend: its calls, waits and memory.
 class RuntimeBackend : public Backend, public BackendMemory {

@@ -83,6 +83,7 @@ std::vector<NewKey> KeyTable::PlanInit(std::span<const Entry> entries,
     for (const TensorView& each : entry.value) made.back().devices.push_back(each.device);
     made.back().holds_average = options.holds_average && IsTrainable(entry.value.front().dtype);
     made.back().keeps_value = options.keeps_value;
+    made.back().is_state = options.is_state;
   }
   return made;
 }
@@ -214,6 +215,20 @@ void KeyTable::KeepRescaling(Manifest& saved) const {
   if (saved_default != nullptr && running_default != nullptr) *saved_default = *running_default;
 }
 
+void KeyTable::KeepStateDTypes(Manifest& saved) const {
+  const auto keep = [](std::optional<Optimizer>& rule, const std::optional<Optimizer>& running) {
+    if (rule && running && rule->index() == running->index()) {
+      SetStateDType(*rule, StateDTypeOf(*running));
+      ValidateScheduled(*rule);
+    }
+  };
+  for (SavedKey& key : saved.keys) {
+    const auto found = ids_.find(key.name);
+    keep(key.optimizer, found == ids_.end() ? for_all_ : keys_[found->second].optimizer);
+  }
+  keep(saved.default_optimizer, for_all_);
+}
+
 // A key that was saved with no rule keeps the store's, or its next push would overwrite it.
 KeyTable::LoadPlan KeyTable::PlanLoad(const Manifest& saved) const {
   LoadPlan plan;
@@ -283,7 +298,10 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
     throw Error(ErrorCode::kInvalidArgument, "only a training step has stages. Set training_step.");
   }
   const bool reduces = options.stage == Stage::kReduce;
-  const bool pulls = kind != Request::Kind::kPush;
+  const auto has_out = [](const Entry& entry) { return !entry.out.empty(); };
+  const bool only_pushes =
+      options.training_step && !staged && std::ranges::none_of(entries, has_out);
+  const bool pulls = kind != Request::Kind::kPush && !only_pushes;
 
   std::vector<KeyId> ids;
   ids.reserve(entries.size());
@@ -295,7 +313,7 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
     const auto check = [&](Role role, const Tensors& tensors) {
       CheckTensors({call, info.name, role}, tensors, info.dtype, info.shape, "the key holds");
     };
-    if (!options.training_step) RequireValue(call, ids.back());
+    if (!options.training_step || only_pushes) RequireValue(call, ids.back());
     if (staged && !IsTrainable(info.dtype)) {
       throw MakeError(ErrorCode::kInvalidArgument,
                       "step of {}: a key of {} has no stages. Use float32, float16 or bfloat16.",
@@ -318,7 +336,8 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
   if (pulls) CheckOverlap(call, entries);
 
   Request request{kind, {}, options};
-  request.options.training_step &= !reduces;  // To a backend it means that outs hold weights.
+  // To a backend it means that outs hold weights.
+  request.options.training_step &= !reduces && !only_pushes;
   request.options.stream_ordered |= reduces;
   request.transfers.reserve(entries.size());
   for (std::size_t i = 0; i < entries.size(); ++i) {

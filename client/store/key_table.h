@@ -50,6 +50,7 @@ class KeyTable {
 
   // rescale_grad depends on the number of workers, so one that the program has set outlives a load.
   void KeepRescaling(Manifest& saved) const;
+  void KeepStateDTypes(Manifest& saved) const;  // So does that, where the rule is the same.
   LoadPlan PlanLoad(const Manifest& saved) const;
   void Commit(const LoadPlan& plan, const Manifest& saved);
 

@@ -576,6 +576,7 @@ std::string Store::Load(const std::filesystem::path& folder, const CheckpointSco
   self.Settle("load", CheckpointTerms(folder, scope));
   CheckpointLoader loader(self.joined(), folder, scope);
   self.Table()->KeepRescaling(loader.manifest());
+  self.Table()->KeepStateDTypes(loader.manifest());
   const KeyTable::LoadPlan plan = self.Table()->PlanLoad(loader.manifest());
   loader.Apply(plan);
   self.Table()->Commit(plan, loader.manifest());

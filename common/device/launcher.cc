@@ -1,5 +1,6 @@
 #include "common/device/launcher.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 
@@ -25,6 +26,13 @@ Lane WidestLane(const void* to, const void* from, std::size_t bytes) {
   return bits % 2 == 0 ? Lane::kBits16 : Lane::kBits8;
 }
 
+// In one launch. A shard's tasks come in the order of their elements.
+bool MayFollow(const UpdateTask& last, const UpdateTask& next) {
+  if (!IsNarrow(last) || !IsNarrow(next)) return IsNarrow(last) == IsNarrow(next);
+  return !std::ranges::equal(last.state, next.state) ||
+         narrow::Padded(last.state_begin + last.size) <= next.state_begin;
+}
+
 }  // namespace
 
 Wire WireOf(DType dtype) {
@@ -35,10 +43,10 @@ Wire WireOf(DType dtype) {
 }
 
 template <typename Table, typename Task>
-void Launcher::Add(Table& table, const Task& task) {
+void Launcher::Add(Table& table, const Task& task, std::size_t lead) {
   if (task.size == 0) return;
   constexpr std::size_t kMostBlocks = std::numeric_limits<std::int32_t>::max();
-  const std::size_t blocks = CeilDiv(task.size, kTileElements);
+  const std::size_t blocks = CeilDiv(lead + task.size, kTileElements);
   if (table.count == Table::kCapacity || table.blocks + blocks > kMostBlocks) Flush();
   table.first_block[table.count] = table.blocks;
   table.tasks[table.count++] = task;
@@ -55,16 +63,23 @@ void Launcher::AddUpdate(const Pass& pass, std::size_t begin, std::size_t size,
                      .out = out,
                      .master = part.master,
                      .state = {part.state[0], part.state[1], part.state[2]},
-                     .size = size,
+                     .state_begin = part.state_begin,
+                     .state_size = part.state_size,
+                     .origin = static_cast<std::uint32_t>(part.origin),
                      .step = pass.step,
                      .dtype = pass.dtype,
                      .gradient_dtype = pass.gradient_dtype,
-                     .aligned = false};
+                     .aligned = false,
+                     .size = size};
+  for (void*& array : task.state) {
+    if (array != nullptr && !IsNarrow(task)) array = static_cast<float*>(array) + part.state_begin;
+  }
   // The shard's own arrays start alike, so the value speaks for the state.
   task.aligned = AllowsVectors(gradient, DTypeSize(pass.gradient_dtype)) &&
                  AllowsVectors(task.weights, width) && AllowsVectors(task.value, width) &&
                  AllowsVectors(out, width);
-  Add(*updates_, task);
+  if (updates_->count > 0 && !MayFollow(updates_->tasks[updates_->count - 1], task)) Flush();
+  Add(*updates_, task, LeadOf(task));
 }
 
 void Launcher::AddMove(MoveTask task) {

@@ -43,7 +43,7 @@ class Launcher {
   void AddMove(MoveTask task);
 
   template <typename Table, typename Task>
-  void Add(Table& table, const Task& task);
+  void Add(Table& table, const Task& task, std::size_t lead = 0);
 
   Stream* stream_ = nullptr;
   std::unique_ptr<UpdateLaunch> updates_ = std::make_unique<UpdateLaunch>();

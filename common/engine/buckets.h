@@ -30,8 +30,9 @@ struct Bucket {
   std::size_t column = 0;  // Elements, like every size here.
 };
 
-// Each piece starts on a multiple of this, so that it can be moved by vectors.
-inline constexpr std::size_t kPieceAlignment = 16;
+// Each piece starts on a multiple of this, so that it can be moved by vectors, and so that no block
+// of narrow state is in two buckets.
+inline constexpr std::size_t kPieceAlignment = Partition::kUnitElements;
 
 // Fills buckets with the keys in order. `most_column` is at least kPieceAlignment.
 std::vector<Bucket> PlanBuckets(std::span<const std::span<const Slice>> keys, int owners,

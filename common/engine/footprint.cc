@@ -10,14 +10,17 @@
 
 namespace gradkv {
 
-std::size_t KeyCost::bytes_per_element() const {
-  return Shard::BytesPerElement(dtype, optimizer, holds_average) -
-         (keeps_value ? 0 : DTypeSize(dtype));
+std::size_t KeyCost::BytesOf(std::size_t elements) const {
+  const std::size_t width =
+      (keeps_value ? DTypeSize(dtype) : 0) + (holds_average ? sizeof(float) : 0);
+  return (elements * width) + Shard::StateBytes(optimizer, elements) +
+         Shard::MasterBytes(dtype, optimizer, elements);
 }
 
 KeyCost KeyCost::WithRoomForAdam() const {
-  if (!IsTrainable(dtype) || Shard::BytesPerElement(dtype, optimizer) > DTypeSize(dtype))
-    return *this;
+  const bool has_state =
+      Shard::StateBytes(optimizer, 1) + Shard::MasterBytes(dtype, optimizer, 1) > 0;
+  if (!IsTrainable(dtype) || has_state) return *this;
   return {size, dtype, Adam{}, holds_average, keeps_value};
 }
 
@@ -39,7 +42,7 @@ std::size_t FullestGpuBytes(std::span<const KeyCost> keys, int gpus, std::size_t
   for (const KeyCost& key : keys) {
     growth = std::max(growth, BucketGrowth(key.dtype));
     for (const Slice& slice : partition.Place(key.size, DTypeSize(key.dtype))) {
-      bytes[slice.owner] += slice.size * key.bytes_per_element();
+      bytes[slice.owner] += key.BytesOf(slice.size);
     }
   }
   return std::ranges::max(bytes) + (gpus > 1 ? BlockBytes(partition, growth, most_block) : 0);
@@ -49,7 +52,7 @@ std::optional<int> GpusToFit(std::span<const KeyCost> keys, int gpus, std::size_
                              std::size_t most_block) {
   constexpr std::size_t kMostWorthNaming = 256;
   std::size_t total = 0;
-  for (const KeyCost& key : keys) total += key.size * key.bytes_per_element();
+  for (const KeyCost& key : keys) total += key.BytesOf(key.size);
   for (std::size_t count = std::max<std::size_t>(gpus + 1, total / (room + 1));
        count <= kMostWorthNaming; count += 1 + (count / 16)) {
     if (FullestGpuBytes(keys, static_cast<int>(count), most_block) <= room) return count;

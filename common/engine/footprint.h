@@ -24,7 +24,7 @@ struct KeyCost {
   bool holds_average = false;
   bool keeps_value = true;
 
-  std::size_t bytes_per_element() const;  // All that its owners keep.
+  std::size_t BytesOf(std::size_t elements) const;  // All that an owner keeps for so many.
 
   // A key that has no rule yet may get one, and Adam's state is the most that is usual.
   KeyCost WithRoomForAdam() const;

@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "common/kernels/narrow_state.h"
+
 namespace gradkv {
 
 // The elements [begin, begin + size) of a key, and who keeps them.
@@ -27,7 +29,8 @@ struct Slice {
 class Partition {
  public:
   static constexpr std::size_t kWholeBelowBytes = std::size_t{64} << 10;
-  static constexpr std::size_t kUnitElements = 64;  // No two owners write to one cache line.
+  // No two owners write to one block of state, or to one cache line.
+  static constexpr std::size_t kUnitElements = narrow::kBlock;
 
   explicit Partition(int owners) : Partition(std::vector<std::size_t>(owners, 1)) {}
   explicit Partition(std::vector<std::size_t> weights)

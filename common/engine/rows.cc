@@ -1,11 +1,10 @@
 #include "common/engine/rows.h"
 
-#include <cstring>
-
 #include "common/core/error.h"
 #include "common/core/tensor.h"
 #include "common/engine/round.h"
 #include "common/kernels/cpu/fused_pass.h"
+#include "common/kernels/narrow_state.h"
 #include "common/optim/optimizer.h"
 
 namespace gradkv {
@@ -26,20 +25,17 @@ void Prefetch(const void* array, std::size_t begin, std::size_t size, std::size_
 
 }  // namespace
 
-void GatherRuns(const Rows& rows, std::size_t begin, std::size_t end, const std::byte* slice,
-                std::size_t element_bytes, float unwritten, void* out) {
+void GatherRuns(const Rows& rows, std::size_t begin, std::size_t end, const StoredArray& slice,
+                float unwritten, void* out) {
+  const std::size_t width = slice.read_width();
+  const std::byte* const prefetched = slice.is_narrow() ? nullptr : slice.data;
   std::vector<Run> runs;
   ForEachRun(rows, begin, end, [&](const Run& run) { runs.push_back(run); });
   for (std::size_t i = 0; i < runs.size(); ++i) {
     if (const std::size_t ahead = i + (2 * kRunsAhead); ahead < runs.size()) {
-      Prefetch(slice, runs[ahead].begin, runs[ahead].size, element_bytes);
+      Prefetch(prefetched, runs[ahead].begin, runs[ahead].size, width);
     }
-    void* const to = Advance(out, runs[i].position * element_bytes);
-    if (slice == nullptr) {
-      std::fill_n(static_cast<float*>(to), runs[i].size, unwritten);
-    } else {
-      std::memcpy(to, slice + (runs[i].begin * element_bytes), runs[i].size * element_bytes);
-    }
+    slice.Read(runs[i].begin, runs[i].size, unwritten, Advance(out, runs[i].position * width));
   }
 }
 
@@ -87,23 +83,24 @@ std::span<const RunMerger::Merged> RunMerger::Take() {
 
 void RunOnCpu(const Pass& pass, std::span<const RunMerger::Merged> runs, std::size_t shard_begin) {
   const std::size_t width = DTypeSize(pass.dtype);
+  const std::size_t state_width =
+      narrow::ArrayBytes(pass.step.state_dtype, narrow::kBlock) / narrow::kBlock;
   Pass part = pass;
   for (std::size_t i = 0; i < runs.size(); ++i) {
     if (i + kRunsAhead < runs.size()) {
       const auto& [begin, size, gradients] = runs[i + kRunsAhead];
       Prefetch(gradients.front(), 0, size, width);
       Prefetch(pass.value, begin - shard_begin, size, width);
-      for (const float* const state : pass.state) {
-        Prefetch(state, begin - shard_begin, size, sizeof(float));
+      for (const void* const state : pass.state) {
+        Prefetch(state, begin - shard_begin, size, state_width);
       }
     }
     const std::size_t begin = runs[i].begin - shard_begin;
-    const auto from_begin = [begin](float* array) { return array ? array + begin : array; };
     part.gradients = runs[i].gradients.data();
     part.num_gradients = runs[i].gradients.size();
     part.weights = part.value = Advance(pass.value, begin * width);
-    part.master = from_begin(pass.master);
-    std::ranges::transform(pass.state, part.state, from_begin);
+    part.master = pass.master == nullptr ? nullptr : pass.master + begin;
+    part.state_begin = begin;
     RunPassOnCpu(part, 0, runs[i].size);
   }
 }

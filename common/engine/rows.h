@@ -11,6 +11,7 @@
 #include <string_view>
 #include <vector>
 
+#include "common/engine/stored_array.h"
 #include "common/kernels/pass.h"
 #include "gradkv/experimental.h"
 #include "gradkv/optimizer.h"
@@ -43,10 +44,9 @@ void ForEachRun(const Rows& rows, std::size_t begin, std::size_t end, const Visi
   }
 }
 
-// Copies those runs from a slice in host memory to their places in `out`. A null slice is state
-// that was never written, and reads as `unwritten`.
-void GatherRuns(const Rows& rows, std::size_t begin, std::size_t end, const std::byte* slice,
-                std::size_t element_bytes, float unwritten, void* out);
+// Copies those runs from a slice in host memory to their places in `out`.
+void GatherRuns(const Rows& rows, std::size_t begin, std::size_t end, const StoredArray& slice,
+                float unwritten, void* out);
 
 // What a round of rows does with their sum. Every worker must give the same.
 struct RowTerms {
@@ -57,10 +57,6 @@ struct RowTerms {
   Array array() const { return overwrites.value_or(Array::kValue); }
   bool operator==(const RowTerms&) const = default;
 };
-
-inline DType DTypeOf(Array array, DType key) {
-  return array == Array::kValue ? key : DType::kFloat32;
-}
 
 // What an array holds before any step.
 float InitialValue(Array array, const Optimizer& optimizer);

@@ -1,10 +1,12 @@
 #include "common/engine/shard.h"
 
 #include <algorithm>
+#include <bit>
 #include <tuple>
 #include <utility>
 
 #include "common/core/error.h"
+#include "common/kernels/narrow_state.h"
 #include "common/optim/optimizer.h"
 
 namespace gradkv {
@@ -21,18 +23,18 @@ static_assert(ArrayOf(slot::kSquares) == Array::kSquares &&
               ArrayOf(slot::kExtra) == Array::kExtra);
 
 auto& BufferOf(auto& state, Array array) {
-  return array == Array::kMaster ? state.master : state.slots[static_cast<int>(array) - 1];
+  return array == Array::kMaster ? state.master : state.slots[SlotOf(array)];
 }
 
 }  // namespace
 
-Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer,
-             bool holds_average, std::optional<Buffer> value)
-    : pool_(&pool), dtype_(dtype), size_(size) {
+Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer, Role role,
+             std::optional<Buffer> value)
+    : pool_(&pool), dtype_(dtype), size_(size), role_(role), state_dtype_(StateDTypeOf(optimizer)) {
   if (value) value_ = std::move(*value);
   if (!value) EnsureValue();
   state_ = Reserve(optimizer);
-  if (holds_average) MakeRoomForAverage(DType::kFloat32);
+  if (role.holds_average) MakeRoomForAverage(DType::kFloat32);
 }
 
 void Shard::MakeRoomForAverage(DType dtype) {
@@ -41,21 +43,26 @@ void Shard::MakeRoomForAverage(DType dtype) {
 }
 
 void Shard::EnsureValue() {
-  if (!value_) value_ = pool_->Allocate(size_ * DTypeSize(dtype_), Purpose::kWeights);
+  const Purpose purpose = role_.is_state ? Purpose::kOptimizerState : Purpose::kWeights;
+  if (!value_) value_ = pool_->Allocate(size_ * DTypeSize(dtype_), purpose);
 }
 
-std::size_t Shard::BytesPerElement(DType dtype, const Optimizer& optimizer, bool holds_average) {
-  const std::size_t arrays = std::ranges::count(MakeStep(optimizer, 1).uses, true) +
-                             (NeedsMaster(dtype, optimizer) ? 1 : 0) + (holds_average ? 1 : 0);
-  return DTypeSize(dtype) + (sizeof(float) * arrays);
+std::size_t Shard::StateBytes(const Optimizer& optimizer, std::size_t size) {
+  return std::ranges::count(MakeStep(optimizer, 1).uses, true) *
+         narrow::ArrayBytes(StateDTypeOf(optimizer), size);
+}
+
+std::size_t Shard::MasterBytes(DType dtype, const Optimizer& optimizer, std::size_t size) {
+  return NeedsMaster(dtype, optimizer) ? size * sizeof(float) : 0;
 }
 
 Shard::State Shard::Reserve(const Optimizer& optimizer) const {
   const Step step = MakeStep(optimizer, 1);
+  const std::size_t bytes = narrow::ArrayBytes(StateDTypeOf(optimizer), size_);
   State reserved;
   for (std::size_t i = 0; i < kStateSlots; ++i) {
-    if (step.uses[i] && !state_.slots[i]) {
-      reserved.slots[i] = pool_->Allocate(size_ * sizeof(float), Purpose::kOptimizerState);
+    if (step.uses[i] && (!state_.slots[i] || state_.slots[i].size() != bytes)) {
+      reserved.slots[i] = pool_->Allocate(bytes, Purpose::kOptimizerState);
     }
   }
   if (NeedsMaster(dtype_, optimizer) && !state_.master) {
@@ -67,33 +74,36 @@ Shard::State Shard::Reserve(const Optimizer& optimizer) const {
 void Shard::Reset(const Optimizer& optimizer, State reserved) {
   const Step step = MakeStep(optimizer, 1);
   for (std::size_t i = 0; i < kStateSlots; ++i) {
-    if (!step.uses[i] || !state_.slots[i]) state_.slots[i] = std::move(reserved.slots[i]);
+    if (!step.uses[i] || reserved.slots[i]) state_.slots[i] = std::move(reserved.slots[i]);
   }
   if (!NeedsMaster(dtype_, optimizer) || !state_.master) state_.master = std::move(reserved.master);
+  state_dtype_ = StateDTypeOf(optimizer);
   written_ = {};
   steps_ = 0;
 }
 
 void Shard::Extend(State reserved) {
   for (std::size_t i = 0; i < kStateSlots; ++i) {
-    if (!state_.slots[i]) state_.slots[i] = std::move(reserved.slots[i]);
+    const bool fits = reserved.slots[i].size() == narrow::ArrayBytes(state_dtype_, size_);
+    if (!state_.slots[i] && fits) state_.slots[i] = std::move(reserved.slots[i]);
   }
 }
 
-std::pair<float*, bool> Shard::Use(Array array) {
+std::pair<void*, bool> Shard::Use(Array array) {
   Buffer& buffer = BufferOf(state_, array);
   if (!buffer) {
     const Purpose purpose = array == Array::kMaster ? Purpose::kWeights : Purpose::kOptimizerState;
-    buffer = pool_->Allocate(size_ * sizeof(float), purpose);
+    buffer = pool_->Allocate(narrow::ArrayBytes(FormatOf(array, state_dtype_), size_), purpose);
   }
   const bool fresh = !written_[static_cast<int>(array)];
   written_.set(static_cast<int>(array));
-  return {reinterpret_cast<float*>(buffer.data()), fresh};
+  return {buffer.data(), fresh};
 }
 
 Pass Shard::PassTo(void* value, DType dtype) const {
   Pass pass;
-  pass.size = size_;
+  pass.size = pass.state_size = size_;
+  pass.origin = role_.origin;
   pass.dtype = pass.gradient_dtype = dtype;
   pass.weights = pass.value = value;
   return pass;
@@ -108,7 +118,9 @@ Pass Shard::CountStep(const Optimizer& optimizer) {
   }
   ++steps_;
   if (NeedsMaster(dtype_, optimizer)) {
-    std::tie(pass.master, pass.step.fresh_master) = Use(Array::kMaster);
+    const auto [master, fresh] = Use(Array::kMaster);
+    pass.master = static_cast<float*>(master);
+    pass.step.fresh_master = fresh;
   }
   for (int i = 0; i < kStateSlots; ++i) {
     if (pass.step.uses[i]) std::tie(pass.state[i], pass.step.fresh[i]) = Use(ArrayOf(i));
@@ -120,19 +132,42 @@ void Shard::FillOnCpu(float* array, std::size_t size, float value) {
   std::fill_n(array, size, value);
 }
 
+// A narrow array of equal numbers is words that repeat, and so are its scales.
+void Shard::FillArray(Array array, float value, const Fill& fill) const {
+  const Buffer& buffer = BufferOf(state_, array);
+  const auto repeat = [&](std::size_t begin, std::size_t end, std::uint32_t word) {
+    fill(reinterpret_cast<float*>(buffer.data() + begin), (end - begin) / sizeof(float),
+         std::bit_cast<float>(word));
+  };
+  const auto bits = std::bit_cast<std::uint32_t>(value);
+  const StateDType format = FormatOf(array, state_dtype_);
+  if (format == StateDType::kFloat32) return repeat(0, buffer.size(), bits);
+  if (format == StateDType::kBFloat16) return repeat(0, buffer.size(), (bits >> 16U) * 0x10001U);
+  const std::uint32_t level = bits >> narrow::kLevelShift;
+  const std::uint32_t scale = narrow::ScaleFor(level, SlotOf(array));
+  repeat(0, narrow::Padded(size_), (level - scale) * 0x1010101U);
+  repeat(narrow::Padded(size_), buffer.size(), scale * 0x10001U);
+}
+
 Pass Shard::BeginRowRound(const RowTerms& terms, const Fill& fill) {
   if (terms.overwrites) {
     steps_ = terms.steps.value_or(steps_);
     if (terms.overwrites == Array::kValue) return PassTo(value_.data(), dtype_);
     const auto [array, fresh] = Use(terms.array());
-    if (fresh) fill(array, size_, 0);
-    return PassTo(array, DType::kFloat32);
+    if (fresh) FillArray(terms.array(), 0, fill);
+    Pass pass = PassTo(array, DType::kFloat32);
+    pass.step.state_dtype = FormatOf(terms.array(), state_dtype_);
+    if (pass.step.state_dtype != StateDType::kFloat32) {
+      pass.step.uses[SlotOf(terms.array())] = true;
+      pass.state[SlotOf(terms.array())] = array;
+    }
+    return pass;
   }
   Pass pass = CountStep(terms.optimizer);
   if (pass.step.fresh_master) fill(pass.master, size_, 0);  // No weight but zero will take it.
   for (int i = 0; i < kStateSlots; ++i) {
     if (!pass.step.fresh[i]) continue;
-    fill(pass.state[i], size_, InitialValue(ArrayOf(i), terms.optimizer));
+    FillArray(ArrayOf(i), InitialValue(ArrayOf(i), terms.optimizer), fill);
     // SGD's first step differs from a step from zero, and that goes by the key, not by the shard.
     pass.step.fresh[i] = steps_ == 1;
   }
@@ -143,6 +178,10 @@ const std::byte* Shard::Find(Array array) const {
   if (array == Array::kValue) return value_.data();
   if (array == Array::kAverage) return static_cast<const std::byte*>(held_);
   return written_[static_cast<int>(array)] ? BufferOf(state_, array).data() : nullptr;
+}
+
+StoredArray Shard::View(Array array) const {
+  return {Find(array), array, dtype_, state_dtype_, size_};
 }
 
 std::optional<Pass> Shard::BeginRound(std::string_view key, Decision decision,

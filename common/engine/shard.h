@@ -24,14 +24,20 @@ class Shard {
     Buffer master;
   };
 
+  struct Role {
+    std::size_t origin = 0;  // Its first element in the key.
+    bool holds_average = false;
+    bool is_state = false;  // For the ledger.
+  };
+
   // By default it allocates the value, uninitialised. With an empty `value` it has none, and the
   // caller points each pass at the framework's weights. `pool` must outlive the shard.
   Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer,
-        bool holds_average = false, std::optional<Buffer> value = {});
+        Role role = {0, false, false}, std::optional<Buffer> value = {});
 
-  // What an element costs its owner: the value, the state that the rule keeps, and the average.
-  static std::size_t BytesPerElement(DType dtype, const Optimizer& optimizer,
-                                     bool holds_average = false);
+  // What so many elements cost their owner, beside the value and the average.
+  static std::size_t StateBytes(const Optimizer& optimizer, std::size_t size);
+  static std::size_t MasterBytes(DType dtype, const Optimizer& optimizer, std::size_t size);
 
   std::byte* value() const { return value_.data(); }
   void EnsureValue();
@@ -65,6 +71,7 @@ class Shard {
 
   // Null for state that nothing has written.
   const std::byte* Find(Array array) const;
+  StoredArray View(Array array) const;
 
   const void* average() const { return held_; }
   Norms& norms() { return norms_; }  // Of the average. A pass on the CPU fills them in.
@@ -74,13 +81,16 @@ class Shard {
 
  private:
   // Allocates the array if nobody has, and says whether this is its first use.
-  std::pair<float*, bool> Use(Array array);
+  std::pair<void*, bool> Use(Array array);
+  void FillArray(Array array, float value, const Fill& fill) const;
   Pass CountStep(const Optimizer& optimizer);
   Pass PassTo(void* value, DType dtype) const;
 
   Pool* pool_;
   DType dtype_;
   std::size_t size_;
+  Role role_;
+  StateDType state_dtype_;
   Buffer value_;
   State state_;
   Buffer average_;

@@ -9,7 +9,7 @@
 namespace gradkv {
 
 // A pass reads each gradient once, sums them in order, applies the rule, and writes the result to
-// `value` and to every out. All pointers are to the shard's first element. An out may be one of
+// `value` and to every out. Its pointers are to its first element. An out may be one of
 // the gradients, or `weights`.
 struct Pass {
   Step step;
@@ -25,7 +25,13 @@ struct Pass {
   const void* weights = nullptr;  // Where the update starts: `value`, or a framework's own copy.
   void* value = nullptr;
   float* master = nullptr;
-  float* state[kStateSlots] = {};
+
+  // Whole arrays of step.state_dtype, in which the pass begins at `state_begin`. Under kSumRule a
+  // narrow one that the step uses takes the sum, and nothing else is written.
+  void* state[kStateSlots] = {};
+  std::size_t state_begin = 0;
+  std::size_t state_size = 0;
+  std::size_t origin = 0;  // Where those begin in their key.
 
   // For steps that outgrow the cache: writes results past it, which saves reading their memory.
   bool stream_outs = false;
@@ -39,9 +45,7 @@ inline Pass PartOf(Pass pass, std::size_t begin, std::size_t size) {
   pass.weights = static_cast<const std::byte*>(pass.weights) + offset;
   pass.value = static_cast<std::byte*>(pass.value) + offset;
   if (pass.master != nullptr) pass.master += begin;
-  for (float*& array : pass.state) {
-    if (array != nullptr) array += begin;
-  }
+  pass.state_begin += begin;
   return pass;
 }
 

@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <limits>
 #include <utility>
 #include <vector>
 
 #include "common/core/error.h"
+#include "common/kernels/narrow_state.h"
 
 namespace gradkv {
 namespace {
@@ -34,6 +36,12 @@ void CheckFields(const Optimizer& optimizer, bool any_sign) {
     }
   };
   std::visit([&](const auto& o) { ForEachField(o, check); }, optimizer);
+  const auto* const rmsprop = std::get_if<RMSProp>(&optimizer);
+  if (rmsprop != nullptr && rmsprop->centered && rmsprop->state_dtype != StateDType::kFloat32) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "RMSProp: centered takes the root of a difference of its state, which rounding can "
+                "make negative. Leave out centered or state_dtype.");
+  }
 }
 
 #undef GRADKV_RULE_FN
@@ -52,7 +60,7 @@ auto WithRow(const Settings& o, const Visitor& visit, RuleTable<Row, Rest...> /*
 }
 
 template <typename Settings>
-Step StepOf(const Settings& o, double t) {
+Step StepOf(const Settings& o, std::uint64_t t) {
   Step step;
   if constexpr (requires { o.lr; }) {
     step.rescale = static_cast<float>(o.rescale_grad);
@@ -65,9 +73,18 @@ Step StepOf(const Settings& o, double t) {
   if constexpr (requires { o.eps; }) step.eps = static_cast<float>(o.eps);
   const auto prepare = [&](auto row, std::uint8_t number) {
     step.rule = number;
-    row.Prepare(o, t, step);
+    row.Prepare(o, static_cast<double>(t), step);
   };
   WithRow(o, prepare, Rules());
+  if constexpr (requires { o.state_dtype; }) {
+    if (std::ranges::count(step.uses, true) > 0) step.state_dtype = o.state_dtype;
+  }
+  step.number = static_cast<std::uint32_t>(t);
+  if (step.state_dtype != StateDType::kFloat32) {  // So it is the same whether stored or not.
+    const unsigned shift = step.state_dtype == StateDType::k8Bit ? narrow::kLevelShift : 16;
+    const auto bits = std::bit_cast<std::uint32_t>(step.initial_squares);
+    step.initial_squares = std::bit_cast<float>(narrow::Round(bits, narrow::kSign, shift) << shift);
+  }
   return step;
 }
 
@@ -75,7 +92,11 @@ template <typename T>
 std::vector<std::string> Fields(const T& o) {
   std::vector<std::string> fields;
   ForEachField(o, [&](std::string_view name, auto value) {
-    fields.push_back(fmt::format("{}={}", name, value));
+    if constexpr (std::is_enum_v<decltype(value)>) {
+      fields.push_back(fmt::format("{}={}", name, StateDTypeName(value)));
+    } else {
+      fields.push_back(fmt::format("{}={}", name, value));
+    }
   });
   return fields;
 }
@@ -140,8 +161,38 @@ bool HasMasterWeights(const Optimizer& optimizer) {
       optimizer);
 }
 
+StateDType StateDTypeOf(const Optimizer& optimizer) {
+  return std::visit(
+      [](const auto& o) {
+        if constexpr (requires { o.state_dtype; }) return o.state_dtype;
+        return StateDType::kFloat32;
+      },
+      optimizer);
+}
+
+void SetStateDType(Optimizer& optimizer, StateDType dtype) {
+  std::visit(
+      [dtype](auto& o) {
+        if constexpr (requires { o.state_dtype; }) o.state_dtype = dtype;
+      },
+      optimizer);
+}
+
+std::string_view StateDTypeName(StateDType dtype) {
+  return std::array{"fp32", "bf16", "8bit"}.at(static_cast<std::size_t>(dtype));
+}
+
+StateDType ParseStateDType(std::string_view name, std::string_view what) {
+  if (name == "fp32" || name == "float32") return StateDType::kFloat32;
+  if (name == "bf16" || name == "bfloat16") return StateDType::kBFloat16;
+  if (name == "8bit") return StateDType::k8Bit;
+  throw MakeError(ErrorCode::kInvalidArgument, "{} is {}. Choose fp32, bf16 or 8bit.", what,
+                  Quote(name));
+}
+
 bool SameRule(const Optimizer& a, const Optimizer& b) {
-  return a.index() == b.index() && HasMasterWeights(a) == HasMasterWeights(b);
+  return a.index() == b.index() && HasMasterWeights(a) == HasMasterWeights(b) &&
+         StateDTypeOf(a) == StateDTypeOf(b);
 }
 
 bool KeepsMoreState(const Optimizer& next, const Optimizer& last) {
@@ -150,7 +201,7 @@ bool KeepsMoreState(const Optimizer& next, const Optimizer& last) {
 }
 
 Step MakeStep(const Optimizer& optimizer, std::uint64_t t) {
-  return std::visit([t](const auto& o) { return StepOf(o, static_cast<double>(t)); }, optimizer);
+  return std::visit([t](const auto& o) { return StepOf(o, t); }, optimizer);
 }
 
 Step AveragingStep(int workers, double carry) {

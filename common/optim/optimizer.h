@@ -40,6 +40,7 @@ void ForEachField(T& o, Visitor&& visit) {
   GRADKV_FIELD(rescale_grad);
   GRADKV_FIELD(clip_gradient);
   GRADKV_FIELD(master_weights);
+  GRADKV_FIELD(state_dtype);
 #undef GRADKV_FIELD
 }
 
@@ -59,6 +60,13 @@ void Validate(const Optimizer& optimizer);
 void ValidateScheduled(const Optimizer& optimizer);
 
 bool HasMasterWeights(const Optimizer& optimizer);
+StateDType StateDTypeOf(const Optimizer& optimizer);
+void SetStateDType(Optimizer& optimizer, StateDType dtype);  // If it has that setting.
+
+// "fp32", "bf16" and "8bit". Parsing takes "float32" and "bfloat16" too, or throws
+// kInvalidArgument.
+std::string_view StateDTypeName(StateDType dtype);
+StateDType ParseStateDType(std::string_view name, std::string_view what);
 
 // True if one can replace the other and keep the state.
 bool SameRule(const Optimizer& a, const Optimizer& b);

@@ -14,7 +14,7 @@ namespace gradkv {
 inline constexpr std::uint8_t kSumRule = 0;
 inline constexpr std::uint8_t kAverageRule = 1;
 
-// A rule keeps up to three fp32 tensors of state, each in a slot of its own.
+// A rule keeps up to three tensors of state, each in a slot of its own.
 inline constexpr int kStateSlots = 3;
 namespace slot {
 inline constexpr int kSquares = 0;   // torch's square_avg, exp_avg_sq or sum.
@@ -26,6 +26,9 @@ inline constexpr unsigned kAll = 0b111;
 // Constants are worked out in double and rounded once, as PyTorch does.
 struct Step {
   std::uint8_t rule = kSumRule;  // Its row.
+  std::uint8_t variant = 0;      // Each rule gives it its own meaning. 0 has the fastest kernel.
+  StateDType state_dtype = StateDType::kFloat32;
+  bool clips = false;
   bool uses[kStateSlots] = {};
 
   // A fresh slot is not read: it counts as its initial value. So state is never cleared, and
@@ -35,7 +38,6 @@ struct Step {
   float initial_squares = 0;
 
   // Filled in from the settings of these names, before the rule's Prepare.
-  bool clips = false;
   float rescale = 1;
   float clip = 0;
   float sign = 1;  // -1 to maximize.
@@ -43,9 +45,8 @@ struct Step {
   float lr = 0;
   float eps = 0;
 
-  // Each rule gives these its own meaning. Variant 0 has the fastest kernel.
-  std::uint8_t variant = 0;
-  float constants[5] = {};
+  float constants[5] = {};  // Each rule gives these its own meaning.
+  std::uint32_t number = 0;
 
   void Set(int constant, double value) { constants[constant] = static_cast<float>(value); }
 };

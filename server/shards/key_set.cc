@@ -50,7 +50,9 @@ void KeySet::Add(const v1::AddKeys& request) {
                                    wire::Decode(key.dtype()),
                                    std::min<std::size_t>(key.elements(), kMaxElements),
                                    key.table(),
-                                   key.holds_average()};
+                                   key.holds_average(),
+                                   key.first_element(),
+                                   key.is_state()};
     const Optimizer rule = wire::Decode(key.optimizer());
     CheckRule(layout, rule);
     if (keys_.contains(key.id()) || new_keys_.contains(key.id()) ||
@@ -84,8 +86,8 @@ std::map<std::uint32_t, KeySet::NewRule> KeySet::Reserve(const v1::SetRule& requ
   for (const std::uint32_t id : request.keys()) {
     const ServedKey::Layout& layout = Find(id)->layout();
     CheckRule(layout, rule);
-    state_bytes += static_cast<double>(
-        layout.elements * (Shard::BytesPerElement(layout.dtype, rule) - DTypeSize(layout.dtype)));
+    state_bytes += static_cast<double>(Shard::StateBytes(rule, layout.elements) +
+                                       Shard::MasterBytes(layout.dtype, rule, layout.elements));
   }
   try {
     std::map<std::uint32_t, NewRule> reserved;

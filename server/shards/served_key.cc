@@ -6,6 +6,7 @@
 
 #include "common/core/hash.h"
 #include "common/core/tensor.h"
+#include "common/engine/footprint.h"
 #include "common/engine/initializer.h"
 #include "common/kernels/cpu/convert.h"
 #include "common/kernels/cpu/fused_pass.h"
@@ -47,7 +48,8 @@ std::size_t ServedKey::RecordBytes(std::size_t chunks, std::size_t sources) {
 
 std::size_t ServedKey::BytesNeeded(const Layout& layout, const Optimizer& rule,
                                    std::size_t sources) {
-  return (layout.elements * Shard::BytesPerElement(layout.dtype, rule, layout.holds_average)) +
+  return KeyCost{layout.elements, layout.dtype, rule, layout.holds_average}.BytesOf(
+             layout.elements) +
          (layout.table ? 0 : sources * SlotBytes(layout.dtype, layout.elements)) +
          RecordBytes(CountChunks(layout), sources);
 }
@@ -73,7 +75,9 @@ ServedKey::ServedKey(Layout layout, const Optimizer& rule, std::shared_ptr<Pool>
     chunk.index = index;
     chunk.size = std::min(whole, layout_.elements - (index * whole));
     chunk.rule = rule;
-    chunk.shard.emplace(*pool_, layout_.dtype, chunk.size, rule, layout_.holds_average);
+    chunk.shard.emplace(*pool_, layout_.dtype, chunk.size, rule,
+                        Shard::Role{layout_.first_element + (index * whole), layout_.holds_average,
+                                    layout_.is_state});
     chunk.pushes = std::span(pushes_).subspan(index * sources, sources);
   }
 }
@@ -397,14 +401,11 @@ void ServedKey::ApplyRuns(const RowTerms& terms, std::span<const RunMerger::Merg
 
 void ServedKey::ReadRun(Array array, std::size_t begin, std::size_t size, void* to) {
   const std::size_t whole = wire::ChunkElements(DTypeSize(layout_.dtype));
-  const std::size_t width = DTypeSize(DTypeOf(array, layout_.dtype));
   Chunk& chunk = chunks_[begin / whole];
   const auto lock = LockFilled(chunk);
-  if (const std::byte* const data = chunk.shard->Find(array)) {
-    std::memcpy(to, data + (begin % whole * width), size * width);
-  } else {
-    Shard::FillOnCpu(static_cast<float*>(to), size, InitialValue(array, chunk.rule));
-  }
+  const StoredArray stored = chunk.shard->View(array);
+  stored.Read(begin % whole, size, stored.data == nullptr ? InitialValue(array, chunk.rule) : 0,
+              to);
 }
 
 // A pass takes gradients of one dtype.

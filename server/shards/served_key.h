@@ -56,6 +56,8 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     std::size_t elements;
     bool table = false;
     bool holds_average = false;
+    std::size_t first_element = 0;
+    bool is_state = false;
   };
 
   // All that the constructor would take from its pool.

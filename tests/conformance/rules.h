@@ -91,4 +91,15 @@ inline bool HasMaster(const Optimizer& optimizer) {
       optimizer);
 }
 
+inline std::vector<Optimizer> NarrowRules() {
+  std::vector<Optimizer> rules;
+  for (const StateDType dtype : {StateDType::kBFloat16, StateDType::k8Bit}) {
+    rules.insert(rules.end(),
+                 {SGD{.lr = 0.1, .momentum = 0.9, .state_dtype = dtype},
+                  AdamW{.lr = 0.1, .amsgrad = true, .master_weights = true, .state_dtype = dtype},
+                  AdaGrad{.initial_accumulator_value = 0.1, .state_dtype = dtype}});
+  }
+  return rules;
+}
+
 }  // namespace gradkv::conformance

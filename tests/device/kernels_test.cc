@@ -133,6 +133,7 @@ TEST_P(Kernels, EveryRuleGivesTheCpusBitsRaggedAndMisaligned) {
   OnAGpu([](Bench& bench) {
     std::vector<Optimizer> rules = EveryOption();
     for (const Optimizer& rule : EachRule(/*master=*/true)) rules.push_back(rule);
+    for (const Optimizer& rule : NarrowRules()) rules.push_back(rule);
     rules.emplace_back(Sum{});
     for (const Optimizer& rule : rules) {
       for (const DType dtype : {kFloat32, kFloat16, kBFloat16}) {

@@ -2,6 +2,7 @@
 // every address in its table has been checked.
 #include <cstring>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -21,6 +22,7 @@ struct Module {
   Card* card;
   std::string_view image;
   char update = 0;  // The addresses of these are the functions' handles.
+  char narrow_update = 0;
   char move = 0;
   char short_move = 0;
 };
@@ -45,12 +47,18 @@ void Resolve(const Task& task, T*& array, std::size_t width) {
 void Resolve(UpdateTask& task) {
   const std::size_t width = DTypeSize(task.dtype);
   Resolve(task, task.gradient, DTypeSize(task.gradient_dtype));
-  Resolve(task, task.value, width);
+  if (task.step.rule != kSumRule || !IsNarrow(task)) Resolve(task, task.value, width);
   if (task.step.rule != kSumRule) Resolve(task, task.weights, width);
   if (task.out != nullptr) Resolve(task, task.out, width);
   if (task.master != nullptr) Resolve(task, task.master, sizeof(float));
   for (int s = 0; s < kStateSlots; ++s) {
-    if (task.step.uses[s]) Resolve(task, task.state[s], sizeof(float));
+    if (!task.step.uses[s]) continue;
+    if (!IsNarrow(task)) {
+      Resolve(task, task.state[s], sizeof(float));
+      continue;
+    }
+    const std::size_t bytes = narrow::ArrayBytes(task.step.state_dtype, task.state_size);
+    task.state[s] = Translate(task.state[s], bytes, &Current());
   }
 }
 
@@ -122,6 +130,7 @@ GRADKV_FAKE_API CUresult cuModuleGetFunction(CUfunction* function, CUmodule hand
   Require(loaded.image.find('\0' + std::string(kernel) + '\0') != std::string_view::npos,
           "the image must have a kernel of that name");
   const std::map<std::string_view, char*> known = {{"gradkv_update", &loaded.update},
+                                                   {"gradkv_narrow_update", &loaded.narrow_update},
                                                    {"gradkv_move", &loaded.move},
                                                    {"gradkv_short_move", &loaded.short_move}};
   Require(known.contains(kernel), "the fake runs gradkv's only");
@@ -141,7 +150,12 @@ GRADKV_FAKE_API CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, un
   const auto* const kernel = reinterpret_cast<const char*>(function);
   for (const Module* const loaded : modules) {
     if (loaded->card != queue.card) continue;
-    if (kernel == &loaded->update) {
+    if (kernel == &loaded->update || kernel == &loaded->narrow_update) {
+      const auto& table = *static_cast<const UpdateLaunch*>(parameters[0]);
+      for (const UpdateTask& task : std::span(table.tasks, table.count)) {
+        Require(IsNarrow(task) == (kernel == &loaded->narrow_update),
+                "the kernel must fit the state");
+      }
       Run<UpdateLaunch>(parameters[0], grid_x, queue);
       return CUDA_SUCCESS;
     }

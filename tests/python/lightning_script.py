@@ -96,7 +96,11 @@ def with_fabric(strategy, apart):
     chosen = GradKVStrategy(broadcast_buffers=False) if apart and strategy == "gradkv" else strategy
     fabric = lightning.Fabric(strategy=chosen, **BACKEND)
     fabric.launch()
-    bare = nn.Sequential(Automatic().first, nn.Tanh())
+    trained = Automatic()
+    if apart:  # A fit ends with the averaging off.
+        fit(strategy, trained, epochs=1)
+        trained.zero_grad()
+    bare = nn.Sequential(trained.first, nn.Tanh())
     inner = torch.optim.AdamW(bare.parameters(), 0.01, eps=1e-3)
     if apart:
         model, optimizer = fabric.setup_module(bare), fabric.setup_optimizers(inner)

@@ -105,6 +105,22 @@ def test_it_trains_as_a_sparse_embedding_under_ddp(backend, own, address):
                 assert_close(model(IDS), ddp.module(IDS))
 
 
+@on_workers(2)
+def test_a_gradient_that_is_not_zeroed_stays_clipped():
+    model, ddp = twins()
+    for forward, optimizer in [
+        (model, wrap(model, sgd(model), max_grad_norm=0.05)),
+        (ddp, sgd(ddp)),
+    ]:
+        torch.manual_seed(rank())
+        for _ in range(3):
+            forward(batch()).backward()
+            if forward is ddp:
+                clip_by_hand(ddp, 0.05)
+            optimizer.step()
+    assert_close(model.state_dict(), ddp.module.state_dict())
+
+
 @on_workers(3)
 def test_beside_device_across_hosts_the_table_is_on_the_hosts_servers():
     model, ddp = twins()

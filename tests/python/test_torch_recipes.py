@@ -22,6 +22,7 @@ BACKENDS = ("local", "distributed", "device", "offload")
 NEED_CPU_TENSORS = r":numpy$|^forked_|^mapped_"
 ATOMICS_ON_CUDA = {"sparse_embedding:SGD with momentum"}  # DDP's ranks differ too.
 NO_REFERENCE_BEFORE = {
+    "muon_beside_adamw_with_one_clipping": "2.9",
     "wide_dtypes:complex64": "2.9",
     "wide_dtypes:complex128": "2.9",
     "a_later_group_has_its_own_step_count:Adagrad": "2.12",

@@ -548,6 +548,11 @@ class WithExtraState(nn.Linear):
         return 1
 
 
+class WithOwnStateDict(torch.optim.NAdam):
+    def state_dict(self):
+        return super().state_dict() | {"more": 1}
+
+
 @on_workers(2)
 def test_what_no_checkpoint_can_hold_is_refused(tmp_path):
     def assert_refused(store, code, fix):
@@ -556,8 +561,7 @@ def test_what_no_checkpoint_can_hold_is_refused(tmp_path):
                 call(tmp_path)
 
     for optimizer in (
-        wrap(model := net(), torch.optim.NAdam(model.parameters())),
-        wrap(nn.Embedding(3, 2, sparse=True)),
+        wrap(model := net(), WithOwnStateDict(model.parameters())),
         wrap(WithExtraState(2, 2)),
     ):
         assert_refused(optimizer.store, "unimplemented", r"state_dict\(\)")

@@ -3,6 +3,7 @@
 Every kind of gradient must have the contributors that the survivor logs for its backward pass.
 """
 
+import contextlib
 import itertools
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -43,8 +44,9 @@ class Net(nn.Module):
         return (self.wide(self.second(self.thawed(x)).double())[:, 0] - ids % 3).square().mean()
 
     def optimizers(self):
-        first = [p for name, p in self.named_parameters() if not name.startswith("second")]
-        return [torch.optim.SGD(each, 0.05) for each in (first, self.second.parameters())]
+        first = [p for n, p in self.named_parameters() if not n.startswith(("second", "table"))]
+        groups = first, self.second.parameters(), self.table.parameters()
+        return [torch.optim.SGD(each, 0.05) for each in groups]
 
 
 class Lost(BaseException):
@@ -63,7 +65,7 @@ def lose_at(store, call):
     store._all_gather = counted
 
 
-def work(rank, options, weights, call):
+def work(rank, options, weights, call, syncs):
     with gradkv.create("distributed", rank=rank, **options) as store:
         model, log = Net(gradkv.torch.Embedding), []
         model.load_state_dict(weights)
@@ -75,10 +77,12 @@ def work(rank, options, weights, call):
                 if rank == 1 and step == LOST_IN:
                     lose_at(store, call)
                 for number in range(PASSES):
-                    model(step, number, rank).backward()
-                    log.append(optimizers[0].contributors)
+                    with contextlib.nullcontext() if syncs else optimizers[0].no_sync():
+                        model(step, number, rank).backward()
+                    log += [optimizers[0].contributors] * syncs
                 for optimizer in optimizers:
                     optimizer.step()
+                log += [optimizers[0].contributors] * (0 if syncs else PASSES)
                 model.zero_grad(set_to_none=step != 2)
         except Lost:
             return None
@@ -99,7 +103,8 @@ def replay(weights, log):
     return model.state_dict()
 
 
-def test_all_gradients_of_a_pass_have_its_contributors(start_server):
+@pytest.mark.parametrize(("syncs", "counts"), [(True, {0, 1, 2, 3}), (False, {0, 2, 4})])
+def test_all_gradients_of_a_pass_have_its_contributors(start_server, syncs, counts):
     options = {"servers": addresses([start_server(), start_server()]), "name": "store"}
     options |= {"world_size": 2, "min_workers": 1, "timeout": HANG_TIMEOUT_S}
     torch.manual_seed(0)
@@ -107,13 +112,13 @@ def test_all_gradients_of_a_pass_have_its_contributors(start_server):
     for call in range(100):
         options["job"] = uuid.uuid4().hex
         with ThreadPoolExecutor(2) as pool:
-            runs = [pool.submit(work, rank, options, weights, call) for rank in range(2)]
+            runs = [pool.submit(work, rank, options, weights, call, syncs) for rank in range(2)]
         (log, final), _ = (each.result() for each in runs)
         torch.testing.assert_close(final, replay(weights, log), msg=lambda m, at=call: f"{at}: {m}")
         counted.add(log.count([0, 1]) - LOST_IN * PASSES)
-        if len(counted) > PASSES + 1:
+        if len(counted) == len(counts):
             break
-    assert counted == {0, 1, 2, 3}
+    assert counted == counts
 
 
 def test_a_scaler_that_is_not_shared_is_refused_before_anyone_joins(start_server):

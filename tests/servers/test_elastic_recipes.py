@@ -73,6 +73,22 @@ def two_rates(model, wrap):
     return [fast], step
 
 
+def accumulating(model, wrap):
+    """The slow one's gradient is never zeroed, so it has one whenever the joiner comes."""
+    slow, fast = (
+        wrap(optim.SGD(each.parameters(), 0.002), model) for each in (model[0], model[1:])
+    )
+
+    def step(number):
+        fast.zero_grad()
+        model(torch.ones(2)).square().sum().backward()
+        fast.step()
+        if number % 2:
+            slow.step()
+
+    return [fast], step
+
+
 def in_turn(model, wrap):
     optimizers = [wrap(optim.SGD(each.parameters(), 0.02), each) for each in model[:2]]
 
@@ -132,7 +148,7 @@ def run(recipe, server):
     return outcomes, [each.detach() for each in model.parameters()]
 
 
-@pytest.mark.parametrize("recipe", [scheduled, growing, two_rates, in_turn])
+@pytest.mark.parametrize("recipe", [scheduled, growing, two_rates, accumulating, in_turn])
 def test_a_joiner_takes_up_the_loop_where_it_stands(recipe, start_server):
     outcomes, expected = run(recipe, start_server())
     assert outcomes[0] == outcomes[1]

@@ -243,7 +243,9 @@ TEST_P(FusedPass, GivesTheSameBitsAsThePortableTarget) {
   hwy::SetSupportedTargetsForTest(0);
   const std::int64_t portable = hwy::SupportedAndGeneratedTargets().back();
   if (GetParam() == portable) GTEST_SKIP() << "this is the portable target";
-  for (const Optimizer& rule : RulesWithAndWithoutMaster()) {
+  std::vector<Optimizer> rules = RulesWithAndWithoutMaster();
+  for (const Optimizer& rule : NarrowRules()) rules.push_back(rule);
+  for (const Optimizer& rule : rules) {
     for (const DType dtype : kTrainable) {
       EXPECT_TRUE(train(GetParam(), rule, dtype) == train(portable, rule, dtype))
           << Describe(rule) << " on " << DTypeName(dtype);

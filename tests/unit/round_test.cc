@@ -69,7 +69,7 @@ class ShardRounds : public testing::Test {
   static constexpr SGD kRule{.lr = 1};
   std::shared_ptr<Pool> pool =
       std::make_shared<Pool>("host", std::make_shared<HeapSource>(), std::nullopt);
-  Shard shard{*pool, DType::kFloat32, 1, kRule, /*holds_average=*/true};
+  Shard shard{*pool, DType::kFloat32, 1, kRule, {.holds_average = true}};
 };
 
 TEST_F(ShardRounds, OnlyAnUpdateMovesTheWeightAndCountsAStep) {

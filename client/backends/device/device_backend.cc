@@ -231,13 +231,13 @@ class DeviceBackend final : public RuntimeBackend {
       if (gpu >= ring_.members.size()) continue;
       if (!offloads()) {
         Pool& pool = ring_.members[gpu].memory->pool();
-        key.own.push_back({gpu, slice, MakeShard(pool, new_key, slice.size)});
+        key.own.push_back({gpu, slice, MakeShard(pool, new_key, slice)});
         continue;
       }
       NewKey on_host = new_key;
       on_host.holds_average = false;
       on_host.keeps_value |= IsTrainable(key.dtype);  // See Offload::Record.
-      Shard shard = MakeShard(ring_.offload->memory().pool(), on_host, slice.size);
+      Shard shard = MakeShard(ring_.offload->memory().pool(), on_host, slice);
       // In the key's own dtype, as DistributedDataParallel's is, so 16 bits cross the bus.
       if (new_key.holds_average || (IsTrainable(key.dtype) && !new_key.keeps_value))
         shard.MakeRoomForAverage(key.dtype);
@@ -326,7 +326,7 @@ class DeviceBackend final : public RuntimeBackend {
       limited |= pool.limit().has_value();
     }
     std::size_t needed = 0;
-    for (const KeyCost& key : costs) needed += key.size * key.bytes_per_element();
+    for (const KeyCost& key : costs) needed += key.BytesOf(key.size);
     const std::optional<int> count = GpusToFit(costs, ring_.size(), room, most_block_bytes_);
     for (KeyCost& key : costs) key = key.WithRoomForAdam();
     const int for_adam = GpusToFit(costs, ring_.size(), room, most_block_bytes_).value_or(0);

@@ -32,8 +32,8 @@ void DeviceKey::ReadSpilled(SharedHeap& heap, int rank_on_host, Range range, Arr
                             float unwritten, const Rows& rows, void* out) const {
   const auto [begin, end] = range;
   if (begin == end) return;
-  GatherRuns(rows, begin, end, Spilled(heap, rank_on_host, array, end - begin),
-             DTypeSize(DTypeOf(array, dtype)), unwritten, out);
+  GatherRuns(rows, begin, end, {Spilled(heap, rank_on_host, array, end - begin), array, dtype},
+             unwritten, out);
 }
 
 }  // namespace gradkv

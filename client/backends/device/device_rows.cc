@@ -14,10 +14,30 @@ namespace {
 constexpr std::size_t kWindowBytes = std::size_t{1} << 20;
 constexpr std::size_t kLeastWindowBytes = 256;
 
+// The blocks that the run touches come to the host, as a shorter array of the same kind.
+void ReadNarrow(Stream& stream, StoredArray stored, const Run& run, void* to) {
+  const std::size_t first = run.begin - (run.begin % narrow::kBlock);
+  const std::size_t size = narrow::Padded(run.begin + run.size) - first;
+  std::vector<std::byte> blocks(narrow::ArrayBytes(stored.state_dtype, size));
+  if (stored.state_dtype == StateDType::kBFloat16) {
+    stream.Copy(blocks.data(), stored.data + (2 * first), 2 * size);
+  } else {
+    stream.Copy(blocks.data(), stored.data + first, size);
+    stream.Copy(blocks.data() + size,
+                stored.data + narrow::Padded(stored.size) + (2 * first / narrow::kBlock),
+                2 * size / narrow::kBlock);
+  }
+  stream.Synchronize();
+  stored.data = blocks.data();
+  stored.size = size;
+  stored.Read(run.begin - first, run.size, 0, to);
+}
+
 // Copies some elements of an array to the host. An offloaded average of 16 bits is read as float32.
 void ReadRun(const Member& member, const Shard& shard, Array array, std::size_t width,
              const Run& run, void* out) {
   void* const to = Advance(out, run.position * width);
+  if (shard.View(array).is_narrow()) return ReadNarrow(*member.side, shard.View(array), run, to);
   if (array == Array::kAverage && shard.average_dtype() != DType::kFloat32) {
     const void* const from = shard.Find(array) + (run.begin * DTypeSize(shard.average_dtype()));
     const Pass widening{.step = {},
@@ -148,12 +168,12 @@ void DeviceRows::Read(KeyId id, Array array, float unwritten, const Rows& rows, 
   for (const DeviceKey::Own& own : key.own) {
     const std::byte* const shard = own.shard.Find(array);
     if (shard == nullptr || own.slice.size == 0) {
-      GatherRuns(rows, own.slice.begin, own.slice.end(), nullptr, width, unwritten, out);
+      GatherRuns(rows, own.slice.begin, own.slice.end(), own.shard.View(array), unwritten, out);
       continue;
     }
     const Member& member = ring_.members[own.gpu];
     // One run is a whole array, which then takes no GPU memory.
-    if (rows.ids.size() == 1 || array == Array::kAverage) {
+    if (rows.ids.size() == 1 || array == Array::kAverage || own.shard.View(array).is_narrow()) {
       ForEachRun(rows, own.slice.begin, own.slice.end(),
                  [&](const Run& run) { ReadRun(member, own.shard, array, width, run, out); });
       continue;

@@ -51,6 +51,8 @@ void KeyAdmin::AddKeys(KeyId first, std::span<const NewKey> keys,
       key.set_name(keys[i].name);
       key.set_dtype(wire::Encode(placed[i].dtype));
       key.set_elements(slice.size);
+      key.set_first_element(slice.begin);
+      key.set_is_state(keys[i].is_state);
       key.set_table(keys[i].table);
       key.set_holds_average(keys[i].holds_average);
       *key.mutable_optimizer() = wire::Encode(keys[i].optimizer);

@@ -199,15 +199,15 @@ class LocalBackend final : public RuntimeBackend {
     const DType dtype = new_key.value.dtype;
     const std::size_t width = DTypeSize(dtype);
     LocalKey key(new_key, control, index);
-    std::size_t size = 0;
+    Slice own;
     for (const Slice& slice : partition.Place(new_key.value.size(), width)) {
       const LocalKey::Part part{slice.owner, slice.begin * width, slice.size * width};
-      if (key.AddPart(part, group().rank())) size = slice.size;
+      if (key.AddPart(part, group().rank())) own = slice;
     }
     key.chained = group().size() > 1 && std::ssize(key.parts) == group().size();
     Buffer value = shared.Place(key, *pool_);
     if (!key.owned) return key;
-    Shard& shard = key.shard.emplace(MakeShard(*pool_, new_key, size, std::move(value)));
+    Shard& shard = key.shard.emplace(MakeShard(*pool_, new_key, own, std::move(value)));
     if (!on_gpu && group().size() > 1) shard.EnsureValue();  // The others collect from there.
     control->own(index).value = heap().Locate(shard.value(), key.own.bytes);
     control->own(index).average = heap().Locate(shard.room_for_average(), 0);

@@ -1,5 +1,6 @@
 #include "client/backends/local/local_rows.h"
 
+#include "common/optim/optimizer.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
@@ -16,21 +17,23 @@ void LocalRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
 void LocalRows::Read(const RowRequest& request, const Rows& rows, void* out) const {
   const trace::Span span(trace::Kind::kCopy, {.bytes = request.rows.front().bytes()});
   const LocalKey& key = keys_[request.key];
-  const std::size_t width = DTypeSize(DTypeOf(request.array, key.dtype));
+  const StateDType state_dtype = StateDTypeOf(request.optimizer);
   for (const LocalKey::Part& part : key.parts) {
     const std::size_t begin = part.offset / DTypeSize(key.dtype);
     const std::size_t size = part.bytes / DTypeSize(key.dtype);
-    GatherRuns(rows, begin, begin + size, Find(key, part, request.array), width,
-               InitialValue(request.array, request.optimizer), out);
+    const StoredArray slice{Find(key, part, request.array, state_dtype), request.array, key.dtype,
+                            state_dtype, size};
+    GatherRuns(rows, begin, begin + size, slice, InitialValue(request.array, request.optimizer),
+               out);
   }
 }
 
-const std::byte* LocalRows::Find(const LocalKey& key, const LocalKey::Part& part,
-                                 Array array) const {
+const std::byte* LocalRows::Find(const LocalKey& key, const LocalKey::Part& part, Array array,
+                                 StateDType state_dtype) const {
   if (array == Array::kValue) return part.value;
   const Ref ref = key.descriptor(part.owner).rows.arrays[static_cast<int>(array)];
   const std::size_t bytes =
-      part.bytes / DTypeSize(key.dtype) * DTypeSize(DTypeOf(array, key.dtype));
+      narrow::ArrayBytes(FormatOf(array, state_dtype), part.bytes / DTypeSize(key.dtype));
   return ref == 0 ? nullptr : group_.heap()->Resolve(ref, bytes);
 }
 

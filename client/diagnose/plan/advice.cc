@@ -80,6 +80,11 @@ Choice Choose(const Plan& plan) {
 
 void NotePrecision(const Plan& plan, std::vector<std::string>& notes) {
   const Optimizer& optimizer = plan.job.optimizer;
+  const auto each = [&](DType dtype) {
+    constexpr std::size_t kMany = 1024;
+    return static_cast<double>(KeyCost{kMany, dtype, optimizer, false, false}.BytesOf(kMany)) /
+           kMany;
+  };
   const auto narrow = std::ranges::find_if(
       plan.keys, [](const KeyCost& key) { return key.dtype != DType::kFloat32; });
   if (narrow == plan.keys.end()) {
@@ -89,14 +94,14 @@ void NotePrecision(const Plan& plan, std::vector<std::string>& notes) {
   } else if (HasMasterWeights(optimizer)) {
     notes.push_back(fmt::format(
         "Mixed precision can take more memory: an owner keeps a float32 master copy, and the state "
-        "stays float32. That is {} bytes a parameter, against {} in float32. Only each GPU's own "
+        "does not shrink. That is {:.3g} bytes a parameter, against {:.3g} in float32. Only each "
+        "GPU's own "
         "weights, gradients and activations halve.",
-        KeyCost{1, narrow->dtype, optimizer, false, false}.bytes_per_element(),
-        KeyCost{1, DType::kFloat32, optimizer, false, false}.bytes_per_element()));
+        each(narrow->dtype), each(DType::kFloat32)));
   } else {
     notes.emplace_back(
         "Without --master-weights, small updates to 16-bit weights are rounded away. The copy that "
-        "prevents it costs 4 bytes a parameter. gradkv's state is float32 either way; under "
+        "prevents it costs 4 bytes a parameter. gradkv's state goes by --state-dtype; under "
         "single-gpu and replicated it is counted in 16 bits, as MXNet and PyTorch keep it.");
   }
 }
@@ -111,6 +116,21 @@ std::vector<std::string> Notes(const Plan& plan) {
         FormatBytes(plan.replica.buffers), FormatBytes(plan.replica.weights)));
   }
   NotePrecision(plan, notes);
+  if (StateDTypeOf(plan.job.optimizer) != StateDType::kFloat32) {
+    notes.emplace_back(
+        "--state-dtype is gradkv's. Under single-gpu and replicated the state is as torch.optim "
+        "keeps it.");
+  }
+  if (plan.job.assigned != nullptr && plan.job.assigned->name == "Muon") {
+    notes.emplace_back(
+        "Muon is taken to step the matrices, and AdamW the rest, with the embeddings and the head "
+        "as their names show them. A count is taken to be all matrices.");
+  }
+  if (plan.job.assigned != nullptr) {
+    notes.emplace_back(
+        "In a step, a GPU also holds copies of the weights and the state of a few whole tensors. "
+        "With one GPU, this optimizer's state stays on it.");
+  }
   if (std::ranges::any_of(plan.job.tensors, &ModelTensor::sparse)) {
     notes.emplace_back("Sparse arrays are counted at their full, dense size.");
   }

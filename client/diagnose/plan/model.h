@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <optional>
 #include <string>
@@ -20,6 +21,7 @@ struct ModelTensor {
   std::size_t size = 0;
   std::optional<DType> dtype;  // None for floats of 8 bits or fewer.
   bool sparse = false;         // `size` is that of its dense shape.
+  std::vector<std::uint64_t> shape = {};
 };
 
 // Reads a .safetensors file, a sharded model's index, an MXNet .params file, or a folder with one

@@ -21,6 +21,7 @@ struct Extent {
   std::int64_t dimensions;  // -1 if unknown.
   std::size_t elements;
   std::size_t row;  // The elements under one index of the first dimension.
+  std::vector<std::uint64_t> shape;
 };
 
 template <typename Integer>
@@ -31,7 +32,8 @@ Extent ReadDimensions(ModelFile& file, std::int64_t dimensions) {
   std::vector<std::uint64_t> shape;
   for (std::int64_t i = 0; i < dimensions; ++i) shape.push_back(file.ReadLittleEndian<Integer>());
   const std::size_t elements = file.CountElements(shape);
-  return {dimensions, elements, elements == 0 || shape.empty() ? 0 : elements / shape.front()};
+  return {dimensions, elements, elements == 0 || shape.empty() ? 0 : elements / shape.front(),
+          shape};
 }
 
 Extent ReadShape(ModelFile& file) {
@@ -74,7 +76,7 @@ ModelTensor ReadArray(ModelFile& file) {
         file.CountElements(std::array<std::uint64_t, 2>{entries, indexes == 1 ? extent.row : 1});
   }
   file.Skip((stored * DTypeSize(dtype)) + index_bytes);
-  return {"", extent.elements, dtype, indexes > 0};
+  return {"", extent.elements, dtype, indexes > 0, extent.shape};
 }
 
 }  // namespace

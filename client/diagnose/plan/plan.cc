@@ -10,6 +10,7 @@
 #include "common/core/tensor.h"
 #include "common/engine/shard.h"
 #include "common/memory/host_memory.h"
+#include "common/optim/optimizer.h"
 
 namespace gradkv::diagnose {
 namespace {
@@ -41,37 +42,27 @@ DType DTypeInTraining(const ModelTensor& tensor, std::optional<DType> cast) {
 
 std::size_t Bytes(const KeyCost& key) { return key.size * DTypeSize(key.dtype); }
 
-// A float32 key never has a master copy, so all that it costs beyond its value is state.
-std::size_t StatePerElement(const Optimizer& optimizer) {
-  return Shard::BytesPerElement(DType::kFloat32, optimizer) - sizeof(float);
-}
-
-std::size_t MasterPerElement(const KeyCost& key) {
-  return Shard::BytesPerElement(key.dtype, key.optimizer) - StatePerElement(key.optimizer) -
-         DTypeSize(key.dtype);
-}
-
 // MXNet and PyTorch keep the state in the weights' dtype, unless there is a master copy.
-StoreBytes FrameworkState(Keys keys, const Optimizer& optimizer) {
-  const std::size_t wide = StatePerElement(optimizer);
+StoreBytes FrameworkState(Keys keys) {
   StoreBytes bytes;
   for (const KeyCost& key : keys) {
-    const std::size_t width = DTypeSize(key.dtype);
-    const std::size_t master = MasterPerElement(key);
-    bytes.weights += key.size * master;
-    bytes.optimizer_state += key.size * (master > 0 ? wide : wide / sizeof(float) * width);
+    const std::size_t master = Shard::MasterBytes(key.dtype, key.optimizer, key.size);
+    const std::size_t arrays =
+        std::ranges::count(MakeStep(key.optimizer, 1).uses, true) + (key.keeps_value ? 1 : 0);
+    bytes.weights += master;
+    bytes.optimizer_state += arrays * (master > 0 ? master : Bytes(key));
   }
   return bytes;
 }
 
 PlacementPlan Replicated(Keys keys, const TrainingJob& job) {
-  return {"replicated", std::vector(job.gpus, FrameworkState(keys, job.optimizer))};
+  return {"replicated", std::vector(job.gpus, FrameworkState(keys))};
 }
 
 // The owner has the sum and the stored weights beside its replica. One GPU has nothing to sum.
 PlacementPlan SingleGpu(Keys keys, const TrainingJob& job, const Replica& replica) {
   PlacementPlan plan{"single-gpu", std::vector<StoreBytes>(job.gpus)};
-  StoreBytes& owner = plan.gpus.front() = FrameworkState(keys, job.optimizer);
+  StoreBytes& owner = plan.gpus.front() = FrameworkState(keys);
   if (job.gpus > 1) {
     owner.weights += replica.weights;
     owner.staging += replica.gradients;
@@ -105,12 +96,12 @@ std::size_t GradientsInBuckets(Keys keys, const TrainingJob& job, const Replica&
 
 PlacementPlan OnDevices(Keys keys, const TrainingJob& job) {
   PlacementPlan plan{"device", std::vector<StoreBytes>(job.gpus)};
-  const std::size_t state = StatePerElement(job.optimizer);
   Partition partition(job.gpus);
   for (const KeyCost& key : keys) {
     for (const Slice& slice : partition.Place(key.size, DTypeSize(key.dtype))) {
-      plan.gpus[slice.owner].weights += slice.size * MasterPerElement(key);
-      plan.gpus[slice.owner].optimizer_state += slice.size * state;
+      plan.gpus[slice.owner].weights += Shard::MasterBytes(key.dtype, key.optimizer, slice.size);
+      plan.gpus[slice.owner].optimizer_state +=
+          key.keeps_value ? key.BytesOf(slice.size) : Shard::StateBytes(key.optimizer, slice.size);
       if (key.holds_average) plan.gpus[slice.owner].staging += slice.size * sizeof(float);
     }
   }
@@ -121,7 +112,7 @@ PlacementPlan OnDevices(Keys keys, const TrainingJob& job) {
 
 std::size_t AllShards(Keys keys) {
   std::size_t bytes = 0;
-  for (const KeyCost& key : keys) bytes += key.size * key.bytes_per_element();
+  for (const KeyCost& key : keys) bytes += key.BytesOf(key.size);
   return bytes;
 }
 
@@ -132,7 +123,8 @@ PlacementPlan OnHost(Keys keys, const TrainingJob& job) {
   const StoreBytes on_gpu{.staging = (kBlocks * block) + (keys.size() * kOffloadRecordBytes)};
   std::size_t on_host = job.gpus * kBlocks * (block / job.gpus);
   for (const KeyCost& key : keys) {
-    on_host += key.size * (Shard::BytesPerElement(key.dtype, key.optimizer) + DTypeSize(key.dtype));
+    on_host += KeyCost{key.size, key.dtype, key.optimizer}.BytesOf(key.size) +
+               (key.keeps_value ? 0 : Bytes(key));
   }
   return {"local", std::vector(job.gpus, on_gpu), on_host};
 }
@@ -149,7 +141,7 @@ PlacementPlan OnServers(Keys keys, const TrainingJob& job) {
   for (const KeyCost& key : keys) {
     const std::size_t sum = key.size * sizeof(float);
     sums.push_back({key.size, DType::kFloat32, Sum{}});
-    on_servers += Bytes(key) + sum;
+    on_servers += (key.keeps_value ? 0 : Bytes(key)) + sum;
     if (job.gpus == 1) on_host += Pinned(2 * Bytes(key));
     if (job.gpus > 1) on_host += Pinned(sum) + Bytes(key) + (Bytes(key) < sum ? sum : 0);
   }
@@ -168,6 +160,7 @@ const StoreBytes& PlacementPlan::lightest() const {
 }
 
 Plan::Plan(TrainingJob training_job) : job(std::move(training_job)) {
+  std::size_t assigned_bytes = 0;
   for (const ModelTensor& tensor : job.tensors) {
     if (tensor.size == 0) continue;
     const DType dtype = DTypeInTraining(tensor, job.dtype);
@@ -175,10 +168,15 @@ Plan::Plan(TrainingJob training_job) : job(std::move(training_job)) {
       replica.buffers += tensor.size * DTypeSize(dtype);
       continue;
     }
-    keys.push_back({tensor.size, dtype, job.optimizer, /*holds_average=*/job.gpus > 1,
+    const auto state = job.assigned == nullptr ? std::nullopt : job.assigned->StateOf(tensor);
+    for (const std::size_t size : state.value_or(std::vector<std::size_t>()))
+      state_keys.push_back({size, dtype, Sum{}});
+    keys.push_back({tensor.size, dtype, state ? Sum{} : job.optimizer,
+                    /*holds_average=*/job.gpus > 1,
                     /*keeps_value=*/false});
     parameters += tensor.size;
     replica.weights += Bytes(keys.back());
+    if (state) assigned_bytes += Bytes(keys.back());
   }
   if (keys.empty()) {
     throw Error(ErrorCode::kInvalidArgument,
@@ -187,13 +185,17 @@ Plan::Plan(TrainingJob training_job) : job(std::move(training_job)) {
   }
   replica.gradients = replica.weights;
   replica.activations = job.activations.value_or(0);
-  single_gpu = SingleGpu(keys, job, replica);
-  replicated = Replicated(keys, job);
-  device = OnDevices(keys, job);
-  local = OnHost(keys, job);
-  distributed = OnServers(keys, job);
+  std::vector<KeyCost> all = keys;
+  all.insert(all.end(), state_keys.begin(), state_keys.end());
+  single_gpu = SingleGpu(all, job, replica);
+  replicated = Replicated(all, job);
+  device = OnDevices(all, job);
+  local = OnHost(all, job);
+  distributed = OnServers(all, job);
   single_gpu.gradients = replicated.gradients = replica.gradients;
-  local.gradients = GradientsInBuckets(keys, job, replica);
+  // A GPU gets the averages of the parameters that are assigned to it.
+  local.gradients = std::min(replica.gradients,
+                             GradientsInBuckets(keys, job, replica) + (assigned_bytes / job.gpus));
   device.gradients = distributed.gradients = job.gpus > 1 ? local.gradients : replica.gradients;
 }
 
@@ -216,6 +218,7 @@ std::optional<int> Plan::GpusForDevice() const {
   if (!job.gpu_memory || *job.gpu_memory <= taken) return std::nullopt;
   std::vector<KeyCost> shared = keys;
   for (KeyCost& key : shared) key.holds_average = true;  // Which a lone GPU does not.
+  shared.insert(shared.end(), state_keys.begin(), state_keys.end());
   return GpusToFit(shared, job.gpus, *job.gpu_memory - taken, MostBlock(job));
 }
 

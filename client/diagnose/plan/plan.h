@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "client/diagnose/plan/assigned.h"
 #include "client/diagnose/plan/model.h"
 #include "common/engine/footprint.h"
 #include "gradkv/optimizer.h"
@@ -18,7 +19,8 @@ namespace gradkv::diagnose {
 struct TrainingJob {
   std::vector<ModelTensor> tensors;
   std::optional<DType> dtype;  // Every float tensor is cast to it.
-  Optimizer optimizer;
+  Optimizer optimizer;         // For the tensors that `assigned` leaves.
+  const AssignedOptimizer* assigned = nullptr;
   int gpus = 1;
   std::optional<std::size_t> activations;  // On each GPU, like the two below.
   std::optional<std::size_t> gpu_memory;
@@ -77,7 +79,8 @@ struct Plan {
   std::string DTypeNames() const;
 
   TrainingJob job;
-  std::vector<KeyCost> keys;  // The trained tensors.
+  std::vector<KeyCost> keys;        // The trained tensors.
+  std::vector<KeyCost> state_keys;  // Of the assigned ones. Only these keep a value.
   std::size_t parameters = 0;
   Replica replica;
   PlacementPlan single_gpu;

@@ -102,7 +102,7 @@ Entry ParseEntry(const ModelFile& file, const std::string& name, const Json& ent
   if (end < begin || size * type->bits % 8 != 0 || end - begin != size * type->bits / 8) {
     throw file.Damaged(fmt::format("the shape of {} does not match its bytes", QuoteName(name)));
   }
-  return {{name, size, type->dtype}, begin, end};
+  return {{name, size, type->dtype, false, *shape}, begin, end};
 }
 
 }  // namespace

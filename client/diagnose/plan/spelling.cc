@@ -1,5 +1,6 @@
 #include "client/diagnose/plan/spelling.h"
 
+#include <algorithm>
 #include <charconv>
 #include <cmath>
 #include <string>
@@ -92,7 +93,14 @@ std::string OptimizerNames() {
   for (const Optimizer& rule : AllRules().subspan(2)) {  // After Sum and SGD.
     if (!RuleName(rule).starts_with("mxnet.")) names.push_back(Lower(RuleName(rule)));
   }
+  for (const AssignedOptimizer& each : kAssignedOptimizers) names.push_back(Lower(each.name));
   return fmt::format("{} or {}", fmt::join(names.begin(), names.end() - 1, ", "), names.back());
+}
+
+const AssignedOptimizer* FindAssignedOptimizer(std::string_view text) {
+  const auto* const found = std::ranges::find(kAssignedOptimizers, Squeeze(text, "torch.optim."),
+                                              [](const auto& each) { return Lower(each.name); });
+  return found == kAssignedOptimizers.end() ? nullptr : found;
 }
 
 Optimizer ParseOptimizerName(std::string_view text, bool master_weights) {
@@ -106,6 +114,12 @@ Optimizer ParseOptimizerName(std::string_view text, bool master_weights) {
   for (Optimizer rule : AllRules().subspan(1)) {  // After Sum.
     std::visit(set_master, rule);
     if (Lower(RuleName(rule)) == name) return rule;
+  }
+  if (FindAssignedOptimizer(text) != nullptr) {
+    throw MakeError(
+        ErrorCode::kInvalidArgument,
+        "--optimizer is {}, which PyTorch runs. Choose one of the store's, such as adamw.",
+        Quote(text));
   }
   throw MakeError(ErrorCode::kInvalidArgument, "--optimizer is {}. Choose {}.", Quote(text),
                   OptimizerNames());

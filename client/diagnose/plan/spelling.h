@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "client/diagnose/plan/assigned.h"
 #include "gradkv/optimizer.h"
 #include "gradkv/tensor.h"
 
@@ -18,7 +19,8 @@ std::size_t ParseParameterCount(std::string_view text);
 std::size_t ParseMemorySize(std::string_view text, std::string_view option);
 
 Optimizer ParseOptimizerName(std::string_view text, bool master_weights);
-std::string OptimizerNames();  // Those that it takes, as a phrase.
+const AssignedOptimizer* FindAssignedOptimizer(std::string_view text);  // Null if it is none.
+std::string OptimizerNames();  // Those that the two take, as a phrase.
 
 // One of the three that optimizers take.
 DType ParseTrainingDType(std::string_view text);

@@ -33,6 +33,7 @@ struct NewKey {
   bool holds_average = false;
   bool keeps_value = true;
   bool shared = false;  // See BackendMemory::Lend.
+  bool is_state = false;
 };
 
 // One key's part in a request. A key appears at most once in a request.

@@ -141,7 +141,8 @@ struct CallOptions {
   // Experimental, for PushPull under a framework that owns the weights. Each entry's first `out`
   // holds the current weights, and the update starts from those. An entry may have no `value`:
   // it counts as zero, and a key to which no worker gave one is left as it is, state included.
-  // In async mode the update starts from the servers' weights, which are newer.
+  // In async mode the update starts from the servers' weights, which are newer. With no `out` at
+  // all it starts from the keys' values.
   bool training_step = false;
   Stage stage = Stage::kWhole;  // Of a training step, in sync mode.
 
@@ -156,7 +157,8 @@ struct OptimizerOptions {
   // keys that were given Sum by name.
   std::optional<std::vector<Key>> keys = {};
 
-  // Drops the keys' state and step counts. Needed to change the rule, or its master_weights.
+  // Drops the keys' state and step counts. Needed to change the rule, or its master_weights or
+  // state_dtype.
   bool reset = false;
 
   // Experimental: the hyperparameters come from a schedule, so their signs are not checked. One
@@ -176,6 +178,8 @@ struct InitOptions {
 
   // By entry: asks for a tensor as from InitShared, which every worker must ask for.
   std::vector<bool> shared = {};
+
+  bool is_state = false;  // The ledger counts the values as optimizer state, and not as weights.
 };
 
 // Experimental: for a framework that keeps a part of what a checkpoint needs.

@@ -119,6 +119,9 @@ void ReadFields(nb::handle object, Rule& rule) {
     const nb::object value = Field(object, name);
     if constexpr (std::is_same_v<T, bool>) {
       field = ToBool(value, name);
+    } else if constexpr (std::is_enum_v<T>) {
+      const std::string text = nb::str(value).c_str();  // A torch.dtype will do.
+      field = ParseStateDType(text.starts_with("torch.") ? text.substr(6) : text, name);
     } else if (!name.starts_with("clip_") || !value.is_none()) {
       field = ToDouble(value, name);
     }

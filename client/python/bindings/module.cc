@@ -100,7 +100,8 @@ void Define(nb::module_& module) {
       .def_prop_ro("elastic", [](const PyStore& self) { return self.store().elastic(); })
       .def("step_number", &PyStore::StepNumber)
       .def("init", &PyStore::Init, Any("key"), Any("value"), nb::arg("holds_average") = false,
-           nb::arg("keeps_value") = true, nb::arg("shared") = std::vector<bool>())
+           nb::arg("keeps_value") = true, nb::arg("shared") = std::vector<bool>(),
+           nb::arg("is_state") = false)
       .def("init_shared", &PyStore::InitShared, Any("key"), Any("value"))
       .def("edited", &PyStore::Edited, Any("key"))
       .def("set_optimizer", &PyStore::SetOptimizer, Any("optimizer"), Any("keys"), Any("reset"))

@@ -107,11 +107,11 @@ void PyHandle::ReturnLoans() {
 PyStore::PyStore(nb::handle type, const nb::kwargs& options) : store_(Create(type, options)) {}
 
 nb::list PyStore::Init(nb::handle key, nb::handle value, bool holds_average, bool keeps_value,
-                       std::vector<bool> shared) {
+                       std::vector<bool> shared, bool is_state) {
   const Keys keys = ToKeys(key);
   Loan loan("init");
   std::vector<Entry> entries = Entries(keys, loan.Borrow(keys, value, "the value"), {});
-  const InitOptions options{holds_average, keeps_value, std::move(shared)};
+  const InitOptions options{holds_average, keeps_value, std::move(shared), is_state};
   std::vector<Tensor> tensors;
   WithoutGil([&] { tensors = store_.Init(std::move(entries), options); });
   nb::list arrays;

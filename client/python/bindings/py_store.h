@@ -50,7 +50,7 @@ class PyStore {
   const Store& store() const { return store_; }
 
   nb::list Init(nb::handle key, nb::handle value, bool holds_average, bool keeps_value,
-                std::vector<bool> shared);
+                std::vector<bool> shared, bool is_state);
   nb::object InitShared(nb::handle key, nb::handle value);
   nb::bytes Edited(nb::handle key);
   void Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer);

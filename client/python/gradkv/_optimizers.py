@@ -31,6 +31,8 @@ class _Update(Optimizer):
     """Then clamps each element to [-clip_gradient, clip_gradient]."""
     master_weights: bool = False
     """Keeps an fp32 copy of a 16-bit key, so that small updates are not rounded away."""
+    state_dtype: str = "fp32"
+    """With "bf16" or "8bit" the state takes 2 or 1.03 bytes a number, and rounds at random."""
     foreach: bool | None = field(default=None, repr=False, compare=False)
     fused: bool | None = field(default=None, repr=False, compare=False)
     """These two choose among torch.optim's implementations. The store has only one."""

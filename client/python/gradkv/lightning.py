@@ -17,7 +17,14 @@ from gradkv.torch import _frameworks
 
 __all__ = ["GradKVStrategy"]
 
-_OPTIONS = ("broadcast_buffers", "average_grads", "master_weights", "overlap_forward")
+_OPTIONS = (
+    "broadcast_buffers",
+    "average_grads",
+    "master_weights",
+    "overlap_forward",
+    "state_dtype",
+    "shard_optimizer",
+)
 _LAUNCH = {"accelerator", "parallel_devices", "cluster_environment", "checkpoint_io"}
 _LAUNCH |= {"precision_plugin", "process_group_backend", "timeout", "start_method"}
 

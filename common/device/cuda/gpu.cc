@@ -159,10 +159,11 @@ void CudaGpu::LoadKernels() {
                     GRADKV_CUDA_ARCHITECTURES, VersionName(version));
   }
   context_.Check(result, "load the kernels");
-  context_.Check(driver.cuModuleGetFunction(&update_, module_, "gradkv_update"), "load a kernel");
-  context_.Check(driver.cuModuleGetFunction(&move_, module_, "gradkv_move"), "load a kernel");
-  context_.Check(driver.cuModuleGetFunction(&short_move_, module_, "gradkv_short_move"),
-                 "load a kernel");
+  for (const auto& [function, name] :
+       {std::pair(&update_, "gradkv_update"), std::pair(&narrow_update_, "gradkv_narrow_update"),
+        std::pair(&move_, "gradkv_move"), std::pair(&short_move_, "gradkv_short_move")}) {
+    context_.Check(driver.cuModuleGetFunction(function, module_, name), "load a kernel");
+  }
 }
 
 // Non-blocking, or every use of the default stream would wait for a collective.
@@ -218,7 +219,7 @@ void CudaStream::Copy(void* to, const void* from, std::size_t bytes) {
 }
 
 void CudaStream::Launch(const UpdateLaunch& launch) {
-  Launch(gpu_->update_, launch.blocks, &launch);
+  Launch(IsNarrow(launch.tasks[0]) ? gpu_->narrow_update_ : gpu_->update_, launch.blocks, &launch);
 }
 
 void CudaStream::Launch(const MoveLaunch& launch) {

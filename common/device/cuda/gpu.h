@@ -37,6 +37,7 @@ class CudaGpu final : public Gpu, public std::enable_shared_from_this<CudaGpu> {
   std::mutex load_mu_;
   CUmodule module_ = nullptr;
   CUfunction update_ = nullptr;
+  CUfunction narrow_update_ = nullptr;
   CUfunction move_ = nullptr;
   CUfunction short_move_ = nullptr;
 };

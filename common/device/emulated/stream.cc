@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "common/device/emulated/meter.h"
-#include "common/kernels/cuda/body.h"
+#include "common/kernels/cuda/narrow_body.h"
 
 namespace gradkv::emulated {
 namespace {
@@ -39,6 +39,14 @@ class EmulatedEvent final : public Event {
   std::shared_ptr<Timeline::Work> mark_;
 };
 
+void RunThread(const MoveTask& task, unsigned tile, unsigned thread) {
+  gpu::RunTile(task, tile, thread);
+}
+
+void RunThread(const UpdateTask& task, unsigned tile, unsigned thread) {
+  IsNarrow(task) ? gpu::RunNarrowTile(task, tile, thread) : gpu::RunTile(task, tile, thread);
+}
+
 // Backwards, which shows up any task that counts on an earlier one of its launch.
 template <typename Table>
 void RunGrid(const Table& launch) {
@@ -46,7 +54,7 @@ void RunGrid(const Table& launch) {
   for (unsigned block = launch.blocks; block-- > 0;) {
     const unsigned task = gpu::FindTask(launch, block);
     for (unsigned thread = 0; thread < kBlockThreads; ++thread) {
-      gpu::RunTile(launch.tasks[task], block - launch.first_block[task], thread);
+      RunThread(launch.tasks[task], block - launch.first_block[task], thread);
     }
   }
 }

@@ -1,20 +1,24 @@
 // The update rules. Arguments, defaults and results are those of torch.optim.
 //
-// Each takes three more:
+// Each takes four more:
 //   rescale_grad    multiplies the summed gradient; 1/N turns the sum into a mean.
 //   clip_gradient   then clamps each element to [-clip_gradient, clip_gradient].
 //   master_weights  keeps an fp32 copy of a 16-bit key, so that small updates are not rounded
 //                   away. It costs 4 bytes an element, and nothing on a float32 key.
-//
-// Sums and optimizer state are always fp32.
+//   state_dtype     how the state is kept between steps. Sums and arithmetic are always fp32.
 #pragma once
 
+#include <cstdint>
 #include <limits>
 #include <variant>
 
 namespace gradkv {
 
 inline constexpr double kNoClip = std::numeric_limits<double>::infinity();
+
+// The narrow ones take 2 and 1.03 bytes a number. They round up or down at random, by the step and
+// the element's place, so that small changes add up and a run still repeats bit for bit.
+enum class StateDType : std::uint8_t { kFloat32, kBFloat16, k8Bit };
 
 // No optimizer: a round replaces the value by the sum of what was pushed.
 struct Sum {
@@ -31,6 +35,7 @@ struct SGD {
   double rescale_grad = 1;
   double clip_gradient = kNoClip;
   bool master_weights = false;
+  StateDType state_dtype = StateDType::kFloat32;
 
   bool operator==(const SGD&) const = default;
 };
@@ -46,6 +51,7 @@ struct RMSProp {
   double rescale_grad = 1;
   double clip_gradient = kNoClip;
   bool master_weights = false;
+  StateDType state_dtype = StateDType::kFloat32;
 
   bool operator==(const RMSProp&) const = default;
 };
@@ -61,6 +67,7 @@ struct Adam {
   double rescale_grad = 1;
   double clip_gradient = kNoClip;
   bool master_weights = false;
+  StateDType state_dtype = StateDType::kFloat32;
 
   bool operator==(const Adam&) const = default;
 };
@@ -76,6 +83,7 @@ struct AdamW {
   double rescale_grad = 1;
   double clip_gradient = kNoClip;
   bool master_weights = false;
+  StateDType state_dtype = StateDType::kFloat32;
 
   bool operator==(const AdamW&) const = default;
 };
@@ -90,6 +98,7 @@ struct AdaGrad {
   double rescale_grad = 1;
   double clip_gradient = kNoClip;
   bool master_weights = false;
+  StateDType state_dtype = StateDType::kFloat32;
 
   bool operator==(const AdaGrad&) const = default;
 };
@@ -104,6 +113,7 @@ struct Lion {
   double rescale_grad = 1;
   double clip_gradient = kNoClip;
   bool master_weights = false;
+  StateDType state_dtype = StateDType::kFloat32;
 
   bool operator==(const Lion&) const = default;
 };

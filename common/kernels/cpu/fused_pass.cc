@@ -5,10 +5,12 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <functional>
 #include <span>
 
 #include "common/core/tensor.h"
 #include "common/kernels/half.h"
+#include "common/kernels/narrow_state.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "common/kernels/cpu/fused_pass.cc"
@@ -27,6 +29,9 @@ namespace hn = hwy::HWY_NAMESPACE;
 #define GRADKV_RULE_FN HWY_INLINE
 #include "common/kernels/cpu/vectors-inl.h"
 #include "common/optim/rules-inl.h"
+
+// It uses the vectors.
+#include "common/kernels/cpu/narrow_state-inl.h"
 
 template <class Format, class Cursor>
 HWY_INLINE auto SumGradients(const Pass& pass, Cursor at) {
@@ -47,11 +52,13 @@ HWY_INLINE bool Uses(const Pass& pass, int slot) {
 template <class Rule, class Cursor>
 HWY_INLINE V LoadState(const Pass& pass, Cursor at, int slot, float initial) {
   const bool stored = Uses<Rule>(pass, slot) && !pass.step.fresh[slot];
+  at.index += pass.state_begin;
   return stored ? at.Load(Floats(), pass.state[slot]) : Math::Splat(initial);
 }
 
 template <class Rule, class Cursor>
 HWY_INLINE void StoreState(const Pass& pass, Cursor at, int slot, V state) {
+  at.index += pass.state_begin;
   if (Uses<Rule>(pass, slot)) at.Store(state, Floats(), pass.state[slot]);
 }
 
@@ -180,7 +187,6 @@ HWY_NOINLINE Norms Sweep(const Pass& shared, std::size_t begin, std::size_t end)
     copy_to(pass.value);
     for (void* const out : outs) copy_to(out);
   }
-  if (pass.stream_outs) hwy::FlushStream();
   return kMeasures ? measure.Total() : Norms();
 }
 
@@ -213,8 +219,50 @@ SweepFn ChooseSweep(const Pass& pass) {
   }
 }
 
+void SumInto(float* to, const Pass& pass, std::size_t begin, std::size_t end) {
+  std::copy_n(static_cast<const float*>(pass.gradients[0]) + begin, end - begin, to);
+  for (const void* const more : std::span(pass.gradients, pass.num_gradients).subspan(1)) {
+    std::transform(to, to + (end - begin), static_cast<const float*>(more) + begin, to,
+                   std::plus());
+  }
+}
+
+// Narrow state is widened a few blocks at a time, into the first cache, for the usual kernels.
+void SweepNarrow(const Pass& whole, std::size_t begin, std::size_t end) {
+  constexpr std::size_t kStrip = 4 * narrow::kBlock;
+  HWY_ALIGN float strips[kStateSlots][kStrip];
+  const NarrowArray arrays[] = {{whole, 0}, {whole, 1}, {whole, 2}};
+  Pass pass = whole;
+  std::ranges::copy(strips, pass.state);
+  const SweepFn sweep = ChooseSweep(pass);
+  while (begin < end) {
+    const std::size_t at = whole.state_begin + begin;
+    const std::size_t first = at - (at % narrow::kBlock);
+    const std::size_t stop = std::min(end, first + kStrip - whole.state_begin);
+    const std::size_t last = narrow::Padded(whole.state_begin + stop);
+    pass.state_begin = whole.state_begin - first;  // It may wrap, and its sums wrap back.
+    for (int s = 0; s < kStateSlots; ++s) {
+      if (!pass.step.uses[s]) continue;
+      arrays[s].Read(first, last, strips[s]);
+      if (pass.step.rule == kSumRule) SumInto(strips[s] + (at - first), pass, begin, stop);
+    }
+    if (pass.step.rule != kSumRule) sweep(pass, begin, stop);
+    for (int s = 0; s < kStateSlots; ++s) {
+      if (pass.step.uses[s]) arrays[s].Write(first, last, strips[s]);
+    }
+    begin = stop;
+  }
+}
+
 Norms RunPass(const Pass& pass, std::size_t begin, std::size_t end) {
-  return ChooseSweep(pass)(pass, begin, end);
+  Norms norms;
+  if (pass.step.state_dtype == StateDType::kFloat32) {
+    norms = ChooseSweep(pass)(pass, begin, end);
+  } else {
+    SweepNarrow(pass, begin, end);
+  }
+  if (pass.stream_outs) hwy::FlushStream();
+  return norms;
 }
 
 void Stream(void* to, const void* from, std::size_t bytes) {

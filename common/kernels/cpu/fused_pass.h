@@ -10,7 +10,8 @@
 namespace gradkv {
 
 // Runs elements [begin, end) of the pass, with the best instructions that this processor has.
-// Threads may run disjoint ranges of one pass. Under kAverageRule it returns their norms.
+// Threads may run disjoint ranges of one pass, unless they share a block of narrow state. Under
+// kAverageRule it returns their norms.
 Norms RunPassOnCpu(const Pass& pass, std::size_t begin, std::size_t end);
 
 // A copy that saves reading its target first.

@@ -76,22 +76,24 @@ GRADKV_RULE_FN Four<To> Map(const Four<From>& from, Convert convert) {
 }
 
 // A thread's four elements in each array of a task. kVector moves them with one instruction;
-// otherwise they go one by one, and stop after `count`.
+// otherwise they go one by one, from `skip` up to `count`.
 template <bool kVector>
 struct Cursor {
   std::uint64_t index;
   std::uint64_t count;
+  unsigned skip = 0;  // If it is not 0, `index` may have wrapped below 0.
+
+  GRADKV_RULE_FN bool Has(unsigned lane) const { return kVector || (lane >= skip && lane < count); }
 
   template <typename T>
   GRADKV_RULE_FN Four<T> Load(const void* array) const {
-    const T* const first = static_cast<const T*>(array) + index;
     if constexpr (kVector) {
-      return *reinterpret_cast<const Four<T>*>(first);
+      return *reinterpret_cast<const Four<T>*>(static_cast<const T*>(array) + index);
     } else {
       Four<T> four = {};
       GRADKV_UNROLL
       for (unsigned i = 0; i < 4; ++i) {
-        if (i < count) four.lane[i] = first[i];
+        if (Has(i)) four.lane[i] = static_cast<const T*>(array)[index + i];
       }
       return four;
     }
@@ -99,13 +101,12 @@ struct Cursor {
 
   template <typename T>
   GRADKV_RULE_FN void Store(const Four<T>& four, void* array) const {
-    T* const first = static_cast<T*>(array) + index;
     if constexpr (kVector) {
-      *reinterpret_cast<Four<T>*>(first) = four;
+      *reinterpret_cast<Four<T>*>(static_cast<T*>(array) + index) = four;
     } else {
       GRADKV_UNROLL
       for (unsigned i = 0; i < 4; ++i) {
-        if (i < count) first[i] = four.lane[i];
+        if (Has(i)) static_cast<T*>(array)[index + i] = four.lane[i];
       }
     }
   }
@@ -123,17 +124,32 @@ struct Cursor {
   }
 };
 
+// Where a thread's state is: in float32 arrays. narrow_body.h has the other kind.
+struct WideState {
+  template <bool kVector>
+  GRADKV_RULE_FN Four<float> Load(const UpdateTask& task, Cursor<kVector> at, int slot) const {
+    return at.template Load<float>(task.state[slot]);
+  }
+
+  template <bool kVector>
+  GRADKV_RULE_FN void Store(const UpdateTask& task, Cursor<kVector> at, int slot,
+                            const Four<float>& four) const {
+    at.Store(four, task.state[slot]);
+  }
+};
+
 // Every load comes before the first store, so all are in flight together, and an out may be the
 // gradient or the weights.
-template <class Rule, bool kVector>
-GRADKV_RULE_FN Four<float> Apply(const UpdateTask& task, Cursor<kVector> at, Four<float> sum) {
+template <class Rule, bool kVector, class Home>
+GRADKV_RULE_FN Four<float> Apply(const UpdateTask& task, Cursor<kVector> at, Four<float> sum,
+                                 Home& home) {
   const Step& step = task.step;
   Four<float> weight = at.LoadFloats(task.weights, task.dtype);
   Four<float> state[kStateSlots];
   GRADKV_UNROLL
   for (int s = 0; s < kStateSlots; ++s) {
     const float initial = s == slot::kSquares ? step.initial_squares : 0;
-    state[s] = step.uses[s] && !step.fresh[s] ? at.template Load<float>(task.state[s])
+    state[s] = step.uses[s] && !step.fresh[s] ? home.Load(task, at, s)
                                               : Four<float>{{initial, initial, initial, initial}};
   }
   if (task.master != nullptr && !step.fresh_master) {
@@ -156,24 +172,24 @@ GRADKV_RULE_FN Four<float> Apply(const UpdateTask& task, Cursor<kVector> at, Fou
   }
   GRADKV_UNROLL
   for (int s = 0; s < kStateSlots; ++s) {
-    if (step.uses[s]) at.Store(state[s], task.state[s]);
+    if (step.uses[s]) home.Store(task, at, s, state[s]);
   }
   if (task.master != nullptr) at.Store(weight, task.master);
   return weight;
 }
 
-template <bool kVector, class... Rule>
+template <bool kVector, class Home, class... Rule>
 GRADKV_RULE_FN Four<float> ApplyRow(const UpdateTask& task, Cursor<kVector> at, Four<float> result,
-                                    RuleTable<SumRule, Rule...> /*rows*/) {
+                                    Home& home, RuleTable<SumRule, Rule...> /*rows*/) {
   unsigned row = kSumRule;
-  (void)((task.step.rule == ++row && (result = Apply<Rule>(task, at, result), true)) || ...);
+  (void)((task.step.rule == ++row && (result = Apply<Rule>(task, at, result, home), true)) || ...);
   return result;
 }
 
-template <bool kVector>
-GRADKV_RULE_FN void RunFour(const UpdateTask& task, Cursor<kVector> at) {
+template <bool kVector, class Home = WideState>
+GRADKV_RULE_FN void RunFour(const UpdateTask& task, Cursor<kVector> at, Home&& home = {}) {
   const Four<float> result =
-      ApplyRow(task, at, at.LoadFloats(task.gradient, task.gradient_dtype), Rules());
+      ApplyRow(task, at, at.LoadFloats(task.gradient, task.gradient_dtype), home, Rules());
   at.StoreFloats(result, task.value, task.dtype);
   if (task.out != nullptr) at.StoreFloats(result, task.out, task.dtype);
 }

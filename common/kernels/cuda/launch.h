@@ -1,9 +1,10 @@
-// The arguments of the two GPU kernels. Each launch serves many tensors. Its table travels as the
+// The arguments of the GPU kernels. Each launch serves many tensors. Its table travels as the
 // kernel's parameter, so it needs no GPU memory and no copy of its own.
 #pragma once
 
 #include <cstdint>
 
+#include "common/kernels/narrow_state.h"
 #include "common/kernels/pass.h"
 #include "gradkv/experimental.h"
 
@@ -20,12 +21,15 @@ struct UpdateTask {
   void* value;
   void* out;
   float* master;
-  float* state[kStateSlots];
-  std::uint64_t size;
+  void* state[kStateSlots];   // In float32 they point to the task's first element. Otherwise these
+  std::uint64_t state_begin;  // four are as in a Pass.
+  std::uint64_t state_size;
+  std::uint32_t origin;
   Step step;
   DType dtype;
   DType gradient_dtype;
   bool aligned;  // Every array allows loads of four elements.
+  std::uint64_t size;
 };
 
 // How a move reads or writes an element. A narrower one keeps the low bits, and the 16-bit floats
@@ -70,6 +74,18 @@ struct Launch {
 };
 
 using UpdateLaunch = Launch<UpdateTask, 192>;
+
+// Narrow state has a kernel of its own, so that its registers do not slow the usual one. A launch
+// has one kind or the other, and no two of its tasks share a block of narrow state.
+GRADKV_ANYWHERE bool IsNarrow(const UpdateTask& task) {
+  return task.step.state_dtype != StateDType::kFloat32;
+}
+
+// Its tiles start with the block of state, so many elements before its own first.
+GRADKV_ANYWHERE unsigned LeadOf(const UpdateTask& task) {
+  return IsNarrow(task) ? task.state_begin % narrow::kBlock : 0;
+}
+
 using MoveLaunch = Launch<MoveTask, 448>;
 
 // The driver queues a launch's whole parameter, and blocks when it has no more room for those.

@@ -1,6 +1,6 @@
 """Training scripts that run unchanged under DistributedDataParallel and under gradkv."""
 
-from recipes import checkpoints, gradients, jobs, models, optimizers  # noqa: F401 (They register.)
+from recipes import assigned, checkpoints, gradients, jobs, models, optimizers  # noqa: F401 (They register.)
 from recipes.book import RECIPES
 
 __all__ = ["RECIPES"]

@@ -182,7 +182,7 @@ def there_and_back(way, case):
     steps(resume(way, normalized_net(), RULES[case]), 2)
 
 
-@recipe("Moving from DDP and back", legs=THERE_AND_BACK, log_lines=1)
+@recipe("Moving from DDP and back", legs=THERE_AND_BACK)
 def there_and_back_without_a_rule(way):
     steps(resume(way, net(), nadam), 2)
 

@@ -145,9 +145,9 @@ def a_finished_rank_misses_a_new_scale(way):
                 scaler.update()
 
 
-@recipe("Uneven inputs under `join()`", workers=2, log_lines=1)
-def join_with_a_closure_and_no_rule(way):
-    job = way.start(net(), nadam)
+@recipe("Uneven inputs under `join()`", cases=["assigned", "replicated"], workers=2)
+def join_with_a_closure_and_no_rule(way, case):
+    job = way.start(net(), nadam, shard_optimizer=case == "assigned")
     with job.join():
         for _ in range(3 - 2 * rank()):
             job.optimizer.step(lambda: (job.optimizer.zero_grad(), backward(job)))

@@ -39,19 +39,18 @@ class SoftSGD(torch.optim.SGD):
         return super().step(closure)
 
 
-@recipe("Other optimizers, and subclasses", cases=["NAdam", "subclass"], log_lines=1)
-def no_rule(way, case):
-    make = nadam if case == "NAdam" else lambda p: SoftSGD(p, lr=0.02, momentum=0.5)
-    job = way.start(net(), make)
+@recipe("Other optimizers, and subclasses", log_lines=1)
+def no_rule(way):
+    job = way.start(net(), lambda p: SoftSGD(p, lr=0.02, momentum=0.5))
     scheduler = lr_scheduler.StepLR(job.optimizer, 2)
     for _ in range(4):
         job.step()
         scheduler.step()
 
 
-@recipe("Other optimizers, and subclasses", log_lines=1)
-def no_rule_with_max_grad_norm(way):
-    job = way.start(net(), nadam, max_grad_norm=0.5)
+@recipe("Other optimizers, and subclasses", cases=["assigned", "replicated"])
+def no_rule_with_max_grad_norm(way, case):
+    job = way.start(net(), nadam, max_grad_norm=0.5, shard_optimizer=case == "assigned")
     for _ in range(3):
         job.optimizer.zero_grad()
         backward(job)
@@ -393,7 +392,7 @@ def state_replaced(way, case):
     steps(job, 2)
 
 
-@recipe("Other optimizers, and subclasses", log_lines=1)
+@recipe("Other optimizers, and subclasses")
 def a_global_hook_runs_once_a_step(way):
     job, calls = way.start(net(), nadam), []
     with register_optimizer_step_post_hook(lambda *_: calls.append(1)):

@@ -31,7 +31,7 @@ def same_on_every_rank(*shape):
 
 
 def nadam(parameters):
-    """The store has no rule for it."""
+    """The store has no rule for it, so each of its parameters is assigned to one rank."""
     return torch.optim.NAdam(parameters, lr=0.02, eps=1e-3)
 
 

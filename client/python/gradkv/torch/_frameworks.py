@@ -39,6 +39,8 @@ def distribute(
 ) -> list[Optimizer]:
     """Collective. Wraps and returns the optimizers that are new and train any of the models."""
     wrapped, covered = [], set()
+    for model in models:
+        resume(model)
     for optimizer in [each for each in optimizers if not wrapper_of(each)]:
         if own := _trained_by(optimizer, models):
             root = own[0] if len(own) == 1 else nn.ModuleList(own)

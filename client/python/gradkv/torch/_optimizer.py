@@ -41,7 +41,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     Args:
         optimizer: It keeps the hyperparameters, so a scheduler may be built on either optimizer.
             The store runs torch.optim's SGD, RMSprop, Adam, AdamW and Adagrad, and shards their
-            state. Any other steps by itself, on the average. Rank 0's state is taken over.
+            state. For others see `shard_optimizer`. Rank 0's state is taken over.
         model: Holds all of the optimizer's parameters. It starts from rank 0's values.
         store: A backend's name, or a store, which other optimizers and keys may share.
             "device" uses the GPU that the parameters are on. With a store that was made in async
@@ -56,6 +56,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
         overlap_forward: On GPUs the next forward pass starts while the new weights are still
             being gathered. Nothing may then read a weight by its address, as from an earlier
             `data_ptr()`, until that pass has used it.
+        state_dtype: With "bf16" or "8bit" the store keeps its five optimizers' state in 2 or 1.03
+            bytes a number. The weights then differ from DistributedDataParallel's.
+        shard_optimizer: True says that `optimizer` treats each parameter by itself, so that one
+            rank may step it. By default that is done for torch.optim's classes, such as Muon.
+            With False every rank takes the whole step, and keeps all of the state.
     """
 
     no_sync: _NoSync
@@ -73,6 +78,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         average_grads: bool = False,
         master_weights: bool = False,
         overlap_forward: bool = False,
+        state_dtype: str = "fp32",
+        shard_optimizer: bool | None = None,
     ) -> None:
         checks.check_arguments(optimizer, model, store)
         if wrapper_of(optimizer):
@@ -81,16 +88,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 "this optimizer wraps another, or has been wrapped before. Use it as it is, or "
                 "wrap a new optimizer and load this one's state_dict() into it.",
             )
-        wrapped = Wrapped(optimizer, bool(master_weights))
-        no_rule = f"the store has no rule for {wrapped.name}"
-        if master_weights and not wrapped.has_rule:
-            raise Error(
-                "unimplemented",
-                f"master_weights=True keeps them in the store, and {no_rule}. Keep the parameters "
-                "in float32, and use autocast.",
-            )
+        shard = None if shard_optimizer is None else bool(shard_optimizer)
+        wrapped = Wrapped(optimizer, bool(master_weights), state_dtype, shard)
+        no_rule = (
+            "shard_optimizer is False"
+            if shard is False
+            else f"the store has no rule for {wrapped.name}"
+        )
+        checks.check_options(wrapped, no_rule)
 
         kv = placement.create_store(store, optimizer) if isinstance(store, str) else store
+        obstacle = checks.obstacle_to_assigning(kv, wrapped)
+        is_replicated = not wrapped.is_taken_over or (wrapped.assigns and obstacle)
+        wrapped.assigns &= kv.num_workers > 1 and not obstacle
         replica = Replica(wrapped, model, kv, bool(broadcast_buffers), bool(average_grads))
         replica.overlap_forward = bool(overlap_forward)
         self._attach(optimizer, replica)  # Optimizer.__init__ would make groups of its own.
@@ -99,6 +109,11 @@ class DistributedOptimizer(torch.optim.Optimizer):
             if average_grads or not wrapped.has_rule:
                 what = "average_grads=True" if wrapped.has_rule else f"{no_rule}, so it"
                 checks.require_sync(kv, what)
+            if shard and obstacle and not wrapped.has_rule:
+                raise Error(
+                    "invalid_argument",
+                    f"shard_optimizer=True does not go with {obstacle}. Leave one out.",
+                )
             self.max_grad_norm = max_grad_norm
             replica.start()
         except BaseException:
@@ -109,11 +124,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise
         self._redirect(optimizer)
         saving.enrol(replica)
-        if not wrapped.has_rule and kv.rank == 0:
+        if is_replicated and shard is None and kv.rank == 0:
             _log.warning(
                 "gradkv: %s, so it averages the gradients, and each worker takes the step and "
-                "keeps all of the state.",
+                "keeps all of the state. %s",
                 no_rule,
+                f"With {obstacle} it cannot share them out."
+                if obstacle
+                else "If it treats each parameter by itself, pass shard_optimizer=True.",
             )
 
     def _attach(self, optimizer: torch.optim.Optimizer, replica: Replica) -> None:
@@ -132,7 +150,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             return twin.step(*args, **kwargs)
 
         vars(step)["_wrapped_by_lr_sched"] = True  # It sets the mark that a scheduler looks for.
-        if self._replica.wrapped.has_rule:  # Any other's own step is right as it is.
+        if self._replica.wrapped.is_taken_over:  # Any other's own step is right as it is.
             vars(optimizer).update(step=step, state_dict=twin.state_dict)
             vars(optimizer)[_UNSCALES] = vars(self)[_UNSCALES]
         for name in ("load_state_dict", "add_param_group"):

@@ -25,6 +25,7 @@ from gradkv.torch._params.plan import Slot
 from gradkv.torch._params.planner import Planner
 from gradkv.torch._sync import collectives
 from gradkv.torch._sync.admission import admission_to
+from gradkv.torch._sync.assigned import AssignedStep
 from gradkv.torch._sync.buffers import Buffers
 from gradkv.torch._sync.collectives import Event
 from gradkv.torch._sync.gather import Gather
@@ -63,6 +64,8 @@ class Replica:
         self.reducer.refresh = weakly(self.planner.plan)
         self.state = StateDict(store, wrapped, self.registry)
         self._sync = StepSync(store, wrapped, self.planner, self.reducer, self.state)
+        averages = self.reducer.rounds.averages
+        self._assigned = AssignedStep(store, wrapped, self.state.assigned, averages)
         self._everyone = list(range(store.num_workers))
         self._join: Join | None = None
         self._gather: Gather | None = None
@@ -130,15 +133,19 @@ class Replica:
         """Collective. The arguments are those of the wrapped optimizer's `step`."""
         self._require_open()
         closure = kwargs.get("closure", args[0] if args else None)
+        if self.wrapped.assigns and (args[1:] or kwargs.keys() - {"closure"}):
+            raise Error(
+                "invalid_argument", "under shard_optimizer=True, step() takes only a closure."
+            )
         loss = None
-        if self.wrapped.has_rule and closure is not None:
+        if self.wrapped.is_taken_over and closure is not None:
             with torch.enable_grad():
                 loss = closure()
         self._stepping = True  # It stays so after Ctrl-C, which may leave half of a step.
         try:
             if self._saving.locked():  # Each side marks itself first, so one sees the other.
                 raise _overlap()
-            if self.wrapped.has_rule:
+            if self.wrapped.is_taken_over:
                 self._update(self._announce(Event.STEP))
             else:
                 self._agree(self._announce(Event.STEP, callable(closure)))
@@ -187,6 +194,8 @@ class Replica:
     @torch.no_grad()
     def _update(self, active: list[int]) -> None:
         update, rules = self._agree(active), self.wrapped.rules()
+        if self.wrapped.assigns:
+            return self._assigned.run(self.registry.plan, update, self.planner.fallback)
         updated = update.set_rules(rules)
         if any(self.planner.fallback):
             self.wrapped.step_only(self.planner.fallback)
@@ -300,7 +309,7 @@ class Replica:
             self.reducer.buffers.sync_now(active[-1])
         elif event == Event.BACKWARD:
             self.reducer.finish(active)
-        elif self.wrapped.has_rule:
+        elif self.wrapped.is_taken_over:
             self._update(active)
         else:
             self._agree(active)

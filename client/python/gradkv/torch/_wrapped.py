@@ -1,7 +1,7 @@
 """The wrapped optimizer, which keeps the groups and the state.
 
-It also takes the steps that the store cannot: all of them if there is no rule for its kind, and
-otherwise those of the *fallback* parameters.
+It also takes the steps that the store has no rule for: on one rank for an *assigned* parameter, and
+on every rank for a *fallback* one.
 """
 
 import sys
@@ -36,13 +36,26 @@ _RULES: dict[type[torch.optim.Optimizer], tuple[str, _Options]] = {
     optim.Adagrad: ("AdaGrad", _SQUARES | {"lr_decay": float, _INITIAL: float}),
 }
 
+# These treat each parameter by itself, and count their steps in its state.
+_SEPARABLE = ("Adadelta", "Adafactor", "Adamax", "ASGD", "Muon", "NAdam", "RAdam", "Rprop")
+
 _KERNEL_CHOICES = {"foreach", "fused", "capturable"}  # They change no result.
+
+
+def _has_own_step(optimizer: torch.optim.Optimizer) -> bool:
+    step = vars(optimizer).get("step")
+    return not step or hasattr(step, "_wrapped_by_lr_sched")
+
+
+def _is_separable(optimizer: torch.optim.Optimizer) -> bool:
+    name = type(optimizer).__name__
+    is_torchs = name in _SEPARABLE and type(optimizer) is getattr(optim, name, None)
+    return is_torchs and not optimizer.defaults.get("differentiable")
 
 
 def _has_rule(optimizer: torch.optim.Optimizer) -> bool:
     """A subclass, a patched `step` or an option that the store does not know may do anything."""
-    step = vars(optimizer).get("step")
-    if type(optimizer) not in _RULES or (step and not hasattr(step, "_wrapped_by_lr_sched")):
+    if type(optimizer) not in _RULES or not _has_own_step(optimizer):
         return False
     unknown = optimizer.defaults.keys() - _RULES[type(optimizer)][1].keys() - _KERNEL_CHOICES
     return not any(optimizer.defaults[option] for option in unknown)
@@ -58,9 +71,20 @@ HOOKS = tuple(
 class Wrapped:
     """Its own calls run no hooks, because the DistributedOptimizer shares them and runs them."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, master_weights: bool) -> None:
+    def __init__(
+        self,
+        optimizer: torch.optim.Optimizer,
+        master_weights: bool,
+        state_dtype: str,
+        shard: bool | None,
+    ) -> None:
         self._reference = weakref.ref(optimizer)  # The optimizer holds this, through its methods.
-        self.has_rule = _has_rule(optimizer)
+        self.has_rule = shard is not False and _has_rule(optimizer)
+        self.may_step_often = self.has_rule or _is_separable(optimizer)  # For one step.
+        wanted = self.may_step_often if shard is None else shard
+        self.assigns = wanted and not self.has_rule
+        self.has_own_step = _has_own_step(optimizer)
+        self.state_dtype = state_dtype
         self.master_weights = master_weights
         self.name = type(optimizer).__qualname__
         # One that has no rule answers for itself, when it steps.
@@ -80,6 +104,18 @@ class Wrapped:
     def state(self) -> dict[Tensor, Any]:
         return self.optimizer.state  # type: ignore[no-any-return]
 
+    @property
+    def is_taken_over(self) -> bool:
+        """Whether its own `step` would be wrong."""
+        return self.has_rule or self.assigns
+
+    def cost_of(self, parameter: Tensor) -> int:
+        """The work of an assigned parameter's step, and otherwise 0."""
+        if self.assigns and self.name == "Muon" and parameter.dim() == 2:
+            short, long = sorted(parameter.shape)
+            return short * short * (2 * long + short)  # Three matrix products.
+        return parameter.numel() * self.assigns
+
     def rule_for(self, group: dict[str, Any]) -> Rule:
         """The rule that gives `group`'s next step."""
         name, options = _RULES[type(self.optimizer)]
@@ -91,7 +127,7 @@ class Wrapped:
         elif name == "AdaGrad":  # PyTorch ignores a group's own value.
             values[_INITIAL] = float(self.optimizer.defaults[_INITIAL])
         terms = {"rescale_grad": 1.0, "clip_gradient": None, "master_weights": self.master_weights}
-        return Rule(_rule=name, **terms, **values)
+        return Rule(_rule=name, state_dtype=self.state_dtype, **terms, **values)
 
     def missing_options(self, group: dict[str, Any]) -> list[str]:
         """The numbers that a group of this optimizer has had in every release of PyTorch."""
@@ -108,9 +144,14 @@ class Wrapped:
 
     def step_only(self, parameters: list[list[Tensor]]) -> None:
         """For those of each group."""
-        pairs = zip(self.groups, parameters, strict=True)
-        with self._acting(param_groups=[group | {"params": own} for group, own in pairs if own]):
-            type(self.optimizer).step(self.optimizer)
+        with ExitStack() as stack:
+            for group, own in zip(self.groups, parameters, strict=True):
+                stack.callback(group.update, params=group["params"])
+                group["params"] = own
+            # Another class may count the steps in its groups, so it sees them all on every rank.
+            groups = [each for each in self.groups if each["params"] or not self.may_step_often]
+            with self._acting(param_groups=groups):
+                type(self.optimizer).step(self.optimizer)
 
     def add_group(self, group: dict[str, Any]) -> None:
         type(self.optimizer).add_param_group(self.optimizer, group)

@@ -21,15 +21,12 @@ import gradkv
 from gradkv import _core
 from gradkv._errors import Error
 from gradkv._store import Store
+from gradkv.torch._params import layout
 
 MODEL = "model"
-"""The part with the buffers and the frozen parameters, which as keys would cost memory for good."""
+"""The part with the buffers, and the parameters and state that no rule of the store updates."""
 
 _NAME = re.compile(r"([0-9a-f]{16})-(model|tables\d+)")
-_SUMMABLE = (
-    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
-    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
-)
 
 
 def path(folder: str | Path, stamp: str, part: str) -> str:
@@ -69,7 +66,7 @@ class NewParts(contextlib.ExitStack):
             with lone_store() as store:
                 for key, tensor in tensors.items():
                     dense = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-                    store.init(key, _as_key(dense.copy_(tensor.data)))
+                    store.init(key, layout.summable(dense.copy_(tensor.data)))
                 store.save(path(self._folder, self._stamp, MODEL))
         self._locked.sync()
 
@@ -114,10 +111,5 @@ def load(store: Store, part: str, only: list[str]) -> None:
 
 def read_tensor(store: Store, key: str, like: Tensor) -> Tensor:
     out = torch.empty(like.shape, dtype=like.dtype, device="cpu")
-    store._read(key, "value", _as_key(out))
+    store._read(key, "value", layout.summable(out))
     return out
-
-
-def _as_key(tensor: Tensor) -> Tensor:
-    """What a key cannot hold, such as bool, goes as its bytes."""
-    return tensor if tensor.dtype in _SUMMABLE else tensor.view(-1).view(torch.uint8)

@@ -7,9 +7,11 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 
 from gradkv._errors import Error
+from gradkv.torch._checkpoint.assigned_state import Outlined
 from gradkv.torch._embedding.table import tables_of
 from gradkv.torch._params import checks
 from gradkv.torch._params.masks import pick
@@ -53,22 +55,30 @@ def outline(replica: Replica) -> dict[str, Any]:
     }
 
 
+def state_outside_rules(replica: Replica) -> dict[str, Outlined]:
+    """By parameter's name, for those that the wrapped optimizer steps."""
+    plan = replica.planner.plan()
+    slots = pick(plan.slots, plan.listed & ~plan.stateful)
+    stepped = [slot for slot in slots if replica.wrapped.state.get(slot.parameter)]
+    return {slot.name: replica.state.assigned.current(slot) for slot in stepped}
+
+
 def _check_savable(replica: Replica) -> None:
-    plan, model = replica.planner.plan(), replica.model
+    model = replica.model
+    state_outside_rules(replica)
     problems, ignored = [], checks.ignored_names(model)
     for name, module in model.named_modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             problems.append(f'module "{name}" has extra state')
-    for slot in pick(plan.slots, plan.fallback & (plan.keyed | plan.trainable())):
-        problems.append(f'"{slot.name}" is updated outside the store, so each rank keeps its state')
     for name, tensor in tensors_of(model).items():
         problems += [f'"{name}" is sparse'] * tensor.is_sparse
         problems += [f'each rank has its own "{name}"'] * checks.is_ignored(name, tensor, ignored)
     if replica.planner.unshared:
         problems.insert(0, "the optimizer has a parameter that is not in the model")
-    if not replica.wrapped.has_rule:
-        kind = replica.wrapped.name
-        problems.append(f"the store has no rule for {kind}, so each worker keeps its state")
+    optimizer = replica.wrapped.optimizer
+    is_plain = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
+    if not (is_plain and all(isinstance(key, Tensor) for key in optimizer.state)):
+        problems.append(f"{replica.wrapped.name} keeps state that belongs to no parameter")
     if problems:
         raise Error(
             "unimplemented",

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from gradkv._errors import Error
 from gradkv._store import Folder, Store
-from gradkv.torch._checkpoint import parts, record, settings
+from gradkv.torch._checkpoint import parts, record, settings, tree
 from gradkv.torch._embedding.table import Table, tables_of
 from gradkv.torch._params import layout
 from gradkv.torch._params.placement import weight_of
@@ -122,13 +122,22 @@ class Saving:
         }
         read = {key: _host_target(each) for key, each in weights.items() if self._leads}
 
+        arrays = [
+            _state_key(replica, name, leaf)
+            for replica in self._replicas
+            for name, outlined in saved[replica.namespace].get("state", {}).items()
+            for leaf in tree.arrays_in(outlined)
+        ]
+
         def load_from(home: Store, part: str, only: list[str]) -> None:
             parts.load(home, parts.path(folder, contents["stamp"], part), only)
 
         with ExitStack() as stack:
             lone = stack.enter_context(parts.lone_store()) if self._leads and loose else None
             try:
-                self._on_leader(lambda: load_from(lone, parts.MODEL, list(loose)) if lone else None)
+                self._on_leader(
+                    lambda: load_from(lone, parts.MODEL, [*loose, *arrays]) if lone else None
+                )
                 for each in sorted({part for _, part in keys if part}):
                     load_from(store, each, [])  # It only verifies.
             except Error as error:
@@ -152,6 +161,8 @@ class Saving:
                 torch.autograd.graph.increment_version([tensor for tensor, _ in dense.values()])
                 for replica, slots in zip(self._replicas, trained, strict=True):
                     replica.resume(saved[replica.namespace]["settings"], slots)
+                    if "state" in saved[replica.namespace]:
+                        self._restore_state(replica, saved[replica.namespace]["state"], lone)
                     known = {slot.index for slot in slots}
                     if store.type == "distributed":  # Only servers have weights of their own.
                         self._write_weights([s for s in replica.trained() if s.index not in known])
@@ -160,6 +171,16 @@ class Saving:
                 store._native.close_and_log(True)  # Nobody may train on half of a checkpoint.
                 raise
         return metadata
+
+    def _restore_state(self, replica: Replica, trees: dict[str, Any], lone: Store | None) -> None:
+        def read(slot: Slot, leaf: tree.Leaf, tensor: Tensor) -> None:
+            key = _state_key(replica, slot.name, leaf)
+            if lone:
+                tensor.copy_(parts.read_tensor(lone, key, tensor))
+            collectives.broadcast(self._store, {key: tensor})
+
+        slots = [slot for slot in replica.registry.slots if slot.name in trees]
+        replica.state.restore({slot: trees[slot.name] for slot in slots}, read)
 
     def _check(self) -> int:
         """Raises this rank's refusal, or returns a digest of what it has."""
@@ -194,7 +215,7 @@ class Saving:
         anyones = dict(ChainMap(*trained.values()))
         homes: dict[Store, str | None] = {store: None}
         keys = defaultdict(list, {(store, homes[store]): self._users_keys()})
-        loose: dict[int, tuple[str, Tensor]] = {}
+        loose: dict[object, tuple[str, Tensor]] = {}
         for replica, name, tensor, table in self._tensors():
             if own := trained[replica].get(id(tensor)):
                 optimizers[replica.namespace]["trained"].append(name)
@@ -210,6 +231,15 @@ class Saving:
                 keys[table.store if table else store, part].append(key)
             entry = optimizers[replica.namespace]["tensors"][name]
             entry |= {"part": part, "key": key, "order": order}
+        for replica in self._replicas:
+            states = record.state_outside_rules(replica)
+            optimizers[replica.namespace]["state"] = {
+                name: each for name, (each, _) in states.items()
+            }
+            for name, (outlined, tensors) in states.items():
+                for leaf in tree.arrays_in(outlined):
+                    key = _state_key(replica, name, leaf)
+                    loose[key] = key, tensors[leaf["number"]]
         contents = record.HEADER | {"keys": self._users_keys(), "optimizers": optimizers}
         return contents, dict(loose.values()), {at: sorted(set(only)) for at, only in keys.items()}
 
@@ -265,6 +295,10 @@ class Saving:
         for code, message in [each for each in heard if each[0]]:
             raise Error(code, message)
         return [result for _, result in heard]
+
+
+def _state_key(replica: Replica, name: str, leaf: tree.Leaf) -> str:
+    return f"{replica.namespace}/{name}/state/{leaf['number']}"
 
 
 def _host_target(weight: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class StateTensor(_lazy.Lazy):
     _source: tuple[Store, str, str, layout.Order]
     _index: int
     _table: Any
-    _state: weakref.ref[StoredState]
+    _state: weakref.ref[Any]  # Its `opened` lists those that have a copy.
     _digest = 0  # Of the copy, as it was fetched.
 
     def _value(self) -> Tensor:

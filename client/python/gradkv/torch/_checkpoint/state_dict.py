@@ -3,18 +3,23 @@
 Neither call waits for anybody. The change shows in the next rank status, and all ranks take it.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradkv._errors import Error
 from gradkv._store import Store
 from gradkv.torch import _lazy
-from gradkv.torch._checkpoint import entries, settings
+from gradkv.torch._checkpoint import entries, settings, tree
+from gradkv.torch._checkpoint.assigned_state import AssignedState
 from gradkv.torch._checkpoint.entries import Entry, mismatch
 from gradkv.torch._checkpoint.state import StateTensor, StoredState
+from gradkv.torch._checkpoint.tree import Leaf
 from gradkv.torch._params import checks
+from gradkv.torch._params.masks import pick
 from gradkv.torch._params.plan import Plan, Registry, Slot
 from gradkv.torch._sync import collectives
 from gradkv.torch._wrapped import Rule, Wrapped
@@ -27,6 +32,7 @@ class StateDict:
 
     def __init__(self, store: Store, wrapped: Wrapped, registry: Registry) -> None:
         self.stored = StoredState(store, wrapped, registry)
+        self.assigned = AssignedState(store, wrapped, registry)
         self._store = store
         self._wrapped = wrapped
         self._registry = registry
@@ -92,6 +98,7 @@ class StateDict:
     def status(self, plan: Plan, rules: list[Rule]) -> tuple[int, dict[int, Entry]]:
         """A digest of what the other ranks have not heard of, or 0, and the entries in that."""
         changes = self.stored.changes(plan, rules) if rules else {}
+        self._loaded |= self._wrapped.assigns and self.assigned.has_changed()
         if not (changes or self._loaded) or self._store.num_workers == 1:
             return int(bool(changes or self._loaded)), changes
         unheard = [changes, self._loaded and self._outside_store()]
@@ -117,8 +124,23 @@ class StateDict:
                 if loaded:
                     self._follow(*loaded)
         self._loaded = False
+        self.assigned.has_changed()  # All have heard of it now.
         if changes:
             self.stored.write(changes)
+
+    def restore(self, trees: dict[Slot, Any], read: Callable[[Slot, Leaf, Tensor], object]) -> None:
+        """Collective. Replaces the state of all slots that have no rule. `read` fills an array."""
+        plan, states = self._registry.plan, self._wrapped.state
+        for slot in pick(plan.slots, plan.listed & ~plan.stateful):
+            states.pop(slot.parameter, None)
+            if slot in trees:
+                states[slot.parameter] = tree.rebuild(trees[slot], partial(_made, read, slot))
+            if slot in trees and plan.assigned[slot.index]:
+                outlined, tensors = self.assigned.current(slot)
+                self.assigned.publish(
+                    {slot.index: outlined}, {slot.index: tensors} if self._store._leads else {}
+                )
+        self.assigned.has_changed()
 
     def for_joiner(self) -> Any:
         """All that a worker cannot read from the servers."""
@@ -155,6 +177,12 @@ class StateDict:
     def _numbered(self) -> Iterator[tuple[int, Slot | None]]:
         listed = (parameter for group in self._wrapped.groups for parameter in group["params"])
         return enumerate(map(self._registry.by_id.get, map(id, listed)))
+
+
+def _made(read: Callable[[Slot, Leaf, Tensor], object], slot: Slot, leaf: Leaf) -> Tensor:
+    tensor = torch.empty(**tree.form_of(leaf, slot.parameter))
+    tensor.fill_(leaf["value"]) if "value" in leaf else read(slot, leaf, tensor)
+    return tensor
 
 
 def _copy(value: Any) -> Any:

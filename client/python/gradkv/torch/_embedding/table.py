@@ -199,6 +199,15 @@ class Table:
         else:
             self._push_rows(self.gradient(), "whole")
 
+    def scale(self, factor: float) -> None:
+        """Multiplies this rank's gradient."""
+        if self.weight.grad is not None:
+            gradient = Gradient.of(self.weight)
+            gradient.pieces, gradient.held = (
+                [(ids, rows * factor) for ids, rows in gradient.pieces],
+                None,
+            )
+
     def stage(self) -> None:
         """Collective. An elastic store takes the new rows with the dense gradients of a pass."""
         gradient, start = self.gradient(), self.held() or 0

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+import gradkv
 from gradkv import _process_group
 from gradkv._errors import Error
 from gradkv._store import Store
@@ -111,6 +112,30 @@ def check_unconverted(slot: Slot, device: torch.device | None) -> None:
         )
     if slot.admitted_as and not (slot.sparse or slot.table):
         placement.check_device(slot.name, slot.parameter, device)
+
+
+def check_options(wrapped: Wrapped, no_rule: str) -> None:
+    gradkv.SGD(state_dtype=wrapped.state_dtype)  # It checks the name.
+    if wrapped.master_weights and not wrapped.has_rule:
+        raise Error(
+            "unimplemented",
+            f"master_weights=True keeps them in the store, and {no_rule}. Keep the parameters in "
+            "float32, and use autocast.",
+        )
+    if not wrapped.has_rule and not str(wrapped.state_dtype).endswith("32"):
+        raise Error(
+            "unimplemented",
+            f"state_dtype= is for the store's own update, and {no_rule}. Leave it out, or use "
+            "torch.optim's SGD, RMSprop, Adagrad, Adam or AdamW.",
+        )
+
+
+def obstacle_to_assigning(store: Store, wrapped: Wrapped) -> str | None:
+    if store._elastic:
+        return "min_workers="  # A lost rank would take half of a step with it.
+    if store._compression:
+        return "compression"  # The new weights travel as gradients do.
+    return None if wrapped.has_own_step else "a patched step()"
 
 
 def check_route(slot: Slot, wrapped: Wrapped, store: Store, fits_store: bool) -> None:

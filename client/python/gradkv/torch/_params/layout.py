@@ -16,6 +16,11 @@ from gradkv.torch._params.masks import get_each, put, take, where
 Order: TypeAlias = tuple[int, ...] | None
 """A key's dimensions, outermost first. None is the tensor's own order."""
 
+_SUMMABLE = (
+    *(torch.float64, torch.float32, torch.float16, torch.bfloat16),
+    *(torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8),
+)
+
 
 def agree_on_orders(store: Store, label: str, tensors: Sequence[Tensor]) -> list[Order]:
     """Collective. The order in which rank 0 has each tensor in memory.
@@ -51,6 +56,11 @@ def raw(tensors: list[Tensor]) -> list[Tensor]:
     small = where(np.equal(get_each(data, "itemsize"), 1))
     put(data, small, map(Tensor.view, take(data, small), repeat(torch.uint8)))
     return data
+
+
+def summable(tensor: Tensor) -> Tensor:
+    """Of a contiguous tensor. What a key cannot hold, such as bool, goes as its bytes."""
+    return tensor if tensor.dtype in _SUMMABLE else tensor.view(-1).view(torch.uint8)
 
 
 def overwrite(tensor: Tensor, value: Tensor) -> None:

@@ -87,7 +87,7 @@ def admit(store: Store, registry: Registry, wanted: Mask) -> None:
         orders = layout.agree_on_orders(store, narrow[0].key, [s.parameter for s in narrow])
         for slot, order in zip(narrow, orders, strict=True):
             slot.order = order
-        _init_narrow(store, narrow, [bool(plan.stored[slot.index]) for slot in narrow])
+        _init_narrow(store, narrow, [bool(plan.lazy[slot.index]) for slot in narrow])
     if wide := pick(plan.slots, dense & plan.wide):
         store.init([s.key for s in wide], [as_real(s.parameter).contiguous() for s in wide])
     if averaged := pick(plan.slots, dense & ~plan.stored):  # The store may have a default rule.

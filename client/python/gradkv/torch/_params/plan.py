@@ -14,7 +14,7 @@ from torch import Tensor
 
 from gradkv._store import Store
 from gradkv.torch._embedding.table import Table
-from gradkv.torch._params import layout
+from gradkv.torch._params import assignment, layout
 from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, take
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
@@ -35,6 +35,7 @@ class Slot:
     group: int = -1
     listed: bool = False  # It has been in one of the optimizer's groups.
     stored: bool = False  # The store updates it, and not the wrapped optimizer.
+    cost: int = 0  # Of its step, if it is assigned: the wrapped optimizer steps it on one rank.
     owned: bool = False  # This optimizer averages its gradient. Of several that know it, one does.
     key: str = ""
     admitted_as: tuple[torch.dtype, torch.Size] | None = None
@@ -53,7 +54,8 @@ class Slot:
 class Registry:
     """It holds no module, so that the modules can hold it."""
 
-    def __init__(self, namespace: str) -> None:
+    def __init__(self, namespace: str, ranks: int) -> None:
+        self.ranks = ranks
         self.namespace = namespace
         self.slots: list[Slot] = []
         self.by_id: dict[int, Slot] = {}
@@ -68,7 +70,7 @@ class Registry:
 
     @cached_property
     def plan(self) -> Plan:
-        return Plan(self.slots, self.gpu, self.queues)
+        return Plan(self.slots, self.gpu, self.queues, self.ranks)
 
     def changed(self) -> None:
         """Call it after a slot has changed."""
@@ -78,7 +80,9 @@ class Registry:
 class Plan:
     """Its masks and lists have one entry for each slot."""
 
-    def __init__(self, slots: list[Slot], gpu: torch.device | None, queues: bool) -> None:
+    def __init__(
+        self, slots: list[Slot], gpu: torch.device | None, queues: bool, ranks: int
+    ) -> None:
         self.gpu = gpu
         self.queues_on = gpu if queues else None
         self.slots = list(slots)
@@ -102,9 +106,18 @@ class Plan:
         self.bucketed_bytes = sum(get_each(pick(self.parameters, self.bucketed), "nbytes"))
         self.stateful = self.listed & mask(get_each(slots, "stored"))
         self.stored = self.stateful & ~self.tables
-        self.fallback = self.listed & ~self.stateful
+        self.assigned = self.listed & mask(get_each(slots, "cost"))
+        self.fallback = self.listed & ~self.stateful & ~self.assigned
+        self.lazy = self.stored | self.assigned  # No rank needs `.grad`, and rounds write them.
 
-        facts = (self.group_of, self.owned, self.keyed, self.stateful)
+        dealt = pick(slots, self.assigned & self.keyed)
+        sizes = {slot.index: slot.parameter.nbytes for slot in dealt}
+        self.waves = assignment.deal({slot.index: slot.cost for slot in dealt}, sizes, ranks)
+        self.steppers = np.full(len(slots), -1)
+        for wave in self.waves:
+            self.steppers[list(wave)] = list(wave.values())
+
+        facts = (self.group_of, self.owned, self.keyed, self.stateful, self.assigned)
         self.digest = zlib.crc32(b"".join(each.tobytes() for each in facts))
         self._orders = [slot.order or tuple(range(slot.parameter.dim())) for slot in slots]
         self._permutes = any(get_each(slots, "order"))

@@ -30,7 +30,7 @@ class Planner:
         self.weights: dict[str, Tensor] = {}
         """The parameters that all ranks share, by name, apart from tables' placeholders."""
         self.fallback: list[list[Tensor]] = []
-        """By group: the parameters that the wrapped optimizer updates."""
+        """By group: the parameters that the wrapped optimizer updates on every rank."""
         self.unshared: list[Tensor] = []
         """Those of them of which each rank has its own."""
         self.outsiders: dict[int, Tensor] = {}
@@ -142,7 +142,8 @@ class Planner:
                     fits = is_narrow(parameter) and not slot.sparse and id(parameter) not in aliased
                     checks.check_route(slot, self._wrapped, self._store, fits)
                     slot.stored = fits and self._wrapped.has_rule
-                if not (slot and slot.stored):
+                    slot.cost = self._wrapped.cost_of(parameter) if fits and not slot.table else 0
+                if not (slot and (slot.stored or slot.cost)):
                     self.fallback[number].append(parameter)
 
     def _list(self, slot: Slot) -> None:

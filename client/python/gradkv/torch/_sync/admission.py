@@ -7,9 +7,11 @@ state. It reads the weights from the servers, and takes all else from a member.
 
 import weakref
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 
 from gradkv import _core
 from gradkv._errors import Error
@@ -19,6 +21,7 @@ from gradkv.torch._params.masks import pick
 from gradkv.torch._params.plan import Admitted
 from gradkv.torch._sync import collectives
 from gradkv.torch._sync.join import BeforeTrainingPass
+from gradkv.torch._sync.reducer import weakly
 
 if TYPE_CHECKING:
     from gradkv.torch._replica import Replica
@@ -47,6 +50,8 @@ class Admission:
         self._opened = -1  # and the step at which it last had.
         self._stepped: set[str] = set()  # The optimizers that have stepped since.
         self._buffers: dict[str, Any] = {}  # By optimizer, as the last step left them.
+        self._gradients: dict[str, Any] | None = None  # As this step's first pass found them.
+        self._watch = ExitStack()
 
     def add(self, replica: "Replica") -> None:
         self._replicas[replica.namespace] = replica
@@ -69,11 +74,21 @@ class Admission:
             self._opener, self._opened = stepped.namespace, -1
         self._stepped.add(stepped.namespace)
         # By the time that a joiner is admitted, the members' forward pass has changed them.
-        self._buffers = {}
+        self._buffers, self._gradients = {}, None
+        self._watch.close()
         for namespace, replica in self._replicas.items() if self._elastic.wants_admission else ():
             buffers = dict(replica.model.named_buffers())
             copies = collectives.on_host(buffers.values())
             self._buffers[namespace] = dict(zip(buffers, copies, strict=True))
+            for weight in filter(attrgetter("requires_grad"), replica.planner.weights.values()):
+                hook = weight.register_hook(weakly(self._note_gradients))  # type: ignore[no-untyped-call]
+                self._watch.enter_context(hook)
+
+    @torch.no_grad()
+    def _note_gradients(self, _: object = None) -> None:
+        """A joiner must hold what the members have not zeroed, or it would dilute that."""
+        if self._gradients is None:
+            self._gradients = {n: _retained(r) for n, r in self._replicas.items()}
 
     def before_pass(self, replica: "Replica") -> None:
         if self._is_behind:
@@ -109,7 +124,11 @@ class Admission:
 
         def describe() -> object:
             described = {n: history.describe(r) for n, r in replicas.items()}
-            summaries = {n: _summary(r, self._buffers.get(n, {})) for n, r in replicas.items()}
+            self._note_gradients()
+            before = {
+                n: (self._buffers.get(n, {}), (self._gradients or {}).get(n, {})) for n in replicas
+            }
+            summaries = {n: _summary(r, before[n]) for n, r in replicas.items()}
             return self._opener, self.admitted, described, summaries
 
         self._opener, admitted, described, summaries = collectives.from_first(
@@ -134,16 +153,29 @@ class Admission:
             replica.settle_weights()
 
 
-def _summary(replica: "Replica", buffers: Any) -> tuple[Any, ...]:
+def _retained(replica: "Replica") -> dict[str, Tensor]:
+    gradients = {name: weight.grad for name, weight in replica.planner.weights.items()}
+    kept = {
+        name: each
+        for name, each in gradients.items()
+        if each is not None and (each.is_sparse or each.norm(1) != 0)
+    }
+    return dict(zip(kept, collectives.on_host(kept.values()), strict=True))
+
+
+def _summary(replica: "Replica", before: Any) -> tuple[Any, ...]:
     state, shared = replica.state.for_joiner(), [each.state_dict() for each in replica.shared]
-    return replica.step_number, replica.max_grad_norm, state, shared, buffers, _digests(replica)
+    return replica.step_number, replica.max_grad_norm, state, shared, before, _digests(replica)
 
 
 def _follow(
-    replica: "Replica", step: int, limit: Any, state: Any, shared: Any, buffers: Any, digests: Any
+    replica: "Replica", step: int, limit: Any, state: Any, shared: Any, before: Any, digests: Any
 ) -> list[str]:
     """Returns the weights that still differ: frozen, edited, or not updated by the servers."""
-    plan = replica.planner.plan()
+    plan, (buffers, gradients) = replica.planner.plan(), before
+    for name, weight in replica.planner.weights.items():
+        theirs = gradients.get(name)
+        weight.grad = None if theirs is None else theirs.to(weight.device)
     replica.step_number, replica.max_grad_norm = step, limit
     if len(shared) != len(replica.shared):
         raise Error(

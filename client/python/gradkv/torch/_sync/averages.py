@@ -21,6 +21,7 @@ class Averages:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.in_flight: set[int] = set()  # The slots that the round under way has sent.
+        self.copies: dict[int, Tensor] = {}  # By slot: whole averages that came with their rounds.
         self._handles: list[Handle] = []
         self._unreleased: tuple[Handle, Tensor, Any] | None = None
         self.set_norms(np.zeros(0, np.bool_), torch.from_numpy(np.zeros((1, 0, 3))))

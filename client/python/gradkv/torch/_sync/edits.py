@@ -42,7 +42,7 @@ def describe(plan: Plan, averages: Averages, clips: bool) -> Words:
     sharded = stepped & mask(map(isinstance, gradients, repeat(Gradient)))
     lazy = pick(gradients, sharded)
     scale, low, high = np.array(get_each(lazy, "_terms"), np.float64).reshape(-1, 3).T
-    fits = plan.stored[sharded] & mask(map(is_, get_each(lazy, "_home"), repeat(averages)))
+    fits = plan.lazy[sharded] & mask(map(is_, get_each(lazy, "_home"), repeat(averages)))
     fits &= ~exist(get_each(lazy, "_dense")) & ~exist(get_each(lazy, "_own"))
     fits &= (low == -high) & (high == math.inf if clips else high > 0)
     fits &= abs(scale) < np.finfo(np.float32).max

@@ -50,12 +50,14 @@ class Gradient(_lazy.Lazy):
         return self._dense
 
     def _fetch(self) -> Tensor:
-        (_, key, order, _), (scale, low, high) = self._place, self._terms
-        dense = _lazy.blank(self, torch.float32)
+        (index, key, order, _), (scale, low, high) = self._place, self._terms
+        copy = self._home.copies.pop(index, None)
+        dense = _lazy.blank(self, torch.float32) if copy is None else copy.float()
         if low == high:
             dense.fill_(low)
         else:
-            _lazy.read(self._home.store, key, "average", order, dense)
+            if copy is None:
+                _lazy.read(self._home.store, key, "average", order, dense)
             if scale != 1:
                 dense.mul_(scale)
             if self._is_clamped():

@@ -7,7 +7,7 @@ parameter, and the newest that has it in a group, or else the newest of all, *ow
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -48,7 +48,7 @@ class Reducer:
     """In async mode, or for one worker that does not offload, `.grad` is left alone."""
 
     def __init__(self, store: Store, namespace: str, buffers: bool, average_grads: bool) -> None:
-        self.registry = Registry(namespace)
+        self.registry = Registry(namespace, store.num_workers)
         self.buffers = Buffers(store, buffers)
         self.gpu_status = GpuStatus(store, namespace)
         self.rounds = Rounds(store)
@@ -154,11 +154,11 @@ class Reducer:
             with reducer._lock:
                 reducer._task = task
                 if not reducer.is_open:
+                    reducer.before_pass()
                     reducer._begin(in_backward=True)
         torch.autograd.Variable._execution_engine.queue_callback(partial(_end_task, task))
 
     def _begin(self, in_backward: bool) -> None:
-        self.before_pass()
         self.is_open, self._failure, has_optimizer = True, None, True
         try:
             has_optimizer = self.refresh() is not None
@@ -193,7 +193,9 @@ class Reducer:
         if not self._failure:
             try:
                 # An elastic store has no average until the pass has ended.
-                eager = (~plan.stored | self._average_grads) & (not self._store._elastic)
+                eager = (~plan.lazy | self._average_grads) & (not self._store._elastic)
+                if plan.queues_on is not None and plan.waves:  # A later fetch would cross the host.
+                    eager |= plan.steppers == self._rank
                 return self.rounds.send(plan, indices, eager)
             except Exception as error:  # The other ranks hear of it at the end of the pass.
                 self._failure = error
@@ -206,12 +208,23 @@ class Reducer:
                 self._store._abandon()
             raise
 
-    def finish(self, active: list[int] | None = None, others: Sequence["Reducer"] = ()) -> None:
-        """Collective. Ends the pass, or makes one of the gradients as they are.
+    def finish(
+        self, active: list[int] | None = None, reached: Container["Reducer"] | None = None
+    ) -> None:
+        """Collective. Ends the pass, or without `reached` makes one of the gradients as they are.
 
-        An elastic store's `others` end theirs with it, so that all have the same contributors.
+        In an elastic store the others that may have a part in it end theirs too, so that all have
+        the same contributors. No hook tells of a table's part.
         """
-        reducers, store = [self, *others], self._store
+        if not self.is_open:
+            self.before_pass()
+        reducers, store = [self], self._store
+        for other in (
+            [each for each in _reducers.values() if each._store is store] if store._elastic else ()
+        ):
+            has_part = other._owned if reached is None else other in reached
+            if other is not self and (has_part or other._staged(other.registry.plan).any()):
+                reducers.append(other)
         with ExitStack() as stack, torch.no_grad():
             for reducer in reducers:
                 stack.enter_context(reducer._ending())
@@ -317,7 +330,7 @@ class Reducer:
                 plan.queues_on, pick(plan.keys, plan.bucketed), on_gpu
             )
             self.rounds.averages.set_norms(plan.bucketed, shares)
-        self.rounds.deliver(plan, ~plan.stored | self._average_grads)
+        self.rounds.deliver(plan, ~plan.lazy | self._average_grads)
         self._buckets.learn(plan, status.arrivals[active[0] if active else 0])
         for table in get_each(pick(plan.slots, plan.tables & plan.listed), "table"):
             table.passes += 1
@@ -373,11 +386,9 @@ def _end_task(task: int) -> None:
         for reducer in reached:
             outer.register_hook(weakly(reducer._on_task))
         return
-    while reached:
-        first, *rest = reached
-        others = [each for each in rest if first._store._elastic and each._store is first._store]
-        first.finish(first.announce(Event.BACKWARD) if first.announce else None, others)
-        reached = [each for each in rest if each not in others]
+    for reducer in reached:
+        if reducer.is_open:
+            reducer.finish(reducer.announce(Event.BACKWARD) if reducer.announce else None, reached)
 
 
 def weakly(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -65,6 +65,8 @@ class Rounds:
             any(map(Tensor.record_stream, flat, repeat(stream)))
         outs = self._make_outs(plan, pick(indices, (eager & ~plan.away)[indices]))
         keys = take(plan.keys, indices)
+        for index in averages.copies.keys() & indices if averages.copies else ():
+            del averages.copies[index]
         averages.start(keys, dense, list(map(outs.get, indices)), carries, plan.on_stream)
 
         made = Gradient.each_of(take(plan.forms, new := pick(indices, replaced)))
@@ -130,6 +132,8 @@ class Rounds:
 
     def deliver(self, plan: Plan, eager: Mask) -> None:
         """Makes `.grad` dense where that is wanted, or where the script has kept its memory."""
+        for index in [index for index in self._outs if not eager[index]]:
+            self.averages.copies[index] = self._outs.pop(index)
         memory = dict(zip(self._memory, map(_follow, self._memory.values()), strict=True))
         if not (eager.any() or exist(memory.values()).any()):
             return

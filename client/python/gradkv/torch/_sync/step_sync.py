@@ -169,7 +169,7 @@ class WeightEdits:
         edited = np.ones(len(now), np.bool_)
         edited[:known] = (now[:known] != self._stamps).any(axis=1)
         if collectives.are_in_step(self._store):
-            updated = plan.stored & plan.keyed & plan.on_cpu
+            updated = plan.lazy & plan.keyed & plan.on_cpu
             lent = updated & (now[:, 2] == plan.lent_at)
             edited |= updated & ~lent
             edited[lent] |= np.frombuffer(

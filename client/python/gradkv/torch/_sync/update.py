@@ -1,7 +1,7 @@
 """From the gradients that ranks have agreed on to new weights.
 
-A parameter goes one of three ways: a *stored* one is updated by its owners, a *table* pushes its
-rows to them, and a *fallback* one is left to the wrapped optimizer. All of it is collective.
+A *stored* parameter is updated by its owners, and a *table* pushes its rows to them. The wrapped
+optimizer steps an *assigned* one on one rank, and a *fallback* one on all. All of it is collective.
 """
 
 import math
@@ -37,6 +37,7 @@ class Update:
         self._sharded = agreed[:, 0] == SHARDED
         self._dense = agreed[:, 0] == DENSE
         self._tables = tables
+        self._clipped_by = 1.0
         own = tables | (store.mode == "async")  # These are still each rank's own.
         self._scales = np.where(own, 1 / store.num_workers, 1.0)
         self._limits = np.full(len(agreed), math.inf)
@@ -72,6 +73,7 @@ class Update:
             )
         if max_norm < math.inf and (factor := max_norm / (norm + 1e-6)) < 1:
             self._scales[sharded | self._tables] *= factor
+            self._clipped_by = factor
             lazy = sharded & mask(map(isinstance, gradients, repeat(Gradient)))
             terms = zip(self._scales[lazy].tolist(), repeat(-math.inf), repeat(math.inf))
             set_each(pick(gradients, lazy), "_terms", terms)
@@ -80,11 +82,24 @@ class Update:
                 torch._foreach_mul_(tensors, factor)
         return norm
 
+    def with_gradient(self) -> Mask:
+        present: Mask = self._sharded | self._dense
+        return present
+
+    def whole_gradient(self, index: int, averages: Averages) -> Tensor:
+        """As the ranks have agreed on it. Not collective, and `.grad` stays as it is."""
+        if self._dense[index]:
+            return self._plan.parameters[index].grad  # type: ignore[return-value]
+        (gradient,) = Gradient.each_of([self._plan.forms[index]])
+        gradient._home, gradient._place = averages, self._plan.places[index]
+        gradient._terms = float(self._scales[index]), -self._limits[index], self._limits[index]
+        return gradient._fetch()
+
     def set_rules(self, rules: list[Rule]) -> Mask:
         """Returns the slots that the store will update. It refuses bad hyperparameters."""
         plan = self._plan
         # In async mode a round also fetches what other ranks have done.
-        due = plan.keyed if self._store.mode == "async" else self._sharded | self._dense
+        due = plan.keyed if self._store.mode == "async" else self.with_gradient()
         indices = np.flatnonzero(plan.stored & due)
         terms = np.stack([plan.group_of, self._scales, self._limits])[:, indices]
         order = np.lexsort(terms)
@@ -109,6 +124,8 @@ class Update:
         plan, on_stream = self._plan, self._plan.on_stream
         for table in get_each(pick(plan.slots, self._tables), "table"):
             table.apply()
+            if self._clipped_by < 1:  # It counts if the script goes on adding to it.
+                table.scale(self._clipped_by)
 
         queues, rest = plan.queues_on is not None, where(updated & plan.stored & ~self._sharded)
         held = order(plan, updated & self._sharded) if queues else where(updated & self._sharded)
