@@ -17,7 +17,7 @@ OLDEST_TORCH := 2.8.0
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
 .PHONY: build demo demo-gpt2 test test-mxnet bench bench-chart bench-elastic bench-embedding bench-network deploy-check gpu-check lint format clean
-.PHONY: demo-build sanitize sanitize-quick fuzz soak
+.PHONY: bench-optimizers demo-build sanitize sanitize-quick fuzz soak
 .PHONY: wheel wheel-abi3 test-abi3 test-cc test-oldest-torch test-newest-grpc gpu-check-folder
 
 TESTS := ON
@@ -210,6 +210,16 @@ bench-network: build
 
 bench-elastic: build build/torchft/ready
 	PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/build/torchft" $(BIN)/python tests/bench/elastic.py
+
+bench-optimizers: build build/small-state/ready
+	deploy/install-deps.sh --dev
+	for part in muon round quality; do PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/build/small-state" \
+	  $(BIN)/torchrun --standalone --nproc-per-node 2 tests/bench/optimizers.py $$part $(BENCH) || exit; done
+
+build/small-state/ready: tests/bench/requirements-small-state.txt | .venv/ready
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) -r $<
+	touch $@
 
 build/torchft/ready: tests/bench/requirements-torchft.txt | .venv/ready
 	rm -rf $(@D)

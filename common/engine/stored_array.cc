@@ -27,7 +27,8 @@ void StoredArray::Read(std::size_t begin, std::size_t count, float unwritten, vo
     const std::uint32_t bits =
         state_dtype == StateDType::kBFloat16
             ? std::uint32_t{halves[i]} << 16U
-            : narrow::FromCode(std::to_integer<std::uint32_t>(data[i]), halves[scales + (i / narrow::kBlock)], SlotOf(array));
+            : narrow::FromCode(std::to_integer<std::uint32_t>(data[i]),
+                               halves[scales + (i / narrow::kBlock)], SlotOf(array));
     std::memcpy(static_cast<std::byte*>(to) + ((i - begin) * sizeof(bits)), &bits, sizeof(bits));
   }
 }

@@ -6,8 +6,8 @@
 // The codes are followed by the scales, of 16 bits each.
 //
 // The momentum spends a bit on its sign, and what is below 2^-16 of the block's largest becomes 0.
-// The other slots are divided by, so what is below 2^-32 of theirs is raised to that. Levels do not
-// depend on the scale, so storing a number again changes nothing.
+// The other slots are divided by, so what is below 2^-32 of theirs is raised to that, zero too.
+// Levels do not depend on the scale, so storing a number again changes nothing.
 #pragma once
 
 #include <cstddef>
@@ -28,7 +28,9 @@ inline constexpr unsigned kLevelShift = 20;
 inline constexpr std::uint32_t kSign = 0x80000000U;
 inline constexpr std::uint32_t kQuietNan = 0x7fc00000U;  // Noise cannot carry out of it.
 
-GRADKV_ANYWHERE std::size_t Padded(std::size_t size) { return (size + kBlock - 1) / kBlock * kBlock; }
+GRADKV_ANYWHERE std::size_t Padded(std::size_t size) {
+  return (size + kBlock - 1) / kBlock * kBlock;
+}
 
 GRADKV_ANYWHERE std::size_t ArrayBytes(StateDType dtype, std::size_t size) {
   if (dtype == StateDType::kFloat32) return size * sizeof(float);
@@ -40,9 +42,9 @@ GRADKV_ANYWHERE std::size_t ArrayBytes(StateDType dtype, std::size_t size) {
 // step to step. Under kSumRule, which loads state, it is a half.
 class Noise {
  public:
-  GRADKV_ANYWHERE Noise(const Step& step, int slot) {
+  GRADKV_ANYWHERE explicit Noise(const Step& step) {
     if (step.rule == kSumRule) return;
-    std::uint32_t bits = ((step.number * kStateSlots) + slot) * kGoldenRatio;
+    std::uint32_t bits = step.number * kGoldenRatio;
     bits = (bits ^ (bits >> 16U)) * 0x85ebca6bU;  // MurmurHash3's finalizer.
     bits = (bits ^ (bits >> 13U)) * 0xc2b2ae35U;
     first_ = bits ^ (bits >> 16U);
@@ -80,12 +82,12 @@ GRADKV_ANYWHERE std::uint32_t ScaleFor(std::uint32_t highest_level, int slot) {
 
 GRADKV_ANYWHERE std::uint32_t ToCode(std::uint32_t bits, std::uint32_t level, std::uint32_t scale,
                                      int slot) {
-  if (IsSigned(slot)) return (level > scale ? level - scale : 0) | ((bits & kSign) >> 24U);
-  return level > scale ? level - scale : static_cast<std::uint32_t>(level > 0);
+  return (level > scale ? level - scale : 0) | (IsSigned(slot) ? (bits & kSign) >> 24U : 0);
 }
 
 GRADKV_ANYWHERE std::uint32_t FromCode(std::uint32_t code, std::uint32_t scale, int slot) {
-  const std::uint32_t sign = IsSigned(slot) ? code & 0x80U : 0;
+  if (!IsSigned(slot)) return (code + scale) << kLevelShift;
+  const std::uint32_t sign = code & 0x80U;
   return (code == sign ? 0 : (code - sign + scale) << kLevelShift) | (sign << 24U);
 }
 

@@ -27,8 +27,9 @@ pytestmark = pytest.mark.parametrize(
         ("float32", 3, "adam", gradkv.Adam()),
         ("bfloat16", 4, "adamw", gradkv.AdamW(master_weights=True)),
         ("float16", 1, "momentum", gradkv.SGD(momentum=0.9)),
+        ("float32", 3, "adamw", gradkv.AdamW(state_dtype="8bit")),
     ],
-    ids=["float32", "bfloat16-master", "float16-alone"],
+    ids=["float32", "bfloat16-master", "float16-alone", "8bit"],
 )
 
 
@@ -48,7 +49,16 @@ def model(tmp_path_factory):
 @pytest.fixture
 def planned(model, dtype, gpus, name, optimizer):
     master = ["--master-weights"] if optimizer.master_weights else []
-    return plan(model, "--dtype", dtype, *master, gpus=gpus, optimizer=name)
+    return plan(
+        model,
+        "--dtype",
+        dtype,
+        *master,
+        "--state-dtype",
+        optimizer.state_dtype,
+        gpus=gpus,
+        optimizer=name,
+    )
 
 
 def create(backend, rank=0, world_size=1, job=None, **options):

@@ -1,11 +1,15 @@
 """Optimizers that need whole tensors: who does the work, who holds the state, and checkpoints."""
 
 import json
+import subprocess
+import sysconfig
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import save_file
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -15,6 +19,7 @@ from support.servers import Server
 from support.torch_training import adamw, assert_close, assert_ranks_agree, net, refused, wrap
 from support.torch_workers import on_workers, rank, run_on_workers
 
+PROGRAMS = Path(sysconfig.get_path("scripts"))
 needs_muon = pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="it came with PyTorch 2.9")
 
 
@@ -121,6 +126,22 @@ def test_a_checkpoint_resumes_on_any_backend_with_any_number_of_workers(kind, ad
     torch.testing.assert_close(result, train(kind, range(8)), rtol=1e-4, atol=1e-5)
     record = json.loads(json.loads((tmp_path / "manifest.json").read_text())["adapter"])
     assert record["optimizers"]["optimizer0"]["state"]["0.weight"]
+
+
+@pytest.mark.parametrize("kind", [pytest.param("Muon", marks=needs_muon), "Adafactor", "NAdam"])
+@on_workers(2)
+def test_the_plan_has_the_state_that_the_ledger_has(kind, tmp_path):
+    model = nn.Sequential(nn.Linear(300, 400), nn.Linear(400, 500))
+    store = gradkv.create("device", devices=[f"emu:{rank()}"])
+    optimizers = [wrap(model, each, store) for each in KINDS[kind](list(model.parameters()))]
+    model(torch.ones(300)).sum().backward()
+    for optimizer in optimizers:
+        optimizer.step()
+    dist.all_reduce(held := torch.tensor(store.memory()[-1]["optimizer_state"]))
+    save_file(model.state_dict(), path := tmp_path / f"{rank()}.safetensors")
+    command = [PROGRAMS / "gradkv", "plan", path, "--gpus", "2", "--optimizer", kind, "--json"]
+    gpus = json.loads(subprocess.check_output(command))["placements"]["device"]["per_gpu_store"]
+    assert sum(gpu["optimizer_state"] for gpu in gpus) == held > 0
 
 
 class FailsOnce(torch.optim.NAdam):

@@ -12,7 +12,8 @@ bool IsEmbeddingOrHead(std::string_view name) {
 
 }  // namespace
 
-std::optional<std::vector<std::size_t>> AssignedOptimizer::StateOf(const ModelTensor& tensor) const {
+std::optional<std::vector<std::size_t>> AssignedOptimizer::StateOf(
+    const ModelTensor& tensor) const {
   const bool is_count = tensor.name.empty() && tensor.shape.empty();  // Taken for large matrices.
   if (name == "Muon" && !is_count && (tensor.shape.size() != 2 || IsEmbeddingOrHead(tensor.name))) {
     return std::nullopt;

@@ -20,7 +20,13 @@ struct AssignedOptimizer {
   std::optional<std::vector<std::size_t>> StateOf(const ModelTensor& tensor) const;
 };
 
-inline constexpr std::array<AssignedOptimizer, 8> kAssignedOptimizers = {
-    {{"Muon", 1}, {"Adafactor", 1}, {"Adadelta", 2}, {"Adamax", 2}, {"ASGD", 1}, {"NAdam", 2}, {"RAdam", 2}, {"Rprop", 2}}};
+inline constexpr std::array<AssignedOptimizer, 8> kAssignedOptimizers = {{{"Muon", 1},
+                                                                          {"Adafactor", 1},
+                                                                          {"Adadelta", 2},
+                                                                          {"Adamax", 2},
+                                                                          {"ASGD", 1},
+                                                                          {"NAdam", 2},
+                                                                          {"RAdam", 2},
+                                                                          {"Rprop", 2}}};
 
 }  // namespace gradkv::diagnose

@@ -227,11 +227,18 @@ void SumInto(float* to, const Pass& pass, std::size_t begin, std::size_t end) {
   }
 }
 
-// Narrow state is widened a few blocks at a time, into the first cache, for the usual kernels.
+// Narrow state is widened a strip at a time, into the first cache, for the kernels of float32
+// state. Converting it inside those is no quicker: their chains through the divider leave no room
+// for it.
+template <StateDType kDType>
 void SweepNarrow(const Pass& whole, std::size_t begin, std::size_t end) {
-  constexpr std::size_t kStrip = 4 * narrow::kBlock;
   HWY_ALIGN float strips[kStateSlots][kStrip];
-  const NarrowArray arrays[] = {{whole, 0}, {whole, 1}, {whole, 2}};
+  HWY_ALIGN std::uint16_t levels[kStrip];
+  const auto each_slot = [&](const auto& visit) HWY_ATTR {
+    if (whole.step.uses[0]) visit(NarrowArray<kDType, 0>(whole), strips[0]);
+    if (whole.step.uses[1]) visit(NarrowArray<kDType, 1>(whole), strips[1]);
+    if (whole.step.uses[2]) visit(NarrowArray<kDType, 2>(whole), strips[2]);
+  };
   Pass pass = whole;
   std::ranges::copy(strips, pass.state);
   const SweepFn sweep = ChooseSweep(pass);
@@ -239,17 +246,23 @@ void SweepNarrow(const Pass& whole, std::size_t begin, std::size_t end) {
     const std::size_t at = whole.state_begin + begin;
     const std::size_t first = at - (at % narrow::kBlock);
     const std::size_t stop = std::min(end, first + kStrip - whole.state_begin);
-    const std::size_t last = narrow::Padded(whole.state_begin + stop);
+    const std::size_t size = narrow::Padded(whole.state_begin + stop) - first;
+    each_slot([&](const auto& array, float* strip) HWY_ATTR {
+      for (std::size_t i = 0; i < size; i += kBundleLanes)
+        Body{i}.Store(array.Load(first + i), Floats(), strip);
+      if (whole.step.rule == kSumRule) SumInto(strip + (at - first), whole, begin, stop);
+    });
     pass.state_begin = whole.state_begin - first;  // It may wrap, and its sums wrap back.
-    for (int s = 0; s < kStateSlots; ++s) {
-      if (!pass.step.uses[s]) continue;
-      arrays[s].Read(first, last, strips[s]);
-      if (pass.step.rule == kSumRule) SumInto(strips[s] + (at - first), pass, begin, stop);
-    }
-    if (pass.step.rule != kSumRule) sweep(pass, begin, stop);
-    for (int s = 0; s < kStateSlots; ++s) {
-      if (pass.step.uses[s]) arrays[s].Write(first, last, strips[s]);
-    }
+    if (whole.step.rule != kSumRule) sweep(pass, begin, stop);
+    each_slot([&]<class Array>(const Array& array, float* strip) HWY_ATTR {
+      std::fill(strip + std::min(size, whole.state_size - first), strip + size, 0.0F);
+      NoiseBundles noise(whole, first);
+      for (std::size_t i = 0; i < size; i += kBundleLanes) {
+        array.Store(first + i, LoadBundle(Floats(), strip + i), noise.Take<Array::kShift>(),
+                    levels + i);
+      }
+      array.End(first, first + size, levels);
+    });
     begin = stop;
   }
 }
@@ -258,8 +271,10 @@ Norms RunPass(const Pass& pass, std::size_t begin, std::size_t end) {
   Norms norms;
   if (pass.step.state_dtype == StateDType::kFloat32) {
     norms = ChooseSweep(pass)(pass, begin, end);
+  } else if (pass.step.state_dtype == StateDType::kBFloat16) {
+    SweepNarrow<StateDType::kBFloat16>(pass, begin, end);
   } else {
-    SweepNarrow(pass, begin, end);
+    SweepNarrow<StateDType::k8Bit>(pass, begin, end);
   }
   if (pass.stream_outs) hwy::FlushStream();
   return norms;

@@ -1,128 +1,116 @@
-// narrow_state.h's rounding, for a block at a time. Like vectors-inl.h, this has no include guard.
+// narrow_state.h's formats, a bundle at a time. Like vectors-inl.h, this has no include guard.
 
 using Bits = hn::RebindToUnsigned<Floats>;
-using Codes = hn::Rebind<std::uint8_t, Floats>;
-constexpr std::size_t kBlockVectors = narrow::kBlock / kLanes;
+constexpr std::size_t kBundleLanes = kBundle * kLanes;
+constexpr std::size_t kStrip = 8 * narrow::kBlock;
 
-// One slot's array, and how this pass rounds it.
+// The noise of one bundle after another.
+class NoiseBundles {
+ public:
+  HWY_INLINE NoiseBundles(const Pass& pass, std::size_t index) {
+    const narrow::Noise noise(pass.step);
+    next_ = hn::Set(Bits(), noise.At(pass.origin + index)) +
+            (hn::Iota(Bits(), 0) * hn::Set(Bits(), noise.stride()));
+    stride_ = hn::Set(Bits(), noise.stride() * static_cast<std::uint32_t>(kLanes));
+  }
+
+  // For so many bits that are dropped.
+  template <int kShift>
+  HWY_INLINE Bundle<hn::Vec<Bits>> Take() {
+    Bundle<hn::Vec<Bits>> taken;
+    for (auto& each : taken.at) {
+      each = hn::ShiftRight<32 - kShift>(next_);
+      next_ = next_ + stride_;
+    }
+    return taken;
+  }
+
+ private:
+  hn::Vec<Bits> next_, stride_;
+};
+
+// One slot's array. Bundles of a strip are loaded and stored, and then the strip is ended.
+template <StateDType kDType, int kSlot>
 class NarrowArray {
  public:
-  HWY_INLINE NarrowArray(const Pass& pass, int slot)
-      : codes_(static_cast<std::uint8_t*>(pass.state[slot])),
-        size_(pass.state_size),
-        origin_(pass.origin),
-        slot_(slot),
-        is_8_bit_(pass.step.state_dtype == StateDType::k8Bit),
-        noise_(pass.step, slot) {}
+  static constexpr bool k8Bit = kDType == StateDType::k8Bit;
+  static constexpr int kShift = k8Bit ? narrow::kLevelShift : 16;
 
-  // Both take whole blocks.
-  HWY_INLINE void Read(std::size_t begin, std::size_t end, float* to) const {
-    for (; begin < end; begin += narrow::kBlock, to += narrow::kBlock) {
-      if (!is_8_bit_) {
-        ReadBFloat16(begin, to);
-      } else if (narrow::IsSigned(slot_)) {
-        Read8</*kSigned=*/true>(begin, to);
-      } else {
-        Read8</*kSigned=*/false>(begin, to);
+  HWY_INLINE explicit NarrowArray(const Pass& pass)
+      : array_(pass.state[kSlot]), first_scale_(narrow::Padded(pass.state_size) / 2) {}
+
+  HWY_INLINE V Load(std::size_t index) const {
+    if constexpr (!k8Bit) return Decode<BFloat16>(Body{index}.Load(Halves(), array_));
+    const Words d;
+    const auto scale = hn::Set(d, ScaleAt(index));
+    const auto codes = Body{index}.Load(
+        hn::Rebind<std::conditional_t<kSigned, std::int8_t, std::uint8_t>, Floats>(), array_);
+    V result;
+    for (std::size_t i = 0; i < kBundle; ++i) {
+      const auto stored = hn::PromoteTo(d, codes.at[i]);
+      const auto code = kSigned ? hn::And(stored, hn::Set(d, 0x7f)) : stored;
+      auto bits = hn::ShiftLeft<kShift>(code + scale);
+      if constexpr (kSigned) {
+        bits =
+            hn::Or(hn::IfThenZeroElse(code == hn::Zero(d), bits), hn::And(stored, hn::SignBit(d)));
       }
+      result.at[i] = hn::BitCast(Floats(), bits);
+    }
+    return result;
+  }
+
+  // In 8 bits it waits in `levels` for its block's scale.
+  HWY_INLINE void Store(std::size_t index, V values, Bundle<hn::Vec<Bits>> noise,
+                        std::uint16_t* levels) const {
+    std::uint16_t* const to = k8Bit ? levels : static_cast<std::uint16_t*>(array_) + index;
+    for (std::size_t i = 0; i < kBundle; ++i) {
+      const auto given = hn::BitCast(Words(), kSigned ? values.at[i] : hn::Abs(values.at[i]));
+      auto bits = hn::BitCast(Bits(), hn::Min(given, hn::Set(Words(), narrow::kQuietNan)));
+      if constexpr (kSigned)
+        bits = hn::Min(bits, hn::Set(Bits(), narrow::kSign | narrow::kQuietNan));
+      const auto rounded = hn::BitCast(Words(), hn::ShiftRight<kShift>(bits + noise.at[i]));
+      hn::StoreU(hn::DemoteTo(Halves(), rounded), Halves(), to + (i * kLanes));
     }
   }
 
-  HWY_INLINE void Write(std::size_t begin, std::size_t end, float* from) const {
-    if (end > size_) std::fill(from + (size_ - begin), from + (end - begin), 0.0F);
-    const auto strides = hn::Iota(Bits(), 0) * hn::Set(Bits(), noise_.stride());
-    for (; begin < end; begin += narrow::kBlock, from += narrow::kBlock) {
-      const auto noise = strides + hn::Set(Bits(), noise_.At(origin_ + begin));
-      if (!is_8_bit_) {
-        WriteBFloat16(begin, from, noise);
-      } else if (narrow::IsSigned(slot_)) {
-        Write8</*kSigned=*/true>(begin, from, noise);
-      } else {
-        Write8</*kSigned=*/false>(begin, from, noise);
-      }
+  HWY_INLINE void End(std::size_t begin, std::size_t end, const std::uint16_t* levels) const {
+    for (; k8Bit && begin < end; begin += narrow::kBlock, levels += narrow::kBlock) {
+      Pack(begin, levels);
     }
   }
 
  private:
-  using Word = hn::Vec<Words>;
+  static constexpr bool kSigned = !k8Bit || narrow::IsSigned(kSlot);
 
-  HWY_INLINE std::uint16_t* halves() const { return reinterpret_cast<std::uint16_t*>(codes_); }
-  HWY_INLINE std::uint16_t& ScaleAt(std::size_t begin) const {
-    return halves()[(narrow::Padded(size_) / 2) + (begin / narrow::kBlock)];
+  HWY_INLINE std::uint16_t& ScaleAt(std::size_t index) const {
+    return static_cast<std::uint16_t*>(array_)[first_scale_ + (index / narrow::kBlock)];
   }
 
-  static HWY_INLINE Word BitsAt(const float* from, std::size_t vector) {
-    return hn::BitCast(Words(), hn::Load(Floats(), from + (vector * kLanes)));
-  }
-
-  // It moves `noise` on to the next vector.
-  template <int kShift>
-  HWY_INLINE Word Round(Word bits, hn::Vec<Bits>& noise) const {
-    const Words d;
-    const Word magnitude = hn::Min(hn::And(bits, hn::Set(d, ~narrow::kSign)), hn::Set(d, narrow::kQuietNan));
-    const Word below = hn::BitCast(d, hn::ShiftRight<32 - kShift>(noise));
-    noise = noise + hn::Set(Bits(), noise_.stride() * static_cast<std::uint32_t>(kLanes));
-    return hn::ShiftRight<kShift>(magnitude + below);
-  }
-
-  HWY_INLINE void ReadBFloat16(std::size_t begin, float* to) const {
-    hwy::Prefetch(halves() + begin + kPrefetchBytes);
-    hwy::Prefetch(halves() + begin + kPrefetchBytes + (kLineBytes / 2));
-    for (std::size_t i = 0; i < narrow::kBlock; i += kLanes) {
-      hn::Store(BFloat16::Decode(hn::LoadU(Halves(), halves() + begin + i)), Floats(), to + i);
-    }
-  }
-
-  HWY_INLINE void WriteBFloat16(std::size_t begin, const float* from, hn::Vec<Bits> noise) const {
-    for (std::size_t i = 0; i < kBlockVectors; ++i) {
-      const Word bits = BitsAt(from, i);
-      const Word sign = hn::And(hn::ShiftRight<16>(bits), hn::Set(Words(), 0x8000));
-      hn::StoreU(hn::DemoteTo(Halves(), hn::Or(Round<16>(bits, noise), sign)), Halves(),
-                 halves() + begin + (i * kLanes));
-    }
-  }
-
-  template <bool kSigned>
-  HWY_INLINE void Read8(std::size_t begin, float* to) const {
-    const Words d;
-    const Word scale = hn::Set(d, ScaleAt(begin));
-    hwy::Prefetch(codes_ + begin + kPrefetchBytes);
-    HWY_UNROLL(16)
-    for (std::size_t i = 0; i < narrow::kBlock; i += kLanes) {
-      const Word stored = hn::PromoteTo(d, hn::LoadU(Codes(), codes_ + begin + i));
-      const Word code = kSigned ? hn::And(stored, hn::Set(d, 0x7f)) : stored;
-      Word bits = hn::IfThenZeroElse(code == hn::Zero(d), hn::ShiftLeft<narrow::kLevelShift>(code + scale));
-      if constexpr (kSigned) bits = hn::Or(bits, hn::ShiftLeft<24>(stored - code));
-      hn::Store(hn::BitCast(Floats(), bits), Floats(), to + i);
-    }
-  }
-
-  template <bool kSigned>
-  HWY_INLINE void Write8(std::size_t begin, const float* from, hn::Vec<Bits> noise) const {
-    const Words d;
-    Word levels[kBlockVectors];
-    Word highest = hn::Zero(d);
-    HWY_UNROLL(16)
-    for (std::size_t i = 0; i < kBlockVectors; ++i) {
-      levels[i] = Round<narrow::kLevelShift>(BitsAt(from, i), noise);
-      highest = hn::Max(highest, levels[i]);
-    }
-    const Word scale = hn::Max(hn::MaxOfLanes(d, highest) - hn::Set(d, kSigned ? 127 : 255), hn::Zero(d));
-    ScaleAt(begin) = static_cast<std::uint16_t>(hn::GetLane(scale));
-    HWY_UNROLL(16)
-    for (std::size_t i = 0; i < kBlockVectors; ++i) {
-      Word code = hn::Max(levels[i] - scale, kSigned ? hn::Zero(d) : hn::Min(levels[i], hn::Set(d, 1)));
+  HWY_INLINE void Pack(std::size_t index, const std::uint16_t* levels) const {
+    const hn::ScalableTag<std::uint16_t> d;
+    const hn::RebindToSigned<decltype(d)> di;
+    const hn::Rebind<std::uint8_t, decltype(d)> d8;
+    constexpr std::size_t kStep = hn::MaxLanes(d);
+    const auto magnitudes = [&](std::size_t i) HWY_ATTR {
+      return kSigned ? hn::And(hn::LoadU(d, levels + i), hn::Set(d, 0x7ff))
+                     : hn::LoadU(d, levels + i);
+    };
+    auto highest = magnitudes(0);
+    for (std::size_t i = kStep; i < narrow::kBlock; i += kStep)
+      highest = hn::Max(highest, magnitudes(i));
+    const auto scale =
+        hn::SaturatedSub(hn::MaxOfLanes(d, highest), hn::Set(d, kSigned ? 127 : 255));
+    ScaleAt(index) = hn::GetLane(scale);
+    for (std::size_t i = 0; i < narrow::kBlock; i += kStep) {
+      auto codes = hn::SaturatedSub(magnitudes(i), scale);
       if constexpr (kSigned) {
-        code = hn::Or(code, hn::And(hn::ShiftRight<24>(BitsAt(from, i)), hn::Set(d, 0x80)));
+        codes = hn::Or(codes, hn::ShiftRight<4>(hn::Xor(hn::LoadU(d, levels + i), magnitudes(i))));
       }
-      hn::StoreU(hn::DemoteTo(Codes(), code), Codes(), codes_ + begin + (i * kLanes));
+      hn::StoreU(hn::DemoteTo(d8, hn::BitCast(di, codes)), d8,
+                 static_cast<std::uint8_t*>(array_) + index + i);
     }
   }
 
-  std::uint8_t* codes_;
-  std::size_t size_;
-  std::size_t origin_;
-  int slot_;
-  bool is_8_bit_;
-  narrow::Noise noise_;
+  void* array_;
+  std::size_t first_scale_;
 };

@@ -29,19 +29,23 @@ struct NarrowState {
   Four<float> slots[kStateSlots];
 
   template <bool kVector>
-  GRADKV_RULE_FN Four<float> Load(const UpdateTask& /*task*/, Cursor<kVector> /*at*/, int slot) const {
+  GRADKV_RULE_FN Four<float> Load(const UpdateTask& /*task*/, Cursor<kVector> /*at*/,
+                                  int slot) const {
     return slots[slot];
   }
 
   template <bool kVector>
-  GRADKV_RULE_FN void Store(const UpdateTask& /*task*/, Cursor<kVector> at, int slot, const Four<float>& four) {
+  GRADKV_RULE_FN void Store(const UpdateTask& /*task*/, Cursor<kVector> at, int slot,
+                            const Four<float>& four) {
     GRADKV_UNROLL
-    for (unsigned i = 0; i < 4; ++i) slots[slot].lane[i] = at.Has(i) ? four.lane[i] : slots[slot].lane[i];
+    for (unsigned i = 0; i < 4; ++i)
+      slots[slot].lane[i] = at.Has(i) ? four.lane[i] : slots[slot].lane[i];
   }
 };
 
 GRADKV_RULE_FN std::uint16_t& ScaleAt(const UpdateTask& task, int slot, std::uint64_t index) {
-  return static_cast<std::uint16_t*>(task.state[slot])[(narrow::Padded(task.state_size) / 2) + (index / narrow::kBlock)];
+  return static_cast<std::uint16_t*>(
+      task.state[slot])[(narrow::Padded(task.state_size) / 2) + (index / narrow::kBlock)];
 }
 
 // `index` is in the state's arrays, whose padding reads as zero.
@@ -52,8 +56,9 @@ GRADKV_RULE_FN Four<float> ReadNarrow(const UpdateTask& task, int slot, std::uin
     four = at.LoadFloats(task.state[slot], DType::kBFloat16);
   } else {
     const std::uint32_t scale = ScaleAt(task, slot, index);
-    four = Map<float>(at.Load<std::uint8_t>(task.state[slot]),
-                      [=](std::uint8_t code) { return FloatOf(narrow::FromCode(code, scale, slot)); });
+    four = Map<float>(at.Load<std::uint8_t>(task.state[slot]), [=](std::uint8_t code) {
+      return FloatOf(narrow::FromCode(code, scale, slot));
+    });
   }
   GRADKV_UNROLL
   for (unsigned i = 0; i < 4; ++i) four.lane[i] = index + i < task.state_size ? four.lane[i] : 0;
@@ -63,7 +68,7 @@ GRADKV_RULE_FN Four<float> ReadNarrow(const UpdateTask& task, int slot, std::uin
 // Every thread of a team must call it. Each has read the old scale before any writes the new one.
 GRADKV_RULE_FN void WriteNarrow(const UpdateTask& task, int slot, std::uint64_t index,
                                 const NarrowState (&mine)[kFoursEach]) {
-  const narrow::Noise noise(task.step, slot);
+  const narrow::Noise noise(task.step);
   const bool is_8_bit = task.step.state_dtype == StateDType::k8Bit;
   Four<std::uint16_t> rounded[kFoursEach];
   std::uint32_t highest = 0;
@@ -71,19 +76,22 @@ GRADKV_RULE_FN void WriteNarrow(const UpdateTask& task, int slot, std::uint64_t 
   for (unsigned i = 0; i < 4 * kFoursEach; ++i) {
     const std::uint32_t bits = BitsOf(mine[i / 4].slots[slot].lane[i % 4]);
     const std::uint32_t below = noise.At(task.origin + index + i);
-    const std::uint32_t kept = is_8_bit ? narrow::Round(bits, below, narrow::kLevelShift) : narrow::ToBFloat16(bits, below);
+    const std::uint32_t kept = is_8_bit ? narrow::Round(bits, below, narrow::kLevelShift)
+                                        : narrow::ToBFloat16(bits, below);
     rounded[i / 4].lane[i % 4] = static_cast<std::uint16_t>(kept);
     highest = kept > highest ? kept : highest;
   }
   const std::uint32_t scale = is_8_bit ? narrow::ScaleFor(HighestOfTeam(highest), slot) : 0;
-  if (is_8_bit && index % narrow::kBlock == 0) ScaleAt(task, slot, index) = static_cast<std::uint16_t>(scale);
+  if (is_8_bit && index % narrow::kBlock == 0)
+    ScaleAt(task, slot, index) = static_cast<std::uint16_t>(scale);
   for (unsigned four = 0; four < kFoursEach; ++four) {
     const Cursor<true> at{index + (std::uint64_t{4} * four), 4};
     Four<std::uint8_t> codes;
     GRADKV_UNROLL
     for (unsigned i = 0; i < 4; ++i) {
       const std::uint32_t bits = BitsOf(mine[four].slots[slot].lane[i]);
-      codes.lane[i] = static_cast<std::uint8_t>(narrow::ToCode(bits, rounded[four].lane[i], scale, slot));
+      codes.lane[i] =
+          static_cast<std::uint8_t>(narrow::ToCode(bits, rounded[four].lane[i], scale, slot));
     }
     is_8_bit ? at.Store(codes, task.state[slot]) : at.Store(rounded[four], task.state[slot]);
   }
@@ -98,7 +106,8 @@ GRADKV_RULE_FN NarrowState RunNarrowFour(const UpdateTask& task, std::uint64_t p
     if (task.step.uses[s]) state.slots[s] = ReadNarrow(task, s, task.state_begin - lead + place);
   }
   const std::uint64_t end = lead + task.size;
-  const Cursor<false> at{place - lead, place < end ? end - place : 0, place < lead ? static_cast<unsigned>(lead - place) : 0};
+  const Cursor<false> at{place - lead, place < end ? end - place : 0,
+                         place < lead ? static_cast<unsigned>(lead - place) : 0};
   if (task.step.rule == kSumRule) {
     const Four<float> loaded = at.Load<float>(task.gradient);
     GRADKV_UNROLL
