@@ -17,7 +17,7 @@ OLDEST_TORCH := 2.8.0
 CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cu')
 
 .PHONY: build demo demo-gpt2 test test-mxnet bench bench-chart bench-elastic bench-embedding bench-network deploy-check gpu-check lint format clean
-.PHONY: bench-optimizers demo-build sanitize sanitize-quick fuzz soak
+.PHONY: bench-optimizers bench-recommenders demo-build sanitize sanitize-quick fuzz soak
 .PHONY: wheel wheel-abi3 test-abi3 test-cc test-oldest-torch test-newest-grpc gpu-check-folder
 
 TESTS := ON
@@ -211,12 +211,20 @@ bench-network: build
 bench-elastic: build build/torchft/ready
 	PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/build/torchft" $(BIN)/python tests/bench/elastic.py
 
+# Runs the parts $(3) of the benchmark $(1), with the peers in build/$(2).
+define bench-parts
+	for part in $(3); do PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/build/$(2)" $(BIN)/torchrun \
+	  --standalone --nproc-per-node 2 tests/bench/$(1).py $$part $(BENCH) || exit; done
+endef
+
 bench-optimizers: build build/small-state/ready
 	deploy/install-deps.sh --dev
-	for part in muon round quality; do PYTHONPATH="$(CURDIR)/tests:$(CURDIR)/build/small-state" \
-	  $(BIN)/torchrun --standalone --nproc-per-node 2 tests/bench/optimizers.py $$part $(BENCH) || exit; done
+	$(call bench-parts,optimizers,small-state,muon round quality)
 
-build/small-state/ready: tests/bench/requirements-small-state.txt | .venv/ready
+bench-recommenders: build build/torchrec/ready
+	$(call bench-parts,recommenders,torchrec,one many servers memory)
+
+build/small-state/ready build/torchrec/ready: build/%/ready: tests/bench/requirements-%.txt | .venv/ready
 	rm -rf $(@D)
 	$(BIN)/pip install --quiet --no-deps --target $(@D) -r $<
 	touch $@

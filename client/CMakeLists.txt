@@ -97,6 +97,7 @@ if(GRADKV_BUILD_PYTHON)
   # From Python 3.12 on it takes the stable ABI, so one wheel serves every later Python.
   nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NOMINSIZE
     python/bindings/arguments.cc
+    python/bindings/bags.cc
     python/bindings/folders.cc
     python/bindings/gil.cc
     python/bindings/module.cc

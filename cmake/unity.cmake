@@ -9,7 +9,7 @@ function(compile_alone target)
 endfunction()
 
 compile_alone(gradkv_common
-  common/kernels/cpu/two_bit.cc common/core/hash.cc)
+  common/kernels/cpu/two_bit.cc common/core/hash.cc common/engine/bags.cc)
 compile_alone(gradkv_cli client/cli/bench.cc)
 compile_alone(gradkv_report client/diagnose/report/text.cc)
 compile_alone(gradkv_server server/shards/served_key.cc)

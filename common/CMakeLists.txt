@@ -19,11 +19,13 @@ add_library(gradkv_common STATIC
   device/emulated/timeline.cc
   device/launcher.cc
   device/stream_pool.cc
+  engine/bags.cc
   engine/buckets.cc
   engine/footprint.cc
   engine/initializer.cc
   engine/partition.cc
   engine/round.cc
+  engine/row_wise.cc
   engine/rows.cc
   engine/shard.cc
   engine/stored_array.cc
@@ -50,7 +52,8 @@ target_link_libraries(gradkv_common
 
 # No fused multiply-add, so that every instruction set gives the same bits.
 set_source_files_properties(
-  kernels/cpu/fused_pass.cc device/emulated/stream.cc engine/initializer.cc PROPERTIES
+  kernels/cpu/fused_pass.cc device/emulated/stream.cc engine/initializer.cc
+  engine/row_wise.cc PROPERTIES
   COMPILE_OPTIONS "-ffp-contract=off;-fno-math-errno")
 
 include(device/cuda/cuda.cmake)

@@ -266,7 +266,10 @@ Manifest ReadManifest(const Json& json) {
 }  // namespace
 
 TensorView SavedKey::Layout(int array) const {
-  return {.dtype = DTypeOf(static_cast<Array>(array), dtype), .shape = shape};
+  const bool by_row = static_cast<Array>(array) == Array::kSquares && optimizer &&
+                      IsRowWise(*optimizer) && !shape.empty();
+  return {.dtype = DTypeOf(static_cast<Array>(array), dtype),
+          .shape = by_row ? Shape{shape.front(), 1} : shape};
 }
 
 std::vector<std::size_t> Manifest::KeysIn(int array) const {

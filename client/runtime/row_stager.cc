@@ -6,6 +6,7 @@
 
 #include "common/core/error.h"
 #include "common/core/tensor.h"
+#include "common/engine/dealing.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
@@ -43,14 +44,33 @@ std::size_t BlockBytes(const RowRequest& request, std::size_t num_ids) {
 
 }  // namespace
 
-std::vector<std::int64_t> CollectIds(const RowRequest& request, GpuSet& gpus) {
-  std::vector<std::int64_t> ids;
+PlacedRows::PlacedRows(const RowRequest& request, GpuSet& gpus)
+    : first(request.first), width(request.width) {
   for (const TensorView& tensor : request.ids) {
     AppendAnyOf<std::int8_t, std::int16_t, std::int32_t, std::int64_t, std::uint8_t, std::uint16_t,
                 std::uint32_t, std::uint64_t>(request, tensor, gpus, ids);
   }
   for (const TensorView& rows : request.rows) gpus.Find(rows, 0);  // Refuses another GPU's.
-  return ids;
+  const RowRequest::Dealt& dealt = request.dealt;
+  if (dealt.rows == 0 || ids.empty()) return;
+
+  const Dealing dealing(dealt.rows);
+  const std::size_t block = Dealing::kBlockRows * dealt.width;
+  if (!dealt.is_window) {
+    for (std::int64_t& id : ids) id = dealing.PlaceOfRow(id);
+  } else if (dealt.by_row) {  // A row's number goes by the row's first element.
+    ids.resize(std::exchange(width, 1));
+    auto row = static_cast<std::int64_t>(std::exchange(first, 0));
+    for (std::int64_t& id : ids)
+      id = dealing.PlaceOfRow(row++) * static_cast<std::int64_t>(dealt.width);
+  } else if (width < block) {
+    first =
+        (dealing.PlaceOfBlock(static_cast<std::int64_t>(first / block)) * block) + (first % block);
+  } else {
+    ids.resize(std::exchange(width, block) / block);
+    auto next = static_cast<std::int64_t>(std::exchange(first, 0) / block);
+    for (std::int64_t& id : ids) id = dealing.PlaceOfBlock(next++);
+  }
 }
 
 std::size_t RowBlock::RowsOffset(std::size_t count) {
@@ -68,9 +88,9 @@ Request RowStager::Describe(const RowRequest& request, std::size_t num_ids) {
   return {Request::Kind::kPushRows, {{request.key, block, {}, request.optimizer}}, {}};
 }
 
-Attachments RowStager::Stage(const RowRequest& request, std::span<const std::int64_t> ids,
-                             Pool& pool, GpuSet& gpus) {
-  const std::size_t bytes = BlockBytes(request, ids.size());
+Attachments RowStager::Stage(const RowRequest& request, const Rows& placed, Pool& pool,
+                             GpuSet& gpus) {
+  const std::size_t bytes = BlockBytes(request, placed.ids.size());
   auto staged = std::make_unique<StagedRows>();
   if (request.overwrites) {
     staged->buffer = std::make_shared<Buffer>(pool.Allocate(bytes, Purpose::kStaging));
@@ -87,10 +107,10 @@ Attachments RowStager::Stage(const RowRequest& request, std::span<const std::int
 
   const trace::Span span(trace::Kind::kCopy, {.bytes = bytes});
   std::byte* const base = staged->buffer->data();
-  RowTerms terms{request.optimizer, {}, request.steps};
+  RowTerms terms{request.optimizer, {}, request.steps, request.stage == Stage::kReduce};
   if (request.overwrites) terms.overwrites = request.array;
-  RowBlock::Write(base, terms, {request.first, request.width, ids});
-  std::byte* next = base + RowBlock::RowsOffset(ids.size());
+  RowBlock::Write(base, terms, placed);
+  std::byte* next = base + RowBlock::RowsOffset(placed.ids.size());
   for (const TensorView& rows : request.rows) {
     gpus.Read(rows, 0, std::exchange(next, next + rows.bytes()), rows.bytes());
   }

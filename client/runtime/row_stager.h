@@ -12,8 +12,24 @@
 
 namespace gradkv {
 
-// The request's ids on the host, one device's after another's. Throws for one out of range.
-std::vector<std::int64_t> CollectIds(const RowRequest& request, GpuSet& gpus);
+// A request's rows as its key's owners have them. It throws for an id that is out of range.
+struct PlacedRows {
+  PlacedRows(const RowRequest& request, GpuSet& gpus);
+
+  Rows rows() const { return {first, width, ids}; }
+
+  std::size_t first;
+  std::size_t width;
+  std::vector<std::int64_t> ids;  // One device's after another's.
+};
+
+// One key's part of a pull. `out` has `bytes`, on the host.
+struct RowRead {
+  const RowRequest& request;
+  Rows rows;
+  std::size_t bytes;
+  void* out;
+};
 
 // A copy of one push of rows, in one block that other workers can read: this, the ids, the rows.
 struct alignas(64) RowBlock {
@@ -49,8 +65,7 @@ class RowStager {
   // What the request will hold, as a Request that a CallQueue can weigh and order.
   static Request Describe(const RowRequest& request, std::size_t num_ids);
 
-  Attachments Stage(const RowRequest& request, std::span<const std::int64_t> ids, Pool& pool,
-                    GpuSet& gpus);
+  Attachments Stage(const RowRequest& request, const Rows& placed, Pool& pool, GpuSet& gpus);
 
   void Clear() { kept_.clear(); }
 

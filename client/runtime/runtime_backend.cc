@@ -2,6 +2,7 @@
 
 #include <spdlog/fmt/ranges.h>
 
+#include <deque>
 #include <exception>
 #include <utility>
 
@@ -49,7 +50,7 @@ Shard MakeShard(Pool& pool, const NewKey& key, const Slice& slice, Buffer value)
           key.value.dtype,
           slice.size,
           key.optimizer,
-          {slice.begin, key.holds_average, key.is_state},
+          {slice.begin, key.holds_average, key.is_state, key.dealt_width},
           std::move(given)};
 }
 
@@ -150,13 +151,13 @@ void RuntimeBackend::GiveAgreedOnce(Request& request, bool everyone) const {
 
 std::shared_ptr<Pending> RuntimeBackend::PushRows(const RowRequest& request) {
   session_->Enter();
-  const std::vector<std::int64_t> ids = CollectIds(request, gpus_);
-  const Request queued = RowStager::Describe(request, ids.size());
+  const PlacedRows placed(request, gpus_);
+  const Request queued = RowStager::Describe(request, placed.ids.size());
   session_->MakeRoomFor(queued);
   try {
     return WithRoomForCopies(*session_, {request.key}, [&] {
       const auto lock = LockOpen();
-      return session_->Submit(queued, row_stager_.Stage(request, ids, RowPool(), gpus_));
+      return session_->Submit(queued, row_stager_.Stage(request, placed.rows(), RowPool(), gpus_));
     });
   } catch (const Error& error) {
     if (request.overwrites) session_->Fail(error);  // The others are in the middle of it.
@@ -164,23 +165,33 @@ std::shared_ptr<Pending> RuntimeBackend::PushRows(const RowRequest& request) {
   }
 }
 
-void RuntimeBackend::PullRows(const RowRequest& request) {
+void RuntimeBackend::PullRows(std::span<const RowRequest> requests) {
   session_->Enter();
-  const std::vector<std::int64_t> ids = CollectIds(request, gpus_);
-  session_->Settle(request.key);
-  std::size_t bytes = 0;
-  for (const TensorView& out : request.rows) bytes += out.bytes();
-  if (bytes == 0) return;
-  const Rows rows{request.first, request.width, ids};
-  if (request.rows.size() == 1 && request.rows.front().device.kind == Device::Kind::kHost) {
-    return ReadRows(request, rows, bytes, request.rows.front().data);
+  std::deque<PlacedRows> placed;
+  std::vector<RowRead> reads;
+  std::vector<std::pair<const RowRequest*, Tensor>> staged;
+  for (const RowRequest& request : requests) {
+    const Rows rows = placed.emplace_back(request, gpus_).rows();
+    session_->Settle(request.key);
+    std::size_t bytes = 0;
+    for (const TensorView& out : request.rows) bytes += out.bytes();
+    if (bytes == 0) continue;
+    void* out = request.rows.front().data;
+    if (request.rows.size() > 1 || request.rows.front().device.kind != Device::Kind::kHost) {
+      out = staged
+                .emplace_back(&request,
+                              NewHostTensor({static_cast<std::int64_t>(bytes)}, DType::kUInt8))
+                .second.data;
+    }
+    reads.push_back({request, rows, bytes, out});
   }
-  const Tensor all = NewHostTensor({static_cast<std::int64_t>(bytes)}, DType::kUInt8);
-  ReadRows(request, rows, bytes, all.data);
-  std::size_t offset = 0;
-  for (const TensorView& out : request.rows) {
-    gpus_.Write(out, 0, Advance(all.data, offset), out.bytes());
-    offset += out.bytes();
+  if (!reads.empty()) ReadRows(reads);
+  for (const auto& [request, all] : staged) {
+    std::size_t offset = 0;
+    for (const TensorView& out : request->rows) {
+      gpus_.Write(out, 0, Advance(all.data, offset), out.bytes());
+      offset += out.bytes();
+    }
   }
 }
 

@@ -32,7 +32,7 @@ class RuntimeBackend : public Backend, public BackendMemory {
   void SetRule(std::span<const KeyId> keys, const Optimizer& optimizer, RuleChange change) override;
   std::shared_ptr<Pending> Submit(Request request) override;
   std::shared_ptr<Pending> PushRows(const RowRequest& request) override;
-  void PullRows(const RowRequest& request) final;
+  void PullRows(std::span<const RowRequest> requests) final;
   void Drain() final;
   std::vector<KeyProgress> Progress(std::span<const KeyId> keys) override;
   [[noreturn]] void Fail(const Error& cause) final { session_->Fail(cause); }
@@ -66,9 +66,8 @@ class RuntimeBackend : public Backend, public BackendMemory {
   // Shared memory for the copies of rows.
   virtual Pool& RowPool() = 0;
 
-  // Fills `out`, which has `bytes` on the host. This worker's pushes of the key have ended.
-  virtual void ReadRows(const RowRequest& request, const Rows& rows, std::size_t bytes,
-                        void* out) = 0;
+  // This worker's pushes of those keys have ended.
+  virtual void ReadRows(std::span<const RowRead> reads) = 0;
 
   // For a backend that has no better way with Stage::kApplyAgreed: makes it a whole round, to
   // which one worker gives the gradient. They take turns by key, unless the servers choose.

@@ -73,7 +73,8 @@ RowRequest WholeArray(std::string_view call, KeyId id, const SavedKey& key, int 
           .num_rows = 1,
           .ids = {},
           .rows = {},
-          .optimizer = Sum{}};
+          .optimizer = Sum{},
+          .dealt = DealtArray(key.dealt_rows, key.shape, static_cast<Array>(array), key.optimizer)};
 }
 
 // Null unless the scope has a tensor for that array.
@@ -101,7 +102,7 @@ void SaveArray(Backend& backend, std::span<const KeyId> ids, const Manifest& man
     ForEachWindow(whole, kReadWindowBytes / DTypeSize(dtype), [&](RowRequest& window) {
       buffer.resize(window.width * DTypeSize(dtype));
       PointAt(window, {.data = buffer.data(), .dtype = dtype, .shape = {}});
-      if (given == nullptr) backend.PullRows(window);
+      if (given == nullptr) backend.PullRows({&window, 1});
       writer.Append(
           {given ? given + (window.first * DTypeSize(dtype)) : buffer.data(), buffer.size()});
       progress();

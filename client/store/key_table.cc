@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "client/store/checks.h"
+#include "client/store/windows.h"
 #include "common/core/error.h"
 #include "common/core/limits.h"
 #include "common/core/tensor.h"
@@ -114,6 +115,7 @@ void KeyTable::Commit(std::span<const NewKey> keys) {
     keys_.back().table = key.table;
     keys_.back().holds_average = key.holds_average;
     keys_.back().keeps_value = key.keeps_value;
+    if (key.dealt_width > 0) keys_.back().dealt_rows = key.value.shape.front();
     any_optimizer_ |= !IsSum(key.optimizer);
   }
 }
@@ -195,6 +197,7 @@ Manifest KeyTable::Outline(std::span<const KeyId> keys) const {
     const Info& info = keys_[id];
     manifest.keys.push_back(
         {info.name, info.dtype, info.shape, info.table, info.optimizer, info.by_name});
+    manifest.keys.back().dealt_rows = info.dealt_rows;
   }
   return manifest;
 }
@@ -230,10 +233,10 @@ void KeyTable::KeepStateDTypes(Manifest& saved) const {
 }
 
 // A key that was saved with no rule keeps the store's, or its next push would overwrite it.
-KeyTable::LoadPlan KeyTable::PlanLoad(const Manifest& saved) const {
+KeyTable::LoadPlan KeyTable::PlanLoad(Manifest& saved, bool grows_tables) const {
   LoadPlan plan;
   std::map<std::string, std::size_t> reset_of_rule;
-  for (const SavedKey& key : saved.keys) {
+  for (SavedKey& key : saved.keys) {
     const auto found = ids_.find(key.name);
     plan.keep_values.push_back(found == ids_.end() || keys_[found->second].keeps_value);
     if (found == ids_.end()) {
@@ -242,10 +245,18 @@ KeyTable::LoadPlan KeyTable::PlanLoad(const Manifest& saved) const {
       made.optimizer = key.optimizer.value_or(made.optimizer);
       made.initializer = Constant{};
       made.table = key.table;
+      if (!IsRowWise(made.optimizer) || key.shape.size() != 2) continue;
+      made.dealt_width = key.shape.back();
+      key.dealt_rows = key.shape.front();
       continue;
     }
     const Info& info = keys_[plan.ids.emplace_back(found->second)];
-    if (info.dtype != key.dtype || info.shape != key.shape) {
+    key.dealt_rows = info.dealt_rows;
+    Shape grown = key.shape;
+    if (grows_tables && info.table && !grown.empty() && !info.shape.empty()) {
+      grown.front() = std::max(grown.front(), info.shape.front());
+    }
+    if (info.dtype != key.dtype || info.shape != grown) {
       throw MakeError(ErrorCode::kFailedPrecondition,
                       "load of {}: the checkpoint has {} but the key holds {}. Init it as it was "
                       "saved, or leave it for load to make.",
@@ -313,6 +324,11 @@ Request KeyTable::PlanRequest(Request::Kind kind, std::vector<Entry> entries,
     const auto check = [&](Role role, const Tensors& tensors) {
       CheckTensors({call, info.name, role}, tensors, info.dtype, info.shape, "the key holds");
     };
+    if (info.dealt_rows > 0) {
+      throw MakeError(ErrorCode::kFailedPrecondition,
+                      "{} of {}: that table takes only rows. Use pull_rows and push_rows.", call,
+                      Quote(info.name));
+    }
     if (!options.training_step || only_pushes) RequireValue(call, ids.back());
     if (staged && !IsTrainable(info.dtype)) {
       throw MakeError(ErrorCode::kInvalidArgument,
@@ -361,7 +377,8 @@ RowRequest KeyTable::PlanRows(bool pushes, const Key& key, Tensors ids, Tensors 
           .num_rows = info.shape.front(),
           .ids = std::move(ids),
           .rows = std::move(rows),
-          .optimizer = pushes ? RuleOfPush(call, info) : Sum{}};
+          .optimizer = pushes ? RuleOfPush(call, info) : Sum{},
+          .dealt = {info.dealt_rows, static_cast<std::size_t>(info.shape.back())}};
 }
 
 RowRequest KeyTable::PlanArray(bool overwrites, const Key& key, Array array,
@@ -379,19 +396,22 @@ RowRequest KeyTable::PlanArray(bool overwrites, const Key& key, Array array,
     throw MakeError(ErrorCode::kInvalidArgument, "write of {}: only a reduce sets the average.",
                     Quote(info.name));
   }
+  const RowRequest::Dealt dealt = DealtArray(info.dealt_rows, info.shape, array, info.optimizer);
+  const Shape shape = dealt.by_row ? Shape{dealt.rows, 1} : info.shape;
   if (!tensors.empty()) {
     CheckTensors({call, info.name, overwrites ? Role::kValue : Role::kOut}, tensors,
-                 DTypeOf(array, info.dtype), info.shape, "that array is");
+                 DTypeOf(array, info.dtype), shape, "that array is");
   }
   return {.key = id,
           .label = fmt::format("{} of {}", call, Quote(info.name)),
           .array = array,
-          .width = TensorView{.shape = info.shape}.size(),
+          .width = TensorView{.shape = shape}.size(),
           .num_rows = 1,
           .ids = {},
           .rows = tensors,
           .optimizer = overwrites ? Sum{} : info.optimizer.value_or(Sum{}),
-          .overwrites = overwrites};
+          .overwrites = overwrites,
+          .dealt = dealt};
 }
 
 Optimizer KeyTable::RuleOfPush(std::string_view call, const Info& info) const {

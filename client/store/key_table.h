@@ -51,7 +51,7 @@ class KeyTable {
   // rescale_grad depends on the number of workers, so one that the program has set outlives a load.
   void KeepRescaling(Manifest& saved) const;
   void KeepStateDTypes(Manifest& saved) const;  // So does that, where the rule is the same.
-  LoadPlan PlanLoad(const Manifest& saved) const;
+  LoadPlan PlanLoad(Manifest& saved, bool grows_tables) const;  // It notes which keys are dealt.
   void Commit(const LoadPlan& plan, const Manifest& saved);
 
   // For ranks to compare: how often each key has been pushed.
@@ -83,6 +83,7 @@ class KeyTable {
     bool table = false;
     bool holds_average = false;
     bool keeps_value = true;
+    std::int64_t dealt_rows = 0;
   };
 
   std::string PushCount(KeyId key) const;

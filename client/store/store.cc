@@ -160,6 +160,17 @@ class Store::Impl {
     trace::Call call;
     Turn turn;
   };
+  void Build(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer,
+             bool dealt) {
+    const auto call = BeginCollective("init");
+    NewKey made = Table()->PlanBuild(key, shape, dtype, initializer);
+    if (dealt && shape.size() == 2) made.dealt_width = static_cast<std::size_t>(shape.back());
+    Agree("init", {fmt::format("{} from {}{}", Term(made.name, made.value), Describe(initializer),
+                               dealt ? ", dealt" : "")});
+    backend().Init({&made, 1});
+    Table()->Commit({&made, 1});
+  }
+
   Collective BeginCollective(const char* name) { return {{track_, name}, TakeTurn()}; }
 
   std::vector<std::string> Agree(std::string_view call, const std::vector<std::string>& terms,
@@ -371,13 +382,12 @@ void Store::Broadcast(std::vector<Entry> entries) {
 void Store::Init(Key key, Tensors value) { Init(One(std::move(key), std::move(value), {})); }
 
 void Store::Init(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer) {
-  Impl& self = impl();
-  const auto call = self.BeginCollective("init");
-  const NewKey made = self.Table()->PlanBuild(key, shape, dtype, initializer);
-  self.Agree("init",
-             {fmt::format("{} from {}", Term(made.name, made.value), Describe(initializer))});
-  self.backend().Init({&made, 1});
-  self.Table()->Commit({&made, 1});
+  impl().Build(key, shape, dtype, initializer, /*dealt=*/false);
+}
+
+void Store::InitDealt(const Key& key, const Shape& shape, DType dtype,
+                      const Initializer& initializer) {
+  impl().Build(key, shape, dtype, initializer, /*dealt=*/true);
 }
 
 void Store::Broadcast(Key key, Tensors value, Tensors out) {
@@ -444,8 +454,8 @@ void Store::PushRows(const Key& key, Tensors ids, Tensors rows) {
 
 void Store::PushRows(const Key& key, Tensors ids, Tensors rows, Stage stage) {
   Impl& self = impl();
-  if (stage != Stage::kWhole && elastic() == nullptr) {
-    throw Error(ErrorCode::kUnimplemented, "rows go in stages only under min_workers.");
+  if (stage != Stage::kWhole && stage != Stage::kReduce && elastic() == nullptr) {
+    throw Error(ErrorCode::kUnimplemented, "rows are held only under min_workers.");
   }
   trace::Call call(self.track(), "push_rows");
   const Gate::Passage passage(self.gate());
@@ -457,12 +467,22 @@ void Store::PushRows(const Key& key, Tensors ids, Tensors rows, Stage stage) {
 }
 
 void Store::PullRows(const Key& key, Tensors ids, Tensors out) {
+  PullRows(One(key, std::move(ids), std::move(out)));
+}
+
+void Store::PullRows(std::vector<Entry> entries) {
   Impl& self = impl();
   trace::Call call(self.track(), "pull_rows");
   const Gate::Passage passage(self.gate(), Gate::Kind::kRead);
-  const RowRequest request = self.Table()->PlanRows(false, key, std::move(ids), std::move(out));
-  if (call) call.Describe(key.name(), 1, BytesOf(request.rows));
-  self.backend().PullRows(request);
+  std::vector<RowRequest> requests;
+  std::size_t bytes = 0;
+  for (Entry& entry : entries) {
+    bytes += BytesOf(entry.out);
+    requests.push_back(
+        self.Table()->PlanRows(false, entry.key, std::move(entry.value), std::move(entry.out)));
+  }
+  if (call && !entries.empty()) call.Describe(entries.front().key.name(), entries.size(), bytes);
+  self.backend().PullRows(requests);
 }
 
 Tensor Store::PullRows(const Key& key, const TensorView& ids) {
@@ -497,7 +517,7 @@ void Store::Read(const Key& key, Array array, const TensorView& out) {
   const trace::Call call(self.track(), "read");
   const Gate::Passage passage(self.gate(), Gate::Kind::kRead);
   const RowRequest whole = self.Table()->PlanArray(false, key, array, out);
-  ForEachPart(whole, [&](const RowRequest& window) { self.backend().PullRows(window); });
+  ForEachPart(whole, [&](const RowRequest& window) { self.backend().PullRows({&window, 1}); });
 }
 
 void Store::Write(const Key& key, Array array, const Tensors& value,
@@ -577,7 +597,7 @@ std::string Store::Load(const std::filesystem::path& folder, const CheckpointSco
   CheckpointLoader loader(self.joined(), folder, scope);
   self.Table()->KeepRescaling(loader.manifest());
   self.Table()->KeepStateDTypes(loader.manifest());
-  const KeyTable::LoadPlan plan = self.Table()->PlanLoad(loader.manifest());
+  const KeyTable::LoadPlan plan = self.Table()->PlanLoad(loader.manifest(), scope.grows_tables);
   loader.Apply(plan);
   self.Table()->Commit(plan, loader.manifest());
   if (self.joined().leads())

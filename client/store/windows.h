@@ -7,9 +7,26 @@
 #include <cstdint>
 #include <utility>
 
+#include "common/engine/dealing.h"
+#include "common/optim/optimizer.h"
 #include "gradkv/backend.h"
 
 namespace gradkv {
+
+inline RowRequest::Dealt DealtArray(std::int64_t dealt_rows, const Shape& shape, Array array,
+                                    const std::optional<Optimizer>& rule) {
+  if (dealt_rows == 0) return {};
+  return {dealt_rows, static_cast<std::size_t>(shape.back()), true,
+          array == Array::kSquares && rule && IsRowWise(*rule)};
+}
+
+// Of a dealt key, it is whole blocks or lies inside one.
+inline std::size_t WindowWidth(const RowRequest& window, std::size_t most) {
+  const std::size_t block = Dealing::kBlockRows * window.dealt.width;
+  if (block == 0 || window.dealt.by_row) return most;
+  const std::size_t inside = window.first % block;
+  return inside > 0 || most < block ? std::min(most, block - inside) : most - (most % block);
+}
 
 // Calls visit(window) with `whole` narrowed to each run of at most `most` elements. An empty array
 // has one window too.
@@ -17,7 +34,7 @@ template <typename Visitor>
 void ForEachWindow(const RowRequest& whole, std::size_t most, const Visitor& visit) {
   RowRequest window = whole;
   do {
-    window.width = std::min(most, whole.width - window.first);
+    window.width = WindowWidth(window, std::min(most, whole.width - window.first));
     visit(window);
     window.first += window.width;
     window.steps.reset();  // These two visit the whole key.

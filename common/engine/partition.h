@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include "common/kernels/narrow_state.h"
+#include "common/optim/narrow_state.h"
 
 namespace gradkv {
 
@@ -37,7 +37,9 @@ class Partition {
       : weights_(std::move(weights)), bytes_(weights_.size()) {}
 
   // Places the next key. Its slices tile it in the order of their owners, one to an owner at most.
-  std::vector<Slice> Place(std::size_t elements, std::size_t element_bytes);
+  // With a `row_width` they are whole rows.
+  std::vector<Slice> Place(std::size_t elements, std::size_t element_bytes,
+                           std::size_t row_width = 0);
 
   std::span<const std::size_t> bytes_by_owner() const { return bytes_; }
 

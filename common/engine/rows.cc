@@ -1,10 +1,15 @@
 #include "common/engine/rows.h"
 
+#include <array>
+#include <bit>
+#include <numeric>
+
 #include "common/core/error.h"
 #include "common/core/tensor.h"
 #include "common/engine/round.h"
+#include "common/engine/row_wise.h"
 #include "common/kernels/cpu/fused_pass.h"
-#include "common/kernels/narrow_state.h"
+#include "common/optim/narrow_state.h"
 #include "common/optim/optimizer.h"
 
 namespace gradkv {
@@ -28,7 +33,7 @@ void Prefetch(const void* array, std::size_t begin, std::size_t size, std::size_
 void GatherRuns(const Rows& rows, std::size_t begin, std::size_t end, const StoredArray& slice,
                 float unwritten, void* out) {
   const std::size_t width = slice.read_width();
-  const std::byte* const prefetched = slice.is_narrow() ? nullptr : slice.data;
+  const std::byte* const prefetched = slice.is_plain() ? slice.data : nullptr;
   std::vector<Run> runs;
   ForEachRun(rows, begin, end, [&](const Run& run) { runs.push_back(run); });
   for (std::size_t i = 0; i < runs.size(); ++i) {
@@ -61,8 +66,27 @@ void RequireSameTerms(std::string_view key, std::uint64_t round, const RowTerms&
                   rank, DescribeRowRound(key, round));
 }
 
+// By radix, which for a batch of rows is several times as quick as by comparison. It is stable.
+void RunMerger::Sort() {
+  constexpr int kBits = 11;
+  if (added_.size() < (1U << kBits))
+    return (void)std::ranges::stable_sort(added_, {}, &Added::begin);
+  std::size_t varying = 0;
+  for (const Added& run : added_) varying |= run.begin;
+  spare_.resize(added_.size());
+  for (int shift = std::countr_zero(varying); shift < static_cast<int>(std::bit_width(varying));
+       shift += kBits) {
+    const auto digit = [shift](const Added& run) { return (run.begin >> shift) % (1U << kBits); };
+    std::array<std::size_t, 1U << kBits> starts = {};
+    for (const Added& run : added_) ++starts[digit(run)];
+    std::exclusive_scan(starts.begin(), starts.end(), starts.begin(), std::size_t{0});
+    for (const Added& run : added_) spare_[starts[digit(run)]++] = run;
+    added_.swap(spare_);
+  }
+}
+
 std::span<const RunMerger::Merged> RunMerger::Take() {
-  std::ranges::stable_sort(added_, {}, &Added::begin);
+  Sort();
   gradients_.resize(added_.size());
   merged_.clear();
   for (std::size_t i = 0; i < added_.size(); ++i) {
@@ -82,6 +106,11 @@ std::span<const RunMerger::Merged> RunMerger::Take() {
 }
 
 void RunOnCpu(const Pass& pass, std::span<const RunMerger::Merged> runs, std::size_t shard_begin) {
+  if (pass.row_width != 0) {
+    return RunRowWise(runs, [&](const RunMerger::Merged& run, const auto& use) {
+      use(pass, run.begin - shard_begin);
+    });
+  }
   const std::size_t width = DTypeSize(pass.dtype);
   const std::size_t state_width =
       narrow::ArrayBytes(pass.step.state_dtype, narrow::kBlock) / narrow::kBlock;
@@ -103,6 +132,22 @@ void RunOnCpu(const Pass& pass, std::span<const RunMerger::Merged> runs, std::si
     part.state_begin = begin;
     RunPassOnCpu(part, 0, runs[i].size);
   }
+}
+
+Norms MeasureRuns(std::span<const RunMerger::Merged> runs, DType dtype) {
+  Norms total;
+  std::vector<float> sum;
+  for (const auto& [begin, size, gradients] : IsTrainable(dtype) ? runs : runs.first(0)) {
+    sum.resize(size);
+    const Pass pass{.step = AveragingStep(1, 0),
+                    .gradient_dtype = dtype,
+                    .gradients = gradients.data(),
+                    .num_gradients = gradients.size(),
+                    .weights = sum.data(),
+                    .value = sum.data()};
+    total.Add(RunPassOnCpu(pass, 0, size));
+  }
+  return total;
 }
 
 }  // namespace gradkv

@@ -53,6 +53,7 @@ struct RowTerms {
   Optimizer optimizer;
   std::optional<Array> overwrites = {};     // Writes it there, in place of a step of the optimizer.
   std::optional<std::uint64_t> steps = {};  // Then sets the key's step count too.
+  bool measures = false;                    // It only takes the sum's norms.
 
   Array array() const { return overwrites.value_or(Array::kValue); }
   bool operator==(const RowTerms&) const = default;
@@ -91,7 +92,10 @@ class RunMerger {
     const void* gradient;
   };
 
+  void Sort();
+
   std::vector<Added> added_;
+  std::vector<Added> spare_;
   std::vector<const void*> gradients_;
   std::vector<Merged> merged_;
 };
@@ -99,5 +103,8 @@ class RunMerger {
 // Runs the pass on these runs alone. Its shard starts at `shard_begin` in their slice.
 void RunOnCpu(const Pass& pass, std::span<const RunMerger::Merged> runs,
               std::size_t shard_begin = 0);
+
+// Of the runs' sums.
+Norms MeasureRuns(std::span<const RunMerger::Merged> runs, DType dtype);
 
 }  // namespace gradkv

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "common/core/error.h"
-#include "common/kernels/narrow_state.h"
+#include "common/optim/narrow_state.h"
 #include "common/optim/optimizer.h"
 
 namespace gradkv {
@@ -30,7 +30,7 @@ auto& BufferOf(auto& state, Array array) {
 
 Shard::Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer, Role role,
              std::optional<Buffer> value)
-    : pool_(&pool), dtype_(dtype), size_(size), role_(role), state_dtype_(StateDTypeOf(optimizer)) {
+    : pool_(&pool), dtype_(dtype), size_(size), role_(role), rule_(optimizer) {
   if (value) value_ = std::move(*value);
   if (!value) EnsureValue();
   state_ = Reserve(optimizer);
@@ -56,9 +56,21 @@ std::size_t Shard::MasterBytes(DType dtype, const Optimizer& optimizer, std::siz
   return NeedsMaster(dtype, optimizer) ? size * sizeof(float) : 0;
 }
 
+std::size_t Shard::BytesOf(Array array, const Optimizer& rule) const {
+  if (array != Array::kSquares || !IsRowWise(rule)) {
+    return narrow::ArrayBytes(FormatOf(array, StateDTypeOf(rule)), size_);
+  }
+  if (role_.row_width == 0) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "row-wise Adagrad is for gradkv.torch's tables in host memory or on servers. Leave "
+                "out the table's store=.");
+  }
+  return RowsStartingIn(role_.origin, size_, role_.row_width) * sizeof(float);
+}
+
 Shard::State Shard::Reserve(const Optimizer& optimizer) const {
   const Step step = MakeStep(optimizer, 1);
-  const std::size_t bytes = narrow::ArrayBytes(StateDTypeOf(optimizer), size_);
+  const std::size_t bytes = BytesOf(Array::kSquares, optimizer);
   State reserved;
   for (std::size_t i = 0; i < kStateSlots; ++i) {
     if (step.uses[i] && (!state_.slots[i] || state_.slots[i].size() != bytes)) {
@@ -77,14 +89,14 @@ void Shard::Reset(const Optimizer& optimizer, State reserved) {
     if (!step.uses[i] || reserved.slots[i]) state_.slots[i] = std::move(reserved.slots[i]);
   }
   if (!NeedsMaster(dtype_, optimizer) || !state_.master) state_.master = std::move(reserved.master);
-  state_dtype_ = StateDTypeOf(optimizer);
+  rule_ = optimizer;
   written_ = {};
   steps_ = 0;
 }
 
 void Shard::Extend(State reserved) {
   for (std::size_t i = 0; i < kStateSlots; ++i) {
-    const bool fits = reserved.slots[i].size() == narrow::ArrayBytes(state_dtype_, size_);
+    const bool fits = reserved.slots[i].size() == BytesOf(ArrayOf(static_cast<int>(i)), rule_);
     if (!state_.slots[i] && fits) state_.slots[i] = std::move(reserved.slots[i]);
   }
 }
@@ -93,7 +105,7 @@ std::pair<void*, bool> Shard::Use(Array array) {
   Buffer& buffer = BufferOf(state_, array);
   if (!buffer) {
     const Purpose purpose = array == Array::kMaster ? Purpose::kWeights : Purpose::kOptimizerState;
-    buffer = pool_->Allocate(narrow::ArrayBytes(FormatOf(array, state_dtype_), size_), purpose);
+    buffer = pool_->Allocate(BytesOf(array, rule_), purpose);
   }
   const bool fresh = !written_[static_cast<int>(array)];
   written_.set(static_cast<int>(array));
@@ -140,7 +152,7 @@ void Shard::FillArray(Array array, float value, const Fill& fill) const {
          std::bit_cast<float>(word));
   };
   const auto bits = std::bit_cast<std::uint32_t>(value);
-  const StateDType format = FormatOf(array, state_dtype_);
+  const StateDType format = FormatOf(array, StateDTypeOf(rule_));
   if (format == StateDType::kFloat32) return repeat(0, buffer.size(), bits);
   if (format == StateDType::kBFloat16) return repeat(0, buffer.size(), (bits >> 16U) * 0x10001U);
   const std::uint32_t level = bits >> narrow::kLevelShift;
@@ -154,9 +166,10 @@ Pass Shard::BeginRowRound(const RowTerms& terms, const Fill& fill) {
     steps_ = terms.steps.value_or(steps_);
     if (terms.overwrites == Array::kValue) return PassTo(value_.data(), dtype_);
     const auto [array, fresh] = Use(terms.array());
-    if (fresh) FillArray(terms.array(), 0, fill);
+    if (fresh) FillArray(terms.array(), InitialValue(terms.array(), rule_), fill);
     Pass pass = PassTo(array, DType::kFloat32);
-    pass.step.state_dtype = FormatOf(terms.array(), state_dtype_);
+    pass.row_width = View(terms.array()).row_width;
+    pass.step.state_dtype = FormatOf(terms.array(), StateDTypeOf(rule_));
     if (pass.step.state_dtype != StateDType::kFloat32) {
       pass.step.uses[SlotOf(terms.array())] = true;
       pass.state[SlotOf(terms.array())] = array;
@@ -164,6 +177,7 @@ Pass Shard::BeginRowRound(const RowTerms& terms, const Fill& fill) {
     return pass;
   }
   Pass pass = CountStep(terms.optimizer);
+  if (IsRowWise(rule_)) pass.row_width = role_.row_width;
   if (pass.step.fresh_master) fill(pass.master, size_, 0);  // No weight but zero will take it.
   for (int i = 0; i < kStateSlots; ++i) {
     if (!pass.step.fresh[i]) continue;
@@ -181,7 +195,14 @@ const std::byte* Shard::Find(Array array) const {
 }
 
 StoredArray Shard::View(Array array) const {
-  return {Find(array), array, dtype_, state_dtype_, size_};
+  const bool by_row = array == Array::kSquares && IsRowWise(rule_);
+  return {Find(array),
+          array,
+          dtype_,
+          StateDTypeOf(rule_),
+          size_,
+          role_.origin,
+          by_row ? role_.row_width : 0};
 }
 
 std::optional<Pass> Shard::BeginRound(std::string_view key, Decision decision,
@@ -197,6 +218,10 @@ std::optional<Pass> Shard::BeginRound(std::string_view key, Decision decision,
     pass.gradient_dtype = dtype_;
     pass.step = AveragingStep(workers, had_one ? decision.carry : 0);
     return pass;
+  }
+  if (IsRowWise(rule_)) {
+    throw MakeError(ErrorCode::kInvalidArgument, "{} is under row-wise Adagrad. Push rows.",
+                    Quote(key));
   }
   if (decision.action == kApplyHeld && held_ == nullptr) {
     throw MakeError(ErrorCode::kFailedPrecondition,

@@ -27,13 +27,14 @@ class Shard {
   struct Role {
     std::size_t origin = 0;  // Its first element in the key.
     bool holds_average = false;
-    bool is_state = false;  // For the ledger.
+    bool is_state = false;      // For the ledger.
+    std::size_t row_width = 0;  // If its owner has whole rows, so that state can go by them.
   };
 
   // By default it allocates the value, uninitialised. With an empty `value` it has none, and the
   // caller points each pass at the framework's weights. `pool` must outlive the shard.
   Shard(Pool& pool, DType dtype, std::size_t size, const Optimizer& optimizer,
-        Role role = {0, false, false}, std::optional<Buffer> value = {});
+        Role role = {0, false, false, 0}, std::optional<Buffer> value = {});
 
   // What so many elements cost their owner, beside the value and the average.
   static std::size_t StateBytes(const Optimizer& optimizer, std::size_t size);
@@ -82,6 +83,7 @@ class Shard {
  private:
   // Allocates the array if nobody has, and says whether this is its first use.
   std::pair<void*, bool> Use(Array array);
+  std::size_t BytesOf(Array array, const Optimizer& rule) const;
   void FillArray(Array array, float value, const Fill& fill) const;
   Pass CountStep(const Optimizer& optimizer);
   Pass PassTo(void* value, DType dtype) const;
@@ -90,7 +92,7 @@ class Shard {
   DType dtype_;
   std::size_t size_;
   Role role_;
-  StateDType state_dtype_;
+  Optimizer rule_;  // As it was chosen, which fixes the form of the state.
   Buffer value_;
   State state_;
   Buffer average_;

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "common/kernels/narrow_state.h"
+#include "common/optim/narrow_state.h"
 
 namespace gradkv {
 
@@ -12,11 +12,22 @@ StateDType FormatOf(Array array, StateDType state) {
   return SlotOf(array) >= 0 && SlotOf(array) < kStateSlots ? state : StateDType::kFloat32;
 }
 
+std::size_t StoredArray::bytes() const {
+  if (row_width != 0) return RowsStartingIn(origin, size, row_width) * sizeof(float);
+  return narrow::ArrayBytes(FormatOf(array, state_dtype), size);
+}
+
 void StoredArray::Read(std::size_t begin, std::size_t count, float unwritten, void* to) const {
   if (data == nullptr) {
     std::fill_n(static_cast<float*>(to), count, unwritten);
     return;
   }
+  for (std::size_t i = 0; row_width != 0 && i < count; ++i) {
+    const float* const number =
+        NumberOfRow(reinterpret_cast<const float*>(data), origin, begin + i, row_width);
+    static_cast<float*>(to)[i] = number == nullptr ? 0 : *number;
+  }
+  if (row_width != 0) return;
   if (!is_narrow()) {
     std::memcpy(to, data + (begin * read_width()), count * read_width());
     return;

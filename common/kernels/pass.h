@@ -31,7 +31,8 @@ struct Pass {
   void* state[kStateSlots] = {};
   std::size_t state_begin = 0;
   std::size_t state_size = 0;
-  std::size_t origin = 0;  // Where those begin in their key.
+  std::size_t origin = 0;     // Where those begin in their key.
+  std::size_t row_width = 0;  // If the squares are one for each row. Only RunRowWise takes that.
 
   // For steps that outgrow the cache: writes results past it, which saves reading their memory.
   bool stream_outs = false;

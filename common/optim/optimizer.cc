@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "common/core/error.h"
-#include "common/kernels/narrow_state.h"
+#include "common/optim/narrow_state.h"
 
 namespace gradkv {
 namespace {
@@ -36,6 +36,10 @@ void CheckFields(const Optimizer& optimizer, bool any_sign) {
     }
   };
   std::visit([&](const auto& o) { ForEachField(o, check); }, optimizer);
+  if (IsRowWise(optimizer) && StateDTypeOf(optimizer) != StateDType::kFloat32) {
+    throw Error(ErrorCode::kInvalidArgument,
+                "row-wise Adagrad keeps one float32 for each row. Leave out state_dtype.");
+  }
   const auto* const rmsprop = std::get_if<RMSProp>(&optimizer);
   if (rmsprop != nullptr && rmsprop->centered && rmsprop->state_dtype != StateDType::kFloat32) {
     throw Error(ErrorCode::kInvalidArgument,
@@ -161,6 +165,11 @@ bool HasMasterWeights(const Optimizer& optimizer) {
       optimizer);
 }
 
+bool IsRowWise(const Optimizer& optimizer) {
+  const auto* const adagrad = std::get_if<AdaGrad>(&optimizer);
+  return adagrad != nullptr && adagrad->row_wise;
+}
+
 StateDType StateDTypeOf(const Optimizer& optimizer) {
   return std::visit(
       [](const auto& o) {
@@ -192,7 +201,7 @@ StateDType ParseStateDType(std::string_view name, std::string_view what) {
 
 bool SameRule(const Optimizer& a, const Optimizer& b) {
   return a.index() == b.index() && HasMasterWeights(a) == HasMasterWeights(b) &&
-         StateDTypeOf(a) == StateDTypeOf(b);
+         StateDTypeOf(a) == StateDTypeOf(b) && IsRowWise(a) == IsRowWise(b);
 }
 
 bool KeepsMoreState(const Optimizer& next, const Optimizer& last) {

@@ -41,6 +41,7 @@ void ForEachField(T& o, Visitor&& visit) {
   GRADKV_FIELD(clip_gradient);
   GRADKV_FIELD(master_weights);
   GRADKV_FIELD(state_dtype);
+  GRADKV_FIELD(row_wise);
 #undef GRADKV_FIELD
 }
 
@@ -60,6 +61,7 @@ void Validate(const Optimizer& optimizer);
 void ValidateScheduled(const Optimizer& optimizer);
 
 bool HasMasterWeights(const Optimizer& optimizer);
+bool IsRowWise(const Optimizer& optimizer);
 StateDType StateDTypeOf(const Optimizer& optimizer);
 void SetStateDType(Optimizer& optimizer, StateDType dtype);  // If it has that setting.
 

@@ -18,6 +18,8 @@ using wire::Malformed;
 constexpr std::size_t kMaxElements = std::size_t{1} << 46;
 
 void CheckRule(const ServedKey::Layout& layout, const Optimizer& rule) {
+  if (IsRowWise(rule) && layout.dealt_width == 0)
+    throw Malformed("{} has no rows", Quote(layout.name));
   if (IsTrainable(layout.dtype) || std::holds_alternative<Sum>(rule)) return;
   throw Malformed("{} does not take {}", RuleName(rule), DTypeName(layout.dtype));
 }
@@ -51,8 +53,9 @@ void KeySet::Add(const v1::AddKeys& request) {
                                    std::min<std::size_t>(key.elements(), kMaxElements),
                                    key.table(),
                                    key.holds_average(),
-                                   key.first_element(),
-                                   key.is_state()};
+                                   std::min<std::size_t>(key.first_element(), kMaxElements),
+                                   key.is_state(),
+                                   std::min<std::size_t>(key.dealt_width(), kMaxElements)};
     const Optimizer rule = wire::Decode(key.optimizer());
     CheckRule(layout, rule);
     if (keys_.contains(key.id()) || new_keys_.contains(key.id()) ||

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <utility>
 
 #include "common/core/hash.h"
 #include "common/core/tensor.h"
 #include "common/engine/footprint.h"
 #include "common/engine/initializer.h"
+#include "common/engine/row_wise.h"
 #include "common/kernels/cpu/convert.h"
 #include "common/kernels/cpu/fused_pass.h"
 #include "common/kernels/cpu/two_bit.h"
@@ -77,7 +79,7 @@ ServedKey::ServedKey(Layout layout, const Optimizer& rule, std::shared_ptr<Pool>
     chunk.rule = rule;
     chunk.shard.emplace(*pool_, layout_.dtype, chunk.size, rule,
                         Shard::Role{layout_.first_element + (index * whole), layout_.holds_average,
-                                    layout_.is_state});
+                                    layout_.is_state, layout_.dealt_width});
     chunk.pushes = std::span(pushes_).subspan(index * sources, sources);
   }
 }
@@ -382,17 +384,28 @@ void ServedKey::ApplyRuns(const RowTerms& terms, std::span<const RunMerger::Merg
     chunks_[i].shard->set_steps(*terms.steps);
     chunks_[i].row_steps = earlier;
   }
-  while (!runs.empty()) {
-    Chunk& chunk = chunks_[runs.front().begin / whole];
+  std::map<std::size_t, Pass> row_wise;  // By chunk. A row may lie in several.
+  for (auto rest = runs; !rest.empty();) {
+    Chunk& chunk = chunks_[rest.front().begin / whole];
     const auto elsewhere = std::ranges::find_if(
-        runs, [&](const RunMerger::Merged& run) { return run.begin / whole != chunk.index; });
+        rest, [&](const RunMerger::Merged& run) { return run.begin / whole != chunk.index; });
     const auto lock = LockFilled(chunk);
     if (terms.overwrites == Array::kValue) chunk.sent_rounded = false;
     CountRowSteps(chunk, earlier);
-    RunOnCpu(chunk.shard->BeginRowRound(terms, Shard::FillOnCpu), {runs.begin(), elsewhere},
-             chunk.index * whole);
+    if (const Pass pass = chunk.shard->BeginRowRound(terms, Shard::FillOnCpu);
+        pass.row_width != 0) {
+      row_wise.emplace(chunk.index, pass);
+    } else {
+      RunOnCpu(pass, {rest.begin(), elsewhere}, chunk.index * whole);
+    }
     if (!terms.overwrites) ++chunk.row_steps;
-    runs = {elsewhere, runs.end()};
+    rest = {elsewhere, rest.end()};
+  }
+  if (!row_wise.empty()) {
+    RunRowWise(runs, [&](const RunMerger::Merged& run, const PassUser& use) {
+      const std::scoped_lock lock(chunks_[run.begin / whole].mu);
+      use(row_wise.at(run.begin / whole), run.begin % whole);
+    });
   }
   if (terms.overwrites) return;
   ++row_steps_;
@@ -472,6 +485,7 @@ ServedKey::State ServedKey::Reserve(const Optimizer& rule) {
 }
 
 void ServedKey::Reset(const Optimizer& rule, State reserved) {
+  const auto no_round_of_rows = rows_.Pause();  // A row-wise one keeps its passes between locks.
   for (Chunk& chunk : chunks_) {
     const std::scoped_lock lock(chunk.mu);
     if (std::ranges::any_of(chunk.pushes, &LatestPush::open))

@@ -58,6 +58,7 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
     bool holds_average = false;
     std::size_t first_element = 0;
     bool is_state = false;
+    std::size_t dealt_width = 0;
   };
 
   // All that the constructor would take from its pool.

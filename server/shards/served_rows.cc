@@ -52,6 +52,7 @@ RowTerms ServedRows::TermsOf(const v1::PushRows& push) const {
   if (array != Array::kValue) throw Malformed("it applies an optimizer to state");
   if (push.has_steps()) throw Malformed("it sets the step count and applies an optimizer");
   RowTerms terms{wire::Decode(push.optimizer())};
+  terms.measures = push.measures();
   key_.CheckRule(terms.optimizer);
   return terms;
 }
@@ -163,28 +164,20 @@ void ServedRows::Apply(std::span<const LatestPush> pushes, const RowTerms& terms
                          {.key = key_.layout().name, .round = pushes.front().round});
   RunMerger merger;
   Merge(pushes, DTypeSize(DTypeOf(terms.array(), key_.layout().dtype)), merger);
-  key_.ApplyRuns(terms, merger.Take());
+  if (terms.measures) {
+    measured_ = MeasureRuns(merger.Take(), key_.layout().dtype);
+  } else {
+    key_.ApplyRuns(terms, merger.Take());
+  }
 }
 
 Norms ServedRows::HeldNorms() {
   const std::scoped_lock lock(mu_);
   const DType dtype = DTypeOf(held_.terms.array(), key_.layout().dtype);
-  Norms total;
-  if (!IsTrainable(dtype)) return total;
+  if (!members_.elastic()) return measured_;
   RunMerger merger;
   Merge({&held_, 1}, DTypeSize(dtype), merger);
-  std::vector<float> sum;
-  for (const auto& [begin, size, gradients] : merger.Take()) {
-    sum.resize(size);
-    const Pass pass{.step = AveragingStep(1, 0),
-                    .gradient_dtype = dtype,
-                    .gradients = gradients.data(),
-                    .num_gradients = gradients.size(),
-                    .weights = sum.data(),
-                    .value = sum.data()};
-    total.Add(RunPassOnCpu(pass, 0, size));
-  }
-  return total;
+  return MeasureRuns(merger.Take(), dtype);
 }
 
 void ServedRows::Answer(std::vector<Done>& done) {

@@ -35,7 +35,10 @@ class ServedRows {
                          wire::Payload& payload);
   std::string Pull(const v1::Runs& runs);
 
-  Norms HeldNorms();  // Of the sum of the rows that a v1::Commit has left.
+  Norms
+  HeldNorms();  // Of the sum of the rows that a v1::Commit has left, or that were last measured.
+
+  std::unique_lock<std::mutex> Pause() { return std::unique_lock(mu_); }
 
   std::vector<Done> Release();  // What was held back only for a rank that has since left.
 
@@ -83,6 +86,7 @@ class ServedRows {
   std::vector<LatestPush> pushes_;  // By rank, from the first push on.
   Arrivals arrivals_;               // In sync mode.
   LatestPush held_;                 // The contributors' pieces, as commits have left them.
+  Norms measured_;
   std::uint64_t committed_ = 0;
   std::atomic<int> open_pushes_ = 0;
   std::atomic<Clock::time_point> last_push_;

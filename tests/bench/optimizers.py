@@ -6,20 +6,16 @@ quality  a small language model's held-out loss, by the state's format and the s
 """
 
 import argparse
-import ctypes
-import gc
-import json
 import statistics
-import time
 from pathlib import Path
 
 import models
-import psutil
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
+from turns import held_bytes, in_turns, report
 
 import gradkv
 from gradkv.torch import DistributedOptimizer
@@ -27,32 +23,6 @@ from support import shapes
 
 FORMATS = ("fp32", "bf16", "8bit")
 TEXT = Path("/usr/share/wordnet/data.noun")
-
-
-def report(**figures):
-    if dist.get_rank() == 0:
-        print(json.dumps(figures), flush=True)
-
-
-def in_turns(ways, turns):
-    """By way: the quartiles of its time in ms, until the slower worker is done."""
-    times = {name: [] for name in ways}
-    for _ in range(turns + 2):
-        for name, step in ways.items():
-            dist.barrier()
-            start = time.perf_counter()
-            step()
-            dist.all_reduce(taken := torch.tensor(time.perf_counter() - start), dist.ReduceOp.MAX)
-            times[name].append(1e3 * taken.item())
-    return {name: [round(q, 1) for q in statistics.quantiles(t[2:])] for name, t in times.items()}
-
-
-def held_bytes():
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    dist.barrier()
-    dist.all_reduce(total := torch.tensor(psutil.Process().memory_full_info().pss))
-    return total.item()
 
 
 def muon_way(name, width):

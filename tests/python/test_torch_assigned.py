@@ -1,5 +1,6 @@
 """Optimizers that need whole tensors: who does the work, who holds the state, and checkpoints."""
 
+import copy
 import json
 import subprocess
 import sysconfig
@@ -14,6 +15,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradkv
+from gradkv.torch import _frameworks
+from gradkv.torch._optimizer import wrapper_of
 from gradkv.torch._params import assignment
 from support.servers import Server
 from support.torch_training import adamw, assert_close, assert_ranks_agree, net, refused, wrap
@@ -179,6 +182,45 @@ def test_state_that_the_script_has_kept_outlives_a_load_and_the_store():
     optimizer.store.close()
     assert not torch.equal(*copies)
     assert_close(kept, copies)
+
+
+@on_workers(2)
+def test_a_snapshot_can_be_loaded_again_and_again():
+    optimizer = wrap(model := net(), torch.optim.NAdam(model.parameters()))
+    model(torch.ones(6)).sum().backward()
+    optimizer.step()
+    best, spare = (copy.deepcopy(optimizer.state_dict()) for _ in range(2))
+    for _ in range(2):
+        optimizer.load_state_dict(best)
+        optimizer.step()
+    assert_close(best["state"], spare["state"])
+
+
+class Aliasing(torch.optim.SGD):
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            self.state[p].update(whole=(whole := torch.zeros(4)), half=whole[:2])
+
+
+@on_workers(2)
+def test_state_that_the_store_would_part_or_a_load_would_lose_is_refused(tmp_path):
+    optimizer = wrap(model := net(), Aliasing(model.parameters()), shard_optimizer=True)
+    model(torch.ones(6)).sum().backward()
+    with refused("unimplemented", "share their memory"):
+        optimizer.step()
+    for saves, loads in [(False, None), (None, False)]:
+        optimizer = wrap(net(), shard_optimizer=saves)
+        optimizer.store.save(tmp_path)
+        optimizer = wrap(net(), shard_optimizer=loads)
+        with refused("failed_precondition", "shard_optimizer"):
+            optimizer.store.load(tmp_path)
+
+
+def test_a_frameworks_state_dtype_is_for_the_optimizers_that_can_take_it():
+    parameters = list((model := net()).parameters())
+    optimizers = [torch.optim.NAdam(parameters[:2]), adamw(parameters[2:])]
+    _frameworks.distribute([model], optimizers, "local", state_dtype="8bit")
+    assert [wrapper_of(o)._replica.wrapped.state_dtype for o in optimizers] == ["fp32", "8bit"]
 
 
 @on_workers(2)

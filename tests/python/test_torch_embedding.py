@@ -418,9 +418,9 @@ MISSES = {
     "saved alone": lambda t: (saved_and_loaded(t), saved_and_loaded(dict(t.named_parameters()))),
     "finite .grad": lambda t: t.weight.grad.isfinite(),
     "autograd.grad": lambda t: torch.autograd.grad(t(IDS).sum(), t.weight),
-    "clip_grad_norm_": lambda t: nn.utils.clip_grad_norm_(t.parameters(), 1),
+    "3-norm": lambda t: nn.utils.clip_grad_norm_(t.parameters(), 1, 3),
     "clip_grad_value_": lambda t: nn.utils.clip_grad_value_(t.parameters(), 1),
-    "scaled .grad": lambda t: t.weight.grad.data.div_(2),
+    "shifted .grad": lambda t: t.weight.grad.data.add_(2),
     "new .grad": lambda t: (setattr(t.weight, "grad", torch.ones(0, 3)), t(IDS).sum().backward()),
 }
 

@@ -177,7 +177,7 @@ class ChoosingBackend final : public Backend {
   std::shared_ptr<Pending> PushRows(const RowRequest& request) override {
     return current().PushRows(request);
   }
-  void PullRows(const RowRequest& request) override { current().PullRows(request); }
+  void PullRows(std::span<const RowRequest> requests) override { current().PullRows(requests); }
   std::vector<Norms> AverageNorms(std::span<const KeyId> keys) override {
     return current().AverageNorms(keys);
   }

@@ -145,10 +145,11 @@ class DeviceBackend final : public RuntimeBackend {
 
   Pool& RowPool() override { return *records_; }
 
-  void ReadRows(const RowRequest& request, const Rows& rows, std::size_t bytes,
-                void* out) override {
-    if (workers() == 1) session().Drain({request.key});  // A reduce may still be running.
-    peers_->reads().Read(request, rows, bytes, out);
+  void ReadRows(std::span<const RowRead> reads) override {
+    for (const auto& [request, rows, bytes, out] : reads) {
+      if (workers() == 1) session().Drain({request.key});  // A reduce may still be running.
+      peers_->reads().Read(request, rows, bytes, out);
+    }
   }
 
   void ReserveForRounds() override { ReserveBlock(block_bytes_); }
@@ -229,12 +230,13 @@ class DeviceBackend final : public RuntimeBackend {
     for (const Slice& slice : key.slices) {
       const auto gpu = static_cast<std::size_t>(slice.owner - ring_.first);
       if (gpu >= ring_.members.size()) continue;
+      NewKey on_host = new_key;
+      on_host.dealt_width = 0;  // Rows are cut anywhere here, so no state can go by them.
       if (!offloads()) {
         Pool& pool = ring_.members[gpu].memory->pool();
-        key.own.push_back({gpu, slice, MakeShard(pool, new_key, slice)});
+        key.own.push_back({gpu, slice, MakeShard(pool, on_host, slice)});
         continue;
       }
-      NewKey on_host = new_key;
       on_host.holds_average = false;
       on_host.keeps_value |= IsTrainable(key.dtype);  // See Offload::Record.
       Shard shard = MakeShard(ring_.offload->memory().pool(), on_host, slice);

@@ -118,8 +118,12 @@ void DeviceRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
                Shard::FillOnCpu(static_cast<float*>(window), count, value);
              });
     };
-    Pass pass = own.shard.BeginRowRound(blocks.front()->terms, fill);
     const auto runs = Merge(blocks, own.slice.begin, own.slice.end(), key.dtype);
+    if (blocks.front()->terms.measures) {
+      own.shard.norms() = MeasureRuns(runs, key.dtype);
+      continue;
+    }
+    Pass pass = own.shard.BeginRowRound(blocks.front()->terms, fill);
     if (runs.empty()) continue;
 
     Pass sum;
@@ -231,6 +235,9 @@ void DeviceRows::Spill(const DeviceKey& key, Array array) {
 
 std::vector<Norms> DeviceRows::AverageNorms(std::span<const KeyId> ids) {
   std::vector<Norms> totals(ids.size());
+  for (std::size_t i = 0; i < ids.size(); ++i) {  // Rows are measured on the host.
+    for (DeviceKey::Own& own : keys_[ids[i]].own) totals[i].Add(own.shard.norms());
+  }
   const std::size_t bytes = ids.size() * sizeof(Norms);
   for (std::size_t gpu = 0; bytes > 0 && gpu < ring_.members.size(); ++gpu) {
     Stream& side = *ring_.members[gpu].side;

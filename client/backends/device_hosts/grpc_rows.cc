@@ -17,6 +17,7 @@ void GrpcRows::Send(const Operation& operation) {
   v1::PeerMessage message;
   v1::PeerMessage::RowPush& push = *message.mutable_row_push();
   push.set_round(operation.round);
+  push.set_measures(block.terms.measures);
   *push.mutable_optimizer() = wire::Encode(block.terms.optimizer);
   if (block.terms.overwrites) push.set_overwrites(wire::Encode(*block.terms.overwrites));
   if (block.terms.steps) push.set_steps(*block.terms.steps);
@@ -42,6 +43,7 @@ void GrpcRows::Receive(const Mail::Letter& letter) {
   RowTerms terms{wire::Decode(push.optimizer())};
   if (push.has_overwrites()) terms.overwrites = wire::Decode(push.overwrites());
   if (push.has_steps()) terms.steps = push.steps();
+  terms.measures = push.measures();
   const Rows rows = ToRows(push.rows());
   const std::size_t offset = RowBlock::RowsOffset(rows.ids.size());
   const Tensor& block = arrived_[push.rows().key()].blocks[letter.from] =

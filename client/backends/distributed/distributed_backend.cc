@@ -29,12 +29,13 @@ std::vector<std::size_t> WeightsOf(const Servers& servers) {
   return weights;
 }
 
-RemoteKey PlaceOnServers(const TensorView& value, Partition& partition) {
+RemoteKey PlaceOnServers(const NewKey& new_key, Partition& partition) {
+  const TensorView& value = new_key.value;
   const std::size_t width = DTypeSize(value.dtype);
   const std::size_t whole = wire::ChunkElements(width);
   RemoteKey key;
   key.dtype = value.dtype;
-  key.slices = partition.Place(value.size(), width);
+  key.slices = partition.Place(value.size(), width, new_key.dealt_width);
   for (const Slice& slice : key.slices) {
     for (std::size_t index = 0; index < wire::CountChunks(slice.size, width); ++index) {
       const std::size_t begin = slice.begin + (index * whole);
@@ -96,7 +97,7 @@ class DistributedBackend final : public RuntimeBackend {
       AgreeOnKeys<PushDescriptor>(*pool_, new_keys.size(), [&](const auto& control) {
         for (const NewKey& key : new_keys) {
           gpus().Find(key.value, 0);
-          RemoteKey& remote = remote_keys.emplace_back(PlaceOnServers(key.value, partition));
+          RemoteKey& remote = remote_keys.emplace_back(PlaceOnServers(key, partition));
           keys.push_back(PlaceOnHost(key, first + keys.size(), remote, control, keys.size()));
           remote.shared_part = shared.Place(keys.back(), *pool_);
         }
@@ -227,10 +228,7 @@ class DistributedBackend final : public RuntimeBackend {
   std::vector<Shard*> ShardsOf(std::span<const KeyId> /*keys*/) override { return {}; }
   Pool& RowPool() override { return *pool_; }
 
-  void ReadRows(const RowRequest& request, const Rows& rows, std::size_t /*bytes*/,
-                void* out) override {
-    rows_.Read(request, rows, out);
-  }
+  void ReadRows(std::span<const RowRead> reads) override { rows_.Read(reads); }
 
   bool LacksRule(const Optimizer& optimizer) const {
     return async_ && std::holds_alternative<Sum>(optimizer);

@@ -123,9 +123,9 @@ class ElasticBackend final : public Backend, public Elastic {
     return std::make_shared<Finished>();
   }
 
-  void PullRows(const RowRequest& request) override {
+  void PullRows(std::span<const RowRequest> requests) override {
     if (joining_) JoinUnlessLeftToCaller();
-    inner_->PullRows(request);
+    inner_->PullRows(requests);
   }
 
   std::vector<Norms> AverageNorms(std::span<const KeyId> keys) override {

@@ -53,6 +53,7 @@ void KeyAdmin::AddKeys(KeyId first, std::span<const NewKey> keys,
       key.set_elements(slice.size);
       key.set_first_element(slice.begin);
       key.set_is_state(keys[i].is_state);
+      key.set_dealt_width(keys[i].dealt_width);
       key.set_table(keys[i].table);
       key.set_holds_average(keys[i].holds_average);
       *key.mutable_optimizer() = wire::Encode(keys[i].optimizer);

@@ -10,8 +10,8 @@
 namespace gradkv {
 namespace {
 
-// Replies are copies on the server, so a large read asks for a few at a time.
-constexpr std::size_t kOpenReadsPerServer = 4;
+// Replies are copies on the server, so a large read asks for a part at a time.
+constexpr std::size_t kOpenBytesPerServer = 4 * wire::kMaxPayloadBytes;
 
 // The runs of one message.
 struct Bundle {
@@ -72,6 +72,7 @@ RemoteRows::Push RemoteRows::Send(const Operation& operation) {
     bundle.Describe(id, array, *message.mutable_runs());
     message.set_round(operation.round);
     message.set_more(!bundle.last);
+    message.set_measures(block.terms.measures);
     if (!block.terms.overwrites) *message.mutable_optimizer() = wire::Encode(block.terms.optimizer);
     if (block.terms.steps) message.set_steps(*block.terms.steps);
     std::string payload;  // Rows are too short to be worth a slice each.
@@ -119,33 +120,41 @@ Stall RemoteRows::Explain(KeyId key, std::uint64_t round) {
   return stall;
 }
 
-void RemoteRows::Read(const RowRequest& request, const Rows& rows, void* out) {
-  auto pause = session_.Pause();
-  const std::vector<Slice> slices = remote_keys_[request.key].slices;
-  const DType dtype = remote_keys_[request.key].dtype;
-  pause.unlock();
+void RemoteRows::Read(std::span<const RowRead> reads) {
+  std::vector<std::pair<const RowRead*, Bundle>> bundles;
+  for (const RowRead& read : reads) {
+    auto pause = session_.Pause();
+    const std::vector<Slice> slices = remote_keys_[read.request.key].slices;
+    const DType dtype = remote_keys_[read.request.key].dtype;
+    pause.unlock();
+    for (Bundle& bundle : CutIntoBundles(read.rows, slices, dtype, read.request.array)) {
+      if (!bundle.runs.empty()) bundles.emplace_back(&read, std::move(bundle));
+    }
+  }
 
-  std::vector<Bundle> bundles = CutIntoBundles(rows, slices, dtype, request.array);
-  std::erase_if(bundles, [](const Bundle& bundle) { return bundle.runs.empty(); });
-  const std::size_t width = DTypeSize(DTypeOf(request.array, dtype));
   std::deque<std::shared_ptr<const GrpcCoordinator::Ticket>> tickets;
+  std::vector<std::size_t> open_bytes(coordinator_.servers().size());
   auto unasked = bundles.begin();
-  for (const Bundle& bundle : bundles) {
-    for (; unasked != bundles.end() && unasked->number < bundle.number + kOpenReadsPerServer;
+  for (const auto& [read, bundle] : bundles) {
+    for (; unasked != bundles.end() && open_bytes[unasked->second.server] < kOpenBytesPerServer;
          ++unasked) {
+      const auto& [its_read, next] = *unasked;
       v1::Request message;
-      unasked->Describe(request.key, request.array, *message.mutable_pull_rows());
-      tickets.push_back(coordinator_.Ask(unasked->server, std::move(message)));
+      next.Describe(its_read->request.key, its_read->request.array, *message.mutable_pull_rows());
+      tickets.push_back(coordinator_.Ask(next.server, std::move(message)));
+      open_bytes[next.server] += next.bytes;
     }
     const GrpcCoordinator::Ticket& ticket = *tickets.front();
-    session_.Wait(coordinator_.AnswerTo(ticket, request.label));
+    session_.Wait(coordinator_.AnswerTo(ticket, read->request.label));
+    open_bytes[bundle.server] -= bundle.bytes;
+    const std::size_t width = read->bytes / read->rows.size();
     wire::Payload payload = ticket.payload;
     if (payload.left() != bundle.bytes) {
       session_.Fail(wire::FromServer(coordinator_.servers().address(bundle.server),
                                      wire::Malformed("it has other rows than were asked for")));
     }
     for (const Run& run : bundle.runs) {
-      payload.CopyTo(Advance(out, run.position * width), run.size * width);
+      payload.CopyTo(Advance(read->out, run.position * width), run.size * width);
     }
     tickets.pop_front();
   }

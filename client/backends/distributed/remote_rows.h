@@ -8,6 +8,7 @@
 #include "client/backends/cpu_round/local_key.h"
 #include "client/backends/distributed/remote_key.h"
 #include "client/runtime/grpc/grpc_coordinator.h"
+#include "client/runtime/row_stager.h"
 #include "client/runtime/session.h"
 
 namespace gradkv {
@@ -24,8 +25,8 @@ class RemoteRows final : public Exchange {
   Stall Explain(KeyId key, std::uint64_t round) override;
   void Halt() noexcept override {}
 
-  // On the caller's thread.
-  void Read(const RowRequest& request, const Rows& rows, void* out);
+  // On the caller's thread. It asks for all keys before it waits for the first.
+  void Read(std::span<const RowRead> reads);
 
  private:
   struct Push {

@@ -74,7 +74,8 @@ class ShardOwner final : public Owner {
     if (operation.call->options.stage != Stage::kReduce) return false;
     for (const TensorView& out : operation.transfer.outs) {
       for (const LocalKey::Part& part : key.parts) {
-        const void* const average = rows_.Find(key, part, Array::kAverage);
+        const void* const average = rows_.Find(key, part, Array::kAverage,
+                                               part.bytes / DTypeSize(key.dtype) * sizeof(float));
         batch.AddPass(ConversionPass(DType::kFloat32, Advance(out.data, part.offset), key.dtype,
                                      part.bytes / DTypeSize(key.dtype)),
                       std::span(&average, 1), {});
@@ -186,10 +187,9 @@ class LocalBackend final : public RuntimeBackend {
 
   Pool& RowPool() override { return *pool_; }
 
-  void ReadRows(const RowRequest& request, const Rows& rows, std::size_t /*bytes*/,
-                void* out) override {
+  void ReadRows(std::span<const RowRead> reads) override {
     const auto pause = session().Pause();
-    rows_.Read(request, rows, out);
+    for (const RowRead& read : reads) rows_.Read(read.request, read.rows, read.out);
   }
 
   // Works out who owns what, and makes this worker's shard.
@@ -200,7 +200,7 @@ class LocalBackend final : public RuntimeBackend {
     const std::size_t width = DTypeSize(dtype);
     LocalKey key(new_key, control, index);
     Slice own;
-    for (const Slice& slice : partition.Place(new_key.value.size(), width)) {
+    for (const Slice& slice : partition.Place(new_key.value.size(), width, new_key.dealt_width)) {
       const LocalKey::Part part{slice.owner, slice.begin * width, slice.size * width};
       if (key.AddPart(part, group().rank())) own = slice;
     }

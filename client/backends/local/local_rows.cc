@@ -9,8 +9,12 @@ void LocalRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
   LocalKey& key = keys_[id];
   if (!key.shard) return;
   const std::size_t begin = key.own.offset / DTypeSize(key.dtype);
-  const Pass pass = key.shard->BeginRowRound(blocks.front()->terms, Shard::FillOnCpu);
-  RunOnCpu(pass, Merge(blocks, begin, begin + pass.size, key.dtype));
+  const auto runs = Merge(blocks, begin, begin + key.shard->size(), key.dtype);
+  if (blocks.front()->terms.measures) {
+    key.shard->norms() = MeasureRuns(runs, key.dtype);
+    return;
+  }
+  RunOnCpu(key.shard->BeginRowRound(blocks.front()->terms, Shard::FillOnCpu), runs);
   PublishArrays(key);
 }
 
@@ -18,22 +22,21 @@ void LocalRows::Read(const RowRequest& request, const Rows& rows, void* out) con
   const trace::Span span(trace::Kind::kCopy, {.bytes = request.rows.front().bytes()});
   const LocalKey& key = keys_[request.key];
   const StateDType state_dtype = StateDTypeOf(request.optimizer);
+  const std::size_t row_width = request.dealt.by_row ? request.dealt.width : 0;
   for (const LocalKey::Part& part : key.parts) {
     const std::size_t begin = part.offset / DTypeSize(key.dtype);
     const std::size_t size = part.bytes / DTypeSize(key.dtype);
-    const StoredArray slice{Find(key, part, request.array, state_dtype), request.array, key.dtype,
-                            state_dtype, size};
+    StoredArray slice{nullptr, request.array, key.dtype, state_dtype, size, begin, row_width};
+    slice.data = Find(key, part, request.array, slice.bytes());
     GatherRuns(rows, begin, begin + size, slice, InitialValue(request.array, request.optimizer),
                out);
   }
 }
 
 const std::byte* LocalRows::Find(const LocalKey& key, const LocalKey::Part& part, Array array,
-                                 StateDType state_dtype) const {
+                                 std::size_t bytes) const {
   if (array == Array::kValue) return part.value;
   const Ref ref = key.descriptor(part.owner).rows.arrays[static_cast<int>(array)];
-  const std::size_t bytes =
-      narrow::ArrayBytes(FormatOf(array, state_dtype), part.bytes / DTypeSize(key.dtype));
   return ref == 0 ? nullptr : group_.heap()->Resolve(ref, bytes);
 }
 

@@ -22,7 +22,7 @@ class LocalRows final : public RowOwner {
 
   // Any owner's part of an array. Null if nothing has written it.
   const std::byte* Find(const LocalKey& key, const LocalKey::Part& part, Array array,
-                        StateDType state_dtype = StateDType::kFloat32) const;
+                        std::size_t bytes) const;
 
   // Call it whenever the shard may have written an array for the first time, or dropped one.
   void PublishArrays(const LocalKey& key) const;

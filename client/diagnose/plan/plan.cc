@@ -122,9 +122,12 @@ PlacementPlan OnHost(Keys keys, const TrainingJob& job) {
   const std::size_t block = BlockOf(keys, job);
   const StoreBytes on_gpu{.staging = (kBlocks * block) + (keys.size() * kOffloadRecordBytes)};
   std::size_t on_host = job.gpus * kBlocks * (block / job.gpus);
+  Partition partition(job.gpus);
   for (const KeyCost& key : keys) {
-    on_host += KeyCost{key.size, key.dtype, key.optimizer}.BytesOf(key.size) +
-               (key.keeps_value ? 0 : Bytes(key));
+    for (const Slice& slice : partition.Place(key.size, DTypeSize(key.dtype))) {
+      on_host += KeyCost{key.size, key.dtype, key.optimizer}.BytesOf(slice.size);
+    }
+    on_host += key.keeps_value ? 0 : Bytes(key);
   }
   return {"local", std::vector(job.gpus, on_gpu), on_host};
 }

@@ -34,6 +34,7 @@ struct NewKey {
   bool keeps_value = true;
   bool shared = false;  // See BackendMemory::Lend.
   bool is_state = false;
+  std::size_t dealt_width = 0;  // Of a row, if the key is dealt. See Store::InitDealt.
 };
 
 // One key's part in a request. A key appears at most once in a request.
@@ -76,6 +77,14 @@ struct RowRequest {
   std::optional<std::uint64_t> steps = {};
   bool restores = false;  // It begins a key's load, so nothing of earlier pushes may be left over.
   Stage stage = Stage::kWhole;
+
+  // For a key that is dealt. The request names rows and elements as if it were not.
+  struct Dealt {
+    std::int64_t rows = 0;
+    std::size_t width = 0;
+    bool is_window = false;  // Of a whole array: whole blocks, or a part of one.
+    bool by_row = false;     // That array has one number for each row.
+  } dealt = {};
 };
 
 // What a Handle points to. It may outlive its backend.
@@ -169,7 +178,7 @@ class Backend {
   // Rows, stages and checkpoints need these five, which otherwise throw kUnimplemented. PushRows
   // copies its tensors, and is ordered like Submit. The last three tell of this worker's shards.
   virtual std::shared_ptr<Pending> PushRows(const RowRequest& /*rows*/) { Lack("rows"); }
-  virtual void PullRows(const RowRequest& /*rows*/) { Lack("rows"); }
+  virtual void PullRows(std::span<const RowRequest> /*keys*/) { Lack("rows"); }
   virtual std::vector<Norms> AverageNorms(std::span<const KeyId> /*keys*/) { Lack("stages"); }
   virtual void QueueAverageNorms(std::span<const KeyId> /*keys*/, const TensorView& /*out*/) {
     Lack("rounds on GPUs");

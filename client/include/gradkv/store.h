@@ -190,6 +190,9 @@ struct CheckpointScope {
 
   // Rank 0's count. Host tensors, by key, that a save takes as the value, and that a load fills.
   std::map<std::string, TensorView> values = {};
+
+  bool grows_tables =
+      false;  // A load takes one with fewer rows, and leaves the others as they are.
 };
 
 class Elastic;
@@ -351,9 +354,16 @@ class Store {
 
   Elastic* elastic() const;  // Null without `min_workers`.
 
-  // For an elastic store. Under Stage::kReduce the servers hold the rows from the next collective
-  // call on, and AverageNorms measures their sum. Stage::kApplyHeld applies them.
+  // Under Stage::kReduce the rows change nothing, and AverageNorms measures their sum once a pull
+  // has waited for them. An elastic store holds them too, and Stage::kApplyHeld applies them.
   void PushRows(const Key& key, Tensors ids, Tensors rows, Stage stage);
+
+  // For several keys, in one round trip. Each entry's `value` has its ids.
+  void PullRows(std::vector<Entry> entries);
+
+  // Collective. As Init with a shape, for a key that takes only calls on rows. Those are *dealt*
+  // to the owners in small blocks, so that any order of ids loads them evenly.
+  void InitDealt(const Key& key, const Shape& shape, DType dtype, const Initializer& initializer);
 
   // One of a key's arrays, whole. Not collective, and the other workers may have left.
   void Read(const Key& key, Array array, const TensorView& out);

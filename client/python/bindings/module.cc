@@ -113,10 +113,12 @@ void Define(nb::module_& module) {
            Any("stage"), Any("priority"), Any("wait"), nb::arg("stream_ordered") = false)
       .def("reduce", &PyStore::Reduce, Any("key"), Any("gradients"), Any("outs"),
            nb::arg("carries"))
-      .def("build", &PyStore::Build, Any("key"), Any("shape"), Any("dtype"), Any("initializer"))
+      .def("build", &PyStore::Build, Any("key"), Any("shape"), Any("dtype"), Any("initializer"),
+           nb::arg("dealt") = false)
       .def("push_rows", &PyStore::PushRows, Any("key"), Any("row_ids"), Any("rows"),
            nb::arg("stage") = "whole")
       .def("pull_rows", &PyStore::PullRows, Any("key"), Any("row_ids"), Any("out"))
+      .def("pull_tables", &PyStore::PullTables, Any("key"), Any("row_ids"), Any("outs"))
       .def("average_norms", &PyStore::AverageNorms, Any("key"))
       .def("queue_average_norms", &PyStore::QueueAverageNorms, Any("key"), Any("out"))
       .def("read", &PyStore::Read, Any("key"), Any("array"), Any("out"))
@@ -128,7 +130,7 @@ void Define(nb::module_& module) {
            nb::arg("adapter") = "", nb::arg("values") = nb::dict())
       .def("keys", &PyStore::KeyNames)
       .def("load", &PyStore::Load, Any("folder"), Any("only") = nb::none(), nb::arg("adapter") = "",
-           nb::arg("values") = nb::dict())
+           nb::arg("values") = nb::dict(), nb::arg("grows_tables") = false)
       .def("barrier", &PyStore::Barrier)
       .def("empty", &PyStore::Empty, Any("shape"), Any("dtype"), Any("device"))
       .def("memory", &PyStore::Memory)

@@ -137,12 +137,16 @@ nb::bytes PyStore::Edited(nb::handle key) {
   return nb::bytes(flags.data(), flags.size());
 }
 
-void PyStore::Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer) {
+void PyStore::Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer,
+                    bool dealt) {
   const Keys keys = ToOneKey(key, "init with a shape");
   const Shape extents = ToShape(shape);
   const DType element = ToDType(dtype);
   const Initializer first = initializer.is_none() ? Constant{} : ToInitializer(initializer);
-  WithoutGil([&] { store_.Init(keys.keys.front(), extents, element, first); });
+  WithoutGil([&] {
+    dealt ? store_.InitDealt(keys.keys.front(), extents, element, first)
+          : store_.Init(keys.keys.front(), extents, element, first);
+  });
 }
 
 void PyStore::SetOptimizer(nb::handle optimizer, nb::handle keys, nb::handle reset) {
@@ -235,6 +239,14 @@ nb::object PyStore::PullRows(nb::handle key, nb::handle ids, nb::handle out) {
   WithoutGil([&] { store_.PullRows(keys.keys.front(), which, outs); });
   loan.MarkWritten();
   return nb::borrow(out);
+}
+
+void PyStore::PullTables(nb::handle key, nb::handle ids, nb::handle outs) {
+  const Keys keys = ToKeys(key);
+  Loan loan("pull_rows");
+  std::vector<Tensors> which = loan.Borrow(keys, ids, "row_ids");
+  std::vector<Entry> entries = Entries(keys, std::move(which), loan.BorrowOuts(keys, outs, "out"));
+  WithoutGil([&] { store_.PullRows(std::move(entries)); });
 }
 
 std::shared_ptr<PyHandle> PyStore::TrainingStep(nb::handle key, nb::handle gradients,
@@ -365,10 +377,11 @@ void PyStore::Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::
 }
 
 nb::bytes PyStore::Load(nb::handle folder, nb::handle only, nb::handle adapter,
-                        const nb::dict& values) {
+                        const nb::dict& values, bool grows_tables) {
   const std::string path = ToPath(folder);
   Loan loan("load");
-  const CheckpointScope scope = ToScope(only, adapter, values, loan);
+  CheckpointScope scope = ToScope(only, adapter, values, loan);
+  scope.grows_tables = grows_tables;
   std::string metadata;
   WithoutGil([&] { metadata = store_.Load(path, scope); });
   ReturnFinishedLoans();

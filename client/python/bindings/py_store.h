@@ -53,7 +53,8 @@ class PyStore {
                 std::vector<bool> shared, bool is_state);
   nb::object InitShared(nb::handle key, nb::handle value);
   nb::bytes Edited(nb::handle key);
-  void Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer);
+  void Build(nb::handle key, nb::handle shape, nb::handle dtype, nb::handle initializer,
+             bool dealt);
   void SetOptimizer(nb::handle optimizer, nb::handle keys, nb::handle reset);
   void Push(nb::handle key, nb::handle value, nb::handle priority);
   nb::object Pull(nb::handle key, nb::handle out, nb::handle priority);
@@ -66,6 +67,7 @@ class PyStore {
                                          bool stream_ordered);
   std::shared_ptr<PyHandle> Reduce(nb::handle key, nb::handle gradients, nb::handle outs,
                                    const std::vector<double>& carries);
+  void PullTables(nb::handle key, nb::handle ids, nb::handle outs);
   nb::bytes AverageNorms(nb::handle key);
   void QueueAverageNorms(nb::handle key, nb::handle out);
   void Read(nb::handle key, nb::handle array, nb::handle out);
@@ -77,7 +79,8 @@ class PyStore {
   nb::list KeyNames() const;
   void Save(nb::handle folder, nb::handle metadata, nb::handle only, nb::handle adapter,
             const nb::dict& values);
-  nb::bytes Load(nb::handle folder, nb::handle only, nb::handle adapter, const nb::dict& values);
+  nb::bytes Load(nb::handle folder, nb::handle only, nb::handle adapter, const nb::dict& values,
+                 bool grows_tables);
   std::uint64_t StepNumber();
   void Barrier();
   nb::object Empty(nb::handle shape, nb::handle dtype, nb::handle device);

@@ -1,11 +1,13 @@
 #include "client/python/bindings/torch_module.h"
 
+#include "client/python/bindings/bags.h"
 #include "client/python/bindings/torch_hook.h"
 #include "client/python/bindings/torch_scan.h"
 
 namespace gradkv::python {
 
 void DefineTorch(nb::module_& module) {
+  DefineBags(module);
   module.def("fingerprint", Fingerprint);
   module.def("stamps", Stamps);
   module.def("digest", Digest);

@@ -97,6 +97,7 @@ class AdaGrad(_Update):
     """torch.optim.Adagrad."""
 
     _rule = "AdaGrad"
+    row_wise = False
     lr: float = 1e-2
     lr_decay: float = 0.0
     weight_decay: float = 0.0

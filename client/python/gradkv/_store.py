@@ -91,6 +91,7 @@ class Store:
         self._before_close: list[weakref.WeakMethod[Callable[[], None]]] = []
         # A framework that keeps part of a run outside the store puts its own save and load here.
         self._adapter: Callable[[Store], Any] = attrgetter("_native")
+        self._loads = 0
         _open_stores.add(self)
 
     @property
@@ -270,13 +271,15 @@ class Store:
                 if self._leader == leader:  # Otherwise it was lost, and the next takes over.
                     raise
 
-    def load(self, folder: Folder) -> Any:
+    def load(self, folder: Folder, *, grow_tables: bool = False) -> Any:
         """Collective. Makes or overwrites the checkpoint's keys, and returns its metadata.
 
         Any backend and any number of workers may have saved it. The error's code is "not_found"
         if there is none and "data_loss" if it is damaged, and then nothing has changed.
+        With `grow_tables`, a table may have more rows than were saved, and those keep their values.
         """
-        return _from_json(self._adapter(self).load(folder))
+        self._loads += 1
+        return _from_json(self._adapter(self).load(folder, grows_tables=bool(grow_tables)))
 
     def barrier(self) -> None:
         """Collective. Returns once every worker has called it."""

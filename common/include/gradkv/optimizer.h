@@ -99,6 +99,7 @@ struct AdaGrad {
   double clip_gradient = kNoClip;
   bool master_weights = false;
   StateDType state_dtype = StateDType::kFloat32;
+  bool row_wise = false;  // Experimental, for dealt keys: one sum for each row, of its mean square.
 
   bool operator==(const AdaGrad&) const = default;
 };

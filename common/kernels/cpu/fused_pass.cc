@@ -10,7 +10,7 @@
 
 #include "common/core/tensor.h"
 #include "common/kernels/half.h"
-#include "common/kernels/narrow_state.h"
+#include "common/optim/narrow_state.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "common/kernels/cpu/fused_pass.cc"

@@ -4,8 +4,8 @@
 
 #include <cstdint>
 
-#include "common/kernels/narrow_state.h"
 #include "common/kernels/pass.h"
+#include "common/optim/narrow_state.h"
 #include "gradkv/experimental.h"
 
 namespace gradkv {

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from gradkv._store import Store
 from gradkv.torch._optimizer import DistributedOptimizer, wrapper_of
 from gradkv.torch._sync.reducer import Reducer, paused, reducers_of
+from gradkv.torch._wrapped import has_rule
 
 _suspended: weakref.WeakKeyDictionary[Reducer, ExitStack] = weakref.WeakKeyDictionary()
 
@@ -41,10 +42,16 @@ def distribute(
     wrapped, covered = [], set()
     for model in models:
         resume(model)
-    for optimizer in [each for each in optimizers if not wrapper_of(each)]:
+    new = [each for each in optimizers if not wrapper_of(each)]
+    # Beside AdamW, Muon does without the options that only a rule has.
+    others = {k: v for k, v in options.items() if k not in ("state_dtype", "master_weights")}
+    beside = [each for each in new if not has_rule(each)] if any(map(has_rule, new)) else []
+    for optimizer in new:
         if own := _trained_by(optimizer, models):
             root = own[0] if len(own) == 1 else nn.ModuleList(own)
-            DistributedOptimizer(optimizer, root, store, **options)
+            DistributedOptimizer(
+                optimizer, root, store, **others if optimizer in beside else options
+            )
             wrapped.append(optimizer)
             covered.update(own)
     for model in [each for each in models if each not in covered and _needs_averaging(each)]:

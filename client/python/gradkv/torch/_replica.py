@@ -70,7 +70,7 @@ class Replica:
         self._join: Join | None = None
         self._gather: Gather | None = None
         self._buffers_are_due = False
-        self._stepping = False
+        self._stepping = self._clipping = False
         self._saving = threading.Lock()  # Held in a save or a load.
 
     def start(self) -> None:
@@ -90,6 +90,16 @@ class Replica:
         if self.admission:
             self.admission.before_pass(self)
 
+    def _before_norm(self) -> None:
+        checks.require_sync(self.store, "the norm of a table's gradient")
+        if self._join and not self._clipping:
+            raise Error(
+                "unimplemented",
+                "the norm of a table's gradient needs every rank, and inside join() one may have "
+                "finished. Give DistributedOptimizer max_grad_norm= there.",
+            )
+        self.reducer.stage_tables()
+
     def admit(self, slots: Mask) -> None:
         """Collective. Gives those that are in groups keys and rules, and every table its store."""
         placement.admit(self.store, self.registry, slots & self.registry.plan.listed)
@@ -97,6 +107,10 @@ class Replica:
         for name, parameter in self.model.named_parameters():
             if table := tables.get(id(parameter)):
                 table.bind(self.store, table.key or self.planner.new_key(f"table/{name}"))
+        for slot in pick(
+            self.registry.slots, self.registry.plan.tables & self.registry.plan.listed
+        ):
+            slot.table.before_norm = weakly(self._before_norm)  # type: ignore[union-attr]
         self.state.stored.start()
         self.reducer.offload(self.planner.modules)
         if self.store.mode == "async":  # Otherwise that is for the next step sync to find out.
@@ -188,7 +202,11 @@ class Replica:
             own = [each for each in self.planner.unshared if each.grad is not None]
             counted = [each for each in own if id(each) in self.planner.outsiders]
             gradients = get_each(own, "grad"), get_each(counted, "grad")
-            self.grad_norm = update.clip(self.reducer.rounds.averages, limit, *gradients)
+            self._clipping = True
+            try:
+                self.grad_norm = update.clip(self.reducer.rounds.averages, limit, *gradients)
+            finally:
+                self._clipping = False
         return update
 
     @torch.no_grad()

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 
+from gradkv.torch._embedding.row_wise import RowWiseAdagrad
+
 Rule = SimpleNamespace  # One of gradkv's, unchecked: a schedule may end just below zero.
 
 
@@ -28,13 +30,28 @@ _INITIAL = "initial_accumulator_value"
 _COMMON: _Options = {"lr": float, "weight_decay": float, "maximize": bool}
 _SQUARES = _COMMON | {"eps": float}
 _ADAM = _SQUARES | {"betas": _pair, "amsgrad": bool, "decoupled_weight_decay": bool}
-_RULES: dict[type[torch.optim.Optimizer], tuple[str, _Options]] = {
+_RULES: dict[type, tuple[str, _Options]] = {
     optim.SGD: ("SGD", _COMMON | {"momentum": float, "dampening": float, "nesterov": bool}),
     optim.RMSprop: ("RMSProp", _SQUARES | {"alpha": float, "momentum": float, "centered": bool}),
     optim.Adam: ("Adam", _ADAM),
     optim.AdamW: ("AdamW", _ADAM),
     optim.Adagrad: ("AdaGrad", _SQUARES | {"lr_decay": float, _INITIAL: float}),
 }
+_SPARSE_ADAM = "mxnet.Adam"  # It adds eps before the correction of the bias, as SparseAdam does.
+_RULES[optim.SparseAdam] = (
+    _SPARSE_ADAM,
+    {"lr": float, "eps": float, "betas": _pair, "maximize": bool},
+)
+_RULES[RowWiseAdagrad] = _RULES[optim.Adagrad]
+
+
+def _kind_of(optimizer: torch.optim.Optimizer) -> type:
+    kind = type(optimizer)
+    is_torchrecs = (
+        f"{kind.__module__}.{kind.__name__}" == "torchrec.optim.rowwise_adagrad.RowWiseAdagrad"
+    )
+    return RowWiseAdagrad if is_torchrecs else kind
+
 
 # These treat each parameter by itself, and count their steps in its state.
 _SEPARABLE = ("Adadelta", "Adafactor", "Adamax", "ASGD", "Muon", "NAdam", "RAdam", "Rprop")
@@ -53,11 +70,11 @@ def _is_separable(optimizer: torch.optim.Optimizer) -> bool:
     return is_torchs and not optimizer.defaults.get("differentiable")
 
 
-def _has_rule(optimizer: torch.optim.Optimizer) -> bool:
+def has_rule(optimizer: torch.optim.Optimizer) -> bool:
     """A subclass, a patched `step` or an option that the store does not know may do anything."""
-    if type(optimizer) not in _RULES or not _has_own_step(optimizer):
+    if _kind_of(optimizer) not in _RULES or not _has_own_step(optimizer):
         return False
-    unknown = optimizer.defaults.keys() - _RULES[type(optimizer)][1].keys() - _KERNEL_CHOICES
+    unknown = optimizer.defaults.keys() - _RULES[_kind_of(optimizer)][1].keys() - _KERNEL_CHOICES
     return not any(optimizer.defaults[option] for option in unknown)
 
 
@@ -79,16 +96,22 @@ class Wrapped:
         shard: bool | None,
     ) -> None:
         self._reference = weakref.ref(optimizer)  # The optimizer holds this, through its methods.
-        self.has_rule = shard is not False and _has_rule(optimizer)
+        self.has_rule = shard is not False and has_rule(optimizer)
+        self.leaves_rule_unused = shard is False and has_rule(optimizer)
         self.may_step_often = self.has_rule or _is_separable(optimizer)  # For one step.
         wanted = self.may_step_often if shard is None else shard
         self.assigns = wanted and not self.has_rule
         self.has_own_step = _has_own_step(optimizer)
         self.state_dtype = state_dtype
+        self._kind = _kind_of(optimizer)
+        self.is_row_wise = self._kind is RowWiseAdagrad
+        self.is_for_tables = self.is_row_wise or self._kind is optim.SparseAdam  # Its rule is.
         self.master_weights = master_weights
         self.name = type(optimizer).__qualname__
         # One that has no rule answers for itself, when it steps.
-        self.takes_sparse = not self.has_rule or self.name in ("SGD", "Adagrad")
+        self.takes_sparse = (
+            not self.has_rule or self.is_for_tables or self.name in ("SGD", "Adagrad")
+        )
         for name in HOOKS:
             vars(optimizer).setdefault(name, OrderedDict())
 
@@ -118,7 +141,7 @@ class Wrapped:
 
     def rule_for(self, group: dict[str, Any]) -> Rule:
         """The rule that gives `group`'s next step."""
-        name, options = _RULES[type(self.optimizer)]
+        name, options = _RULES[self._kind]
         values = {option: convert(group.get(option, False)) for option, convert in options.items()}
         if "decoupled_weight_decay" in group and "betas" in values:  # An option since PyTorch 2.7.
             name = "AdamW" if values["decoupled_weight_decay"] else "Adam"
@@ -127,11 +150,15 @@ class Wrapped:
         elif name == "AdaGrad":  # PyTorch ignores a group's own value.
             values[_INITIAL] = float(self.optimizer.defaults[_INITIAL])
         terms = {"rescale_grad": 1.0, "clip_gradient": None, "master_weights": self.master_weights}
+        if name == _SPARSE_ADAM:
+            values |= {"weight_decay": 0.0, "correct_bias": True}
+            terms["rescale_grad"] = -1.0 if values["maximize"] else 1.0
+        terms["row_wise"] = self.is_row_wise
         return Rule(_rule=name, state_dtype=self.state_dtype, **terms, **values)
 
     def missing_options(self, group: dict[str, Any]) -> list[str]:
         """The numbers that a group of this optimizer has had in every release of PyTorch."""
-        options = _RULES[type(self.optimizer)][1].items()
+        options = _RULES[self._kind][1].items()
         return [name for name, convert in options if convert is not bool and name not in group]
 
     def rules(self) -> list[Rule]:

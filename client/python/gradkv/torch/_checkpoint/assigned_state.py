@@ -6,6 +6,7 @@ every rank has the scalars. Anything else that is found there is taken by the ne
 """
 
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,8 +29,8 @@ Outlined = tuple[Any, list[Tensor]]  # A tree, and its tensors.
 class _KeyTensor(StateTensor):
     def _read(self, out: Tensor) -> Tensor:
         store, key, *_ = self._source
-        store._read(key, "value", layout.summable(out))
-        return out
+        store._read(key, "value", layout.summable(staged := out.contiguous()))
+        return out.copy_(staged)
 
 
 class AssignedState:
@@ -59,24 +60,23 @@ class AssignedState:
         return changed
 
     def fetch(self, slots: list[Slot]) -> dict[Tensor, Any]:
-        """By parameter: its state in ordinary tensors. Not collective."""
-        keys, outs, states = [], [], {}
-        for slot in slots:
-            outlined, tensors = self.current(slot)
-            for number, tensor in enumerate(tensors):
-                if self._is_unopened(tensor):
-                    tensors[number] = _lazy.blank(tensor)  # type: ignore[arg-type]
-                    keys.append(tensor._source[1])  # type: ignore[attr-defined]
-                    outs.append(layout.summable(tensors[number]))
-                elif isinstance(tensor, _lazy.Lazy):
-                    tensors[number] = tensor._value().clone()
-            states[slot.parameter] = tree.rebuild(outlined, lambda at, of=tensors: of[at["number"]])  # type: ignore[misc]
-        unique = dict(zip(keys, outs, strict=True))  # The script may have put one in two places.
-        if unique:
-            self._store.pull(list(unique), list(unique.values()))
-        for key, out in zip(keys, outs, strict=True):
-            out.copy_(unique[key])
-        return states
+        """By parameter: a copy of its state, in ordinary tensors. Not collective."""
+        currents = {slot.parameter: self.current(slot) for slot in slots}
+        lazy: list[Any] = [t for _, each in currents.values() for t in each if self._is_unopened(t)]
+        pulled = {t._source[1]: torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in lazy}
+        if pulled:
+            self._store.pull(list(pulled), list(map(layout.summable, pulled.values())))
+
+        def copy(tensors: list[Any], leaf: Leaf) -> Any:
+            if not self._is_unopened(tensor := tensors[leaf["number"]]):
+                return tensor.clone()  # It may be the script's, which one rank alone would step.
+            if (key := tensor._source[1]) not in pulled:  # The script has put it in two places.
+                return tensor._value()
+            return (
+                _lazy.blank(tensor).copy_(pulled.pop(key)) if "strides" in leaf else pulled.pop(key)
+            )
+
+        return {p: tree.rebuild(each, partial(copy, its)) for p, (each, its) in currents.items()}
 
     def _is_unopened(self, tensor: Tensor) -> bool:
         return isinstance(tensor, _KeyTensor) and tensor._state() is self and tensor._dense is None
@@ -89,24 +89,23 @@ class AssignedState:
         olds = {index: self._take_old(slots[index]) for index in trees}
         for index, outlined in trees.items():
             for leaf in tree.arrays_in(outlined):
-                key, value = (
-                    self._key(index, leaf),
-                    mine.get(index, {leaf["number"]: None})[leaf["number"]],
-                )
-                values[key] = None if value is None else layout.summable(value.to(gpu).contiguous())
+                key, number = self._key(index, leaf), leaf["number"]
+                values[key] = _as_value(mine[index][number].to(gpu)) if index in mine else None
                 if key not in self._tensors:
-                    new[key] = layout.summable(
-                        torch.zeros(**tree.form_of(leaf, slots[index].parameter)).to(gpu)
-                    )
+                    new[key] = _as_value(tree.blank(leaf, gpu or slots[index].parameter.device))
                 elif (kept := self._tensors[key]()) is not None and kept is not olds[index].get(
-                    leaf["number"]
+                    number
                 ):
                     self._detach(kept)
         if new:
             self._store._native.init(list(new), list(new.values()), is_state=True)
             self._store.set_optimizer(gradkv.Sum(), keys=list(new), reset=True)
-        if values:
-            self._store._training_step(list(values), list(values.values()), None)
+        if values and (
+            handle := self._store._training_step(
+                list(values), list(values.values()), None, wait=False
+            )
+        ):
+            handle.wait()
         for index, outlined in trees.items():
             self._show(slots[index], outlined, olds[index])
 
@@ -129,11 +128,16 @@ class AssignedState:
         """Each tensor that is there already stays, so what the script has kept is live."""
 
         def make(leaf: Leaf) -> Tensor:
-            form, before = tree.form_of(leaf, slot.parameter), old.get(leaf["number"])
+            device, before = tree.device_of(leaf, slot.parameter), old.get(leaf["number"])
             if "value" not in leaf:
-                return self._tensor(self._key(slot.index, leaf), form)
-            fits = type(before) is Tensor and before.dim() == 0 and before.dtype == form["dtype"]
-            return (before if fits else torch.empty(**form)).fill_(leaf["value"])  # type: ignore[union-attr]
+                return self._tensor(self._key(slot.index, leaf), leaf, device)
+            if (
+                type(before) is Tensor
+                and not before.dim()
+                and str(before.dtype).endswith(f".{leaf['dtype']}")
+            ):
+                return before.fill_(leaf["value"])
+            return tree.blank(leaf, device).fill_(leaf["value"])
 
         shown, state = (
             tree.rebuild(outlined, make),
@@ -143,10 +147,10 @@ class AssignedState:
         state.update(shown)
         self._heard[slot.index] = self.current(slot)
 
-    def _tensor(self, key: str, form: dict[str, Any]) -> Tensor:
+    def _tensor(self, key: str, leaf: Leaf, device: torch.device) -> Tensor:
         if (tensor := self._tensors.get(key, type(None))()) is None:
-            like = torch.empty(form["size"], device="meta")
-            (tensor,) = _KeyTensor.each_of([layout.form_of(like, form["dtype"], form["device"])])
+            like = tree.blank(leaf, "meta")
+            (tensor,) = _KeyTensor.each_of([layout.form_of(like, like.dtype, device)])
             tensor._source, tensor._state = (self._store, key, "value", None), weakref.ref(self)
             self._tensors[key] = weakref.ref(tensor)
         elif self.opened.pop(id(tensor), None) is not None:
@@ -166,6 +170,10 @@ class AssignedState:
                 self._detach(kept)
         for slot, outlined in zip(slots, trees, strict=True):
             self._show(slot, outlined, {})
+
+
+def _as_value(tensor: Tensor) -> Tensor:
+    return layout.summable(tensor.contiguous())
 
 
 def _identity(outlined: Outlined) -> object:

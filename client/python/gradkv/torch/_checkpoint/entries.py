@@ -22,6 +22,7 @@ NAMES = {
     "RMSProp": {"step": "step"} | _RMSPROP,
     "Adam": _ADAM,
     "AdamW": _ADAM,
+    "mxnet.Adam": _ADAM,
     "AdaGrad": {"step": "step", "squares": "sum"},
 }
 
@@ -56,8 +57,14 @@ def from_torch(rule: Rule, slot: Slot, state: object) -> Entry:
     if not _is_count(steps := arrays.pop("step", len(arrays))):  # SGD's is past its first or not.
         raise mismatch(f'"step" of "{slot.name}" is {steps!r}, not a count')
     for array, value in arrays.items():
-        check_array(f'"{names[array]}" of "{slot.name}"', slot.shape, value)
+        check_array(
+            f'"{names[array]}" of "{slot.name}"', shape_of(slot, array, rule.row_wise), value
+        )
     return Entry(int(steps), arrays)
+
+
+def shape_of(slot: Slot, array: str, row_wise: bool) -> torch.Size:
+    return torch.Size([slot.shape[0], 1]) if row_wise and array == "squares" else slot.shape
 
 
 def check_array(label: str, shape: torch.Size, value: object) -> None:

@@ -98,9 +98,9 @@ def lone_store() -> Store:
     return gradkv.create("local", rank=0, world_size=1, job=uuid.uuid4().hex)
 
 
-def load(store: Store, part: str, only: list[str]) -> None:
+def load(store: Store, part: str, only: list[str], grows_tables: bool = False) -> None:
     try:
-        store._native.load(part, only)
+        store._native.load(part, only, grows_tables=grows_tables)
     except Error as error:
         if error.code != "not_found":  # A script would take that for its first start.
             raise

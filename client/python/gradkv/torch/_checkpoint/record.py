@@ -5,6 +5,7 @@ Every later release must read it, and nothing in it depends on the number of wor
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any, NoReturn
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from gradkv._errors import Error
 from gradkv.torch._checkpoint.assigned_state import Outlined
-from gradkv.torch._embedding.table import tables_of
+from gradkv.torch._embedding.table import Table, tables_of
 from gradkv.torch._params import checks
 from gradkv.torch._params.masks import pick
 from gradkv.torch._replica import Replica
@@ -38,6 +39,8 @@ def outline(replica: Replica) -> dict[str, Any]:
     tensors = tensors_of(replica.model)
     names = {id(tensor): name for name, tensor in tensors.items()}
     options: dict[str, Any] = {"master_weights": replica.wrapped.master_weights}
+    if replica.wrapped.leaves_rule_unused:  # Its state is then saved in another form.
+        options["shard_optimizer"] = False
     if (initial := optimizer.defaults.get("initial_accumulator_value")) is not None:
         options["initial_accumulator_value"] = float(initial)
     return {
@@ -104,7 +107,7 @@ def parse(text: str) -> dict[str, Any]:
     return record
 
 
-def check(record: Mapping[str, Any], replicas: Sequence[Replica]) -> None:
+def check(record: Mapping[str, Any], replicas: Sequence[Replica], grows_tables: bool) -> None:
     """Raises unless the checkpoint fits these optimizers and their models."""
     saved = record["optimizers"]
     _compare("the optimizers", list(saved), [replica.namespace for replica in replicas])
@@ -112,6 +115,10 @@ def check(record: Mapping[str, Any], replicas: Sequence[Replica]) -> None:
         theirs, ours = saved[replica.namespace], outline(replica)
         _compare("the optimizer", theirs["class"], ours["class"])
         _compare("the options", theirs["options"], ours["options"])
+        for name, table in _tables_by_name(replica.model).items() if grows_tables else ():
+            old = theirs["tensors"].get(name, {}).get("shape", [])
+            if old and old[0] < table.shape[0] and not table.hashed:  # Its ids would move.
+                ours["tensors"][name]["shape"][0] = old[0]
         for name in ours["tensors"] | theirs["tensors"]:
             _compare(f'"{name}"', _describe(theirs, name), _describe(ours, name))
         _compare("the number of groups", len(theirs["groups"]), len(ours["groups"]))
@@ -125,6 +132,20 @@ def check(record: Mapping[str, Any], replicas: Sequence[Replica]) -> None:
             if home or name in trained:
                 key = (home or replica.registry.by_id[id(tensor)]).key
                 _compare(f'the key of "{name}"', theirs["tensors"][name]["key"], key)
+
+
+def _tables_by_name(model: nn.Module) -> dict[str, Table]:
+    tables = tables_of(model)
+    return {name: tables[id(each)] for name, each in model.named_parameters() if id(each) in tables}
+
+
+def aliases_of(model: nn.Module) -> dict[str, str]:
+    """The further names of tied tensors, and the name under which each is saved."""
+    names = {id(tensor): name for name, tensor in tensors_of(model).items()}
+    every = chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    )
+    return {name: names[id(each)] for name, each in every if names.get(id(each), name) != name}
 
 
 def _describe(optimizer: Mapping[str, Any], name: str) -> str:

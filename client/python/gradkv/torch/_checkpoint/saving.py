@@ -54,11 +54,14 @@ class Saving:
 
     def save(self, where: Folder, metadata: bytes | Error) -> None:
         with self._at_rest():
-            self._save(_as_path(where), metadata)
+            self._save(as_path(where), metadata)
 
-    def load(self, where: Folder) -> bytes:
+    def load(self, where: Folder, grows_tables: bool) -> bytes:
         with self._at_rest():
-            return self._load(_as_path(where))
+            for *_, table in self._tensors():
+                if table:
+                    table.writes += 1
+            return self._load(as_path(where), grows_tables)
 
     @contextmanager
     def _at_rest(self) -> Iterator[None]:
@@ -93,15 +96,15 @@ class Saving:
             text = self._on_leader(lambda: json.dumps(contents | {"stamp": stamp}))
             store._native.save(folder, metadata, keys[store, None], text, weights)
 
-    def _load(self, folder: str) -> bytes:
+    def _load(self, folder: str, grows: bool) -> bytes:
         store = self._store
         if not self._replicas:
-            return store._native.load(folder)
+            return store._native.load(folder, grows_tables=grows)
         text = self._on_leader(lambda: parts.read_record(folder))
         if store._sits_out:  # The members are further on, and it will take their state.
             return store._native.load(folder, [], text)
         contents = record.parse(text)
-        self._on_all(lambda: record.check(contents, self._replicas))
+        self._on_all(lambda: record.check(contents, self._replicas, grows))
         saved = contents["optimizers"]
         trained = [self._admit(each, saved[each.namespace]) for each in self._replicas]
 
@@ -130,7 +133,7 @@ class Saving:
         ]
 
         def load_from(home: Store, part: str, only: list[str]) -> None:
-            parts.load(home, parts.path(folder, contents["stamp"], part), only)
+            parts.load(home, parts.path(folder, contents["stamp"], part), only, grows)
 
         with ExitStack() as stack:
             lone = stack.enter_context(parts.lone_store()) if self._leads and loose else None
@@ -144,13 +147,15 @@ class Saving:
                 if error.code == "data_loss":
                     self._on_leader(lambda: parts.require_unreplaced(folder, text))
                 raise
-            metadata = store._native.load(folder, sorted(keys.pop((store, None))), text, read)
+            metadata = store._native.load(
+                folder, sorted(keys.pop((store, None))), text, read, grows
+            )
             try:
                 for (home, part), only in keys.items():
                     if part:
                         load_from(home, part, sorted(only))
                     else:
-                        home._native.load(folder, sorted(only), text)
+                        home._native.load(folder, sorted(only), text, grows_tables=grows)
                 if lone:
                     for key, tensor in loose.items():
                         once = layout.distinct(tensor)
@@ -208,7 +213,11 @@ class Saving:
         store = self._store
         optimizers: dict[str, Any] = {
             each.namespace: record.outline(each)
-            | {"settings": settings.read(each.wrapped.groups), "trained": []}
+            | {
+                "settings": settings.read(each.wrapped.groups),
+                "trained": [],
+                "aliases": record.aliases_of(each.model),
+            }
             for each in self._replicas
         }
         trained = {each: {id(s.parameter): s for s in each.trained()} for each in self._replicas}
@@ -307,7 +316,7 @@ def _host_target(weight: Tensor) -> Tensor:
     return torch.empty(weight.shape, dtype=weight.dtype, device="cpu")
 
 
-def _as_path(folder: Folder) -> str:
+def as_path(folder: Folder) -> str:
     """A Path would drop a leading ./, which says that a ~ after it is no home."""
     name = os.fsdecode(folder) if isinstance(folder, str | bytes | os.PathLike) else ""
     if not name or "\0" in name:

@@ -194,7 +194,8 @@ class StoredState:
     def _tensor(self, slot: Slot, array: str) -> Tensor:
         if array == "step":
             return torch.from_numpy(self._counters[slot.index, ...])
-        like = torch.empty(slot.shape, device="meta") if slot.table else slot.parameter
+        shape = entries.shape_of(slot, array, self._wrapped.is_row_wise)
+        like = torch.empty(shape, device="meta") if slot.table else slot.parameter
         device = torch.device("cpu") if slot.table else like.device
         (tensor,) = StateTensor.each_of([layout.form_of(like, torch.float32, device)])
         tensor._source, tensor._table = (*slot.home(self._store), array, slot.order), slot.table

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from gradkv._errors import Error
 from gradkv._store import Store
@@ -50,6 +50,8 @@ class StateDict:
         if self._wrapped.has_rule:
             self._check_groups(saved)
             self._load_with_rule(saved)
+        elif self._wrapped.assigns:  # Steps leave the given arrays alone, so the scalars too.
+            self._wrapped.load(tree_map_only(Tensor, lambda t: t if t.dim() else t.clone(), saved))
         else:
             self._wrapped.load(saved)
         self._loaded = True
@@ -180,7 +182,7 @@ class StateDict:
 
 
 def _made(read: Callable[[Slot, Leaf, Tensor], object], slot: Slot, leaf: Leaf) -> Tensor:
-    tensor = torch.empty(**tree.form_of(leaf, slot.parameter))
+    tensor = tree.blank(leaf, tree.device_of(leaf, slot.parameter))
     tensor.fill_(leaf["value"]) if "value" in leaf else read(slot, leaf, tensor)
     return tensor
 

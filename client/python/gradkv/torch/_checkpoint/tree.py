@@ -9,7 +9,8 @@ from torch import Tensor
 from gradkv._errors import Error
 
 Leaf: TypeAlias = dict[str, Any]
-"""A tensor's "number" in the list, "dtype", "shape". A scalar has "value" and "on_host"."""
+"""A tensor's "number" in the list, "dtype", "shape" and any unusual "strides".
+A scalar has "value" and "on_host"."""
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -19,6 +20,8 @@ def outline(value: object, tensors: list[Tensor]) -> Any:
     if isinstance(value, Tensor) and value.layout == torch.strided:
         leaf: Leaf = {"number": len(tensors), "dtype": str(value.dtype).removeprefix("torch.")}
         leaf["shape"] = list(value.shape)
+        if not value.is_contiguous():
+            leaf["strides"] = list(torch.empty_like(value, device="meta").stride())
         if value.dim() == 0 and not value.is_complex():
             leaf |= {"value": value.item(), "on_host": value.is_cpu}
         tensors.append(value)
@@ -56,7 +59,12 @@ def arrays_in(tree: Any) -> Iterator[Leaf]:
             yield content
 
 
-def form_of(leaf: Leaf, parameter: Tensor) -> dict[str, Any]:
-    """Keyword arguments for torch.empty."""
-    device = torch.device("cpu") if leaf.get("on_host") else parameter.device
-    return {"size": leaf["shape"], "dtype": getattr(torch, leaf["dtype"]), "device": device}
+def device_of(leaf: Leaf, parameter: Tensor) -> torch.device:
+    return torch.device("cpu") if leaf.get("on_host") else parameter.device
+
+
+def blank(leaf: Leaf, device: torch.device | str) -> Tensor:
+    dtype = getattr(torch, leaf["dtype"])
+    if "strides" in leaf:
+        return torch.empty_strided(leaf["shape"], leaf["strides"], dtype=dtype, device=device)
+    return torch.empty(leaf["shape"], dtype=dtype, device=device)

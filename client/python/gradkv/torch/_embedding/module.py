@@ -1,4 +1,4 @@
-"""Embedding: a lookup table that stays in the store."""
+"""Embedding and EmbeddingBag: lookup tables that stay in the store."""
 
 import itertools
 import operator
@@ -8,10 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import Self
 
 import gradkv
 from gradkv._errors import Error
 from gradkv._store import Store
+from gradkv.torch._embedding import exchange
+from gradkv.torch._embedding.batch import edges_of, flat_ids
+from gradkv.torch._embedding.exchange import Call
 from gradkv.torch._embedding.placeholder import Weight
 from gradkv.torch._embedding.table import Table
 
@@ -19,41 +23,24 @@ from gradkv.torch._embedding.table import Table
 _numbers: weakref.WeakKeyDictionary[Store, Iterator[int]] = weakref.WeakKeyDictionary()
 
 
-class Embedding(nn.Module):
-    """Like `nn.Embedding`, but the table is in the store and a worker holds only its batch's rows.
-
-    `DistributedOptimizer` trains it by its group's rule, lazily: a step changes only the rows that
-    some worker looked up, and their state. A lookup is not collective.
-
-    `weight` is an empty placeholder, for parameter groups, `.to()` and freezing. `state_dict()` has
-    the whole table under that name, on the host. Once the table is in a store, `load_state_dict`
-    is collective and rank 0's rows win.
-
-    Args:
-        rows: How many ids there are.
-        width: The length of a row.
-        store: A backend's name or a store, which makes construction collective. By default the
-            table is made when the optimizer is wrapped: in its store, or in host memory if that
-            is on GPUs.
-        initializer: `gradkv.Normal`, `Uniform` or `Constant`. By default N(0, 1), with a seed that
-            rank 0 draws from PyTorch's generator.
-        dtype: float32, float16 or bfloat16.
-        device: Where lookups put their rows.
-        padding_idx: A row that starts as zeros and gets no gradient.
-        sparse: Only True, since updates are always lazy.
-    """
-
+class _TableModule(nn.Module):
     def __init__(
         self,
-        rows: int,
-        width: int,
+        rows: int | None = None,
+        width: int | None = None,
+        padding_idx: int | None = None,
         *,
         store: str | Store | None = None,
         initializer: gradkv.Normal | gradkv.Uniform | gradkv.Constant | None = None,
         dtype: torch.dtype | None = None,
         device: torch.device | str | int | None = None,
-        padding_idx: int | None = None,
+        hashed: bool = False,
         sparse: bool = True,
+        num_embeddings: int | None = None,
+        embedding_dim: int | None = None,
+        max_norm: None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
     ) -> None:
         super().__init__()
         if not sparse:
@@ -62,12 +49,24 @@ class Embedding(nn.Module):
                 "an Embedding's steps change only the rows that were looked up. Leave out "
                 "sparse=False, or use nn.Embedding.",
             )
-        rows, width = _integer("rows", rows, 1), _integer("width", width, 1)
+        if max_norm is not None or scale_grad_by_freq:
+            raise Error(
+                "unimplemented",
+                "an Embedding has no max_norm or scale_grad_by_freq. Leave that out.",
+            )
+        rows = _integer("rows", num_embeddings if rows is None else rows, 1)
+        width = _integer("width", embedding_dim if width is None else width, 1)
+        if padding_idx is not None and hashed:
+            raise Error(
+                "invalid_argument",
+                "any id may hash to the row of padding_idx. Leave out one of the two.",
+            )
         if padding_idx is not None:
             padding_idx = _integer("padding_idx", padding_idx, -rows, rows) % rows
         _check_types(store, initializer, dtype)
         self.weight = Weight(torch.empty(0, width, dtype=dtype, device=device))
         self._table = Table(self.weight, rows, initializer, padding_idx)
+        self._table.hashed, self._table.pools = bool(hashed), isinstance(self, EmbeddingBag)
         if isinstance(store, str):
             # Left to itself, "device" would open every GPU, or the one with this rank.
             gpus = [self.weight.device] if self.weight.is_cuda else None
@@ -75,6 +74,16 @@ class Embedding(nn.Module):
         if store is not None:
             number = next(_numbers.setdefault(store, itertools.count()))
             self._table.create(store, f"embedding{number}")
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Self:
+        """A table that starts from those rows, or with several workers from rank 0's."""
+        if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
+            raise Error("invalid_argument", "from_pretrained takes a tensor of two dimensions.")
+        form = {"dtype": embeddings.dtype, "device": embeddings.device}
+        module = cls(*embeddings.shape, **form | options)  # type: ignore[arg-type]
+        module._table.write(embeddings)
+        return module.requires_grad_(not freeze)
 
     @property
     def num_embeddings(self) -> int:
@@ -97,26 +106,39 @@ class Embedding(nn.Module):
         return self._table.store
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, ids: Tensor) -> Tensor:
-        """The rows of `ids`, which are integers of any shape."""
-        table = self._own_table()
-        _check_id_type(ids)
-        unique, places = torch.unique(ids.to(self.weight.device, torch.int64), return_inverse=True)
-        _check_id_range(unique, self.num_embeddings)
-        if torch.is_grad_enabled() and self.weight.requires_grad:
-            table.check_dtype()
-        rows = _Pull.apply(self.weight, table, unique)
-        return nn.functional.embedding(places, rows)
+    def prefetch(self, ids: Tensor) -> None:
+        """Starts to pull the rows of a later lookup, which must have the same ids. Not collective.
+
+        That lookup pulls again whatever steps have changed in between.
+        """
+        self._own_table().prefetch(flat_ids(ids))
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.num_embeddings}, {self.embedding_dim}{padding}"
+        hashed = ", hashed=True" * self._table.hashed
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}{hashed}"
+
+    def _call(self, *args: Any, **kwargs: Any) -> Call:
+        raise NotImplementedError
+
+    def _table_to_read(self) -> Table:
+        table = self._own_table()
+        if torch.is_grad_enabled() and self.weight.requires_grad:
+            table.check_dtype()
+        return table
 
     def __getstate__(self) -> Any:
         self._table.weight.with_table = True
         return super().__getstate__()  # type: ignore[no-untyped-call]
 
     def _own_table(self) -> Table:
+        if torch.compiler.is_exporting():
+            raise Error(
+                "failed_precondition",
+                "this table is in a store, so it cannot be exported. Save a checkpoint, and load "
+                "gradkv.torch.load_weights(folder) into the same model with nn.Embedding or "
+                "nn.EmbeddingBag.",
+            )
         if self.weight is not self._table.weight:
             raise Error(
                 "failed_precondition",
@@ -163,19 +185,101 @@ class Embedding(nn.Module):
             table.write(whole)
 
 
-class _Pull(torch.autograd.Function):
-    """The placeholder is an input so that autograd comes here only if it wants its gradient."""
+class Embedding(_TableModule):
+    """Like `nn.Embedding`, but the table is in the store and a worker holds only its batch's rows.
 
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, table: Table, ids: Tensor) -> Tensor:
-        ctx.table, ctx.ids = table, ids
-        return table.pull(ids)
+    `DistributedOptimizer` trains it by its group's rule, lazily: a step changes only the rows that
+    some worker looked up, and their state. A lookup is not collective.
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[None, None, None]:
-        if ctx.table.weight.requires_grad:  # It may have been frozen since.
-            ctx.table.accumulate(ctx.ids, gradients[0].detach())
-        return None, None, None
+    `weight` is an empty placeholder, for parameter groups, `.to()` and freezing. `state_dict()` has
+    the whole table under that name, on the host. Once the table is in a store, `load_state_dict`
+    is collective and rank 0's rows win.
+
+    Args:
+        rows: How many ids there are. It may be called `num_embeddings`.
+        width: The length of a row, or `embedding_dim`.
+        store: A backend's name or a store, which makes construction collective. By default the
+            table is made when the optimizer is wrapped: in its store, or in host memory if that
+            is on GPUs.
+        initializer: `gradkv.Normal`, `Uniform` or `Constant`. By default N(0, 1), with a seed that
+            rank 0 draws from PyTorch's generator.
+        dtype: float32, float16 or bfloat16.
+        device: Where lookups put their rows.
+        padding_idx: A row that starts as zeros and gets no gradient.
+        hashed: Takes any 64-bit id, to the row SplitMix64(id) mod `rows`.
+        sparse: Only True, since updates are always lazy.
+    """
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(self, ids: Tensor) -> Tensor:
+        """The rows of `ids`, which are integers of any shape."""
+        return exchange.run([self._call(ids)])[0]
+
+    def _call(self, ids: Tensor) -> Call:
+        return Call(self._table_to_read(), flat_ids(ids), tuple(ids.shape))
+
+
+class EmbeddingBag(_TableModule):
+    """Like `nn.EmbeddingBag`, with a table as `Embedding` has, and with its other arguments.
+
+    Args:
+        mode: "sum" or "mean".
+        include_last_offset: The offsets end with the end of the last bag.
+    """
+
+    def __init__(
+        self,
+        rows: int | None = None,
+        width: int | None = None,
+        *,
+        mode: str = "mean",
+        include_last_offset: bool = False,
+        **options: Any,
+    ) -> None:
+        if mode not in ("sum", "mean"):
+            raise Error(
+                "invalid_argument", f'mode is {mode!r}. An EmbeddingBag has "sum" and "mean".'
+            )
+        super().__init__(rows, width, **options)
+        self.mode, self.include_last_offset = mode, bool(include_last_offset)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """One row for each bag: for each row of `input`, or for each of `offsets` into it."""
+        return exchange.run([self._call(input, offsets, per_sample_weights)])[0]
+
+    def _call(
+        self, ids: Tensor, offsets: Tensor | None = None, weights: Tensor | None = None
+    ) -> Call:
+        table, flat = self._table_to_read(), flat_ids(ids)
+        edges = edges_of(ids, offsets, self.include_last_offset)
+        if weights is not None and (
+            self.mode != "sum" or getattr(weights, "shape", None) != ids.shape
+        ):
+            raise Error(
+                "invalid_argument", 'per_sample_weights need mode="sum", and the shape of the ids.'
+            )
+        end = int(edges[-1]) if len(edges) > 1 else 0
+        return Call(table, flat[:end], (len(edges) - 1,), edges, self.mode == "mean", weights)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, mode={self.mode!r}"
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def lookup(*calls: tuple[Any, ...]) -> list[Tensor]:
+    """What several tables' modules return, in one exchange with their store. Not collective.
+
+    Each call is a tuple of an `Embedding` or an `EmbeddingBag` and its arguments. The modules'
+    forward hooks do not run.
+    """
+    if not all(isinstance(c, tuple) and c and isinstance(c[0], _TableModule) for c in calls):
+        raise Error(
+            "invalid_argument", "lookup takes tuples, such as (module, ids) or (bag, ids, offsets)."
+        )
+    return exchange.run([module._call(*arguments) for module, *arguments in calls])
 
 
 def _integer(name: str, value: Any, least: int, end: int | None = None) -> int:
@@ -202,19 +306,3 @@ def _check_types(store: object, initializer: object, dtype: object) -> None:
     else:
         return
     raise Error("invalid_argument", problem)
-
-
-def _check_id_type(ids: object) -> None:
-    found = ids.dtype if isinstance(ids, Tensor) else type(ids).__name__
-    if isinstance(found, str) or found.is_floating_point or found.is_complex or found == torch.bool:
-        message = f"an Embedding's ids must be a tensor of integers, not {found}."
-        raise Error("invalid_argument", message)
-
-
-def _check_id_range(sorted_ids: Tensor, rows: int) -> None:
-    for end in sorted_ids[[0, -1]].tolist() if len(sorted_ids) else []:
-        if not 0 <= end < rows:
-            raise Error(
-                "invalid_argument",
-                f"id {end} is outside an Embedding of {rows} rows. Use ids from 0 to {rows - 1}.",
-            )

@@ -9,12 +9,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterator
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _foreach_utils
 
 from gradkv._errors import Error
+from gradkv.torch._embedding.norms import ON_TABLES
 
 _ZEROING = {"zero_", "_foreach_zero_"}
 # Their results are placeholders too, so whatever is done with those is seen.
@@ -54,11 +57,15 @@ class _Placeholder(Tensor):
         # Some of nn.init's functions see that the tensor is empty, and return.
         if sys._getframe(1).f_globals.get("__name__") == "torch.nn.init":
             name = "nn.init"
+        if name.removeprefix("_foreach_") in ON_TABLES and args:
+            served = _on_gradients(func, ON_TABLES[name.removeprefix("_foreach_")], args, kwargs)
+            if served is not NotImplemented:
+                return served
         subjects = list(_placeholders(args[:1]))
         later = list(_placeholders([args[1:], *kwargs.values()]))
         if name in _ZEROING and subjects and all(isinstance(t, Gradient) for t in subjects):
             for gradient in subjects:
-                vars(gradient).update(pieces=[], held=None)
+                vars(gradient).update(pieces=[], held=None, held_scale=1.0)
         elif name not in _ALLOWED or (later and name not in _ALLOWED_LATER):
             raise (type([*subjects, *later][0]) if subjects or later else cls).refusal(name)
         with torch._C.DisableTorchFunctionSubclass():
@@ -67,11 +74,28 @@ class _Placeholder(Tensor):
             if subjects and name in _CONVERSIONS and type(result) is Tensor and not is_grad:
                 of_gradient = isinstance(subjects[0], _FromGradient)
                 result.__class__ = _FromGradient if of_gradient else _FromWeight
+                if name in ("__get__", "detach"):
+                    result.table = vars(subjects[0]).get("table")  # type: ignore[attr-defined]
         return result
 
     @classmethod
     def refusal(cls, name: str) -> Error:
         return Error("failed_precondition", f"{name} would miss the table: {cls.advice}")
+
+
+def _on_gradients(func: Any, act: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The first argument is a gradient, or a list that has some among other tensors."""
+    is_list = isinstance(args[0], list | tuple)
+    tensors = list(args[0]) if is_list else [args[0]]
+    ours = [isinstance(each, _Placeholder) for each in tensors]
+    tables = [(vars(each).get("table") or type(None))() for each in compress(tensors, ours)]
+    if not tables or None in tables or (results := act(tables, *args[1:], **kwargs)) is None:
+        return NotImplemented
+    if not is_list:
+        return results[0]
+    rest = [each for each in tensors if not isinstance(each, _Placeholder)]
+    mine, theirs = iter(results), iter((rest and func(rest, *args[1:], **kwargs)) or rest)
+    return [next(mine if is_ours else theirs) for is_ours in ours]
 
 
 def _placeholders(value: object) -> Iterator[_Placeholder]:
@@ -100,8 +124,8 @@ class _FromWeight(_Placeholder):
 
 class _FromGradient(_Placeholder):
     advice = (
-        "a gradkv.torch.Embedding's .grad is an empty placeholder. To clip or get the norm, give "
-        "DistributedOptimizer max_grad_norm=. In place of GradScaler, use bfloat16 autocast."
+        "a gradkv.torch.Embedding's .grad is an empty placeholder. It can be zeroed, multiplied by "
+        "a number and measured, as clip_grad_norm_ and GradScaler do, on every rank."
     )
 
 
@@ -128,6 +152,8 @@ class Gradient(_FromGradient):
 
     pieces: list[tuple[Tensor, Tensor]]  # Ids, and their rows.
     held: int | None = None  # How many of those an elastic store holds, with the other ranks'.
+    held_scale = 1.0  # What they have been multiplied by since.
+    table: Callable[[], Any]
 
     @classmethod
     def of(cls, weight: Tensor) -> Gradient:
@@ -140,3 +166,6 @@ class Gradient(_FromGradient):
         if not isinstance(gradient, cls):
             raise Error("failed_precondition", f".grad was replaced, but {cls.advice}")
         return gradient
+
+
+_foreach_utils._foreach_supported_types.append(Gradient)  # Or each norm would be a collective call.

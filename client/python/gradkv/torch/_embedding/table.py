@@ -3,6 +3,7 @@
 import struct
 import uuid
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from gradkv import _core
 from gradkv._errors import Error
 from gradkv._store import Store
 from gradkv.torch._embedding.placeholder import Gradient, Weight
+from gradkv.torch._embedding.prefetch import MOST_PENDING, Prefetch
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _OFFER = struct.Struct("<Q?")  # A rank's seed, and whether it has loaded rows.
@@ -27,6 +29,10 @@ class Table:
     # Since the last step, counted in collective backward passes: how many there have been, and
     # in which this rank's gradient began, last grew, and last grew before it was thrown away.
     passes, _began, _grew, _lost = 0, -1, -1, -1
+    hashed = pools = False
+    writes = 0
+    prefetches: Sequence[Prefetch] = ()
+    before_norm: Callable[[], object] = type(None)  # Its optimizer's.
 
     def __init__(
         self,
@@ -90,7 +96,7 @@ class Table:
         offer = _OFFER.pack(self._seed, self._loaded is not None)
         seed, loaded = _OFFER.unpack(store._all_gather("Embedding", offer)[0])
         if loaded:
-            store.init(key, shape=self.shape, dtype=self.dtype, initializer=gradkv.Constant())
+            self._init(store, key, gradkv.Constant())
             store._write(
                 key, "value", None if self._loaded is None else self._loaded.to(self.dtype)
             )
@@ -98,9 +104,13 @@ class Table:
             self._build(store, key, seed)
         self._store, self.key, self._stored_dtype, self._loaded = store, key, self.dtype, None
 
+    def _init(self, store: Store, key: str, initializer: object) -> None:
+        store._require_whole_group()
+        store._native.build(key, self.shape, self.dtype, initializer, dealt=True)
+
     def _build(self, store: Store, key: str, seed: int) -> None:
         initializer = self._initializer or gradkv.Normal(1.0, seed=seed)
-        store.init(key, shape=self.shape, dtype=self.dtype, initializer=initializer)
+        self._init(store, key, initializer)
         if self.padding_idx is None or store._sits_out:
             return
         # A step takes the row from itself, since async mode has no round that overwrites one.
@@ -125,14 +135,34 @@ class Table:
                 f"{self.dtype}, so it cannot be trained. Give it dtype=, or freeze it.",
             )
 
-    def pull(self, ids: Tensor) -> Tensor:
-        """Those rows, with the placeholder's device and dtype. Not collective."""
-        device, dtype = self.weight.device, self.weight.dtype
-        if self._loaded is not None:
-            return self._loaded[ids.cpu()].to(device, dtype)
-        rows = torch.empty(len(ids), self.shape[1], dtype=self.dtype, device=device)
-        self.store.pull_rows(self.key, ids, out=rows)
-        return rows.to(dtype)
+    @property
+    def loaded(self) -> Tensor | None:
+        return self._loaded
+
+    @property
+    def version(self) -> tuple[int, int]:
+        """It changes when all rows are replaced."""
+        return self.writes, self.store._loads
+
+    def home(self) -> tuple[torch.device, torch.dtype]:
+        """Of what a lookup returns."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.weight.device, self.weight.dtype
+
+    def room_for(self, ids: Tensor) -> Tensor:
+        with torch.inference_mode(False):  # Another thread may fill it.
+            return torch.empty(len(ids), self.shape[1], dtype=self.dtype, device="cpu")
+
+    def prefetch(self, ids: Tensor) -> None:
+        """It does nothing where no rank can know all the rows that a step changes."""
+        if self._store is not None and self._store.mode == "sync" and not self._store._elastic:
+            self.prefetches = [*self.prefetches, Prefetch(self, ids)][-MOST_PENDING:]
+
+    def take_prefetch(self, ids: Tensor) -> Prefetch | None:
+        usable = [each for each in self.prefetches if each.version == self.version]
+        taken = next((each for each in usable if torch.equal(each.ids, ids)), None)
+        self.prefetches = [each for each in usable if each is not taken]
+        return taken
 
     def read(self) -> Tensor:
         """A copy of all rows, on the host. Not collective."""
@@ -152,6 +182,7 @@ class Table:
         if self._store is None:
             self._loaded = whole.detach().to("cpu", self.dtype, copy=True).contiguous()
             return
+        self.writes += 1
         mine = whole.detach().to("cpu", self.dtype).contiguous() if self._store._leads else None
         try:
             self._store._write(self.key, "value", mine)
@@ -161,13 +192,19 @@ class Table:
 
     def accumulate(self, ids: Tensor, rows: Tensor) -> None:
         """Adds to this rank's gradient."""
-        if self.padding_idx is not None:
+        if self.padding_idx is not None and not self.pools:
             kept = ids != self.padding_idx
             ids, rows = ids[kept], rows[kept]
         self.history()
         self._began = self.passes if self._began < 0 else self._began
         self._grew = self.passes
-        Gradient.of(self.weight).pieces.append((ids, rows.contiguous()))
+        self.own_gradient().pieces.append((ids, rows))
+
+    def own_gradient(self) -> Gradient:
+        """`.grad`, which is made if there is none."""
+        gradient = Gradient.of(self.weight)
+        gradient.table = weakref.ref(self)
+        return gradient
 
     def history(self) -> tuple[int, int]:
         """The first pass whose gradient this rank has and the last that it threw away, or -1."""
@@ -183,12 +220,10 @@ class Table:
         if self.weight.grad is None:
             return None
         pieces = Gradient.of(self.weight).pieces
-        device = self.weight.device
         if not pieces:
-            rows = torch.empty(0, self.shape[1], dtype=self.dtype, device=device)
-            return torch.empty(0, dtype=torch.int64, device=device), rows
+            return (ids := torch.empty(0, dtype=torch.int64, device="cpu")), self.room_for(ids)
         if len(pieces) > 1:
-            ids, rows = (torch.cat([piece[i].to(device) for piece in pieces]) for i in (0, 1))
+            ids, rows = map(torch.cat, zip(*pieces, strict=True))
             pieces[:] = [(ids, rows)]
         return pieces[0]
 
@@ -201,12 +236,22 @@ class Table:
 
     def scale(self, factor: float) -> None:
         """Multiplies this rank's gradient."""
-        if self.weight.grad is not None:
+        if self.weight.grad is not None and factor != 1:
             gradient = Gradient.of(self.weight)
-            gradient.pieces, gradient.held = (
-                [(ids, rows * factor) for ids, rows in gradient.pieces],
-                None,
-            )
+            for _, rows in gradient.pieces:
+                rows.mul_(factor)
+            gradient.held_scale *= factor
+
+    def held_scale(self) -> float:
+        """What the rows that an elastic store holds are still to be multiplied by."""
+        is_held = self.store._elastic and self.weight.grad is not None
+        return Gradient.of(self.weight).held_scale if is_held else 1.0
+
+    def measure(self) -> None:
+        """Collective. Has the owners take the norms of the sum of the ranks' gradients."""
+        self.before_norm()
+        if not self.store._elastic:  # Otherwise they hold it, a lost worker's part too.
+            self._push_rows(self.gradient(), "reduce")
 
     def stage(self) -> None:
         """Collective. An elastic store takes the new rows with the dense gradients of a pass."""
@@ -215,18 +260,19 @@ class Table:
 
     def held(self) -> int | None:
         """How many of this rank's rows the servers hold. None if what they hold is thrown away."""
-        return None if self.weight.grad is None else Gradient.of(self.weight).held
+        is_kept = self.weight.grad is not None and self.held_scale() == 1
+        return Gradient.of(self.weight).held if is_kept else None
 
     def mark_held(self) -> None:
         """On every rank, so that one with no rows of its own can throw the others' away too."""
-        Gradient.of(self.weight).held = self._count()
+        vars(self.own_gradient()).update(held=self._count(), held_scale=1.0)
 
     def forget_held(self) -> None:
         if self.weight.grad is not None:
             Gradient.of(self.weight).held = None
 
     def is_staged(self) -> bool:
-        return self.weight.grad is None or self.held() == self._count()
+        return self.weight.grad is None or Gradient.of(self.weight).held == self._count()
 
     def _count(self) -> int:
         return sum(len(ids) for ids, _ in Gradient.of(self.weight).pieces)
@@ -237,10 +283,11 @@ class Table:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy cannot share the key, so it takes the rows with it, as if they were loaded."""
+        own = {k: v for k, v in vars(self).items() if k not in ("prefetches", "before_norm")}
         if self._store is None:
-            return vars(self)
+            return own
         unbound = {"_store": None, "key": "", "_stored_dtype": None, "_loaded": self.read()}
-        return vars(self) | unbound
+        return own | unbound
 
 
 def tables_of(model: nn.Module) -> dict[int, Table]:

@@ -122,7 +122,9 @@ def check_options(wrapped: Wrapped, no_rule: str) -> None:
             f"master_weights=True keeps them in the store, and {no_rule}. Keep the parameters in "
             "float32, and use autocast.",
         )
-    if not wrapped.has_rule and not str(wrapped.state_dtype).endswith("32"):
+    if (wrapped.is_for_tables or not wrapped.has_rule) and not str(wrapped.state_dtype).endswith(
+        "32"
+    ):
         raise Error(
             "unimplemented",
             f"state_dtype= is for the store's own update, and {no_rule}. Leave it out, or use "
@@ -146,8 +148,8 @@ def check_route(slot: Slot, wrapped: Wrapped, store: Store, fits_store: bool) ->
     if slot.table:
         problem = (
             f"{name} is a gradkv.torch.Embedding, which only the store can update. List it once, "
-            "and use torch.optim's SGD, RMSprop, Adagrad, AdamW or Adam, which all update only "
-            f"the rows in use. This is {kind}."
+            "and use torch.optim's SGD, RMSprop, Adagrad, AdamW, Adam or SparseAdam, or "
+            f"RowWiseAdagrad, which all update only the rows in use. This is {kind}."
         )
     elif slot.rule:
         problem = (

@@ -140,6 +140,7 @@ class Planner:
                 if slot := self._registry.by_id.get(id(parameter)):
                     slot.group = number
                     fits = is_narrow(parameter) and not slot.sparse and id(parameter) not in aliased
+                    fits &= bool(slot.table) or not self._wrapped.is_for_tables
                     checks.check_route(slot, self._wrapped, self._store, fits)
                     slot.stored = fits and self._wrapped.has_rule
                     slot.cost = self._wrapped.cost_of(parameter) if fits and not slot.table else 0

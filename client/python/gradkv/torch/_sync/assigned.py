@@ -6,6 +6,7 @@ copies of their weights. Then it overwrites their keys, and every rank gets the 
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import torch
@@ -42,11 +43,19 @@ class AssignedStep:
         waves = [{i: rank for i, rank in wave.items() if due[i]} for wave in plan.waves]
         if not self._wrapped.may_step_often:
             waves = [{i: rank for wave in waves for i, rank in wave.items()}]
-        for number, wave in enumerate(list(filter(None, waves)) or [{}]):
-            self._run_wave(plan, update, wave, [each * (number == 0) for each in replicated])
+        waves = list(filter(None, waves)) or [{}]
+        for wave in waves:
+            weights = self._step(
+                plan, update, wave, [each * (wave is waves[0]) for each in replicated]
+            )
+            if wave:
+                self._spread(plan, list(wave), weights, is_last=wave is waves[-1])
         self._averages.copies.clear()
 
-    def _run_wave(self, plan: Plan, update: Update, wave: Wave, groups: list[list[Tensor]]) -> None:
+    def _step(
+        self, plan: Plan, update: Update, wave: Wave, groups: list[list[Tensor]]
+    ) -> dict[int, Tensor]:
+        """Returns the new weights that this rank has made."""
         mine = take(plan.slots, [index for index, rank in wave.items() if rank == self._store.rank])
         weights, tensors, failure = dict[int, Tensor](), dict[int, list[Tensor]](), None
         try:
@@ -62,6 +71,8 @@ class AssignedStep:
             said: Any = [
                 (i, tree.outline(s, tensors.setdefault(i, []))) for i, s in stepped.items()
             ]
+            if not self._wrapped.may_step_often:
+                _refuse_aliases([*weights.values(), *chain(*tensors.values())])
         except Exception as error:
             failure, said = error, None
         with collectives.expecting_everyone():
@@ -73,8 +84,7 @@ class AssignedStep:
                 "aborted", f"rank {heard.index(None)} failed in step(). Its error says why."
             )
         self._state.publish(dict(pair for each in heard for pair in each), tensors)
-        if wave:
-            self._spread(plan, list(wave), weights)
+        return weights
 
     @contextmanager
     def _on_copies(self, slot: Slot, gradient: Tensor, state: dict[str, Any]) -> Iterator[None]:
@@ -87,12 +97,24 @@ class AssignedStep:
         finally:
             parameter.data, parameter.grad, states[parameter] = before
 
-    def _spread(self, plan: Plan, indices: list[int], mine: dict[int, Tensor]) -> None:
+    def _spread(
+        self, plan: Plan, indices: list[int], mine: dict[int, Tensor], is_last: bool
+    ) -> None:
+        """To a trace, a step ends with its one call that blocks."""
         given = dict(zip(mine, plan.flatten(list(mine.values()), list(mine)), strict=True))
         parameters = take(plan.parameters, indices)
         arranged = plan.arrange([each.data for each in parameters], indices)
         with layout.Staged(arranged, device=plan.gpu).writable() as weights:
-            self._store._training_step(
-                take(plan.keys, indices), list(map(given.get, indices)), weights
-            )
+            keys, values = take(plan.keys, indices), list(map(given.get, indices))
+            if handle := self._store._training_step(keys, values, weights, wait=is_last):
+                handle.wait()
         torch.autograd.graph.increment_version(parameters)
+
+
+def _refuse_aliases(tensors: list[Tensor]) -> None:
+    if layout.overlapping([each.detach() for each in tensors]):
+        raise Error(
+            "unimplemented",
+            "tensors of this optimizer's state share their memory, with each other or with a "
+            "weight, and the store would part them. Leave out shard_optimizer=True.",
+        )

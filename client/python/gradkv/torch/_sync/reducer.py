@@ -125,6 +125,11 @@ class Reducer:
         fresh[fresh] = exist(get_each(pick(plan.parameters, fresh), "grad"))
         return fresh
 
+    def stage_tables(self) -> None:
+        """Collective. A pass that reached only tables has not ended in an elastic store."""
+        if not all(each.is_staged() for each in self._staged_tables(self.registry.plan)):
+            self.finish()
+
     def has_unsent(self, plan: Plan) -> bool:
         tables = self._staged_tables(plan)
         return bool(self.unsent(plan).any()) or not all(each.is_staged() for each in tables)
@@ -289,10 +294,9 @@ class Reducer:
             )
             flags = np.zeros((4, len(plan.slots)), np.int64)
             flags[:3] = plan.mask_of(rounds.given), unsent, rounds.discarded(plan)
-            for index, table in zip(
-                where(self._staged(plan)), self._staged_tables(plan), strict=True
-            ):
+            for index, table in _tables_in(plan, plan.tables):
                 flags[[0, 3], index] = table.weight.grad is not None, table.held() is not None
+            flags[3] &= self._staged(plan)
             buffers: Any = self.buffers.status(plan.queues_on) if with_buffers else []
             order = self._buckets.arrivals(plan)
             mine = self._failure or [[int(self.is_first())], flags, shares, order, buffers]
@@ -306,18 +310,18 @@ class Reducer:
     def _settle(self, status: PassStatus) -> None:
         store, plan, rounds = self._store, self.registry.plan, self.rounds
         keys = pick(plan.keys, plan.bucketed)
-        if store._elastic:
-            totals, renewed = store._average_norms(keys), status.renewed(store.members)
-            rounds.averages.set_norms(plan.bucketed, torch.from_numpy(totals[None].copy()))
-            rounds.settle(plan, renewed)
-            unbucketed.merge(plan, status.late(), take(status.parts, store.members))
-            for table in get_each(pick(plan.slots, renewed & plan.tables), "table"):
-                table.mark_held()
-            return
-        if plan.queues_on is None:
-            shares = np.stack(status.norms).view(np.float64).reshape(len(status.norms), -1, 3)
+        renewed = status.renewed(store.members if store._elastic else slice(None))
+        if store._elastic or plan.queues_on is None:
+            heard = [store._average_norms(keys)] if store._elastic else status.norms
+            shares = np.stack(heard).view(np.float64).reshape(len(heard), -1, 3)
             rounds.averages.set_norms(plan.bucketed, torch.from_numpy(shares))
-        rounds.settle(plan, status.renewed())
+        rounds.settle(plan, renewed)
+        if store._elastic:
+            unbucketed.merge(plan, status.late(), take(status.parts, store.members))
+        for index, table in _tables_in(plan, renewed & plan.tables):
+            table.own_gradient()  # On every rank, as under DistributedDataParallel.
+            if self._staged(plan)[index]:
+                table.mark_held()
 
     def _complete(self, status: PassStatus, active: list[int] | None) -> None:
         store = self._store
@@ -356,6 +360,10 @@ def paused(reducers: Iterable[Reducer]) -> Iterator[None]:
         for reducer in reducers:
             stack.enter_context(reducer.no_sync.entered())
         yield
+
+
+def _tables_in(plan: Plan, slots: Mask) -> list[tuple[int, Any]]:
+    return [(slot.index, slot.table) for slot in pick(plan.slots, slots)]
 
 
 def reducers_of(model: nn.Module) -> set[Reducer]:

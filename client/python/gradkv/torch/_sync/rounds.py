@@ -132,7 +132,7 @@ class Rounds:
 
     def deliver(self, plan: Plan, eager: Mask) -> None:
         """Makes `.grad` dense where that is wanted, or where the script has kept its memory."""
-        for index in [index for index in self._outs if not eager[index]]:
+        for index in where(plan.mask_of(list(self._outs)) & ~eager) if self._outs else ():
             self.averages.copies[index] = self._outs.pop(index)
         memory = dict(zip(self._memory, map(_follow, self._memory.values()), strict=True))
         if not (eager.any() or exist(memory.values()).any()):

@@ -14,6 +14,7 @@ from gradkv._store import Store
 from gradkv.torch._checkpoint import settings
 from gradkv.torch._checkpoint.entries import Entry
 from gradkv.torch._checkpoint.state_dict import StateDict
+from gradkv.torch._embedding import prefetch
 from gradkv.torch._params import checks, placement
 from gradkv.torch._params.masks import Mask, exist, get_each, pick, where
 from gradkv.torch._params.plan import Plan
@@ -48,8 +49,8 @@ class StepSync:
         plan = registry.plan
         if np.ptp(np.stack(edited)[ranks]):  # An edit may have been undone, as for EMA.
             _reconcile_weights(store, plan, active)
-        histories = np.stack(tables).reshape(len(tables), -1, 3)
-        edits.check_tables(plan, histories[ranks, :, 1:], ranks)
+        histories = np.stack(tables).reshape(len(tables), -1, 4)
+        edits.check_tables(plan, histories[ranks, :, 2:], ranks)
         agreed = edits.reconcile(store, plan, gradients, ranks)
         if (on_gpu := self._reducer.buffers.sync(buffers)) and plan.queues_on is not None:
             self._reducer.gpu_status.exchange(plan.queues_on, [], on_gpu)
@@ -57,6 +58,10 @@ class StepSync:
         used = plan.tables & plan.listed
         for table in get_each(pick(plan.slots, used), "table"):
             table.forget_history()
+        if (prefetched := np.asarray(histories[:, :, :2].max(axis=0).all(axis=1))).any():
+            prefetch.tell_of_step(
+                store, get_each(pick(pick(plan.slots, used), prefetched), "table")
+            )
         used[used] = histories[:, :, 0].any(axis=0)
         present = used | (agreed[:, 0] != edits.ABSENT)
         wanted = plan.trainable() if store.mode == "async" else present
@@ -132,7 +137,13 @@ class StepSync:
             ],
             [self.edits.digest(plan) if in_step else 0],
             edits.describe(plan, self._reducer.rounds.averages, clips=max_grad_norm is not None),
-            np.array([(bool(each.gradient()), *each.history()) for each in tables], np.int64),
+            np.array(
+                [
+                    (bool(each.gradient()), bool(each.prefetches), *each.history())
+                    for each in tables
+                ],
+                np.int64,
+            ),
             self._reducer.buffers.status(plan.queues_on) if in_step and with_buffers else [],
         ]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradkv._store import Store
-from gradkv.torch._params.masks import Mask, get_each, pick, take
+from gradkv.torch._params.masks import Mask, get_each, pick
 from gradkv.torch._params.placement import as_real
 from gradkv.torch._params.plan import Plan, Slot
 from gradkv.torch._sync import collectives
@@ -61,12 +61,6 @@ def merge(plan: Plan, slots: Mask, heard: list[list[Any]]) -> None:
                 parameter.grad = torch.empty_like(parameter).copy_(mean)
             else:
                 gradient.data.copy_(mean)
-
-
-def average_rows(store: Store, slot: Slot, mine: _Rows | None) -> Tensor:
-    """Collective. Some rank must have rows."""
-    heard = take(collectives.gather_tensors(store, collectives.on_host(mine or ())), store.members)
-    return _merge_rows(slot, list(filter(None, heard)), len(heard))
 
 
 def _merge_rows(slot: Slot, parts: list[_Rows], ranks: int) -> Tensor:

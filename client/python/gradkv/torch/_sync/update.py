@@ -16,10 +16,11 @@ from torch import Tensor
 
 from gradkv._errors import Error
 from gradkv._store import Store
+from gradkv.torch._embedding.norms import norms_of
 from gradkv.torch._params import masks
 from gradkv.torch._params.masks import Mask, exist, get_each, mask, pick, put, set_each, take, where
 from gradkv.torch._params.plan import Plan
-from gradkv.torch._sync import collectives, unbucketed
+from gradkv.torch._sync import collectives
 from gradkv.torch._sync.averages import Averages
 from gradkv.torch._sync.collectives import Words
 from gradkv.torch._sync.edits import DENSE, SHARDED
@@ -40,6 +41,10 @@ class Update:
         self._clipped_by = 1.0
         own = tables | (store.mode == "async")  # These are still each rank's own.
         self._scales = np.where(own, 1 / store.num_workers, 1.0)
+        for index, table in zip(
+            where(tables), get_each(pick(plan.slots, tables), "table"), strict=True
+        ):
+            self._scales[index] *= table.held_scale()
         self._limits = np.full(len(agreed), math.inf)
         terms = agreed[self._sharded, 1:].view(np.float64)
         self._scales[self._sharded], self._limits[self._sharded] = terms.T
@@ -50,15 +55,10 @@ class Update:
         norms = averages.norms[where(sharded), 1] * self._scales[sharded]
         squares = math.fsum(norms**2)
         gradients = plan.gradients()
-        if self._dense.any() or self._tables.any() or counted:
+        if tables := get_each(pick(plan.slots, self._tables), "table"):
+            squares += math.fsum(norms_of(tables)[:, 1] ** 2)
+        if self._dense.any() or counted:
             rows = [each.coalesce() for each in pick(gradients, self._dense & plan.sparse)]
-            for slot in pick(plan.slots, self._tables):
-                if store._elastic:  # The servers have them, a lost worker's too.
-                    squares += (
-                        store._average_norms([slot.home(store)[1]])[0, 1] / store.num_workers**2
-                    )
-                else:
-                    rows.append(unbucketed.average_rows(store, slot, slot.table.gradient()))  # type: ignore[union-attr]
             tensors = pick(gradients, self._dense & ~plan.sparse) + list(map(Tensor.values, rows))
             # The last bits depend on a rank's threads, so one measures for all.
             mine = _squares(tensors + counted) if store.rank == 0 or store._elastic else 0.0
@@ -114,8 +114,9 @@ class Update:
         return updated
 
     def _rule_of(self, rules: list[Rule], index: int) -> Rule:
-        terms = {"rescale_grad": self._scales[index], "clip_gradient": self._limits[index]}
-        return Rule(**vars(rules[self._plan.group_of[index]]) | terms)
+        rule = rules[self._plan.group_of[index]]
+        scale = rule.rescale_grad * self._scales[index]
+        return Rule(**vars(rule) | {"rescale_grad": scale, "clip_gradient": self._limits[index]})
 
     def apply(
         self, updated: Mask, order: Callable[[Plan, Mask], list[int]], overlap: bool

@@ -1,0 +1,34 @@
+// A worker's side of a lookup: which rows a batch needs, pooling them, and the way back.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+namespace gradkv {
+
+struct IdSpace {
+  std::int64_t rows;
+  bool hashed;                          // Any id is taken to a row, by SplitMix64.
+  std::optional<std::int64_t> skipped;  // It gets the place -1.
+};
+
+// Writes each row that `ids` name once, in the order in which they first come, and each id's place
+// among those. Returns how many there are. Throws kInvalidArgument for an id that is no row.
+std::size_t FindDistinct(std::span<const std::int64_t> ids, const IdSpace& space,
+                         std::span<std::int64_t> distinct, std::span<std::int64_t> places);
+
+struct Bags {
+  std::span<const std::int64_t> places;  // As FindDistinct wrote them.
+  std::span<const std::int64_t> edges;   // Bag i is [edges[i], edges[i + 1]) of those.
+  const float* weights;                  // For each place, or null.
+  bool mean;
+  std::size_t width;
+};
+
+// `rows` has the distinct rows, and `pooled` one for each bag. No row is copied for each id.
+void PoolBags(const Bags& bags, const float* rows, float* pooled);
+void UnpoolBags(const Bags& bags, const float* pooled, float* rows);  // For gradients.
+
+}  // namespace gradkv

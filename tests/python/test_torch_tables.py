@@ -1,0 +1,314 @@
+"""EmbeddingBag, several tables at once, their optimizers and norms, and the way to serving."""
+
+import copy
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import gradkv
+from gradkv.torch import Embedding, EmbeddingBag, RowWiseAdagrad, load_weights, lookup
+from support.servers import Server
+from support.torch_training import assert_close, refused, wrap
+from support.torch_workers import on_workers, rank, run_on_workers
+
+ROWS, WIDTH = 40_003, 7  # Rows lie across the servers' chunks, and the last block is short.
+BACKENDS = ["local", "distributed"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+
+
+@pytest.fixture(scope="module")
+def servers():
+    with Server() as first, Server() as second:
+        yield [first.address, second.address]
+
+
+def store_of(backend, servers):
+    options = {"device": {"devices": [f"emu:{rank()}"]}, "distributed": {"servers": servers}}
+    return gradkv.create(backend, timeout=30, **options.get(backend, {}))
+
+
+def some_ids(*shape):
+    """They repeat, and reach both ends."""
+    return (torch.randint(30, shape) * 1379 + 2).clamp_(max=ROWS - 1)
+
+
+CALLS = {
+    "two dimensions": lambda: (some_ids(5, 3),),
+    "offsets": lambda: (some_ids(11).int(), torch.tensor([0, 0, 4, 5, 11]).int()),
+    "weights": lambda: (
+        some_ids(11),
+        torch.tensor([0, 4, 4, 9]),
+        torch.randn(11, requires_grad=True),
+    ),
+    "nothing": lambda: (some_ids(0), torch.tensor([0, 0])),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize(
+    "options", [{}, {"padding_idx": 2}, {"include_last_offset": True}], ids=str
+)
+@pytest.mark.parametrize("mode", ["sum", "mean"])
+def test_a_bag_and_its_gradients_are_torchs(mode, options, call):
+    torch.manual_seed(1)
+    rows, results = torch.randn(ROWS, WIDTH), []
+    arguments = CALLS[call]()
+    arguments[0].view(-1)[1::5] = 2
+    if options.get("include_last_offset") and call == "weights":
+        arguments[1][-1] = 11
+    for kind in (nn.EmbeddingBag, EmbeddingBag):
+        bag = kind.from_pretrained(rows.clone(), freeze=False, mode=mode, **options)
+        optimizer = torch.optim.SGD(bag.parameters(), 0.5)
+        optimizer = wrap(bag, optimizer) if kind is EmbeddingBag else optimizer
+        given = copy.deepcopy(arguments[: 3 if mode == "sum" else 2])
+        (pooled := bag(*given)).square().sum().backward()
+        optimizer.step()
+        results.append([pooled, bag.state_dict(), [each.grad for each in given]])
+    assert_close(*results)
+
+
+def test_bad_calls_name_the_fix():
+    bag = EmbeddingBag.from_pretrained(torch.ones(4, 2))
+    for arguments, fix in [
+        ((torch.tensor([1]),), "ids and offsets"),
+        ((torch.tensor([1, 2]), torch.tensor([1])), "start at 0"),
+        ((torch.tensor([1, 2]), torch.tensor([0, 3])), "at most the 2 ids"),
+        ((torch.tensor([[4]]),), "hashed=True"),
+        ((torch.tensor([[1]]), None, torch.ones(1, 1)), 'mode="sum"'),
+    ]:
+        with refused("invalid_argument", fix):
+            bag(*arguments)
+    with refused("invalid_argument", '"sum" and "mean"'):
+        EmbeddingBag(num_embeddings=3, embedding_dim=2, mode="max")
+
+
+def test_hashed_ids_go_by_splitmix64():
+    table = Embedding.from_pretrained(torch.arange(1000.0)[:, None], hashed=True)
+    # The generator's first outputs for the seed 0, which are the hashes of these.
+    ids = torch.tensor([0, 0x9E3779B97F4A7C15 - 2**64])
+    assert table(ids)[:, 0].tolist() == [0xE220A8397B1DCDAF % 1000, 0x6E789E6AA1B965F4 % 1000]
+
+
+class Net(nn.Module):
+    def __init__(self, ours, rows=ROWS):
+        super().__init__()
+        torch.manual_seed(0)
+        start = torch.randn(rows, WIDTH)
+        bag, plain = (EmbeddingBag, Embedding) if ours else (nn.EmbeddingBag, nn.Embedding)
+        self.bag, self.plain = (
+            k.from_pretrained(start.clone(), freeze=False) for k in (bag, plain)
+        )
+        torch.manual_seed(1)
+        self.head = nn.Linear(WIDTH, 1)
+
+    def forward(self, ids):
+        if isinstance(self.bag, EmbeddingBag):
+            pooled, single = lookup((self.bag, ids), (self.plain, ids[:, 0]))
+        else:
+            pooled, single = self.bag(ids), self.plain(ids[:, 0])
+        return (self.head(pooled * single) - 1).square().mean()
+
+
+class PlainRowWise:
+    """Its formula, in NumPy."""
+
+    def __init__(self, parameters):
+        self.sums = {each: np.full((len(each), 1), 0.1) for each in parameters}
+
+    def step(self):
+        for parameter, sums in self.sums.items():
+            gradient = parameter.grad.numpy().reshape(len(sums), -1)
+            sums += np.mean(gradient**2, axis=1, keepdims=True)
+            parameter.data -= torch.tensor(0.3 * gradient / (np.sqrt(sums) + 1e-10)).view_as(
+                parameter
+            )
+
+
+def row_wise(parameters):
+    return RowWiseAdagrad(parameters, 0.3, initial_accumulator_value=0.1)
+
+
+def steps(forward, optimizer, numbers, before_step=lambda: None):
+    notes = []
+    for number in numbers:
+        torch.manual_seed(10 * number + rank())
+        forward.zero_grad()
+        forward(some_ids(6, 3)).backward()
+        notes.append(before_step())
+        optimizer.step()
+    return notes
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@on_workers(3)
+def test_row_wise_adagrad_with_clipping_gives_the_formulas_rows(backend, servers):
+    ours, theirs = Net(True), Net(False)
+    optimizer = wrap(ours, row_wise(ours.parameters()), store_of(backend, servers))
+    expected = PlainRowWise(theirs.parameters())
+    with mock.patch.object(gradkv.torch._sync.collectives, "gather_tensors", None):
+        norms = steps(
+            ours, optimizer, range(3), lambda: nn.utils.clip_grad_norm_(ours.parameters(), 0.1)
+        )
+    ddp = DistributedDataParallel(theirs)
+    assert_close(
+        norms,
+        steps(ddp, expected, range(3), lambda: nn.utils.clip_grad_norm_(ddp.parameters(), 0.1)),
+    )
+    assert min(norms) > 0.1
+    assert_close(ours.state_dict(), theirs.state_dict())
+    sums = optimizer.state[ours.bag.weight]["sum"]
+    assert_close(sums.double(), torch.from_numpy(expected.sums[theirs.bag.weight]))
+    if backend == "local":
+        dist.all_reduce(held := torch.tensor(optimizer.store.memory()[0]["optimizer_state"]))
+        assert held == 2 * ROWS * 4
+
+
+@pytest.mark.parametrize("maximize", [False, True])
+@on_workers(2)
+def test_sparse_adam_is_torchs(maximize):
+    runs = []
+    for kind in (nn.Embedding, Embedding):
+        torch.manual_seed(0)
+        table = kind.from_pretrained(torch.randn(ROWS, WIDTH), freeze=False, sparse=True)
+        optimizer = torch.optim.SparseAdam(table.parameters(), 0.1, eps=0.01, maximize=maximize)
+        optimizer = wrap(table, optimizer) if kind is Embedding else optimizer
+        forward = table if kind is Embedding else DistributedDataParallel(table)
+        for number in range(3):
+            torch.manual_seed(10 * number + rank())
+            optimizer.zero_grad()
+            forward(some_ids(9)).square().sum().backward()
+            optimizer.step()
+        runs.append([table.state_dict(), optimizer.state[table.weight]["exp_avg_sq"].clone()])
+    assert_close(*runs)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "device"])
+@on_workers(2)
+def test_a_scaler_skips_a_step_that_overflows_in_one_ranks_table(backend, servers):
+    runs = []
+    for model in (Net(True), Net(False)):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        is_ours = isinstance(model.bag, EmbeddingBag)
+        optimizer = wrap(model, optimizer, store_of(backend, servers)) if is_ours else optimizer
+        model.forward = lambda ids, more, model=model: (
+            Net.forward(model, ids) + (model.plain(ids) * more).sum()
+        )
+        forward, scaler = (
+            model if is_ours else DistributedDataParallel(model),
+            torch.amp.GradScaler("cpu"),
+        )
+        for number in range(3):
+            torch.manual_seed(10 * number + rank())
+            optimizer.zero_grad()
+            scaler.scale(forward(some_ids(6, 3), 1e35 * (number == rank() == 1))).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1, norm_type="inf")
+            scaler.step(optimizer)
+            scaler.update()
+        runs.append([model.state_dict(), scaler.get_scale()])
+    assert_close(*runs)
+    assert runs[0][1] == 2.0**15
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@on_workers(2)
+def test_prefetched_rows_are_never_stale_and_only_changed_ones_come_again(
+    backend, servers, tmp_path
+):
+    table = Embedding(ROWS, WIDTH)
+    optimizer = wrap(table, torch.optim.SGD(table.parameters(), 1.0), store_of(backend, servers))
+    optimizer.store.save(tmp_path)
+    wanted = torch.arange(100)
+
+    def step(first):
+        optimizer.zero_grad()
+        table(torch.tensor([first + rank(), 500])).sum().backward()
+        optimizer.step()
+
+    for change, again in [
+        (lambda: None, 0),
+        (lambda: (step(3), step(50)), 4),
+        (lambda: optimizer.store.load(tmp_path), 100),
+        (lambda: table.load_state_dict({"weight": torch.ones(ROWS, WIDTH)}), 100),
+    ]:
+        if rank() == 0:
+            table.prefetch(wanted)
+            table._table.prefetches[0].result.result()
+        change()
+        with mock.patch.object(table._table, "room_for", wraps=table._table.room_for) as pulled:
+            rows = table(wanted)
+        assert sum(len(call.args[0]) for call in pulled.call_args_list) == (
+            100 if rank() else again
+        )
+        assert torch.equal(rows, table.state_dict()["weight"][wanted])
+
+
+def test_ids_that_are_sorted_by_frequency_load_four_owners_evenly(job):
+    rows, random = 1_000_000, np.random.default_rng(0)
+    ids = torch.from_numpy((rows ** random.random(8192) - 1).astype(np.int64))
+    with gradkv.create("local", job=job) as store:
+        store._native.build("places", [rows, 1], "float32", gradkv.Normal(seed=1), dealt=True)
+        store.init("plain", shape=[rows, 1], initializer=gradkv.Normal(seed=1))
+        # An initializer goes by the place, so equal values show where a row lies.
+        blocks = store.pull("plain")[: rows // 64 * 64].reshape(-1, 64)
+        firsts = store.pull_rows("places", ids.unique()[:, None] // 64 * 64 + torch.arange(2))
+    place_of = {tuple(block[:2]): number for number, block in enumerate(blocks)}
+    owners = [4 * place_of[tuple(np.ravel(pair))] // len(blocks) for pair in np.asarray(firsts)]
+    assert np.bincount(owners).max() <= 1.1 * len(owners) / 4
+
+
+def resumed(backend, servers, folder, numbers, rows=ROWS):
+    model = Net(True, rows)
+    optimizer = wrap(model, row_wise(model.parameters()), store_of(backend, servers))
+    if numbers[0]:
+        optimizer.store.load(folder, grow_tables=rows > ROWS)
+    for number in numbers:
+        torch.manual_seed(number)
+        optimizer.zero_grad()
+        model(some_ids(6, 3)).backward()
+        optimizer.step()
+    optimizer.store.save(folder)
+    return model.state_dict(), optimizer.state[model.bag.weight]["sum"].clone()
+
+
+def test_a_checkpoint_resumes_elsewhere_grows_and_is_served(servers, tmp_path):
+    def leg(workers, backend, folder, numbers, **more):
+        arguments = {"backend": backend, "servers": servers, "folder": tmp_path / folder}
+        return run_on_workers(workers, resumed, arguments | {"numbers": numbers} | more)[0]
+
+    expected = leg(2, "local", "whole", range(4))
+    leg(3, "local", "parts", range(2))
+    assert_close(leg(2, "distributed", "parts", range(2, 4)), expected)
+
+    plain = Net(False)
+    plain.load_state_dict(weights := load_weights(tmp_path / "whole"), assign=True)
+    assert_close(weights, expected[0])
+    assert weights["bag.weight"].untyped_storage().nbytes() > 2 * ROWS * WIDTH * 4, "it is the file"
+    exported = torch.export.export(plain, (ids := some_ids(2, 3),)).module()
+    assert_close(exported(ids), plain(ids))
+
+    longer = leg(2, "local", "longer", range(5))
+    grown, sums = leg(3, "local", "whole", [4], rows=ROWS + 1000)
+    assert_close([grown["bag.weight"][:ROWS], sums[:ROWS]], [longer[0]["bag.weight"], longer[1]])
+    assert_close(grown["bag.weight"][ROWS:], Net(False, ROWS + 1000).bag.weight.data[ROWS:])
+    assert_close(sums[ROWS:], torch.full((1000, 1), 0.1))
+
+
+def test_served_weights_have_every_name_and_layout(tmp_path):
+    model = nn.Sequential(nn.Conv2d(2, 3, 2), nn.BatchNorm2d(3), nn.Linear(2, 2), nn.Linear(2, 2))
+    model.to(memory_format=torch.channels_last)[3].weight = model[2].weight
+    model.register_buffer("größe", torch.tensor([True, False, True]))
+    optimizer = wrap(model)
+    optimizer.store.save(tmp_path)
+    torch.testing.assert_close(load_weights(tmp_path), dict(model.state_dict()), rtol=0, atol=0)
+
+
+def test_a_live_table_says_how_to_export_it():
+    with wrap(model := Net(True)).store, pytest.raises(Exception, match="load_weights"):
+        torch.export.export(model, (some_ids(2, 3),))
