@@ -24,16 +24,19 @@ void ForEachId(const Bags& bags, const Visitor& visit) {
   for (std::size_t bag = 0; bag + 1 < bags.edges.size(); ++bag) {
     const std::int64_t first = bags.edges[bag];
     const auto places = bags.places.subspan(first, bags.edges[bag + 1] - first);
-    const float share = bags.mean ? 1 / static_cast<float>(std::ssize(places) - std::ranges::count(places, -1)) : 1;
+    const float share =
+        bags.mean ? 1 / static_cast<float>(std::ssize(places) - std::ranges::count(places, -1)) : 1;
     for (std::size_t i = 0; i < places.size(); ++i) {
       if (places[i] < 0) continue;
-      visit(bag, static_cast<std::size_t>(places[i]), bags.weights == nullptr ? share : bags.weights[first + i]);
+      visit(bag, static_cast<std::size_t>(places[i]),
+            bags.weights == nullptr ? share : bags.weights[first + i]);
     }
   }
 }
 
 // The first term overwrites, so that nothing is cleared and then read.
-void AddRow(float* __restrict to, const float* __restrict from, float factor, std::size_t width, bool is_first) {
+void AddRow(float* __restrict to, const float* __restrict from, float factor, std::size_t width,
+            bool is_first) {
   if (is_first) {
     for (std::size_t i = 0; i < width; ++i) to[i] = factor * from[i];
   } else {
@@ -52,11 +55,13 @@ std::size_t FindDistinct(std::span<const std::int64_t> ids, const IdSpace& space
     throw Error(ErrorCode::kResourceExhausted, "a lookup has 2^31 ids or more. Split it.");
   }
   for (std::size_t i = 0; i < ids.size(); ++i) {
-    const std::int64_t row = space.hashed ? static_cast<std::int64_t>(SplitMix64(ids[i]) % space.rows) : ids[i];
+    const std::int64_t row =
+        space.hashed ? static_cast<std::int64_t>(SplitMix64(ids[i]) % space.rows) : ids[i];
     if (row < 0 || row >= space.rows) {
-      throw MakeError(ErrorCode::kInvalidArgument,
-                      "id {} is outside an Embedding of {} rows. Use ids from 0 to {}, or hashed=True.",
-                      row, space.rows, space.rows - 1);
+      throw MakeError(
+          ErrorCode::kInvalidArgument,
+          "id {} is outside an Embedding of {} rows. Use ids from 0 to {}, or hashed=True.", row,
+          space.rows, space.rows - 1);
     }
     places[i] = -1;
     if (row == space.skipped) continue;
@@ -78,7 +83,8 @@ void PoolBags(const Bags& bags, const float* rows, float* pooled) {
   };
   ForEachId(bags, [&](std::size_t bag, std::size_t place, float factor) {
     clear_up_to(bag);
-    AddRow(pooled + (bag * bags.width), rows + (place * bags.width), factor, bags.width, bag >= begun);
+    AddRow(pooled + (bag * bags.width), rows + (place * bags.width), factor, bags.width,
+           bag >= begun);
     begun = bag + 1;
   });
   clear_up_to(bags.edges.size() - 1);
@@ -87,7 +93,8 @@ void PoolBags(const Bags& bags, const float* rows, float* pooled) {
 void UnpoolBags(const Bags& bags, const float* pooled, float* rows) {
   std::size_t begun = 0;  // Rows, which first come in their order.
   ForEachId(bags, [&](std::size_t bag, std::size_t place, float factor) {
-    AddRow(rows + (place * bags.width), pooled + (bag * bags.width), factor, bags.width, place >= begun);
+    AddRow(rows + (place * bags.width), pooled + (bag * bags.width), factor, bags.width,
+           place >= begun);
     begun = std::max(begun, place + 1);
   });
 }

@@ -21,7 +21,8 @@ class Dealing {
   // A last, short block stays where it is.
   std::int64_t PlaceOfBlock(std::int64_t block) const {
     __extension__ using Wide = unsigned __int128;
-    return block < blocks_ ? static_cast<std::int64_t>(static_cast<Wide>(block) * stride_ % blocks_) : block;
+    return block < blocks_ ? static_cast<std::int64_t>(static_cast<Wide>(block) * stride_ % blocks_)
+                           : block;
   }
 
   std::int64_t PlaceOfRow(std::int64_t row) const {

@@ -22,7 +22,8 @@ float MeanSquare(std::span<const float> row) {
   std::array<float, 8> sums = {};
   std::size_t i = 0;
   for (; i + sums.size() <= row.size(); i += sums.size()) {
-    for (std::size_t lane = 0; lane < sums.size(); ++lane) sums[lane] += row[i + lane] * row[i + lane];
+    for (std::size_t lane = 0; lane < sums.size(); ++lane)
+      sums[lane] += row[i + lane] * row[i + lane];
   }
   for (; i < row.size(); ++i) sums[0] += row[i] * row[i];
   return std::accumulate(sums.begin(), sums.end(), 0.0F) / static_cast<float>(row.size());
@@ -33,7 +34,8 @@ class RowWise {
   // Adds a run to the row. True once that is whole.
   bool Take(const Pass& pass, std::size_t begin, const Merged& run) {
     if (pass.step.rule == kSumRule) {
-      float* const number = NumberOfRow(static_cast<float*>(pass.value), pass.origin, begin, pass.row_width);
+      float* const number =
+          NumberOfRow(static_cast<float*>(pass.value), pass.origin, begin, pass.row_width);
       if (number != nullptr) *number = *static_cast<const float*>(run.gradients.front());
       return false;
     }
@@ -72,10 +74,12 @@ class RowWise {
     sum.num_gradients = run.gradients.size();
     RunPassOnCpu(sum, 0, run.size);
     for (float& each : out) each *= step.rescale * step.sign;
-    for (std::size_t i = 0; step.clips && i < out.size(); ++i) out[i] = std::clamp(out[i], -step.clip, step.clip);
+    for (std::size_t i = 0; step.clips && i < out.size(); ++i)
+      out[i] = std::clamp(out[i], -step.clip, step.clip);
     if (step.weight_decay == 0) return;
     weights_.resize(run.size);
-    Convert(Advance(pass.value, begin * DTypeSize(pass.dtype)), pass.dtype, weights_.data(), DType::kFloat32, run.size);
+    Convert(Advance(pass.value, begin * DTypeSize(pass.dtype)), pass.dtype, weights_.data(),
+            DType::kFloat32, run.size);
     for (std::size_t i = 0; i < out.size(); ++i) out[i] += step.weight_decay * weights_[i];
   }
 
@@ -89,11 +93,13 @@ class RowWise {
 void Prefetch(const Pass& pass, std::size_t begin, const Merged& run) {
   if (pass.step.rule == kSumRule) return;
   const std::size_t width = DTypeSize(pass.dtype);
-  for (std::size_t offset = 0; offset < std::min<std::size_t>(run.size * width, 512); offset += 64) {
+  for (std::size_t offset = 0; offset < std::min<std::size_t>(run.size * width, 512);
+       offset += 64) {
     __builtin_prefetch(Advance(pass.value, (begin * width) + offset));
     __builtin_prefetch(static_cast<const std::byte*>(run.gradients.front()) + offset);
   }
-  __builtin_prefetch(static_cast<const float*>(pass.state[slot::kSquares]) + (begin / pass.row_width));
+  __builtin_prefetch(static_cast<const float*>(pass.state[slot::kSquares]) +
+                     (begin / pass.row_width));
 }
 
 }  // namespace
@@ -102,10 +108,18 @@ void RunRowWise(std::span<const Merged> runs, const WithPass& with_pass) {
   RowWise rows;
   const Merged* run = nullptr;
   bool is_whole = false;
-  const PassUser prefetch = [&](const Pass& pass, std::size_t begin) { Prefetch(pass, begin, *run); };
-  const PassUser take = [&](const Pass& pass, std::size_t begin) { is_whole = rows.Take(pass, begin, *run); };
-  const PassUser apply = [&](const Pass& pass, std::size_t begin) { rows.Apply(pass, begin, *run); };
-  const auto use = [&](std::size_t index, const PassUser& user) { with_pass(*(run = &runs[index]), user); };
+  const PassUser prefetch = [&](const Pass& pass, std::size_t begin) {
+    Prefetch(pass, begin, *run);
+  };
+  const PassUser take = [&](const Pass& pass, std::size_t begin) {
+    is_whole = rows.Take(pass, begin, *run);
+  };
+  const PassUser apply = [&](const Pass& pass, std::size_t begin) {
+    rows.Apply(pass, begin, *run);
+  };
+  const auto use = [&](std::size_t index, const PassUser& user) {
+    with_pass(*(run = &runs[index]), user);
+  };
   for (std::size_t first = 0, next = 0; next < runs.size(); ++next) {
     if (next + kRunsAhead < runs.size()) use(next + kRunsAhead, prefetch);
     use(next, take);

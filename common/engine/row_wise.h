@@ -1,4 +1,5 @@
-// Row-wise Adagrad. It is the one rule that needs a whole row, so it cannot be a kernel of the pass.
+// Row-wise Adagrad. It is the one rule that needs a whole row, so it cannot be a kernel of the
+// pass.
 #pragma once
 
 #include <cstddef>

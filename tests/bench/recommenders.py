@@ -122,8 +122,9 @@ def torchrec_way(sharding):
     model = DistributedModelParallel(bags, device=torch.device("cpu"), plan=plan)
     lengths = torch.full([TABLES * BAGS], BAG, dtype=torch.int32)
 
-    def forward(ids):
-        return model(torchrec.KeyedJaggedTensor(names, ids.flatten(), lengths=lengths)).values()
+    def forward(ids, in_order=False):
+        pooled = model(torchrec.KeyedJaggedTensor(names, ids.flatten(), lengths=lengths))
+        return torch.cat([pooled[name] for name in names], 1) if in_order else pooled.values()
 
     return forward, model.fused_optimizer
 
@@ -139,7 +140,7 @@ def many(options):
     with torch.no_grad():
         batch = next(batches("long tail", TABLE_ROWS, (TABLES, BAGS, BAG)))
         torch.testing.assert_close(
-            forward(batch), peers["table_wise"][0](batch), rtol=1e-3, atol=1e-3
+            forward(batch), peers["table_wise"][0](batch, in_order=True), rtol=1e-3, atol=1e-3
         )
 
 

@@ -11,7 +11,7 @@ from grpc_tools import protoc
 
 from support.processes import HANG_TIMEOUT_S
 
-PROTOCOL = 6
+PROTOCOL = 7
 CONTRACT = Path(__file__).parents[2] / "proto/gradkv/v1/store.proto"
 
 

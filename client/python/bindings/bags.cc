@@ -10,7 +10,8 @@ namespace gradkv::python {
 namespace {
 
 template <typename T, int kDimensions = 1>
-using HostArray = nanobind::ndarray<T, nanobind::ndim<kDimensions>, nanobind::c_contig, nanobind::device::cpu>;
+using HostArray =
+    nanobind::ndarray<T, nanobind::ndim<kDimensions>, nanobind::c_contig, nanobind::device::cpu>;
 using Integers = HostArray<const std::int64_t>;
 
 template <typename T>
@@ -19,9 +20,11 @@ std::span<T> SpanOf(const HostArray<T>& array) {
 }
 
 template <auto kMove>
-void MoveRows(const Integers& places, const Integers& edges, const std::optional<HostArray<const float>>& weights,
-          bool mean, const HostArray<const float, 2>& from, const HostArray<float, 2>& to) {
-  const Bags bags{SpanOf(places), SpanOf(edges), weights ? weights->data() : nullptr, mean, to.shape(1)};
+void MoveRows(const Integers& places, const Integers& edges,
+              const std::optional<HostArray<const float>>& weights, bool mean,
+              const HostArray<const float, 2>& from, const HostArray<float, 2>& to) {
+  const Bags bags{SpanOf(places), SpanOf(edges), weights ? weights->data() : nullptr, mean,
+                  to.shape(1)};
   WithoutGil([&] { kMove(bags, from.data(), to.data()); });
 }
 
@@ -34,12 +37,17 @@ void DefineBags(nanobind::module_& module) {
       [](const Integers& ids, std::int64_t rows, bool hashed, std::optional<std::int64_t> skipped,
          const HostArray<std::int64_t>& distinct, const HostArray<std::int64_t>& places) {
         std::size_t count = 0;
-        WithoutGil([&] { count = FindDistinct(SpanOf(ids), {rows, hashed, skipped}, SpanOf(distinct), SpanOf(places)); });
+        WithoutGil([&] {
+          count =
+              FindDistinct(SpanOf(ids), {rows, hashed, skipped}, SpanOf(distinct), SpanOf(places));
+        });
         return count;
       },
       arg(), arg(), arg(), arg().none(), arg().noconvert(), arg().noconvert());
-  module.def("pool_bags", MoveRows<PoolBags>, arg(), arg(), arg().none(), arg(), arg(), arg().noconvert());
-  module.def("unpool_bags", MoveRows<UnpoolBags>, arg(), arg(), arg().none(), arg(), arg(), arg().noconvert());
+  module.def("pool_bags", MoveRows<PoolBags>, arg(), arg(), arg().none(), arg(), arg(),
+             arg().noconvert());
+  module.def("unpool_bags", MoveRows<UnpoolBags>, arg(), arg(), arg().none(), arg(), arg(),
+             arg().noconvert());
 }
 
 }  // namespace gradkv::python
