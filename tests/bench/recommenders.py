@@ -9,6 +9,7 @@ memory   a large table under row-wise Adagrad
 import argparse
 import contextlib
 import itertools
+import time
 
 import numpy as np
 import torch
@@ -144,6 +145,17 @@ def many(options):
         )
 
 
+def with_gpu_time(forward, ms):
+    """A pause stands for the layers on a GPU, which leave the CPU free."""
+
+    def paused(batch):
+        pooled = forward(batch)
+        time.sleep(ms / 1000)
+        return pooled
+
+    return paused
+
+
 def servers(options):
     with contextlib.ExitStack() as stack:
         address = [stack.enter_context(Server()).address if dist.get_rank() == 0 else None]
@@ -163,11 +175,12 @@ def servers(options):
             return pooled
 
         ways = {"apart": (apart, ids), "together": (together, ids), "prefetched": (ahead, pairs)}
-        report(
-            ms=times(
-                {n: turn(f, optimizer, i, settle(*bags)) for n, (f, i) in ways.items()}, options
-            )
-        )
+        for gpu_ms in (0, 50):
+            turns = {
+                name: turn(with_gpu_time(forward, gpu_ms), optimizer, source, settle(*bags))
+                for name, (forward, source) in ways.items()
+            }
+            report(gpu_ms=gpu_ms, ms=times(turns, options))
         store.barrier()
 
 
