@@ -249,7 +249,8 @@ void Attempt::HandleFill(const v1::Fill& fill, wire::Payload& payload) {
   for (int i = 0; i < fill.chunks_size(); ++i) {
     const v1::Fill::Chunk& chunk = fill.chunks(i);
     if (fill.has_initializer()) {
-      keys[i]->Fill(chunk.chunk(), wire::Decode(fill.initializer()), chunk.first_element());
+      keys[i]->Fill(chunk.chunk(), wire::Decode(fill.initializer()), chunk.first_element(),
+                    chunk.dealt_rows());
     } else {
       keys[i]->Fill(chunk.chunk(), payload);
     }

@@ -115,7 +115,7 @@ void KeyTable::Commit(std::span<const NewKey> keys) {
     keys_.back().table = key.table;
     keys_.back().holds_average = key.holds_average;
     keys_.back().keeps_value = key.keeps_value;
-    if (key.dealt_width > 0) keys_.back().dealt_rows = key.value.shape.front();
+    keys_.back().dealt_rows = key.dealt_rows();
     any_optimizer_ |= !IsSum(key.optimizer);
   }
 }

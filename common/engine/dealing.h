@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <numeric>
+#include <utility>
 
 namespace gradkv {
 
@@ -23,6 +24,18 @@ class Dealing {
     __extension__ using Wide = unsigned __int128;
     return block < blocks_ ? static_cast<std::int64_t>(static_cast<Wide>(block) * stride_ % blocks_)
                            : block;
+  }
+
+  // The dealing that takes each place back to its block. Euclid's algorithm finds its stride.
+  Dealing Inverse() const {
+    Dealing inverse = *this;
+    std::int64_t next = 0;
+    inverse.stride_ = 1;
+    for (std::int64_t a = stride_, b = blocks_; b != 0; a = std::exchange(b, a % b)) {
+      inverse.stride_ = std::exchange(next, inverse.stride_ - (a / b * next));
+    }
+    if (inverse.stride_ < 0) inverse.stride_ += blocks_;
+    return inverse;
   }
 
   std::int64_t PlaceOfRow(std::int64_t row) const {

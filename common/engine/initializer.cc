@@ -10,6 +10,7 @@
 
 #include "common/core/error.h"
 #include "common/core/tensor.h"
+#include "common/engine/dealing.h"
 #include "common/kernels/cpu/convert.h"
 
 namespace gradkv {
@@ -139,7 +140,7 @@ void Validate(const Initializer& initializer, DType dtype) {
 }
 
 void Generate(const Initializer& initializer, DType dtype, std::size_t first, std::size_t size,
-              void* to) {
+              void* to, DealtShape dealt) {
   const std::size_t width = DTypeSize(dtype);
   if (const auto* const constant = std::get_if<Constant>(&initializer)) {
     if (!IsReal(dtype)) return FillWithInteger(constant->value, width, size, to);
@@ -148,13 +149,21 @@ void Generate(const Initializer& initializer, DType dtype, std::size_t first, st
       return;
     }
   }
+  const Dealing back = Dealing(dealt.rows).Inverse();
+  const std::size_t together = Dealing::kBlockRows * dealt.width;
   std::array<float, kBlock> block = {};
   for (std::size_t done = 0; done < size;) {
-    const std::size_t skipped = (first + done) % 2;
-    const std::size_t count = std::min(size - done, kBlock - skipped);
-    std::visit(
-        BlockMaker{first + done - skipped, std::span(block).first(RoundUp(skipped + count, 2))},
-        initializer);
+    std::size_t index = first + done;
+    std::size_t most = size - done;
+    if (together != 0) {
+      const std::size_t offset = index % together;
+      index = (back.PlaceOfBlock(static_cast<std::int64_t>(index / together)) * together) + offset;
+      most = std::min(most, together - offset);
+    }
+    const std::size_t skipped = index % 2;
+    const std::size_t count = std::min(most, kBlock - skipped);
+    std::visit(BlockMaker{index - skipped, std::span(block).first(RoundUp(skipped + count, 2))},
+               initializer);
     Store(std::span(block).subspan(skipped, count), dtype, Advance(to, done * width));
     done += count;
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 
 #include "gradkv/initializer.h"
@@ -14,8 +15,14 @@ std::string Describe(const Initializer& initializer);
 // Throws kInvalidArgument for a number out of range, or a dtype that cannot hold the values.
 void Validate(const Initializer& initializer, DType dtype);
 
-// Writes a key's elements [first, first + size) to host memory.
+// The shape of a key that is dealt, or zeros.
+struct DealtShape {
+  std::int64_t rows = 0;
+  std::size_t width = 0;
+};
+
+// Writes what lies at a key's places [first, first + size) to host memory.
 void Generate(const Initializer& initializer, DType dtype, std::size_t first, std::size_t size,
-              void* to);
+              void* to, DealtShape dealt = {});
 
 }  // namespace gradkv

@@ -158,11 +158,12 @@ void ServedKey::Fill(std::uint64_t index, wire::Payload& payload) {
 }
 
 void ServedKey::Fill(std::uint64_t index, const Initializer& initializer,
-                     std::uint64_t first_element) {
+                     std::uint64_t first_element, std::int64_t dealt_rows) {
   Validate(initializer, layout_.dtype);
   Chunk& chunk = Find(index);
   const auto lock = LockUnfilled(chunk);
-  Generate(initializer, layout_.dtype, first_element, chunk.size, chunk.shard->value());
+  Generate(initializer, layout_.dtype, first_element, chunk.size, chunk.shard->value(),
+           {std::max<std::int64_t>(dealt_rows, 0), layout_.dealt_width});
   chunk.filled = true;
 }
 

@@ -72,7 +72,8 @@ class ServedKey : public std::enable_shared_from_this<ServedKey> {
   std::size_t num_chunks() const { return chunks_.size(); }
 
   void Fill(std::uint64_t index, wire::Payload& payload);
-  void Fill(std::uint64_t index, const Initializer& initializer, std::uint64_t first_element);
+  void Fill(std::uint64_t index, const Initializer& initializer, std::uint64_t first_element,
+            std::int64_t dealt_rows);
 
   // Takes one part of a message, and its tensor from the payload.
   void Take(int rank, const v1::Part& part, std::span<const Optimizer> optimizers,

@@ -1,5 +1,6 @@
 """EmbeddingBag, several tables at once, their optimizers and norms, and the way to serving."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -11,8 +12,8 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import gradkv
-from gradkv.torch import Embedding, EmbeddingBag, RowWiseAdagrad, load_weights, lookup
-from support.servers import Server
+from gradkv.torch import Embedding, EmbeddingBag, RowWiseAdagrad, hash_ids, load_weights, lookup
+from support.servers import Server, addresses, job_of
 from support.torch_training import assert_close, refused, wrap
 from support.torch_workers import on_workers, rank, run_on_workers
 
@@ -93,6 +94,33 @@ def test_hashed_ids_go_by_splitmix64():
     # The generator's first outputs for the seed 0, which are the hashes of these.
     ids = torch.tensor([0, 0x9E3779B97F4A7C15 - 2**64])
     assert table(ids)[:, 0].tolist() == [0xE220A8397B1DCDAF % 1000, 0x6E789E6AA1B965F4 % 1000]
+    ids = torch.cat([ids, torch.randint(-(2**63), 2**63 - 1, [500])])
+    assert torch.equal(hash_ids(ids, 1000), table(ids)[:, 0].long())
+
+
+def test_a_checkpoint_knows_whether_its_table_is_hashed(tmp_path):
+    hashed, plain = wrap(Embedding(100, 2, hashed=True)), wrap(Embedding(200, 2))
+    hashed.store.save(tmp_path)
+    hashed.store.load(tmp_path)
+    with refused("failed_precondition", "a hashed table"):
+        plain.store.load(tmp_path, grow_tables=True)
+
+
+def test_from_pretrained_draws_nothing_and_takes_torchs_keyword():
+    before = torch.get_rng_state()
+    assert Embedding.from_pretrained(torch.eye(2))(input=torch.tensor(1)).tolist() == [0, 1]
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "device"])
+@on_workers(2)
+def test_first_values_go_by_the_row_and_not_by_its_place(backend, servers):
+    store, start = store_of(backend, servers), gradkv.Normal(seed=3)
+    store.init("plain", shape=[ROWS, WIDTH], initializer=start)
+    expected = torch.as_tensor(store.pull("plain"))
+    for rows in (ROWS, 64 * 89, 130, 64, 5):
+        table = Embedding(rows, WIDTH, store=store, initializer=start)
+        assert torch.equal(table(torch.arange(rows)), expected[:rows])
 
 
 class Net(nn.Module):
@@ -218,6 +246,42 @@ def test_a_scaler_skips_a_step_that_overflows_in_one_ranks_table(backend, server
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @on_workers(2)
+def test_ranks_that_reach_different_tables_clip_alike(backend, servers):
+    torch.manual_seed(0)
+    start, runs = torch.randn(3, 9, 2), []
+    for kind in (Embedding, nn.Embedding):
+        model = nn.ModuleList(kind.from_pretrained(each.clone(), freeze=False) for each in start)
+        optimizer = torch.optim.Adagrad(model.parameters(), 0.1, lr_decay=0.5, eps=0.1)
+        is_ours = kind is Embedding
+        optimizer = wrap(model, optimizer, store_of(backend, servers)) if is_ours else optimizer
+        for by_rank in ([[0, 1], [0]], [[2], [1]], [[0], [0, 2]]):
+            optimizer.zero_grad()
+            reached = by_rank[rank()] if is_ours else by_rank[0] + by_rank[1]
+            loss = sum(model[at](torch.arange(4)).square().sum() for at in reached)
+            (loss if is_ours else loss / 2).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        runs.append(model.state_dict())
+    assert_close(*runs)
+
+
+def test_a_prefetch_from_within_a_step_is_not_stale():
+    table, ids = Embedding(100, 2), torch.arange(10)
+    optimizer, apply = wrap(table), table._table.apply
+
+    def late():
+        table.prefetch(ids)
+        table._table.prefetches[0].result.result()
+        apply()
+
+    table(ids).sum().backward()
+    with mock.patch.object(table._table, "apply", late):
+        optimizer.step()
+    assert torch.equal(table(ids), table.state_dict()["weight"][ids])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@on_workers(2)
 def test_prefetched_rows_are_never_stale_and_only_changed_ones_come_again(
     backend, servers, tmp_path
 ):
@@ -252,15 +316,21 @@ def test_prefetched_rows_are_never_stale_and_only_changed_ones_come_again(
 def test_ids_that_are_sorted_by_frequency_load_four_owners_evenly(job):
     rows, random = 1_000_000, np.random.default_rng(0)
     ids = torch.from_numpy((rows ** random.random(8192) - 1).astype(np.int64))
-    with gradkv.create("local", job=job) as store:
-        store._native.build("places", [rows, 1], "float32", gradkv.Normal(seed=1), dealt=True)
-        store.init("plain", shape=[rows, 1], initializer=gradkv.Normal(seed=1))
-        # An initializer goes by the place, so equal values show where a row lies.
-        blocks = store.pull("plain")[: rows // 64 * 64].reshape(-1, 64)
-        firsts = store.pull_rows("places", ids.unique()[:, None] // 64 * 64 + torch.arange(2))
-    place_of = {tuple(block[:2]): number for number, block in enumerate(blocks)}
-    owners = [4 * place_of[tuple(np.ravel(pair))] // len(blocks) for pair in np.asarray(firsts)]
-    assert np.bincount(owners).max() <= 1.1 * len(owners) / 4
+    with contextlib.ExitStack() as stack:
+        owners = [stack.enter_context(Server()) for _ in range(4)]
+        store = stack.enter_context(
+            gradkv.create("distributed", servers=addresses(owners), job=job)
+        )
+        table = Embedding(rows, 32, store=store, initializer=gradkv.Constant())
+
+        def sent():
+            return np.array([int(job_of(each.status(), job)["sent_bytes"]) for each in owners])
+
+        before = sent()
+        table(ids)
+        shares = (sent() - before) / (len(ids.unique()) * 32 * 4)
+    assert 1 <= shares.sum() < 1.05
+    assert shares.max() <= 1.1 * shares.mean()
 
 
 def resumed(backend, servers, folder, numbers, rows=ROWS):

@@ -286,7 +286,8 @@ class DeviceBackend final : public RuntimeBackend {
   void FillValues(const std::vector<DeviceKey>& keys, std::span<const NewKey> new_keys) {
     std::vector<std::size_t> sizes;
     for (const NewKey& key : new_keys) {
-      if (key.initializer) BuildValue(keys[sizes.size()], *key.initializer);
+      if (key.initializer)
+        BuildValue(keys[sizes.size()], *key.initializer, {key.dealt_rows(), key.dealt_width});
       sizes.push_back(key.initializer || !key.keeps_value ? 0 : key.value.bytes());
     }
     const auto read = [&](const Collectives::Part& part, void* window) {
@@ -307,11 +308,11 @@ class DeviceBackend final : public RuntimeBackend {
     collectives().Broadcast("init", sizes, read, write);
   }
 
-  void BuildValue(const DeviceKey& key, const Initializer& initializer) {
+  void BuildValue(const DeviceKey& key, const Initializer& initializer, DealtShape dealt) {
     for (const DeviceKey::Own& own : key.own) {
       Upload(*ring_.members[own.gpu].side, own.shard.value(), own.slice.size, DTypeSize(key.dtype),
              [&](std::size_t first, std::size_t count, void* window) {
-               Generate(initializer, key.dtype, own.slice.begin + first, count, window);
+               Generate(initializer, key.dtype, own.slice.begin + first, count, window, dealt);
              });
     }
   }

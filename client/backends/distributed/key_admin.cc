@@ -165,6 +165,7 @@ void KeyAdmin::Fill(KeyId first, std::span<const NewKey> keys, std::span<const R
       const std::size_t used = std::exchange(bytes, bytes + (chunk.size * width));
       if (const std::optional<Initializer>& initializer = keys[i].initializer) {
         listed.set_first_element(chunk.begin);
+        listed.set_dealt_rows(keys[i].dealt_rows());
         *request.mutable_fill()->mutable_initializer() = wire::Encode(*initializer);
       } else {
         values.resize(bytes);

@@ -226,7 +226,7 @@ class LocalBackend final : public RuntimeBackend {
         if (group().rank() == 0) gpus().Read(new_key.value, part.offset, part.value, part.bytes);
       } else if (part.owner == group().rank()) {
         Generate(*new_key.initializer, key.dtype, part.offset / width, part.bytes / width,
-                 part.value);
+                 part.value, {new_key.dealt_rows(), new_key.dealt_width});
       }
     }
   }

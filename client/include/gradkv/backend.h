@@ -35,6 +35,8 @@ struct NewKey {
   bool shared = false;  // See BackendMemory::Lend.
   bool is_state = false;
   std::size_t dealt_width = 0;  // Of a row, if the key is dealt. See Store::InitDealt.
+
+  std::int64_t dealt_rows() const { return dealt_width == 0 ? 0 : value.shape.front(); }
 };
 
 // One key's part in a request. A key appears at most once in a request.

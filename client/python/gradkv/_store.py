@@ -278,8 +278,10 @@ class Store:
         if there is none and "data_loss" if it is damaged, and then nothing has changed.
         With `grow_tables`, a table may have more rows than were saved, and those keep their values.
         """
-        self._loads += 1
-        return _from_json(self._adapter(self).load(folder, grows_tables=bool(grow_tables)))
+        try:
+            return _from_json(self._adapter(self).load(folder, grows_tables=bool(grow_tables)))
+        finally:
+            self._loads += 1
 
     def barrier(self) -> None:
         """Collective. Returns once every worker has called it."""

@@ -2,6 +2,7 @@
 
 from gradkv.torch._checkpoint.weights import load_weights
 from gradkv.torch._embedding import Embedding, EmbeddingBag
+from gradkv.torch._embedding.batch import hash_ids
 from gradkv.torch._embedding.module import lookup
 from gradkv.torch._embedding.row_wise import RowWiseAdagrad
 from gradkv.torch._monitor import MemoryMonitor
@@ -13,6 +14,7 @@ __all__ = [
     "EmbeddingBag",
     "MemoryMonitor",
     "RowWiseAdagrad",
+    "hash_ids",
     "load_weights",
     "lookup",
 ]

@@ -70,6 +70,7 @@ class Replica:
         self._join: Join | None = None
         self._gather: Gather | None = None
         self._buffers_are_due = False
+        self._shown_in = -1  # Autograd's task.
         self._stepping = self._clipping = False
         self._saving = threading.Lock()  # Held in a save or a load.
 
@@ -100,6 +101,14 @@ class Replica:
             )
         self.reducer.stage_tables()
 
+    def _show_gradients(self) -> None:
+        """Ranks that reach different tables must still ask for the norms of the same ones."""
+        if self._shown_in != (task := torch._C._current_graph_task_id()):
+            self._shown_in, plan = task, self.registry.plan
+            for table in get_each(pick(plan.slots, plan.tables), "table"):
+                if table.weight.requires_grad:
+                    table.show_gradient()
+
     def admit(self, slots: Mask) -> None:
         """Collective. Gives those that are in groups keys and rules, and every table its store."""
         placement.admit(self.store, self.registry, slots & self.registry.plan.listed)
@@ -107,10 +116,10 @@ class Replica:
         for name, parameter in self.model.named_parameters():
             if table := tables.get(id(parameter)):
                 table.bind(self.store, table.key or self.planner.new_key(f"table/{name}"))
-        for slot in pick(
-            self.registry.slots, self.registry.plan.tables & self.registry.plan.listed
-        ):
-            slot.table.before_norm = weakly(self._before_norm)  # type: ignore[union-attr]
+        plan = self.registry.plan
+        for table in get_each(pick(plan.slots, plan.tables & plan.listed), "table"):
+            table.before_norm = weakly(self._before_norm)
+            table.in_backward = weakly(self._show_gradients)
         self.state.stored.start()
         self.reducer.offload(self.planner.modules)
         if self.store.mode == "async":  # Otherwise that is for the next step sync to find out.

@@ -52,6 +52,7 @@ def outline(replica: Replica) -> dict[str, Any]:
                 "dtype": str(tables.get(id(each), each).dtype).removeprefix("torch."),
                 "shape": list(tables.get(id(each), each).shape),
                 "table": id(each) in tables,
+                **({"hashed": True} if id(each) in tables and tables[id(each)].hashed else {}),
             }
             for name, each in tensors.items()
         },
@@ -151,7 +152,8 @@ def aliases_of(model: nn.Module) -> dict[str, str]:
 def _describe(optimizer: Mapping[str, Any], name: str) -> str:
     if (entry := optimizer["tensors"].get(name)) is None:
         return "absent"
-    return f"{'a table of ' * entry['table']}{entry['dtype']}{entry['shape']}"
+    kind = "a hashed table of " if entry.get("hashed") else "a table of " * entry["table"]
+    return f"{kind}{entry['dtype']}{entry['shape']}"
 
 
 def _compare(what: str, theirs: object, ours: object) -> None:

@@ -70,6 +70,18 @@ def flat_ids(ids: object, name: str = "ids") -> Tensor:
     return ids.to("cpu", torch.int64).contiguous().view(-1)
 
 
+def hash_ids(ids: Tensor, rows: int) -> Tensor:
+    """The rows that `hashed=True` takes ids to, in operations that `torch.export` can follow."""
+
+    def mixed(bits: Tensor, shift: int) -> Tensor:
+        return bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))
+
+    # SplitMix64, on signed numbers that wrap.
+    bits = mixed(ids.long() + (0x9E3779B97F4A7C15 - 2**64), 30) * (0xBF58476D1CE4E5B9 - 2**64)
+    bits = mixed(mixed(bits, 27) * (0x94D049BB133111EB - 2**64), 31)
+    return torch.remainder(bits % rows + (bits < 0) * (2**64 % rows), rows)
+
+
 def edges_of(ids: Tensor, offsets: Tensor | None, include_last_offset: bool) -> Tensor:
     """As nn.EmbeddingBag reads its arguments."""
     if ids.dim() == 2 and offsets is None:

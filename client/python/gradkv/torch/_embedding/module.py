@@ -80,7 +80,12 @@ class _TableModule(nn.Module):
         """A table that starts from those rows, or with several workers from rank 0's."""
         if not isinstance(embeddings, Tensor) or embeddings.dim() != 2:
             raise Error("invalid_argument", "from_pretrained takes a tensor of two dimensions.")
-        form = {"dtype": embeddings.dtype, "device": embeddings.device}
+        # With an initializer it draws no seed, so later layers start as they do beside torch's.
+        form = {
+            "dtype": embeddings.dtype,
+            "device": embeddings.device,
+            "initializer": gradkv.Constant(),
+        }
         module = cls(*embeddings.shape, **form | options)  # type: ignore[arg-type]
         module._table.write(embeddings)
         return module.requires_grad_(not freeze)
@@ -211,9 +216,9 @@ class Embedding(_TableModule):
     """
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def forward(self, ids: Tensor) -> Tensor:
-        """The rows of `ids`, which are integers of any shape."""
-        return exchange.run([self._call(ids)])[0]
+    def forward(self, input: Tensor) -> Tensor:
+        """The rows of the ids in `input`, which are integers of any shape."""
+        return exchange.run([self._call(input)])[0]
 
     def _call(self, ids: Tensor) -> Call:
         return Call(self._table_to_read(), flat_ids(ids), tuple(ids.shape))

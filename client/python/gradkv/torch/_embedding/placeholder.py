@@ -57,6 +57,10 @@ class _Placeholder(Tensor):
         # Some of nn.init's functions see that the tensor is empty, and return.
         if sys._getframe(1).f_globals.get("__name__") == "torch.nn.init":
             name = "nn.init"
+        if name == "__get__":  # Most calls, such as `.dtype`, which a step makes for each table.
+            with torch._C.DisableTorchFunctionSubclass():
+                if type(attribute := func(*args)) is not Tensor:
+                    return attribute
         if name.removeprefix("_foreach_") in ON_TABLES and args:
             served = _on_gradients(func, ON_TABLES[name.removeprefix("_foreach_")], args, kwargs)
             if served is not NotImplemented:
@@ -152,6 +156,7 @@ class Gradient(_FromGradient):
 
     pieces: list[tuple[Tensor, Tensor]]  # Ids, and their rows.
     held: int | None = None  # How many of those an elastic store holds, with the other ranks'.
+    counts = False  # A pass has reached the table.
     held_scale = 1.0  # What they have been multiplied by since.
     table: Callable[[], Any]
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from gradkv._store import Store
@@ -28,7 +29,8 @@ class Prefetch:
     def __init__(self, table: "Table", ids: Tensor) -> None:
         self.ids = ids.clone()
         self.version = table.version
-        self.changed: list[Tensor] = []  # By step.
+        self.first_update = table.updates
+        self.changed: dict[int, NDArray[np.int64]] = {}  # By the number of the update.
         if (store := table.store) not in _threads:
             _threads[store] = ThreadPoolExecutor(1, "gradkv-prefetch")
         self.result: Future[tuple[Batch, Tensor]] = _threads[store].submit(self._pull, table)
@@ -39,13 +41,17 @@ class Prefetch:
         table.store._native.pull_tables([table.key], [batch.distinct], [rows])
         return batch, rows
 
+    def is_usable(self, table: "Table") -> bool:
+        """Another thread may have made it during a step, too late to be told of that."""
+        updates = range(self.first_update, table.updates)
+        return self.version == table.version and all(each in self.changed for each in updates)
+
     def stale(self, batch: Batch) -> Tensor:
         """The places of the rows that steps have changed since."""
-        if not self.changed:
-            return batch.distinct[:0]
-        return torch.from_numpy(
-            np.isin(batch.distinct.numpy(), np.concatenate(self.changed)).nonzero()[0]
-        )
+        # np.isin is slower, since it hashes both. The last number is beyond every id.
+        changed = np.sort(np.concatenate([*self.changed.values(), [np.iinfo(np.int64).max]]))
+        ids = batch.distinct.numpy()
+        return torch.from_numpy(np.flatnonzero(changed[changed.searchsorted(ids)] == ids))
 
 
 def tell_of_step(store: Store, tables: list["Table"]) -> None:
@@ -59,5 +65,5 @@ def tell_of_step(store: Store, tables: list["Table"]) -> None:
     by_rank = [np.split(each[len(tables) :], each[: len(tables) - 1]) for each in heard]
     for table, *changed in zip(tables, *by_rank, strict=True):
         for prefetch in table.prefetches:
-            prefetch.changed.append(torch.from_numpy(np.concatenate(changed)))
+            prefetch.changed[table.updates] = np.concatenate(changed)
         table.prefetches = [each for each in table.prefetches if len(each.changed) <= MOST_PENDING]

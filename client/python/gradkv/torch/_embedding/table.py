@@ -30,9 +30,10 @@ class Table:
     # in which this rank's gradient began, last grew, and last grew before it was thrown away.
     passes, _began, _grew, _lost = 0, -1, -1, -1
     hashed = pools = False
-    writes = 0
+    writes = updates = 0  # Each counts after its push, so a later pull sees it.
     prefetches: Sequence[Prefetch] = ()
     before_norm: Callable[[], object] = type(None)  # Its optimizer's.
+    in_backward: Callable[[], object] = type(None)
 
     def __init__(
         self,
@@ -159,7 +160,7 @@ class Table:
             self.prefetches = [*self.prefetches, Prefetch(self, ids)][-MOST_PENDING:]
 
     def take_prefetch(self, ids: Tensor) -> Prefetch | None:
-        usable = [each for each in self.prefetches if each.version == self.version]
+        usable = [each for each in self.prefetches if each.is_usable(self)]
         taken = next((each for each in usable if torch.equal(each.ids, ids)), None)
         self.prefetches = [each for each in usable if each is not taken]
         return taken
@@ -182,19 +183,21 @@ class Table:
         if self._store is None:
             self._loaded = whole.detach().to("cpu", self.dtype, copy=True).contiguous()
             return
-        self.writes += 1
         mine = whole.detach().to("cpu", self.dtype).contiguous() if self._store._leads else None
         try:
             self._store._write(self.key, "value", mine)
         except Error as error:
             hint = "Once an Embedding's table is in a store, every rank must call load_state_dict."
             raise Error(error.code, f"{error.message} {hint}") from None
+        finally:
+            self.writes += 1
 
     def accumulate(self, ids: Tensor, rows: Tensor) -> None:
         """Adds to this rank's gradient."""
         if self.padding_idx is not None and not self.pools:
             kept = ids != self.padding_idx
             ids, rows = ids[kept], rows[kept]
+        self.in_backward()
         self.history()
         self._began = self.passes if self._began < 0 else self._began
         self._grew = self.passes
@@ -202,9 +205,18 @@ class Table:
 
     def own_gradient(self) -> Gradient:
         """`.grad`, which is made if there is none."""
+        gradient = self.show_gradient()
+        gradient.counts = True
+        return gradient
+
+    def show_gradient(self) -> Gradient:
+        """As `own_gradient`, but a new one is only there to be measured, and causes no step."""
         gradient = Gradient.of(self.weight)
         gradient.table = weakref.ref(self)
         return gradient
+
+    def has_gradient(self) -> bool:
+        return self.weight.grad is not None and Gradient.of(self.weight).counts
 
     def history(self) -> tuple[int, int]:
         """The first pass whose gradient this rank has and the last that it threw away, or -1."""
@@ -217,7 +229,7 @@ class Table:
 
     def gradient(self) -> tuple[Tensor, Tensor] | None:
         """This rank's ids, which may repeat, and their rows. Zeroing `.grad` leaves them empty."""
-        if self.weight.grad is None:
+        if not self.has_gradient():
             return None
         pieces = Gradient.of(self.weight).pieces
         if not pieces:
@@ -233,6 +245,7 @@ class Table:
             self._push_rows(None, "apply_held")
         else:
             self._push_rows(self.gradient(), "whole")
+        self.updates += 1
 
     def scale(self, factor: float) -> None:
         """Multiplies this rank's gradient."""
@@ -272,7 +285,7 @@ class Table:
             Gradient.of(self.weight).held = None
 
     def is_staged(self) -> bool:
-        return self.weight.grad is None or Gradient.of(self.weight).held == self._count()
+        return not self.has_gradient() or Gradient.of(self.weight).held == self._count()
 
     def _count(self) -> int:
         return sum(len(ids) for ids, _ in Gradient.of(self.weight).pieces)
@@ -283,7 +296,11 @@ class Table:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy cannot share the key, so it takes the rows with it, as if they were loaded."""
-        own = {k: v for k, v in vars(self).items() if k not in ("prefetches", "before_norm")}
+        own = {
+            k: v
+            for k, v in vars(self).items()
+            if k not in ("prefetches", "before_norm", "in_backward")
+        }
         if self._store is None:
             return own
         unbound = {"_store": None, "key": "", "_stored_dtype": None, "_loaded": self.read()}

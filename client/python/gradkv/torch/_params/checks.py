@@ -125,9 +125,10 @@ def check_options(wrapped: Wrapped, no_rule: str) -> None:
     if (wrapped.is_for_tables or not wrapped.has_rule) and not str(wrapped.state_dtype).endswith(
         "32"
     ):
+        reason = f"{wrapped.name} keeps float32" if wrapped.is_for_tables else no_rule
         raise Error(
             "unimplemented",
-            f"state_dtype= is for the store's own update, and {no_rule}. Leave it out, or use "
+            f"state_dtype= is for the store's own update, and {reason}. Leave it out, or use "
             "torch.optim's SGD, RMSprop, Adagrad, Adam or AdamW.",
         )
 

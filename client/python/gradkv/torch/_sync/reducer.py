@@ -295,7 +295,7 @@ class Reducer:
             flags = np.zeros((4, len(plan.slots)), np.int64)
             flags[:3] = plan.mask_of(rounds.given), unsent, rounds.discarded(plan)
             for index, table in _tables_in(plan, plan.tables):
-                flags[[0, 3], index] = table.weight.grad is not None, table.held() is not None
+                flags[[0, 3], index] = table.has_gradient(), table.held() is not None
             flags[3] &= self._staged(plan)
             buffers: Any = self.buffers.status(plan.queues_on) if with_buffers else []
             order = self._buckets.arrivals(plan)
