@@ -69,8 +69,10 @@ void RequireSameTerms(std::string_view key, std::uint64_t round, const RowTerms&
 // By radix, which for a batch of rows is several times as quick as by comparison. It is stable.
 void RunMerger::Sort() {
   constexpr int kBits = 11;
-  if (added_.size() < (1U << kBits))
-    return (void)std::ranges::stable_sort(added_, {}, &Added::begin);
+  if (added_.size() < (1U << kBits)) {
+    std::ranges::stable_sort(added_, {}, &Added::begin);
+    return;
+  }
   std::size_t varying = 0;
   for (const Added& run : added_) varying |= run.begin;
   spare_.resize(added_.size());
@@ -118,7 +120,7 @@ void RunOnCpu(const Pass& pass, std::span<const RunMerger::Merged> runs, std::si
   for (std::size_t i = 0; i < runs.size(); ++i) {
     if (i + kRunsAhead < runs.size()) {
       const auto& [begin, size, gradients] = runs[i + kRunsAhead];
-      Prefetch(gradients.front(), 0, size, width);
+      for (const void* const gradient : gradients) Prefetch(gradient, 0, size, width);
       Prefetch(pass.value, begin - shard_begin, size, width);
       for (const void* const state : pass.state) {
         Prefetch(state, begin - shard_begin, size, state_width);

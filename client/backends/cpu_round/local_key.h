@@ -55,6 +55,7 @@ struct LocalKey {
   Part own;            // which is this one.
   std::optional<Shard> shard;
   std::shared_ptr<SharedValue> shared;
+  bool updated_by_rows = false;
 
   // If its reduces are a ChainedSum: by chain, how far this worker is, and what it has measured.
   bool chained = false;

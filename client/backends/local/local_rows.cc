@@ -1,9 +1,32 @@
 #include "client/backends/local/local_rows.h"
 
+#include <sys/mman.h>
+
+#include <cstdint>
+#include <utility>
+
 #include "common/optim/optimizer.h"
 #include "common/trace/trace.h"
 
 namespace gradkv {
+namespace {
+
+// With small pages nearly every row of a large table misses the TLB. Shared memory gets huge ones
+// only by MADV_COLLAPSE, as most hosts are set up. It is a hint, which Linux knows since 6.1.
+void AskForHugePages(const Shard& shard) {
+  constexpr int kCollapse = 25;
+  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+  for (const Array array : {Array::kValue, Array::kSquares, Array::kMomentum}) {
+    const StoredArray stored = shard.View(array);
+    if (stored.data == nullptr) continue;
+    const std::size_t skipped = -reinterpret_cast<std::uintptr_t>(stored.data) % kHugePage;
+    if (stored.bytes() < skipped + kHugePage) continue;
+    madvise(const_cast<std::byte*>(stored.data) + skipped,
+            (stored.bytes() - skipped) / kHugePage * kHugePage, kCollapse);
+  }
+}
+
+}  // namespace
 
 void LocalRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
   LocalKey& key = keys_[id];
@@ -14,7 +37,11 @@ void LocalRows::Apply(KeyId id, std::span<const RowBlock* const> blocks) {
     key.shard->norms() = MeasureRuns(runs, key.dtype);
     return;
   }
-  RunOnCpu(key.shard->BeginRowRound(blocks.front()->terms, Shard::FillOnCpu), runs);
+  const Pass pass = key.shard->BeginRowRound(blocks.front()->terms, Shard::FillOnCpu);
+  if (!blocks.front()->terms.overwrites && !std::exchange(key.updated_by_rows, true)) {
+    AskForHugePages(*key.shard);
+  }
+  RunOnCpu(pass, runs);
   PublishArrays(key);
 }
 

@@ -447,7 +447,7 @@ def sparse_embedding_bag(way):
     train_rows(way.start(nn.EmbeddingBag(16, 3, sparse=True), SPARSE_OPTIMIZERS["Adagrad"]))
 
 
-@recipe("`sparse=True` with SGD, Adagrad, SparseAdam", log_lines=1)
+@recipe("`sparse=True` with SGD, Adagrad, SparseAdam")
 def sparse_adam(way):
     make_optimizer = functools.partial(torch.optim.SparseAdam, lr=0.05, eps=1e-3)
     train_rows(way.start(nn.Embedding(16, 3, sparse=True), make_optimizer))

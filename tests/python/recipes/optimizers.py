@@ -333,7 +333,7 @@ def critic_is_frozen_for_the_generators_pass(way):
         critic.model.requires_grad_(True)
 
 
-@recipe("Two optimizers, as in a GAN", log_lines=1)
+@recipe("Two optimizers, as in a GAN")
 def one_model_with_sparse_adam_and_adamw(way):
     model = nn.Sequential(nn.Embedding(16, 6, sparse=True), net())
     dense = way.start(model, lambda p: adamw(p[1:]))

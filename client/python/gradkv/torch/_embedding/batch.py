@@ -74,7 +74,7 @@ def hash_ids(ids: Tensor, rows: int) -> Tensor:
     """The rows that `hashed=True` takes ids to, in operations that `torch.export` can follow."""
 
     def mixed(bits: Tensor, shift: int) -> Tensor:
-        return bits ^ ((bits >> shift) & (2 ** (64 - shift) - 1))
+        return bits ^ ((bits >> shift) & ((1 << (64 - shift)) - 1))
 
     # SplitMix64, on signed numbers that wrap.
     bits = mixed(ids.long() + (0x9E3779B97F4A7C15 - 2**64), 30) * (0xBF58476D1CE4E5B9 - 2**64)
