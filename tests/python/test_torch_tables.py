@@ -30,6 +30,8 @@ def servers():
 
 
 def store_of(backend, servers):
+    if backend == "elastic":
+        return gradkv.create("distributed", timeout=30, servers=servers, min_workers=1)
     options = {"device": {"devices": [f"emu:{rank()}"]}, "distributed": {"servers": servers}}
     return gradkv.create(backend, timeout=30, **options.get(backend, {}))
 
@@ -244,7 +246,7 @@ def test_a_scaler_skips_a_step_that_overflows_in_one_ranks_table(backend, server
     assert runs[0][1] == 2.0**15
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS, "device", "elastic"])
 @on_workers(2)
 def test_ranks_that_reach_different_tables_clip_alike(backend, servers):
     torch.manual_seed(0)
