@@ -5,7 +5,6 @@ round    one exchange and update with AdamW, beside the update alone in bitsandb
 quality  a small language model's held-out loss, by the state's format and the seed
 """
 
-import argparse
 import statistics
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
-from turns import held_bytes, in_turns, report
+from turns import held_bytes, in_turns, parser_for, report, run_part
 
 import gradkv
 from gradkv.torch import DistributedOptimizer
@@ -147,18 +146,10 @@ def quality(options):
 
 def main():
     parts = {"muon": muon, "round": one_round, "quality": quality}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--turns", type=int, default=9)
+    parser = parser_for(__doc__, parts, turns=9)
     parser.add_argument("--width", type=int, default=192, help="of Muon's model")
     parser.add_argument("--steps", type=int, default=300, help="of the language model")
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
-    parts[options.part](options)
-    dist.destroy_process_group()
+    run_part(parts, parser.parse_args())
 
 
 if __name__ == "__main__":

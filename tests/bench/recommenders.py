@@ -6,7 +6,6 @@ servers  the same on a server: a lookup for each, one for all, and with prefetch
 memory   a large table under row-wise Adagrad
 """
 
-import argparse
 import contextlib
 import itertools
 import time
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from turns import held_bytes, in_turns, report
+from turns import held_bytes, in_turns, parser_for, report, run_part
 
 import gradkv
 import gradkv.torch
@@ -199,17 +198,9 @@ def memory(_):
 
 def main():
     parts = {part.__name__: part for part in (one, many, servers, memory)}
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("part", choices=parts)
-    parser.add_argument("--turns", type=int, default=7)
+    parser = parser_for(__doc__, parts, turns=7)
     parser.add_argument("--bags", type=int, default=256, help="in a batch on servers")
-    options = parser.parse_args()
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
-    parts[options.part](options)
-    dist.destroy_process_group()
+    run_part(parts, parser.parse_args())
 
 
 if __name__ == "__main__":

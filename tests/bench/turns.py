@@ -1,5 +1,6 @@
 """For the benchmarks that run under torchrun: ways in turns, and the memory of all workers."""
 
+import argparse
 import ctypes
 import gc
 import json
@@ -35,3 +36,19 @@ def held_bytes():
     dist.barrier()
     dist.all_reduce(total := torch.tensor(psutil.Process().memory_full_info().pss))
     return total.item()
+
+
+def parser_for(description, parts, turns):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("--turns", type=int, default=turns)
+    return parser
+
+
+def run_part(parts, options):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    parts[options.part](options)
+    dist.destroy_process_group()
