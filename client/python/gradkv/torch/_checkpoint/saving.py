@@ -58,10 +58,12 @@ class Saving:
 
     def load(self, where: Folder, grows_tables: bool) -> bytes:
         with self._at_rest():
-            for *_, table in self._tensors():
-                if table:
-                    table.writes += 1
-            return self._load(as_path(where), grows_tables)
+            try:
+                return self._load(as_path(where), grows_tables)
+            finally:  # Another thread may have prefetched meanwhile.
+                for *_, table in self._tensors():
+                    if table:
+                        table.writes += 1
 
     @contextmanager
     def _at_rest(self) -> Iterator[None]:
